@@ -1,0 +1,1 @@
+"""Shuffled, class-balanced sliding windows from time series far larger than RAM."""

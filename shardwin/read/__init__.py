@@ -1,0 +1,1 @@
+"""Dask tasks that scan labels and read groups, and where they run."""

@@ -1,0 +1,1 @@
+"""The format: manifest, shards, index, and views of a corpus."""

@@ -1,0 +1,145 @@
+"""What is known of each part without reading it, and how that is summed up from its rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.store.moments import Moments
+from shardwin.store.schema import MAX_CLASSES, UNLABELED
+
+
+@dataclass(frozen=True)
+class ArrayRecord:
+    """`digest` is the CRC-32C of the array's chunk checksums in order: it exposes a misplaced shard."""
+
+    path: str
+    bytes: int
+    digest: int
+
+
+@dataclass(frozen=True)
+class LabelIndex:
+    """Class counts per chunk. `entries` is (n, 3): chunk, class id, rows; sorted, and sparse.
+
+    The rows of a chunk that no entry counts have the class `background`. UNLABELED counts as a class.
+    """
+
+    background: int
+    entries: NDArray[np.int32]
+
+    def totals(self, rows: int, classes: int) -> NDArray[np.int64]:
+        """Rows by class id in a part of `rows` rows, and in the last place the unlabelled ones."""
+        totals = np.zeros(classes + 1, np.int64)
+        np.add.at(totals, self.entries[:, 1], self.entries[:, 2].astype(np.int64))
+        totals[self.background] += rows - totals.sum()
+        return totals
+
+
+@dataclass(frozen=True)
+class PartIndex:
+    """One part. Parts are laid end to end by `order`, and hold their series whole and in order.
+
+    `nonfinite_chunks` lists the chunks with a NaN or an infinity in a feature or a target; only then has the
+    part a NONFINITE array. `times` is (blocks, 3): the least and the greatest time of each block, and the
+    longest step to one of its rows from the row before in the same series. `sources` belongs to ingest.
+    """
+
+    order: tuple[int, ...]
+    series_names: Sequence[str]
+    series_rows: NDArray[np.int64]
+    arrays: Mapping[str, ArrayRecord]
+    labels: Mapping[str, LabelIndex]
+    nonfinite_chunks: NDArray[np.int64]
+    times: NDArray[Any]
+    moments: Moments
+    sources: Sequence[Mapping[str, Any]] = field(default_factory=tuple)
+
+    @property
+    def rows(self) -> int:
+        return int(self.series_rows.sum())
+
+
+def grid_slices(offset: int, rows: int, size: int) -> Iterator[tuple[int, slice]]:
+    """Cut `rows` rows that begin at row `offset` at the multiples of `size`: each cell's number and rows."""
+    for cell in range(offset // size, -(-(offset + rows) // size) if rows else 0):
+        yield cell, slice(max(cell * size - offset, 0), min((cell + 1) * size - offset, rows))
+
+
+class LabelCounter:
+    """Builds a `LabelIndex` from a part's class ids, given in order."""
+
+    def __init__(self, chunk_rows: int) -> None:
+        self._chunk_rows = chunk_rows
+        self._rows = 0
+        self._keys = [np.empty(0, np.int64)]
+        self._counts = [np.empty(0, np.int64)]
+
+    def add(self, labels: NDArray[np.int32]) -> None:
+        if not len(labels):
+            return
+        changes = np.ones(len(labels), bool)
+        np.not_equal(labels[1:], labels[:-1], out=changes[1:])
+        changes[-self._rows % self._chunk_rows :: self._chunk_rows] = True
+        starts = np.flatnonzero(changes)
+        keys = (self._rows + starts) // self._chunk_rows * (MAX_CLASSES + 1) + labels[starts] - UNLABELED
+        keys, counts = _summed(keys, np.diff(starts, append=len(labels)))
+        self._keys.append(keys)
+        self._counts.append(counts)
+        self._rows += len(labels)
+
+    def finish(self) -> LabelIndex:
+        keys, counts = _summed(np.concatenate(self._keys), np.concatenate(self._counts))
+        chunks, shifted = np.divmod(keys, MAX_CLASSES + 1)
+        background = int(np.bincount(shifted, minlength=1).argmax())
+        entries = np.stack([chunks, shifted + UNLABELED, counts], axis=1)[shifted != background]
+        return LabelIndex(background + UNLABELED, entries.astype(np.int32))
+
+
+class TimeRanges:
+    """Builds `PartIndex.times` from a part's times, given in order."""
+
+    def __init__(self, block_rows: int, dtype: str) -> None:
+        self._block_rows, self._dtype = block_rows, dtype
+        self._blocks: list[list[Any]] = []
+        self._rows = 0
+        self._last: Any = None
+
+    def begin_series(self) -> None:
+        self._last = None
+
+    def add(self, times: NDArray[Any]) -> None:
+        for block, rows in grid_slices(self._rows, len(times), self._block_rows):
+            some = times[rows]
+            step = time_steps(some, some[0] if self._last is None else self._last).max()
+            if block == len(self._blocks):
+                self._blocks.append([some[0], some[-1], step])
+            low, high, longest = self._blocks[block]
+            self._blocks[block] = [min(low, some[0]), max(high, some[-1]), max(longest, step)]
+            self._last = some[-1]
+        self._rows += len(times)
+
+    def finish(self) -> NDArray[Any]:
+        return np.array(self._blocks, self._dtype).reshape(-1, 3)
+
+
+def time_steps(times: NDArray[Any], before: Any) -> NDArray[Any]:
+    """The step to each of some rising times. One too long for 64 bits counts as the longest there is."""
+    steps = np.diff(times, prepend=before)
+    if steps.dtype.kind == "i":
+        steps[steps < 0] = np.iinfo(np.int64).max
+    return steps
+
+
+def nonfinite_bits(*values: NDArray[Any]) -> NDArray[np.uint8]:
+    """Rows of the NONFINITE array: one bit per column of the features and then the targets."""
+    return np.packbits(~np.hstack([np.isfinite(some) for some in values]), axis=1, bitorder="little")
+
+
+def _summed(
+    keys: NDArray[np.int64], counts: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    unique, inverse = np.unique(keys, return_inverse=True)
+    return unique, np.bincount(inverse, counts, len(unique)).astype(np.int64)

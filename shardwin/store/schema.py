@@ -1,0 +1,130 @@
+"""What every part of a store holds, and the shape of each of its arrays."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+ClassName = int | float | str | bool
+
+UNLABELED = -1
+MAX_CLASSES = 65_536
+MAX_CHUNK_ROWS = 2**20
+DEFAULT_LABELS = "default"
+
+FEATURES = "features"
+TARGETS = "targets"
+MASK = "mask"
+TIME = "time"
+NONFINITE = "nonfinite"
+MOMENTS = "moments"
+
+
+def label_field(name: str) -> str:
+    return f"labels:{name}"
+
+
+def default_chunk_rows(row_bytes: int) -> int:
+    """A power of two near 400 kB. Narrow rows stop at 4,096, so that short groups stay possible."""
+    return int(2 ** min(max(round(math.log2(409_600 / row_bytes)), 0), 12))
+
+
+def default_block_rows(chunk_rows: int) -> int:
+    return chunk_rows * -(-8192 // chunk_rows)
+
+
+@dataclass(frozen=True)
+class LabelSet:
+    """`classes[id]` is the label as the user wrote it. `ranked`: the order of the ids was chosen."""
+
+    name: str
+    classes: tuple[ClassName, ...]
+    ranked: bool = True
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    """Times are 64-bit: nanoseconds since 1970 (UTC if there is a zone), or plain numbers."""
+
+    name: str
+    kind: Literal["datetime", "int", "float"]
+    zone: str | None = None
+
+    @property
+    def dtype(self) -> str:
+        return "float64" if self.kind == "float" else "int64"
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """One array of a part. `row_shape` is its shape after the first axis."""
+
+    dtype: str
+    row_shape: tuple[int, ...]
+    chunk_rows: int
+    codec: str
+    dimensions: tuple[str, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * math.prod(self.row_shape)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.chunk_rows * self.row_bytes
+
+    def empty(self, rows: int) -> np.ndarray[Any, np.dtype[Any]]:
+        return np.empty((rows, *self.row_shape), self.dtype)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Features, targets and masks are cut into *chunks*; the narrow arrays and the moments into *blocks*.
+
+    A block is a whole number of chunks. `mask_shape` is () for one flag per row, (n,) for n, None for no
+    mask. The first label set is the default one.
+    """
+
+    columns: tuple[str, ...]
+    dtype: str
+    chunk_rows: int
+    block_rows: int
+    codec: str = "none"
+    chunks_per_shard: int = 1024
+    label_sets: tuple[LabelSet, ...] = ()
+    targets: tuple[str, ...] = ()
+    target_dtype: str = "float32"
+    mask_shape: tuple[int, ...] | None = None
+    time: TimeAxis | None = None
+
+    @property
+    def value_count(self) -> int:
+        """Features, then targets: the columns that the moments and the non-finite flags describe."""
+        return len(self.columns) + len(self.targets)
+
+    @property
+    def fields(self) -> list[str]:
+        """The arrays of the user's own rows, which every part has."""
+        optional = {TARGETS: self.targets, MASK: self.mask_shape is not None, TIME: self.time}
+        labels = [label_field(labels.name) for labels in self.label_sets]
+        return [FEATURES, *(field for field, present in optional.items() if present), *labels]
+
+    def spec(self, field: str) -> ArraySpec:
+        chunk, block = self.chunk_rows, self.block_rows
+        if field == FEATURES:
+            return ArraySpec(self.dtype, (len(self.columns),), chunk, self.codec, ("time", "feature"))
+        if field == TARGETS:
+            return ArraySpec(self.target_dtype, (len(self.targets),), chunk, self.codec, ("time", "target"))
+        if field == MASK:
+            shape = self.mask_shape or ()
+            return ArraySpec("bool", shape, chunk, "lz4", ("time", "flag")[: 1 + len(shape)])
+        if field == TIME and self.time:
+            return ArraySpec(self.time.dtype, (), block, "lz4", ("time",))
+        if field == NONFINITE:
+            return ArraySpec("uint8", (-(-self.value_count // 8),), block, "lz4", ("time", "byte"))
+        if field == MOMENTS:
+            return ArraySpec("float64", (5, self.value_count), 1, "none", ("block", "moment", "value"))
+        if field.startswith(label_field("")):
+            return ArraySpec("int32", (), block, "lz4", ("time",))
+        raise KeyError(field)

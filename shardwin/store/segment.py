@@ -1,0 +1,83 @@
+"""An index segment: the `PartIndex` of any number of parts as one file."""
+
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.store.index import ArrayRecord, LabelIndex, PartIndex
+from shardwin.store.schema import MOMENTS, NONFINITE, Schema
+
+_ARRAY_PATH = re.compile(r"parts/[\w-]+/[\w-]+", re.ASCII)
+
+
+def encode_segment(parts: Sequence[PartIndex]) -> bytes:
+    """An .npz of the parts' tables end to end, and of JSON records that say how long each part's are."""
+    records = [
+        {
+            "order": part.order,
+            "series": list(part.series_names),
+            "arrays": {field: asdict(record) for field, record in part.arrays.items()},
+            "labels": [[name, index.background, len(index.entries)] for name, index in part.labels.items()],
+            "nonfinite_chunks": len(part.nonfinite_chunks),
+            "times": len(part.times),
+            "sources": list(part.sources),
+        }
+        for part in parts
+    ]
+    entries = [index.entries for part in parts for index in part.labels.values()]
+    file = io.BytesIO()
+    np.savez_compressed(
+        file,
+        records=np.frombuffer(json.dumps(records).encode(), np.uint8),
+        series_rows=np.concatenate([part.series_rows for part in parts]),
+        labels=np.concatenate([np.empty((0, 3), np.int32), *entries]),
+        nonfinite_chunks=np.concatenate([part.nonfinite_chunks for part in parts]),
+        times=np.concatenate([part.times for part in parts]),
+        moments=np.stack([part.moments for part in parts]),
+    )
+    return file.getvalue()
+
+
+def decode_segment(data: bytes, schema: Schema) -> Iterator[PartIndex]:
+    """Raises ValueError, KeyError, TypeError or the like where the content makes no sense."""
+    with np.load(io.BytesIO(data), allow_pickle=False) as file:
+        tables = {name: file[name] for name in file.files}
+    used = dict.fromkeys(tables, 0)
+
+    def take(name: str, count: int) -> NDArray[Any]:
+        some: NDArray[Any] = tables[name][used[name] : used[name] + count]
+        used[name] += count
+        if len(some) != count:
+            raise ValueError(f"the table {name} is too short")
+        return some
+
+    for record in json.loads(tables["records"].tobytes()):
+        part = PartIndex(
+            order=tuple(record["order"]),
+            series_names=record["series"],
+            series_rows=take("series_rows", len(record["series"])),
+            arrays={field: ArrayRecord(**array) for field, array in record["arrays"].items()},
+            labels={name: LabelIndex(common, take("labels", n)) for name, common, n in record["labels"]},
+            nonfinite_chunks=take("nonfinite_chunks", record["nonfinite_chunks"]),
+            times=take("times", record["times"]),
+            moments=take("moments", 1)[0],
+            sources=record["sources"],
+        )
+        _check(part, schema)
+        yield part
+
+
+def _check(part: PartIndex, schema: Schema) -> None:
+    needed = {*schema.fields, MOMENTS, *([NONFINITE] if len(part.nonfinite_chunks) else [])}
+    if needed - set(part.arrays) or {labels.name for labels in schema.label_sets} - set(part.labels):
+        raise ValueError("a part lacks an array that the manifest promises")
+    if not all(_ARRAY_PATH.fullmatch(array.path) for array in part.arrays.values()):
+        raise ValueError("an array's path leads outside parts/")
+    if (part.series_rows < 0).any() or part.moments.shape != (5, schema.value_count):
+        raise ValueError("a part's tables do not fit the manifest")

@@ -1,0 +1,199 @@
+"""Reading chunks of a sharded Zarr array by byte range: checked, and decoded straight to where they go."""
+
+import mmap
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.errors import DamagedStoreError, ShardwinError, printable
+from shardwin.store.checksum import crc32c, joined_crc
+from shardwin.store.codecs import decode
+from shardwin.store.schema import ArraySpec
+from shardwin.store.storage import Storage
+
+ABSENT = 2**64 - 1
+PAGE = 4096
+MAX_READ_BYTES = 2**23
+CACHED_INDEXES = 1024
+
+_local = threading.local()
+
+
+@dataclass
+class ReadCost:
+    """Stored bytes fetched, and the seconds spent fetching them and checking and decoding them."""
+
+    bytes: int = 0
+    read_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+def shard_key(path: str, shard: int, spec: ArraySpec) -> str:
+    return f"{path}/c/{shard}" + "/0" * len(spec.row_shape)
+
+
+@dataclass(frozen=True)
+class ShardedArray:
+    """`origin` names the source files, for errors. `once` is passed on to `Storage.read_into`."""
+
+    storage: Storage
+    path: str
+    spec: ArraySpec
+    rows: int
+    chunks_per_shard: int
+    origin: str = ""
+    once: bool = False
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.rows // self.spec.chunk_rows)
+
+    def read(self, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
+        """Rows `start` to `stop`, exclusive, in new memory."""
+        size = self.spec.chunk_rows
+        if start >= stop:
+            return self.spec.empty(0)
+        first, last = start // size, -(-stop // size)
+        out = self.spec.empty((last - first) * size)
+        self.read_chunks(first, last, out, cost)
+        return out[start - first * size : stop - first * size]
+
+    def read_chunks(
+        self, first: int, stop: int, out: NDArray[Any], cost: ReadCost | None = None
+    ) -> list[int]:
+        """Fill the C-contiguous `out` with whole chunks, padding included, and return their checksums."""
+        target, size = out.data.cast("B"), self.spec.chunk_bytes
+        read = self._read_raw if self.spec.codec == "none" else self._read_compressed
+        checksums: list[int] = []
+        key = self.path
+        try:
+            for key, chunk, extents in self._ranges(first, stop):
+                place = target[(chunk - first) * size : (chunk - first + len(extents)) * size]
+                checksums += read(key, chunk, extents, place, cost or ReadCost())
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise self._damaged(key, "is missing") from None
+        except OSError as error:
+            raise ShardwinError(f"Cannot read {key} of {printable(self.storage.url)}: {error}.") from error
+        return checksums
+
+    def _ranges(self, first: int, stop: int) -> Iterator[tuple[str, int, list[list[int]]]]:
+        """Runs of chunks that lie one after another in a shard: key, first chunk, [offset, size] of each."""
+        per_shard = min(self.chunks_per_shard, self.chunks)
+        for shard in range(first // per_shard, -(-stop // per_shard)):
+            key, base = shard_key(self.path, shard, self.spec), shard * per_shard
+            try:
+                table = _shard_index(self.storage, key, per_shard, min(per_shard, self.chunks - base))
+            except _BadIndex as problem:
+                raise self._damaged(key, str(problem)) from None
+            chunk = max(first, base)
+            run: list[list[int]] = []
+            for offset, size in table[chunk - base : stop - base].tolist():
+                if run and not (0 <= offset - sum(run[-1]) < PAGE and offset - run[0][0] < MAX_READ_BYTES):
+                    yield key, chunk, run
+                    chunk, run = chunk + len(run), []
+                run.append([offset, size])
+            yield key, chunk, run
+
+    def _read_raw(
+        self, key: str, chunk: int, extents: list[list[int]], out: memoryview, cost: ReadCost
+    ) -> list[int]:
+        """One scattered read puts the rows in `out`, and each checksum with its padding aside."""
+        size = self.spec.chunk_bytes
+        for i, (_, stored) in enumerate(extents):
+            if stored != size + 4:
+                raise self._bad_chunk(key, chunk + i, "has the wrong size")
+        end = sum(extents[-1])
+        ends = [offset for offset, _ in extents[1:]] + [end + -end % PAGE]
+        aside = _scratch(len(extents) * 2 * PAGE)
+        buffers = []
+        for i, (offset, _) in enumerate(extents):
+            buffers += [out[i * size : (i + 1) * size], aside[i * 2 * PAGE :][: ends[i] - offset - size]]
+        began = self._fetch(key, extents, buffers, cost)
+        checksums = [int.from_bytes(trailer[:4], "little") for trailer in buffers[1::2]]
+        if crc32c(out) != joined_crc(checksums, size):
+            bad = next(i for i, checksum in enumerate(checksums) if crc32c(buffers[2 * i]) != checksum)
+            raise self._bad_chunk(key, chunk + bad, "fails its checksum")
+        cost.decode_seconds += time.perf_counter() - began
+        return checksums
+
+    def _read_compressed(
+        self, key: str, chunk: int, extents: list[list[int]], out: memoryview, cost: ReadCost
+    ) -> list[int]:
+        size, origin = self.spec.chunk_bytes, extents[0][0]
+        for i, (_, stored) in enumerate(extents):
+            if stored > size + PAGE:
+                raise self._bad_chunk(key, chunk + i, "has the wrong size")
+        fetched = _scratch(sum(extents[-1]) - origin)
+        began = self._fetch(key, extents, [fetched], cost)
+        checksums = []
+        for i, (offset, stored) in enumerate(extents):
+            encoded = fetched[offset - origin :][:stored]
+            checksums.append(int.from_bytes(encoded[-4:], "little"))
+            if crc32c(encoded[:-4]) != checksums[-1]:
+                raise self._bad_chunk(key, chunk + i, "fails its checksum")
+            if not decode(encoded[:-4], out[i * size : (i + 1) * size]):
+                raise self._bad_chunk(key, chunk + i, "cannot be decoded")
+        cost.decode_seconds += time.perf_counter() - began
+        return checksums
+
+    def _fetch(self, key: str, extents: list[list[int]], buffers: list[memoryview], cost: ReadCost) -> float:
+        """Read the bytes of `extents`, and return the time at which they were in."""
+        began = time.perf_counter()
+        got = self.storage.read_into(key, extents[0][0], buffers, once=self.once)
+        if got < sum(extents[-1]) - extents[0][0]:
+            raise self._damaged(key, "is cut short")
+        ended = time.perf_counter()
+        cost.bytes += got
+        cost.read_seconds += ended - began
+        return ended
+
+    def _bad_chunk(self, key: str, chunk: int, problem: str) -> DamagedStoreError:
+        start = chunk * self.spec.chunk_rows
+        stop = min(start + self.spec.chunk_rows, self.rows)
+        return self._damaged(key, f"has a chunk that {problem} (chunk {chunk}, rows {start} to {stop - 1})")
+
+    def _damaged(self, key: str, problem: str) -> DamagedStoreError:
+        url = printable(self.storage.url)
+        origin = f" It holds rows of {printable(self.origin)}." if self.origin else ""
+        return DamagedStoreError(
+            f"The store {url} is damaged: {key} {problem}.{origin} "
+            f"Run `shardwin verify {url}` to see which source files to ingest again."
+        )
+
+
+class _BadIndex(Exception):
+    pass
+
+
+@lru_cache(maxsize=CACHED_INDEXES)
+def _shard_index(storage: Storage, key: str, entries: int, used: int) -> NDArray[np.int64]:
+    """Offset and size of each chunk. Shards never change and their keys are never reused."""
+    size = entries * 16 + 4
+    try:
+        tail, total = storage.read_tail(key, size)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise _BadIndex("is missing") from None
+    if len(tail) != size or crc32c(tail[:-4]) != int.from_bytes(tail[-4:], "little"):
+        raise _BadIndex("is cut short, or its index fails its checksum")
+    table = np.frombuffer(tail, "<i8", used * 2).reshape(used, 2)
+    offsets, sizes = table.T
+    if ((offsets < 0) | (sizes <= 4) | (sizes > total - size - offsets)).any():
+        raise _BadIndex("lacks a chunk, or its index points outside it")
+    order = offsets.argsort()
+    if (np.diff(offsets[order]) < sizes[order][:-1]).any():
+        raise _BadIndex("has an index whose chunks overlap")
+    return table
+
+
+def _scratch(size: int) -> memoryview:
+    """Page-aligned memory of this thread's, valid until its next call."""
+    if len(getattr(_local, "scratch", b"")) < size:
+        _local.scratch = memoryview(mmap.mmap(-1, size + size // 4, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+    scratch: memoryview = _local.scratch
+    return scratch[:size]

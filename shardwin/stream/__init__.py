@@ -1,0 +1,1 @@
+"""Rows to batches: the buffer, the gather, CUDA streams and the dataset."""

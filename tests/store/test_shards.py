@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import xarray
+import zarr
+
+from shardwin.errors import ShardwinError
+from shardwin.store.checksum import crc32c, joined_crc
+from shardwin.store.codecs import CODECS
+from shardwin.store.manifest import read_manifest, read_parts
+from shardwin.store.shards import ShardedArray
+from shardwin.store.storage import open_storage
+from tests.stores import bursts, positions, write_store
+
+
+def features_of(path, once=False):
+    storage = open_storage(path)
+    manifest = read_manifest(storage)
+    (part,), schema = read_parts(storage, manifest), manifest.schema
+    spec, where = schema.spec("features"), part.arrays["features"].path
+    return ShardedArray(storage, where, spec, part.rows, schema.chunks_per_shard, once=once)
+
+
+def test_checksums_join():
+    runs = [np.random.default_rng(i).bytes(777) for i in range(5)]
+    assert crc32c(b"123456789") == 0xE3069283
+    assert joined_crc(map(crc32c, runs), 777) == crc32c(b"".join(runs))
+
+
+@pytest.mark.parametrize("once", [False, True])
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize(("rows", "columns", "chunk_rows"), [(1, 1, 16), (300, 3, 16), (5000, 128, 512)])
+def test_every_reader_sees_the_same_rows(tmp_path, codec, once, rows, columns, chunk_rows):
+    x, labels = positions(0, rows, columns), bursts(np.random.default_rng(0), rows)
+    write_store(tmp_path, [x], [labels], [np.arange(rows)], codec=codec, chunk_rows=chunk_rows)
+    array = features_of(tmp_path, once)
+    for start, stop in [(0, rows), (rows // 3, rows // 2), (rows - 1, rows)]:
+        np.testing.assert_array_equal(array.read(start, stop), x[start:stop])
+    np.testing.assert_array_equal(zarr.open_group(tmp_path, mode="r")[array.path][:], x)
+    tree = xarray.open_datatree(tmp_path, engine="zarr", consolidated=False)
+    part = tree[array.path.removesuffix("/features")]
+    np.testing.assert_array_equal(part["features"], x)
+    np.testing.assert_array_equal(part["labels"], labels)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_no_flipped_bit_goes_unseen(tmp_path, codec):
+    write_store(tmp_path, [positions(0, 40)], codec=codec)
+    (shard,) = tmp_path.glob("parts/*/features/c/0/0")
+    good = shard.read_bytes()
+    for byte in range(0, len(good), 3):
+        shard.write_bytes(good[:byte] + bytes([good[byte] ^ 1 << byte % 8]) + good[byte + 1 :])
+        with pytest.raises(ShardwinError, match=r"damaged.*features/c/0/0.*shardwin verify"):
+            features_of(tmp_path).read(0, 40)
