@@ -32,6 +32,9 @@ class Storage(Protocol):
     def concurrency(self) -> int:
         """How many reads should be in flight to keep this storage busy."""
 
+    def __hash__(self) -> int:
+        """Shard indexes are cached by storage and key."""
+
     def read(self, key: str) -> bytes: ...
 
     def read_tail(self, key: str, size: int) -> tuple[bytes, int]:

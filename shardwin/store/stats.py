@@ -1,0 +1,55 @@
+"""Column statistics, and their file."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.errors import ShardwinError
+from shardwin.store.moments import Moments
+
+FORMAT_VERSION = 1
+_FIGURES = ("mean", "std", "min", "max")
+
+
+@dataclass(frozen=True, eq=False)
+class Stats:
+    """Figures by column, over its finite values; NaN where it has none. `std` divides by `count`."""
+
+    columns: tuple[str, ...]
+    count: NDArray[np.int64]
+    mean: NDArray[np.float64]
+    std: NDArray[np.float64]
+    min: NDArray[np.float64]
+    max: NDArray[np.float64]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON that keeps every digit, with null for NaN."""
+        figures = {
+            name: [None if np.isnan(v) else v for v in getattr(self, name).tolist()] for name in _FIGURES
+        }
+        document = {"shardwin_stats": FORMAT_VERSION, "columns": self.columns, "count": self.count.tolist()}
+        Path(path).write_text(json.dumps(document | figures))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Stats":
+        try:
+            document = json.loads(Path(path).read_bytes())
+            if document["shardwin_stats"] > FORMAT_VERSION:
+                raise ShardwinError(f"The statistics in {path} have a newer format. Upgrade shardwin.")
+            columns = tuple(document["columns"])
+            figures = [np.array(document[name], np.float64).reshape(len(columns)) for name in _FIGURES]
+            return cls(columns, np.array(document["count"], np.int64).reshape(len(columns)), *figures)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ShardwinError(
+                f"Cannot load statistics from {path}: {error!r}. Give a file that Stats.save wrote."
+            ) from error
+
+
+def stats_from(columns: tuple[str, ...], moments: Moments) -> Stats:
+    count, mean, squares, low, high = moments
+    figures = np.where(count > 0, [mean, np.sqrt(squares / np.maximum(count, 1)), low, high], np.nan)
+    return Stats(columns, count.astype(np.int64), *figures)
