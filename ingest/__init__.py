@@ -1,1 +1,8 @@
-"""Raw files to a store."""
+"""Raw files to a store, and the upkeep of a store."""
+
+from shardwin.ingest.api import ingest
+from shardwin.ingest.relabeling import relabel
+from shardwin.ingest.report import IngestError, IngestReport
+from shardwin.ingest.verification import verify
+
+__all__ = ["IngestError", "IngestReport", "ingest", "relabel", "verify"]

@@ -1,6 +1,7 @@
 """The manifest: one version of a store, as the attributes of its root group."""
 
 import json
+import operator
 import re
 import zipfile
 import zlib
@@ -8,17 +9,24 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from shardwin.errors import DamagedStoreError, ShardwinError, printable
 from shardwin.store.checksum import crc32c
+from shardwin.store.codecs import CODECS
 from shardwin.store.index import PartIndex
-from shardwin.store.schema import LabelSet, Schema, TimeAxis
+from shardwin.store.schema import MAX_CHUNK_ROWS, LabelSet, Schema, TimeAxis
 from shardwin.store.segment import decode_segment
 from shardwin.store.storage import Storage
 
 FORMAT_VERSION = 1
 
 _SEGMENT_NAME = re.compile(r"[\w-]+", re.ASCII)
-_NONSENSE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError)
+_NONSENSE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError, OverflowError)
+
+
+class NoStoreError(ShardwinError):
+    """There is nothing at a path, or something other than a store."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +42,17 @@ class SegmentRecord:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`complete` is False while an ingest has sources left to add. `ingest` belongs to ingest."""
+    """`complete` is False while an ingest has sources left to add. `ingest` belongs to ingest.
+
+    `retired` are the paths of parts that only earlier versions list.
+    """
 
     version: int
     schema: Schema
     segments: tuple[SegmentRecord, ...] = ()
     complete: bool = True
     ingest: Mapping[str, Any] = field(default_factory=dict)
+    retired: tuple[str, ...] = ()
 
     def attributes(self) -> dict[str, Any]:
         body = {"format": FORMAT_VERSION, **asdict(self)}
@@ -65,18 +77,32 @@ def read_manifest(storage: Storage, version: int | None = None) -> Manifest:
 
 def read_parts(storage: Storage, manifest: Manifest) -> list[PartIndex]:
     """The index of every part of a version, in order."""
-    parts: list[PartIndex] = []
-    for segment in manifest.segments:
-        data = _fetch(storage, segment.key)
-        if data is None:
-            raise _damaged(storage, segment.key, "is missing")
-        if data[-4:] != segment.checksum.to_bytes(4, "little") or crc32c(data[:-4]) != segment.checksum:
-            raise _damaged(storage, segment.key, "fails its checksum")
-        try:
-            parts += decode_segment(data[:-4], manifest.schema)
-        except (*_NONSENSE, zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise _damaged(storage, segment.key, f"makes no sense ({error})") from error
+    parts = [part for s in manifest.segments for part in read_segment(storage, s, manifest.schema)]
     return sorted(parts, key=lambda part: part.order)
+
+
+def read_segment(storage: Storage, segment: SegmentRecord, schema: Schema) -> list[PartIndex]:
+    data = _fetch(storage, segment.key)
+    if data is None:
+        raise _damaged(storage, segment.key, "is missing")
+    if data[-4:] != segment.checksum.to_bytes(4, "little") or crc32c(data[:-4]) != segment.checksum:
+        raise _damaged(storage, segment.key, "fails its checksum")
+    try:
+        parts = list(decode_segment(data[:-4], schema))
+    except (*_NONSENSE, zipfile.BadZipFile, zlib.error, EOFError, OSError, MemoryError) as error:
+        raise _damaged(storage, segment.key, f"makes no sense ({error})") from error
+    if len(parts) != segment.parts:
+        raise _damaged(storage, segment.key, f"lists {len(parts)} parts and not {segment.parts}")
+    return parts
+
+
+def recover(storage: Storage) -> Manifest:
+    """Put the copy of the newest version in the place of a damaged manifest."""
+    key = version_key(max((int(name) for name in storage.list("versions") if name.isdecimal()), default=1))
+    manifest = _read(storage, key)
+    read_parts(storage, manifest)
+    storage.replace("zarr.json", storage.read(key))
+    return manifest
 
 
 def _read(storage: Storage, key: str) -> Manifest:
@@ -87,7 +113,7 @@ def _read(storage: Storage, key: str) -> Manifest:
     except _NONSENSE:
         if _holds_a_store(storage):
             raise _damaged(storage, key, "is missing" if data is None else "is not a manifest") from None
-        raise ShardwinError(
+        raise NoStoreError(
             f"There is no shardwin store at {url}. Check the path, or make one with "
             f"`shardwin ingest SOURCES -o {url}`."
         ) from None
@@ -116,7 +142,29 @@ def _parse(body: dict[str, Any]) -> Manifest:
     segments = tuple(SegmentRecord(**segment) for segment in body["segments"])
     if not all(_SEGMENT_NAME.fullmatch(segment.name) for segment in segments):
         raise ValueError("a segment's name leads outside index/")
-    return Manifest(body["version"], Schema(**raw | parsed), segments, body["complete"], body["ingest"])
+    schema = Schema(**raw | parsed)
+    _check(schema)
+    if len({segment.name for segment in segments}) < len(segments):
+        raise ValueError("a segment is listed twice")
+    if not all(0 <= operator.index(segment.checksum) < 2**32 for segment in segments):
+        raise ValueError("a segment's checksum is none")
+    version, retired = operator.index(body["version"]), tuple(body["retired"])
+    return Manifest(version, schema, segments, body["complete"], dict(body["ingest"]), retired)
+
+
+def _check(schema: Schema) -> None:
+    """A checksum shows that nothing has changed, but not that its writer was shardwin."""
+    sizes = (schema.chunk_rows, schema.block_rows, schema.chunks_per_shard)
+    if not all(type(size) is int and 1 <= size <= 2 * MAX_CHUNK_ROWS for size in sizes):
+        raise ValueError("a chunk, block or shard has an impossible size")
+    if any(np.dtype(str(dtype)).kind not in "biuf" for dtype in (schema.dtype, schema.target_dtype)):
+        raise ValueError("a dtype is not one of numbers")
+    if schema.block_rows % schema.chunk_rows or schema.codec not in CODECS or not schema.columns:
+        raise ValueError("the layout of the arrays is impossible")
+    if not all(isinstance(name, str) for name in (*schema.columns, *schema.targets)):
+        raise ValueError("a column's name is not text")
+    if schema.time is not None and schema.time.kind not in ("datetime", "int", "float"):
+        raise ValueError("the kind of time is unknown")
 
 
 def _checksum(body: Mapping[str, Any]) -> int:
@@ -137,7 +185,8 @@ def _holds_a_store(storage: Storage) -> bool:
 
 
 def _damaged(storage: Storage, key: str, problem: str) -> DamagedStoreError:
-    return DamagedStoreError(
-        f"The store {printable(storage.url)} is damaged: {key} {printable(problem)}. "
-        "Restore that file from a copy, or ingest the sources again into a new store."
-    )
+    remedy = "Restore that file from a copy, or ingest the sources again into a new store."
+    if key == "zarr.json":
+        remedy = "Run its ingest again with --repair, which restores that file from its copy."
+    url = printable(storage.url)
+    return DamagedStoreError(f"The store {url} is damaged: {key} {printable(problem)}. {remedy}")

@@ -15,6 +15,13 @@ from shardwin.store.shard_writer import ShardWriter, group_metadata
 from shardwin.store.storage import Storage
 
 
+def part_metadata(part: PartIndex) -> bytes:
+    """The part's group. `labels` tells other Zarr readers which array holds each label set."""
+    labels = {name: part.arrays[label_field(name)].path.rpartition("/")[2] for name in part.labels}
+    rows = part.series_rows.tolist()
+    return group_metadata({"series": list(part.series_names), "series_rows": rows, "labels": labels})
+
+
 class PartWriter:
     """Takes checked rows: in the schema's dtypes, labels as class ids, times that never fall in a series.
 
@@ -65,9 +72,7 @@ class PartWriter:
         if self._rows % self._schema.block_rows:
             self._close_block()
         arrays = {field: writer.finish(self._attributes(field)) for field, writer in self._writers.items()}
-        with self._storage.create(f"{self.path}/zarr.json") as file:
-            file.write(group_metadata({"series": self._names, "series_rows": self._series_rows}))
-        return PartIndex(
+        part = PartIndex(
             order=order,
             series_names=self._names,
             series_rows=np.array(self._series_rows, np.int64),
@@ -78,6 +83,9 @@ class PartWriter:
             moments=self._moments,
             sources=sources,
         )
+        with self._storage.create(f"{self.path}/zarr.json") as file:
+            file.write(part_metadata(part))
+        return part
 
     def _add_writer(self, field: str) -> None:
         labels = [label_field(labels.name) for labels in self._schema.label_sets]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.store.index import ArrayRecord, LabelIndex, PartIndex
-from shardwin.store.schema import MOMENTS, NONFINITE, Schema
+from shardwin.store.schema import MOMENTS, NONFINITE, UNLABELED, Schema
 
 _ARRAY_PATH = re.compile(r"parts/[\w-]+/[\w-]+", re.ASCII)
 
@@ -81,3 +81,18 @@ def _check(part: PartIndex, schema: Schema) -> None:
         raise ValueError("an array's path leads outside parts/")
     if (part.series_rows < 0).any() or part.moments.shape != (5, schema.value_count):
         raise ValueError("a part's tables do not fit the manifest")
+    if not all(type(n) is int for n in part.order) or not all(type(n) is str for n in part.series_names):
+        raise ValueError("a part's order or a series' name is of the wrong type")
+    chunks, blocks = -(-part.rows // schema.chunk_rows), -(-part.rows // schema.block_rows)
+    if len(part.times) != (blocks if schema.time else 0) or not _within(part.nonfinite_chunks, 0, chunks):
+        raise ValueError("a part's tables do not fit its rows")
+    for labels in schema.label_sets:
+        index, classes = part.labels[labels.name], len(labels.classes)
+        chunk, ids, rows = index.entries.T
+        fits = _within(chunk, 0, chunks) and _within(rows, 1, schema.chunk_rows + 1)
+        if not fits or not _within(np.append(ids, index.background), UNLABELED, classes):
+            raise ValueError("a part's class counts do not fit its rows or the classes")
+
+
+def _within(values: NDArray[Any], least: int, stop: int) -> bool:
+    return values.dtype.kind == "i" and bool(((values >= least) & (values < stop)).all())

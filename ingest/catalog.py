@@ -1,0 +1,128 @@
+"""What a store knows of its sources, and so what is left to do."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardwin.errors import ShardwinError, printable
+from shardwin.ingest.discovery import WHOLE_DIGEST_BYTES, Source, describe, digest_of, natural_rank
+from shardwin.ingest.labelers import labels_digest
+from shardwin.ingest.options import Options
+from shardwin.ingest.tasks import Pack
+from shardwin.store.index import PartIndex
+from shardwin.store.writer import part_path
+
+ALONE_FROM_BYTES = 2**24
+PACK_BYTES = 2**26
+PACK_FILES = 1000
+
+Record = Mapping[str, Any]
+"""One source, as `PartIndex.sources` keeps it."""
+
+
+@dataclass
+class Sorted:
+    """The sources of a command. `changed` says by name how a stored one differs now."""
+
+    new: list[Source] = field(default_factory=list)
+    stored: dict[str, Source] = field(default_factory=dict)
+    changed: dict[str, str] = field(default_factory=dict)
+
+
+class Catalog:
+    def __init__(self, parts: Iterable[PartIndex]) -> None:
+        self.parts = list(parts)
+        self.records = {record["name"]: record for part in self.parts for record in part.sources}
+        self._by_path = {record["path"]: record for record in self.records.values()}
+        self._by_look: dict[tuple[str, int], list[Record]] = defaultdict(list)
+        for record in self.records.values():
+            self._by_look[os.path.basename(record["path"]), record["size"]].append(record)
+
+    def name_files(self, files: Sequence[str], root: str, options: Options) -> list[Source]:
+        """In natural order. A file that is in the store keeps its name, also if it has moved."""
+        taken, claimed, sources = set(self.records), set[str](), []
+        ranked = sorted((natural_rank(name := os.path.relpath(file, root)), name, file) for file in files)
+        for rank, relative, file in ranked:
+            source = describe(file, relative, rank, options)
+            record = self._by_path.get(source.path) or self._moved(source, claimed)
+            name = record["name"] if record else _free_name(relative, file, taken)
+            claimed.add(name)
+            taken.add(name)
+            sources.append(Source(**vars(source) | {"name": name}))
+        return sources
+
+    def sort(self, sources: Iterable[Source], options: Options, replace: bool) -> Sorted:
+        result = Sorted()
+        for source in sources:
+            record = self.records.get(source.name)
+            if record is None:
+                result.new.append(source)
+                continue
+            result.stored[source.name] = source
+            if record["meaning"] != options.meaning and not replace:
+                raise ShardwinError(
+                    f"{printable(source.path)} is in the store already, with other settings for its columns or "
+                    "labels. Run with the earlier ones, add labels with `shardwin relabel`, or use a new store."
+                )
+            if has_changed(source, record) or record["meaning"] != options.meaning:
+                result.changed[source.name] = "it has changed since it was ingested."
+            elif labels_digest(source) != record["labels"]:
+                result.changed[source.name] = "its labels have changed since it was ingested."
+        return result
+
+    def packs(self, sources: Sequence[Source], batch: int) -> Iterator[Pack]:
+        """The new ones of `sources`, cut into parts as they would be had no earlier attempt at `batch` run."""
+        begun = {record["name"] for part in self.parts if part.order[0] == batch for record in part.sources}
+        pack: list[Source] = []
+        size = 0
+        for source in sources:
+            if source.name in self.records and source.name not in begun:
+                continue
+            alone = source.size >= ALONE_FROM_BYTES
+            if pack and (
+                alone or source.name in begun or size + source.size > PACK_BYTES or len(pack) == PACK_FILES
+            ):
+                yield Pack((batch, *pack[0].rank), tuple(pack))
+                pack, size = [], 0
+            if source.name not in begun:
+                pack.append(source)
+                size += PACK_BYTES + 1 if alone else source.size
+        if pack:
+            yield Pack((batch, *pack[0].rank), tuple(pack))
+
+    def _moved(self, source: Source, claimed: set[str]) -> Record | None:
+        alike = self._by_look.get((os.path.basename(source.path), source.size), [])
+        gone = [r for r in alike if r["name"] not in claimed and not os.path.exists(r["path"])]
+        digest = _digest(source) if gone else None
+        return next((record for record in gone if record["digest"] == digest), None)
+
+
+def has_changed(source: Source, record: Record) -> bool:
+    """A large file is not read whole to find out: one that was touched in its place counts as changed."""
+    if (source.size, source.modified) == (record["size"], record["modified"]):
+        return False
+    unsure = source.size > WHOLE_DIGEST_BYTES and source.path == record["path"]
+    return unsure or source.size != record["size"] or _digest(source) != record["digest"]
+
+
+def pack_again(part: PartIndex, sources: Mapping[str, Source]) -> Pack:
+    return Pack(part.order, tuple(sources[record["name"]] for record in part.sources), part_path(part))
+
+
+def _digest(source: Source) -> int | None:
+    try:
+        return digest_of(source.path)
+    except OSError:
+        return None
+
+
+def _free_name(relative: str, path: str, taken: set[str]) -> str:
+    """The path from the store's first sources, or as much more of it as makes it unique."""
+    pieces = path.split(os.sep)
+    shortest = len([piece for piece in relative.split(os.sep) if piece != os.pardir])
+    for count in range(shortest, len(pieces) + 1):
+        if (name := "/".join(pieces[-count:])) not in taken:
+            return name
+    raise ShardwinError(f"The store has another source called {printable(path)}. Rename this one.")

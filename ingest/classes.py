@@ -1,0 +1,203 @@
+"""From labels as they are written to class ids."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.errors import ShardwinError, listing
+from shardwin.ingest.options import Options
+from shardwin.ingest.sources.numbers import NO_VALUE
+from shardwin.ingest.sources.table import CellError, Cells, SourceError, first_true, tidy
+from shardwin.store.schema import MAX_CLASSES, UNLABELED, ClassName, LabelSet
+
+_NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d*)?|\.\d+)([eE][+-]\d\d)?", re.ASCII)
+_TOO_MANY = (
+    f"more than {MAX_CLASSES:,} classes. For a quantity to predict, pass --targets instead of --label."
+)
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Row i has the label `values[codes[i]]`; None is no label."""
+
+    values: list[ClassName | None]
+    codes: NDArray[Any]
+
+    @classmethod
+    def of(cls, cells: Cells) -> "Labels":
+        if not isinstance(cells, np.ndarray):
+            coded = cells.fill_null("").dictionary_encode()
+            values, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
+        elif cells.dtype.kind == "M":
+            raise SourceError("its labels are dates. Name another column in --label.")
+        else:
+            cells = np.ascontiguousarray(cells)
+            unique = np.unique(cells[np.flatnonzero(np.append(True, cells[1:] != cells[:-1]))])
+            values, codes = unique.tolist(), np.searchsorted(unique, cells)
+        return cls([class_name(value) for value in values], codes)
+
+    def counts(self) -> Counter[Any]:
+        counts: Counter[Any] = Counter()
+        for value, rows in zip(self.values, np.bincount(self.codes, minlength=len(self.values)), strict=True):
+            counts[value] += int(rows)
+        return +counts
+
+
+def class_name(value: Any) -> ClassName | None:
+    """One spelling for each label: 1 for 1.0 and " 1", True for "TRUE", None for an empty cell or NaN."""
+    if isinstance(value, str):
+        text = tidy(value)
+        if text.lower() in NO_VALUE:
+            return None
+        if text.lower() in ("true", "false"):
+            return text.lower() == "true"
+        if not _NUMBER.fullmatch(number := text.replace("\u2212", "-")):
+            return text
+        value = int(number) if number.lstrip("+-").isdigit() else float(number.replace(",", "."))
+    if isinstance(value, float):
+        return None if math.isnan(value) else int(value) if value.is_integer() else value
+    if value is not None and not isinstance(value, int):
+        raise ShardwinError(f"A label is a number, a string or a boolean, not {value!r}.")
+    return value
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """The classes by id. The first `settled` keep their ids; if it is `closed`, there are no others."""
+
+    classes: tuple[ClassName, ...] = ()
+    settled: int = 0
+    closed: bool = False
+    was_ranked: bool = True
+
+    def with_given(self, given: Iterable[ClassName]) -> "Numbering":
+        """As --classes says, if it says anything."""
+        classes = tuple(class_name(value) for value in given)
+        if not classes:
+            return self
+        if None in classes or len(set(classes)) < len(classes) or len(classes) > MAX_CLASSES:
+            raise ShardwinError(
+                f"--classes must be up to {MAX_CLASSES:,} different labels, not {listing(given)}."
+            )
+        if classes[: len(self.classes)] != self.classes:
+            raise ShardwinError(
+                f"--classes must begin with the store's classes, {listing(self.classes)}. "
+                "To number them anew, use `shardwin relabel`."
+            )
+        return Numbering(tuple(value for value in classes if value is not None), len(classes), True)
+
+    @cached_property
+    def own_ids(self) -> bool:
+        return not self.closed and all(_is_id(name) and name == i for i, name in enumerate(self.classes))
+
+    def find(self, value: ClassName) -> int | None:
+        exact, folded = self._ids
+        return exact.get(value, folded.get(_folded(value)))
+
+    def extended(self, rows: Mapping[Any, int]) -> "Numbering":
+        """With ids for these labels too. Of spellings that differ only in case, that with most rows is kept."""
+        rarest_first = sorted(rows, key=lambda value: (rows[value], _sort_key(value)))
+        new = list({_folded(value): value for value in rarest_first if self.find(value) is None}.values())
+        if not new:
+            return self
+        if self.closed:
+            raise ShardwinError(f"The labels {listing(new)} are not in --classes. Add them there.")
+        if self.own_ids and all(map(_is_id, new)):
+            return replace(self, classes=tuple(range(max(new) + 1)))
+        if not self.classes and all(isinstance(value, bool) for value in new):
+            return replace(self, classes=(False, True))
+        if len(self.classes) + len(new) > MAX_CLASSES:
+            raise ShardwinError(f"The labels have {_TOO_MANY}")
+        return replace(self, classes=(*self.classes, *sorted(new, key=_sort_key)))
+
+    def final(self, seen: Iterable[ClassName]) -> "Numbering":
+        """The numbering that `seen` would have had if all had been known from the start."""
+        return replace(self, classes=self.classes[: self.settled]).extended(dict.fromkeys(seen, 1))
+
+    def label_set(self, name: str) -> LabelSet:
+        numbers = [value for value in self.classes if not isinstance(value, str)]
+        unchanged = self.was_ranked and len(self.classes) == self.settled
+        return LabelSet(name, self.classes, unchanged or sorted(numbers) == list(self.classes))
+
+    @cached_property
+    def _ids(self) -> tuple[dict[Any, int], dict[Any, int]]:
+        ids = {value: i for i, value in enumerate(self.classes)}
+        return ids, {_folded(value): i for value, i in reversed(ids.items())}
+
+
+class Coder:
+    """Gives ids within one task. A label that the numbering lacks gets a stand-in, to be replaced later."""
+
+    def __init__(self, numbering: Numbering, options: Options) -> None:
+        self._numbering = numbering
+        self._unlabeled = {None, *(_folded(class_name(value)) for value in options.unlabeled)}
+        self.names: dict[int, ClassName] = {}
+        self.notes: set[str] = set()
+        self._codes: dict[Any, int] = {}
+        self._spare = MAX_CLASSES - 1
+
+    def encode(self, labels: Labels) -> NDArray[np.int32]:
+        ids = np.full(len(labels.values), UNLABELED, np.int32)
+        for code, value in enumerate(labels.values):
+            try:
+                ids[code] = UNLABELED if value is None or self.is_unlabeled(value) else self._code(value)
+            except ValueError as error:
+                if (rows := labels.codes == code).any():
+                    raise CellError(first_true(rows), f"the label {value!r} {error}") from None
+        return ids[labels.codes]
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether the labels so far, perhaps of a file that failed, leave little room for others."""
+        return len(self.names) > MAX_CLASSES // 2
+
+    def is_unlabeled(self, value: ClassName | None) -> bool:
+        return _folded(value) in self._unlabeled
+
+    def _code(self, value: ClassName) -> int:
+        if value not in self._codes:
+            self._codes[value] = code = self._new_code(value)
+            self.names.setdefault(code, value)
+        return self._codes[value]
+
+    def _new_code(self, value: ClassName) -> int:
+        numbering = self._numbering
+        code = numbering.find(value)
+        if code is not None:
+            if numbering.classes[code] != value:
+                self.notes.add(
+                    f"The label {value!r} counts as {numbering.classes[code]!r}. "
+                    "To keep them apart, list both in --classes."
+                )
+            return code
+        if numbering.closed:
+            raise ValueError("is not in --classes. Add it there, or to --unlabeled.")
+        if isinstance(value, float):
+            raise ValueError("is not a whole number. For a quantity to predict, pass --targets instead.")
+        if numbering.own_ids and _is_id(value) and value not in self.names:
+            return int(value)
+        while self._spare in self.names:
+            self._spare -= 1
+        if self._spare < len(numbering.classes):
+            raise ValueError(f"makes {_TOO_MANY}")
+        return self._spare
+
+
+def _is_id(value: object) -> bool:
+    return type(value) is int and 0 <= value < MAX_CLASSES
+
+
+def _folded(value: Any) -> Any:
+    """Single letters keep their case: as beat annotations, "A" and "a" are different classes."""
+    return value.casefold() if isinstance(value, str) and len(value) > 1 else value
+
+
+def _sort_key(value: Any) -> tuple[bool, Any]:
+    return isinstance(value, str), value

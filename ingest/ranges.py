@@ -1,0 +1,165 @@
+"""The table of --label-ranges: which rows or times of which file have which label."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardwin.errors import ShardwinError, listing, printable
+from shardwin.ingest.classes import Labels, class_name
+from shardwin.ingest.discovery import Source
+from shardwin.ingest.options import Options
+from shardwin.ingest.sources import open_table, split_suffix
+from shardwin.ingest.sources.table import CellError, Cells, Column, SourceError, first_true, name_key, tidy
+from shardwin.ingest.times import TimeParser
+from shardwin.store.schema import ClassName, TimeAxis
+
+_SHAPE = (
+    "It needs the columns file and label, and either start with stop or last (row numbers), "
+    "or start_time with stop_time or last_time."
+)
+
+
+@dataclass(frozen=True)
+class Range:
+    """`last` is inclusive. A `series` of None is every series of the file."""
+
+    start: Any
+    last: Any
+    label: ClassName | None
+    series: str | None = None
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Those of one file. `axis` is None for row numbers."""
+
+    ranges: tuple[Range, ...]
+    axis: TimeAxis | None
+
+    def labels(self, places: NDArray[Any], ids: NDArray[Any] | None, background: ClassName | None) -> Labels:
+        values = {None: 0} | {r.label: 0 for r in self.ranges}
+        values = {value: code for code, value in enumerate(values, 1)}
+        codes, low, high = np.zeros(len(places), np.int32), places.min(), places.max()
+        for each in self.ranges:
+            if each.start <= high and each.last >= low:
+                inside = (places >= each.start) & (places <= each.last)
+                if each.series is not None:
+                    if ids is None:
+                        raise SourceError("--label-ranges names series. Pass --series too.")
+                    inside &= ids == each.series
+                if (clash := inside & (codes != 0) & (codes != values[each.label])).any():
+                    raise CellError(first_true(clash), "ranges with different labels overlap here. Trim one.")
+                codes[inside] = values[each.label]
+        return Labels([background, *values], codes)
+
+    def check_end(self, rows: int) -> None:
+        last = max((each.last for each in self.ranges), default=0)
+        if self.axis is None and last >= rows:
+            raise SourceError(
+                f"a range in --label-ranges reaches row {last}, but its rows are 0 to {rows - 1}. Correct the "
+                "range: rows count from 0, `stop` is exclusive and `last` is inclusive."
+            )
+
+
+def with_ranges(sources: Sequence[Source], options: Options, others: int, notes: list[str]) -> list[Source]:
+    """`others`: how many more files the store has, which the table may be about instead."""
+    assert options.label_ranges
+    by_file, axis = _read_table(options.label_ranges, options)
+    known: dict[str, list[int]] = defaultdict(list)
+    for i, source in enumerate(sources):
+        for name in _spellings(source):
+            known[name].append(i)
+    ranges: list[list[Range]] = [[] for _ in sources]
+    unknown = []
+    for name, some in by_file.items():
+        found = known.get(name.replace("\\", "/").removeprefix("./"), []) if name else range(len(sources))
+        found = [i for i in found if sources[i].name == name] or found
+        if name and len(found) > 1:
+            files = listing(sources[i].name for i in found)
+            raise ShardwinError(f"{name!r} in --label-ranges could be any of {files}. Add its folder.")
+        unknown += [] if found else [name]
+        for i in found:
+            ranges[i] += some
+    if len(unknown) == len(by_file) and not others:
+        raise ShardwinError(
+            f"--label-ranges is about {listing(unknown, 4)}, and none of them is among the sources "
+            f"({listing((source.name for source in sources), 4)}). Correct its column `file`."
+        )
+    if unknown:
+        notes.append(f"--label-ranges also names {len(unknown)} other files: {listing(unknown, 4)}.")
+    return [replace(s, ranges=Ranges(tuple(some), axis)) for s, some in zip(sources, ranges, strict=True)]
+
+
+def series_ids(cells: Cells) -> list[str]:
+    """As text, so that 7, 7.0 and " 7" are one id."""
+    values = cells.tolist() if isinstance(cells, np.ndarray) else cells.to_pylist()
+    values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
+    texts = ["" if value is None or value != value else tidy(str(value)) for value in values]
+    return [text.removesuffix(".0") if text.removesuffix(".0").isdigit() else text for text in texts]
+
+
+def _spellings(source: Source) -> set[str]:
+    """The path and each of its tails, with and without the suffix."""
+    pieces = source.path.split(os.sep)
+    tails = {source.name, *("/".join(pieces[i:]) for i in range(len(pieces)))}
+    return tails | {split_suffix(tail)[0] for tail in tails}
+
+
+def _read_table(path: str, options: Options) -> tuple[dict[str, list[Range]], TimeAxis | None]:
+    by_file: dict[str, list[Range]] = defaultdict(list)
+    axis, row = None, 0
+    try:
+        with open_table(path, Options(label="label")) as table:
+            places = {name_key(column.name): i for i, column in enumerate(table.columns)}
+            suffix = "time" if "starttime" in places else ""
+            ends = [name for name in (f"stop{suffix}", f"last{suffix}") if name in places]
+            if len(ends) != 1 or not {f"start{suffix}", "label"} <= set(places):
+                raise SourceError(f"it has the columns {listing(c.name for c in table.columns)}. {_SHAPE}")
+            wanted = [
+                name for name in (f"start{suffix}", ends[0], "label", "file", "series") if name in places
+            ]
+            batches = list(table.batches([], [places[name] for name in wanted]))
+            cells = {name: _joined([batch.cells(places[name]) for batch in batches]) for name in wanted}
+            form = options.time_format if suffix else None
+            starts, axis = _bounds(cells[wanted[0]], table.columns[places[wanted[0]]], form, table.decimal)
+            stops, _ = _bounds(cells[ends[0]], table.columns[places[ends[0]]], form, table.decimal)
+            texts = {name: series_ids(cells[name]) for name in wanted[2:]}
+            for row, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
+                if stop < start or (not suffix and (start < 0 or start % 1 or stop % 1)):
+                    raise CellError(
+                        row, f"{start} to {stop} is not a range of {suffix or 'row'}s. Correct it."
+                    )
+                if not suffix:
+                    start, stop = int(start), int(stop)
+                before = (
+                    stop - 1 if not suffix or axis.kind != "float" else np.nextafter(stop, -np.inf).item()
+                )
+                series = texts["series"][row] or None if "series" in texts else None
+                each = Range(
+                    start, before if "stop" in ends[0] else stop, class_name(texts["label"][row]), series
+                )
+                by_file[texts["file"][row] if "file" in texts else ""].append(each)
+    except SourceError as error:
+        where = f", row {error.row} (from 0)" if isinstance(error, CellError) else ""
+        raise ShardwinError(printable(f"--label-ranges {path}{where}: {error}")) from None
+    return by_file, axis if suffix else None
+
+
+def _bounds(cells: Cells, column: Column, form: str | None, decimal: str | None) -> tuple[Any, TimeAxis]:
+    def scan() -> Iterator[Cells]:
+        yield cells
+
+    try:
+        return TimeParser(column, form, decimal, scan).parse(cells)
+    except CellError:  # The table need not spell its times as the sources do.
+        return TimeParser(column, None, decimal, scan).parse(cells)
+
+
+def _joined(pieces: list[Cells]) -> Cells:
+    return np.concatenate(pieces) if isinstance(pieces[0], np.ndarray) else pa.concat_arrays(pieces)

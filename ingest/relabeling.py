@@ -1,0 +1,241 @@
+"""Adding a label set to a store. No feature is written again."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from dataclasses import replace as replaced
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardwin.errors import ShardwinError, printable
+from shardwin.ingest.agenda import stored_settings
+from shardwin.ingest.catalog import has_changed
+from shardwin.ingest.classes import Coder, Labels, Numbering
+from shardwin.ingest.discovery import PathLike, Source, describe
+from shardwin.ingest.labelers import open_labeler
+from shardwin.ingest.options import Options, Selector
+from shardwin.ingest.ranges import with_ranges
+from shardwin.ingest.renumber import labels_in, renumbered
+from shardwin.ingest.report import Voice, classes_line
+from shardwin.ingest.roles import Finder
+from shardwin.ingest.sources import open_table
+from shardwin.ingest.sources.table import CellError, SourceError
+from shardwin.ingest.watch import Watch, open_runner, run_all
+from shardwin.store.index import PartIndex
+from shardwin.store.label_writer import BLOCK_ROWS, with_labels
+from shardwin.store.manifest import read_manifest
+from shardwin.store.schema import FEATURES, TARGETS, TIME, ClassName, LabelSet, Schema
+from shardwin.store.snapshot import StoredPart
+from shardwin.store.storage import Storage, open_storage
+from shardwin.store.writer import open_writer, part_path
+
+
+@dataclass(frozen=True)
+class StoredSeries:
+    """What a labelling function is given. Each method reads rows `start` to `stop`, by default all."""
+
+    name: str
+    rows: int
+    columns: tuple[str, ...]
+    _part: StoredPart = field(repr=False)
+    _first: int = field(repr=False)
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        return self._read(FEATURES, start, stop)
+
+    def targets(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        return self._read(TARGETS, start, stop)
+
+    def time(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """datetime64 (in UTC if the store has a zone), or plain numbers."""
+        times, axis = self._read(TIME, start, stop), self._part.schema.time
+        return times.view("M8[ns]") if axis and axis.kind == "datetime" else times
+
+    def _read(self, name: str, start: int, stop: int | None) -> NDArray[Any]:
+        if name not in self._part.arrays:
+            raise ShardwinError(f"The store has no {name}. Ingest it with --{name}.")
+        start, stop, _ = slice(start, stop).indices(self.rows)
+        return self._part.read(name, self._first + start, self._first + stop)
+
+
+def relabel(
+    store: PathLike,
+    name: str,
+    *,
+    label: Selector | None = None,
+    labels_from: PathLike | None = None,
+    label_ranges: PathLike | None = None,
+    function: Callable[[StoredSeries], Any] | None = None,
+    classes: Sequence[ClassName] | None = None,
+    unlabeled: ClassName | Sequence[ClassName] | None = None,
+    background: ClassName | None = None,
+    replace: bool = False,
+    threads: int | None = None,
+    client: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> list[ClassName]:
+    """Add the label set `name` as one new version, and return its classes by id.
+
+    The labels come from one of: a column of the source files, files beside them, a table of ranges, or a
+    `function` that returns one label per row of a series. It is called from several threads.
+    """
+    ways = {"label": label, "labels_from": labels_from, "label_ranges": label_ranges}
+    if sum(way is not None for way in (*ways.values(), function)) != 1:
+        raise ShardwinError("Pass just one of --label, --labels-from, --label-ranges and --function.")
+    if not isinstance(name, str) or not name or not callable(function or len):
+        raise ShardwinError(f"relabel needs a name and a callable function, not {name!r} and {function!r}.")
+    own = Options.of(**ways, classes=classes, unlabeled=unlabeled, background=background)
+    storage, voice = open_storage(store, storage_options), Voice([], quiet)
+    read_manifest(storage)  # Before the writer makes a folder at a mistyped path.
+    with open_writer(storage) as writer, open_runner(threads, client) as runner:
+        manifest, parts = writer.manifest, list(writer.parts.values())
+        assert manifest is not None
+        if not manifest.complete:
+            raise ShardwinError("The store is incomplete. Run its ingest again first, to finish it.")
+        sets = {labels.name: labels for labels in manifest.schema.label_sets}
+        if name in sets and not replace:
+            raise ShardwinError(
+                f"The store has a label set {name!r}. Pass --replace, or choose another name."
+            )
+        kept = {key: getattr(own, key) for key in (*ways, "classes", "unlabeled", "background")}
+        options = replaced(Options().inheriting(stored_settings(writer)), **kept)
+        schema = replaced(manifest.schema, label_sets=tuple((sets | {name: LabelSet(name, ())}).values()))
+        sources, numbering = _sources(parts, options, voice), Numbering().with_given(options.classes)
+        job = _Job(storage, schema, writer.next_version, name, options, numbering, function)
+
+        def call(part: PartIndex) -> _Task:
+            return _Task(job, part, [sources[record["name"]] for record in part.sources])
+
+        with closing(
+            run_all(runner, "relabel", parts, call, lambda part: 4 * part.rows, not quiet)
+        ) as rounds:
+            written = [result for ended in rounds for _, result in ended]
+        seen = [value for part, names in written for value in labels_in(part, name, names).values()]
+        numbering = numbering.extended(dict.fromkeys(seen, 1))
+        final = renumbered(runner, storage, schema, job.version, name, written, numbering)
+        schema = replaced(schema, label_sets=tuple((sets | {name: numbering.label_set(name)}).values()))
+        writer.commit(schema, final, [part_path(part) for part in parts], True, manifest.ingest)
+    voice.say(classes_line(numbering.classes), f"Added the label set {name!r}: version {job.version}.")
+    return list(numbering.classes)
+
+
+def _sources(parts: Sequence[PartIndex], options: Options, voice: Voice) -> dict[str, Source]:
+    sources = [describe(r["path"], r["name"], (), options) for part in parts for r in part.sources]
+    if options.label_ranges:
+        notes: list[str] = []
+        sources = with_ranges(sources, options, 0, notes)
+        voice.note(notes)
+    return {source.name: source for source in sources}
+
+
+@dataclass(frozen=True)
+class _Job:
+    storage: Storage
+    schema: Schema
+    version: int
+    name: str
+    options: Options
+    numbering: Numbering
+    function: Callable[[StoredSeries], Any] | None
+
+
+@dataclass(frozen=True)
+class _Task:
+    job: _Job
+    part: PartIndex
+    sources: Sequence[Source]
+
+    def __call__(self, watch: Watch) -> tuple[PartIndex, dict[int, ClassName]]:
+        job, coder = self.job, Coder(self.job.numbering, self.job.options)
+        with closing(self._ids(coder, watch)) as ids:
+            return with_labels(job.storage, job.schema, job.version, self.part, job.name, ids), coder.names
+
+    def _ids(self, coder: Coder, watch: Watch) -> Any:
+        for where, blocks in self._stretches():
+            done = 0
+            try:
+                for labels in blocks:
+                    watch.advance(4 * len(labels.codes))
+                    yield coder.encode(labels)
+                    done += len(labels.codes)
+            except SourceError as error:
+                row = f"row {done + error.row} (from 0): " if isinstance(error, CellError) else ""
+                raise ShardwinError(printable(f"{where}: {row}{error}")) from None
+
+    def _stretches(self) -> Iterator[tuple[str, Iterator[Labels]]]:
+        job, part = self.job, self.part
+        stored = StoredPart(job.storage, job.schema, part.arrays, part.rows)
+        places = zip(
+            part.series_names, part.series_rows.tolist(), np.cumsum(part.series_rows).tolist(), strict=True
+        )
+        series = [
+            StoredSeries(name, rows, job.schema.columns, stored, end - rows) for name, rows, end in places
+        ]
+        if job.function:
+            yield from ((each.name, _by_function(job.function, each)) for each in series)
+            return
+        if not part.sources:
+            raise ShardwinError("The store does not know its source files. Label it with --function.")
+        first = 0
+        for source, record in zip(self.sources, part.sources, strict=True):
+            yield source.path, self._by_source(source, record, series[first : first + record["series"]])
+            first += record["series"]
+
+    def _by_source(
+        self, source: Source, record: Mapping[str, Any], series: list[StoredSeries]
+    ) -> Iterator[Labels]:
+        options, axis = self.job.options, self.job.schema.time
+        if record["reordered"] and not (source.ranges and source.ranges.axis):
+            raise SourceError(
+                "--series put its rows in another order, so labels by row do not fit. "
+                "Use ranges of time or a function, or ingest into a new store."
+            )
+        if options.label is not None:
+            yield from _by_column(source, record, options)
+            return
+        with ExitStack() as stack:
+            labeler, done = open_labeler(source, options, axis, stack), 0
+            for each in series:
+                for start in range(0, each.rows, BLOCK_ROWS):
+                    rows = min(BLOCK_ROWS, each.rows - start)
+                    times = each._read(TIME, start, start + rows) if axis else None
+                    yield labeler.take(done, rows, times, _id_of(each, source, rows))
+                    done += rows
+            labeler.check_end(done)
+
+
+def _id_of(series: StoredSeries, source: Source, rows: int) -> NDArray[Any] | None:
+    """The id in a name such as "plant.csv#7" or, after time has stepped back, "plant.csv#7@1200"."""
+    rest = series.name.removeprefix(source.name)
+    if not rest.startswith("#"):
+        return None
+    own, _, row = rest[1:].rpartition("@")
+    return np.full(rows, own if own and row.isdigit() else rest[1:], object)
+
+
+def _by_column(source: Source, record: Mapping[str, Any], options: Options) -> Iterator[Labels]:
+    with open_table(source.path, options) as table:
+        if has_changed(source, record):
+            raise SourceError("it has changed since it was ingested. Ingest it again with --replace first.")
+        column = Finder(table).one("label", options.label)
+        assert column is not None
+        for batch in table.batches([], [column]):
+            yield Labels.of(batch.cells(column))
+
+
+def _by_function(function: Callable[[StoredSeries], Any], series: StoredSeries) -> Iterator[Labels]:
+    labels = np.asarray(function(series))
+    if labels.shape != (series.rows,):
+        raise SourceError(
+            f"the function must return {series.rows} labels, one a row, not shape {labels.shape}."
+        )
+    for start in range(0, series.rows, BLOCK_ROWS):
+        some = labels[start : start + BLOCK_ROWS]
+        if some.dtype.kind in "biuf":
+            yield Labels.of(some)
+        else:
+            yield Labels.of(pa.array(["" if value is None else str(value) for value in some.tolist()]))

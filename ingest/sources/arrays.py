@@ -1,0 +1,181 @@
+"""Named arrays of one length, side by side as a table."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardwin.errors import listing
+from shardwin.ingest.options import Options
+from shardwin.ingest.sources.table import (
+    DATETIME,
+    OTHER,
+    TEXT,
+    Batch,
+    Cells,
+    Column,
+    Misfit,
+    SourceError,
+    Table,
+    batch_rows,
+    check_width,
+    name_key,
+    tidy,
+)
+
+MAX_SOURCE_CHUNK_BYTES = 2**28
+
+
+class Array(Protocol):
+    """NumPy, HDF5 and Zarr arrays all are one. Only slices are asked for."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __getitem__(self, rows: Any, /) -> Any: ...
+
+
+class ArrayTable(Table):
+    """The key of a file's only array is "", and its columns are "0", "1"...; those of "x" are "x.0", "x.1"..."""
+
+    def __init__(self, arrays: Mapping[str, Array], options: Options) -> None:
+        super().__init__()
+        self._arrays = arrays
+        main = _main_key(arrays, options)
+        if len(arrays[main].shape) > 2:
+            raise SourceError(_too_deep(main, arrays[main].shape))
+        self.rows = arrays[main].shape[-1 if options.transpose else 0]
+        self._axes: dict[str, int] = {}
+        for key, array in arrays.items():
+            self._place(key, array.shape, options.transpose, main)
+        advice = " If the rows are along the second axis (channels first), pass --transpose."
+        check_width(sum(map(self._width, self._axes)), "" if options.transpose else advice)
+        self.columns, self._places = [], []
+        for key in self._axes:
+            for place, column in self._columns_of(key, key == main):
+                self.columns.append(column)
+                self._places.append((key, place))
+        if len(self.columns) > max(10 * self.rows, 1000) and not options.transpose:
+            self.notes.append(f"There are far more columns than rows.{advice}")
+
+    def batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
+        keys = {self._places[column][0] for column in (*numbers, *cells)}
+        row_bytes = sum(self._width(key) * self._arrays[key].dtype.itemsize for key in keys)
+        step = batch_rows(row_bytes)
+        for key in keys:
+            # A chunk of the source is decoded whole for any row of it, so batches take whole chunks.
+            chunks = getattr(self._arrays[key], "chunks", None)
+            if chunks:
+                step = max(step, min(chunks[self._axes[key]], MAX_SOURCE_CHUNK_BYTES // max(row_bytes, 1)))
+        for start in range(0, self.rows, step):
+            rows = slice(start, min(start + step, self.rows))
+            yield _ArrayBatch({key: self._read(key, rows) for key in keys}, self._places, rows.stop - start)
+
+    def _read(self, key: str, rows: slice) -> NDArray[Any]:
+        array = self._arrays[key]
+        values: NDArray[Any] = np.asarray(array[:, rows]).T if self._axes[key] else np.asarray(array[rows])
+        return values if values.dtype.names else values.reshape(len(values), -1)
+
+    def _place(self, key: str, shape: tuple[int, ...], transpose: bool, main: str) -> None:
+        axes = [axis for axis in ((1, 0) if transpose and len(shape) == 2 else (0,)) if axis < len(shape)]
+        fitting = [axis for axis in axes if shape[axis] == self.rows]
+        if fitting and len(shape) <= 2:
+            self._axes[key] = fitting[0]
+            return
+        reason = f"{key!r} has shape {shape}, which does not fit the {self.rows} rows of {main!r}."
+        matters = math.prod(shape) > 1 and self._arrays[key].dtype.kind in "biuf"
+        self.misfits.append(Misfit(key, _too_deep(key, shape) if len(shape) > 2 else reason, matters))
+
+    def _width(self, key: str) -> int:
+        shape = self._arrays[key].shape
+        return shape[1 - self._axes[key]] if len(shape) == 2 else 1
+
+    def _columns_of(self, key: str, is_main: bool) -> Iterator[tuple[int | str, Column]]:
+        array = self._arrays[key]
+        if array.dtype.names:
+            for name in array.dtype.names:
+                yield (
+                    name,
+                    Column(tidy(name), _kind(array.dtype[name]) if len(array.shape) == 1 else OTHER, key),
+                )
+            return
+        kind, width = _kind(array.dtype), self._width(key)
+        numbered = [f"{key}.{i}" if key else str(i) for i in range(width)]
+        names = [key] if key and len(array.shape) == 1 else (is_main and self._names(width)) or numbered
+        for place, name in enumerate(names):
+            yield place, Column(name, kind, key)
+
+    def _names(self, width: int) -> list[str]:
+        """Column names, if one array of strings beside the main array has just one for each column."""
+        others = {misfit.key: self._arrays[misfit.key] for misfit in self.misfits}
+        keys = [
+            key for key, array in others.items() if array.shape == (width,) and _kind(array.dtype) == TEXT
+        ]
+        if len(keys) != 1:
+            return []
+        names = [tidy(name or "") for name in _strings(np.asarray(others[keys[0]][:])).to_pylist()]
+        if len(set(names)) < width:
+            return []
+        self.notes.append(f"The column names come from {keys[0]!r}.")
+        self.misfits = [misfit for misfit in self.misfits if misfit.key != keys[0]]
+        return names
+
+
+class _ArrayBatch(Batch):
+    def __init__(
+        self, arrays: Mapping[str, NDArray[Any]], places: Sequence[tuple[str, int | str]], rows: int
+    ) -> None:
+        self._arrays, self._places, self.rows = arrays, places, rows
+
+    def cells(self, column: int) -> Cells:
+        key, place = self._places[column]
+        values = self._arrays[key][place] if isinstance(place, str) else self._arrays[key][:, place]
+        return _strings(values) if _kind(values.dtype) == TEXT else values
+
+    def numbers(self, columns: Sequence[int]) -> NDArray[Any]:
+        (key, first), (last_key, _) = self._places[columns[0]], self._places[columns[-1]]
+        if key == last_key and isinstance(first, int):
+            if list(columns) == list(range(columns[0], columns[0] + len(columns))):
+                return self._arrays[key][:, first : first + len(columns)]
+            places = [self._places[column] for column in columns]
+            if all(other == key for other, _ in places):
+                return self._arrays[key].take([int(place) for _, place in places], axis=1)
+        return np.stack([self.cells(column) for column in columns]).T
+
+
+def _main_key(arrays: Mapping[str, Array], options: Options) -> str:
+    """The array that sets the number of rows: the largest of those that can be features."""
+    shaped = [key for key, array in arrays.items() if array.shape]
+    if not shaped:
+        raise SourceError(f"it holds no array with rows{', only ' + listing(arrays) if any(arrays) else ''}.")
+    wanted = {name_key(str(selector)) for selector in options.features}
+    wanted |= {name.rpartition(".")[0] for name in wanted}
+    dropped = {name_key(str(selector)) for selector in options.drop}
+    chosen = [key for key in shaped if name_key(key) in wanted]
+    chosen = chosen or [key for key in shaped if name_key(key) not in dropped] or shaped
+    return max(chosen, key=lambda key: (_kind(arrays[key].dtype) != TEXT, math.prod(arrays[key].shape)))
+
+
+def _too_deep(key: str, shape: tuple[int, ...]) -> str:
+    return (
+        f"{repr(key) if key else 'its array'} has shape {shape}, which looks already cut into windows. "
+        "shardwin cuts the windows itself, from (rows, columns) in time order: ingest the uncut recording, "
+        f"or reshape the array to ({shape[0]}, {math.prod(shape[1:])}) and load it with window=1."
+    )
+
+
+def _kind(dtype: np.dtype[Any]) -> str:
+    if dtype.kind in "biuf" and dtype.itemsize <= 8:
+        return str(dtype.name)
+    return TEXT if dtype.kind in "USOT" else DATETIME if dtype.kind == "M" else OTHER
+
+
+def _strings(values: NDArray[Any]) -> Cells:
+    texts = [v.decode() if isinstance(v, bytes) else None if v is None else str(v) for v in values.tolist()]
+    return pa.array(texts, pa.string())

@@ -1,0 +1,183 @@
+"""Parquet, Feather and Arrow files."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardwin.ingest.options import Options
+from shardwin.ingest.sources.numbers import parse_numbers
+from shardwin.ingest.sources.table import (
+    DATETIME,
+    OTHER,
+    TEXT,
+    Batch,
+    CellError,
+    Cells,
+    Column,
+    SourceError,
+    Table,
+    batch_rows,
+    check_width,
+    tidy,
+)
+
+_Read = Callable[[list[str], int], Iterator[Any]]
+"""Record batches with at least the named fields, of about so many rows."""
+
+
+class ArrowBatch(Batch):
+    """`arrays` holds an Arrow array for each column that was asked for."""
+
+    def __init__(self, arrays: dict[int, Any], rows: int, decimal: str | None = ".") -> None:
+        self._arrays, self.rows, self._decimal = arrays, rows, decimal
+
+    def cells(self, column: int) -> Cells:
+        array = self._arrays[column]
+        if pa.types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        if _dtype(array.type) == TEXT:
+            return array.cast(pa.string())
+        if pa.types.is_decimal(array.type) or (array.null_count and pa.types.is_boolean(array.type)):
+            array = array.cast(pa.float64())
+        return array.to_numpy(zero_copy_only=False)
+
+    def numbers(self, columns: Sequence[int]) -> NDArray[Any]:
+        values = []
+        for place, column in enumerate(columns):
+            cells = self.cells(column)
+            try:
+                values.append(cells if isinstance(cells, np.ndarray) else parse_numbers(cells, self._decimal))
+            except CellError as error:
+                raise CellError(error.row, str(error), place) from None
+        return np.stack(values).T
+
+
+class _ArrowTable(Table):
+    """A field of equally long lists of numbers is as many columns, under the field's name as their key."""
+
+    def __init__(self, schema: Any, rows: int, read: _Read, with_nulls: set[str]) -> None:
+        super().__init__()
+        check_width(len(schema))
+        if len(set(schema.names)) < len(schema):
+            raise SourceError("two of its columns have the same name. Rename one.")
+        self.rows, self._read = rows, read
+        self.columns = []
+        self._places: list[tuple[str, int, int]] = []
+        indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+        for field in schema:
+            name, width = tidy(field.name), self._list_width(field)
+            dtype = _dtype(field.type.value_type if width else field.type)
+            if field.name in with_nulls and dtype.startswith(("int", "uint", "bool")):
+                dtype = "float64"
+            check_width(len(self.columns) + width)
+            self.columns += [Column(f"{name}.{i}", dtype, name) for i in range(width)] or [
+                Column(name, dtype, None, field.name in indexes, getattr(field.type, "tz", None))
+            ]
+            self._places += [(field.name, i, width) for i in range(max(width, 1))]
+
+    def batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
+        wanted = {column: self._places[column] for column in (*numbers, *cells)}
+        widths = {name: width for name, _, width in wanted.values()}
+        step = max(batch_rows(8 * len(wanted)), 512)
+        for whole in self._read(list(widths), step):
+            for start in range(0, whole.num_rows, step):
+                batch = whole.slice(start, step)
+                fields = {name: _split(name, batch.column(name), width) for name, width in widths.items()}
+                yield ArrowBatch({c: fields[name][i] for c, (name, i, _) in wanted.items()}, batch.num_rows)
+
+    def _list_width(self, field: Any) -> int:
+        is_list = isinstance(field.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+        if not is_list or _dtype(field.type.value_type) in (TEXT, DATETIME, OTHER):
+            return 0
+        first = next((batch for batch in self._read([field.name], 1) if batch.num_rows), None)
+        return 0 if first is None else len(first.column(field.name)[0].as_py() or ())
+
+
+def open_parquet(path: str, options: Options, stack: ExitStack) -> Table:
+    from pyarrow import parquet
+
+    def opened(**settings: Any) -> Any:
+        source = stack.enter_context(pa.OSFile(path))
+        return parquet.ParquetFile(
+            source, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True, **settings
+        )
+
+    def read(names: list[str], rows: int) -> Iterator[Any]:
+        if old := [name for name in names if name in int96]:
+            # Arrow lets INT96 times wrap around in nanoseconds; in milliseconds they can be checked.
+            for batch in opened(coerce_int96_timestamp_unit="ms").iter_batches(columns=old):
+                for name in old:
+                    _check_years(name, batch.column(name))
+        # A reader of all row groups at once holds on to more and more of them.
+        for group in range(file.num_row_groups):
+            yield from file.iter_batches(rows, row_groups=[group], columns=names, use_threads=False)
+
+    file = opened()
+    leaves = [file.schema.column(i) for i in range(len(file.schema))]
+    int96 = {leaf.path for leaf in leaves if leaf.physical_type == "INT96"}
+    whole = [i for i, leaf in enumerate(leaves) if leaf.physical_type in ("INT32", "INT64", "BOOLEAN")]
+    groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+    with_nulls = {
+        leaves[i].path for i in whole if any(getattr(g.column(i).statistics, "null_count", 0) for g in groups)
+    }
+    return _ArrowTable(file.schema_arrow, file.metadata.num_rows, read, with_nulls)
+
+
+def open_arrow(path: str, options: Options, stack: ExitStack) -> Table:
+    def read(names: list[str], rows: int) -> Iterator[Any]:
+        source.seek(0)
+        if magic == b"FEA1":
+            from pyarrow import feather
+
+            yield from feather.read_table(source).to_batches()
+        elif magic == b"ARRO":
+            file = pa.ipc.open_file(source)
+            yield from (file.get_batch(i) for i in range(file.num_record_batches))
+        else:
+            yield from pa.ipc.open_stream(source)
+
+    source = stack.enter_context(pa.memory_map(path))
+    magic = source.read(4)
+    sample = list(itertools.islice(read([], 0), 4))
+    if not sample:
+        raise SourceError("it has no rows.")
+    schema, rows = sample[0].schema, sum(batch.num_rows for batch in sample)
+    if len(sample) == 4:
+        rows = max(rows, rows * os.path.getsize(path) // max(sum(batch.nbytes for batch in sample), 1))
+    with_nulls = {name for batch in sample for i, name in enumerate(schema.names) if batch[i].null_count}
+    return _ArrowTable(schema, rows, read, with_nulls)
+
+
+def _split(name: str, array: Any, width: int) -> list[Any]:
+    if not width:
+        return [array]
+    values = array.flatten()
+    if array.null_count or (array.value_lengths().to_numpy() != width).any():
+        raise SourceError(f"the lists in {name!r} are not all {width} long. Pad them, or pass --drop.")
+    return [values.take(np.arange(i, len(values), width)) for i in range(width)]
+
+
+def _check_years(name: str, times: Any) -> None:
+    try:
+        times.cast(pa.timestamp("ns"))
+    except pa.ArrowInvalid:
+        raise SourceError(f"{name!r} has times outside the years 1678 to 2261. Correct them.") from None
+
+
+def _dtype(kind: Any) -> str:
+    if pa.types.is_dictionary(kind):
+        return _dtype(kind.value_type)
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return {"halffloat": "float16", "float": "float32", "double": "float64"}.get(str(kind), str(kind))
+    if pa.types.is_decimal(kind):
+        return "float64"
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return DATETIME
+    textual = any(word in str(kind) for word in ("string", "binary", "null"))
+    return TEXT if textual and not pa.types.is_nested(kind) else OTHER

@@ -1,0 +1,141 @@
+"""A text file as blocks of whole lines: unpacked, and with one kind of line end."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import pyarrow as pa
+
+from shardwin.ingest.sources.table import SourceError
+
+BLOCK_BYTES = 2**22
+MAX_LINE_BYTES = 2**24
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# A quote opens a field only at the field's start; group 1 is empty if the text ends before it is closed.
+_QUOTED = re.compile(rb'(?<![^\n,;|\t ])"(?:[^"]++|"")*+("|\Z)')
+
+
+class Lines:
+    """One pass over a file. Blocks are UTF-8, or a Windows code page if the file names no encoding."""
+
+    def __init__(self, path: str, encoding: str | None, stack: ExitStack) -> None:
+        self._raw = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+        self._stream = _unpacked(self._raw, stack)
+        self._start = self._stream.read(4096)
+        self.encoding = encoding or _encoding(self._start)
+        self.bytes_out = 0
+
+    @property
+    def bytes_in(self) -> int:
+        return self._raw.tell()
+
+    def blocks(self, size: int) -> Iterator[bytes]:
+        """Each ends with a line end that is not inside quotes."""
+        held, line = b"", 1
+        for data in self._pieces(size):
+            held += data
+            cut = _last_line_end(held)
+            if len(held) - cut > MAX_LINE_BYTES:
+                raise SourceError(
+                    f"a line from line {line} on is longer than the limit of {MAX_LINE_BYTES >> 20} MiB, "
+                    "or a quote in it is never closed."
+                )
+            if cut:
+                block, held = held[:cut], held[cut:]
+                line += block.count(b"\n")
+                yield block
+        if held:
+            if _last_line_end(held + b"\n") <= len(held):
+                raise SourceError(f"a quote in line {line} is never closed. Close or remove it.")
+            yield held + b"\n"
+
+    def _pieces(self, size: int) -> Iterator[bytes]:
+        decoder = codecs.getincrementaldecoder(self.encoding)() if self.encoding else None
+        data, first, after_return = self._start + self._stream.read(size), True, False
+        while data:
+            following = self._stream.read(size)
+            if decoder:
+                try:
+                    data = decoder.decode(data, not following).encode()
+                except UnicodeError as error:
+                    raise SourceError(f"it is not {self.encoding} text ({error}). Pass --encoding.") from None
+            if first:
+                data = data.removeprefix(codecs.BOM_UTF8)
+            elif after_return:
+                data = data.removeprefix(b"\n")
+            first, after_return = False, data.endswith(b"\r")
+            if b"\r" in data:
+                data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            self.bytes_out += len(data)
+            yield data
+            data = following
+
+
+def decoded(block: bytes) -> tuple[str, bool]:
+    """The text, and whether it had to be read as Windows-1252."""
+    try:
+        return block.decode(), False
+    except UnicodeDecodeError:
+        return "\n".join(map(_decoded_line, block.split(b"\n"))), True
+
+
+def _decoded_line(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode("cp1252", "backslashreplace")
+
+
+def _last_line_end(data: bytes) -> int:
+    cut = data.rfind(b"\n") + 1
+    while b'"' in data and data.count(b'"', 0, cut) % 2:
+        opened = [match.start() for match in _QUOTED.finditer(data, 0, cut) if not match[1]]
+        if not opened:
+            break
+        cut = data.rfind(b"\n", 0, opened[0]) + 1
+    return cut
+
+
+def _unpacked(raw: io.BufferedReader, stack: ExitStack) -> Any:
+    start = raw.peek(10)
+    for magic, module in ((rb"\x1f\x8b", gzip), (rb"BZh\d1AY", bz2), (rb"\xfd7zXZ", lzma)):
+        if re.match(magic, start):
+            return stack.enter_context(module.open(raw))
+    for prefix, codec in ((b"\x28\xb5\x2f\xfd", "zstd"), (b"\x04\x22\x4d\x18", "lz4")):
+        if start.startswith(prefix):
+            return stack.enter_context(pa.CompressedInputStream(raw, codec))
+    if start.startswith(b"PK\x03\x04"):
+        archive = stack.enter_context(zipfile.ZipFile(raw))
+        names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+        if len(names) != 1:
+            advice = "Save the sheet as CSV" if "[Content_Types].xml" in names else "Unpack it"
+            raise SourceError(f"it is a zip of {len(names)} files, not of one table. {advice}.")
+        return stack.enter_context(archive.open(names[0]))
+    return raw
+
+
+def _encoding(start: bytes) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if max(even, odd) > len(start) // 3 and min(even, odd) <= len(start) // 50:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    if len(re.findall(rb"[\x00-\x08\x0e-\x19]", start)) > len(start) // 50 + 1:
+        raise SourceError(
+            "it is not text, nor a format that shardwin reads: .pth, .npy, .npz, Parquet, Arrow, HDF5 or Zarr."
+        )
+    return None

@@ -1,0 +1,66 @@
+"""NumPy's .npy and .npz files."""
+
+import io
+import math
+import os
+import zipfile
+from contextlib import ExitStack
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from shardwin.ingest.options import Options
+from shardwin.ingest.sources.arrays import Array, ArrayTable
+from shardwin.ingest.sources.regions import Region, RegionArray, member_region
+from shardwin.ingest.sources.table import Misfit, SourceError, Table, check_width
+
+_MAX_HEADER_BYTES = 2**22
+_PICKLED = (
+    "holds pickled Python objects, which could run code and are never loaded. "
+    "Save numbers, or strings with astype(str)."
+)
+
+
+def open_npy(path: str, options: Options, stack: ExitStack) -> Table:
+    file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+    array = _array(Region(file, 0, os.fstat(file.fileno()).st_size))
+    if array is None:
+        raise SourceError(f"it {_PICKLED}")
+    return ArrayTable({"": array}, options)
+
+
+def open_npz(path: str, options: Options, stack: ExitStack) -> Table:
+    file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+    archive = stack.enter_context(zipfile.ZipFile(file))
+    names = [name for name in archive.namelist() if name.endswith(".npy")]
+    check_width(len(names))
+    found = {name[:-4]: _array(member_region(file, archive, name, stack)) for name in names}
+    arrays = {key: array for key, array in found.items() if array is not None}
+    pickled = [Misfit(key, f"{key!r} {_PICKLED}", True) for key in found if key not in arrays]
+    if pickled and not arrays:
+        raise SourceError(pickled[0].reason)
+    table = ArrayTable(arrays, options)
+    table.misfits += pickled
+    return table
+
+
+def _array(region: Region) -> Array | None:
+    """None for an array of objects."""
+    start = region.read(0, min(12, region.size)).tobytes()
+    if not start.startswith(npy_format.MAGIC_PREFIX) or len(start) < 12:
+        raise SourceError("it does not begin as a .npy file does. Save it again with numpy.save.")
+    lead = 10 if start[6] == 1 else 12
+    end = lead + int.from_bytes(start[8:lead], "little")
+    if end > min(region.size, _MAX_HEADER_BYTES):
+        raise SourceError(f"its header claims to be {end:,} bytes long. Save it again.")
+    header = region.read(lead, end - lead).tobytes()
+    if start[6] >= 3:  # Version 3 differs only in its encoding, and has no public reader.
+        header = header.decode().encode("ascii", "backslashreplace")
+    shape, fortran, dtype = npy_format.read_array_header_2_0(
+        io.BytesIO(len(header).to_bytes(4, "little") + header), _MAX_HEADER_BYTES
+    )
+    if dtype.hasobject:
+        return None
+    inner = [shape[:axis] if fortran else shape[axis + 1 :] for axis in range(len(shape))]
+    strides = tuple(math.prod(lengths) * dtype.itemsize for lengths in inner)
+    return RegionArray(region, end, np.dtype(dtype), shape, strides)

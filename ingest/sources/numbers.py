@@ -1,0 +1,87 @@
+"""Numbers as people and spreadsheets spell them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardwin.ingest.sources.table import CellError, first_true
+
+NO_VALUE = frozenset({"", "na", "n/a", "n.a.", "nan", "-nan", "null", "<na>", "#n/a", "#na", "nat", "\\n"})
+"""These mean "missing" in any column, in any case."""
+
+MISSING = NO_VALUE | {"none", "nil", "missing", "-", "--", "?", ".", "\u2013", "\u2014", "1.#qnan", "-1.#ind"}
+MISSING |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+"""These mean it among numbers. Among labels, "none" or "-" may well be a class."""
+
+_WORDS = {"true": 1.0, "false": 0.0, "\u221e": np.inf, "-\u221e": -np.inf}
+_PLAIN = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf|infinity)", re.ASCII)
+_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([ ',.\u2019])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?")
+
+
+def parse_numbers(cells: Any, decimal: str | None) -> NDArray[np.float64]:
+    """Arrow strings as float64. `decimal` is the file's decimal mark, None if it is not known."""
+    if decimal != ",":
+        try:
+            return np.asarray(cells.cast(pa.float64()).to_numpy(zero_copy_only=False))
+        except pa.ArrowInvalid:
+            pass
+    coded = cells.fill_null("").dictionary_encode()
+    codes, values = coded.indices.to_numpy(), []
+    for code, text in enumerate(coded.dictionary.to_pylist()):
+        try:
+            values.append(parse_number(text, decimal))
+        except ValueError as error:
+            raise CellError(first_true(codes == code), f"{text[:60]!r} {error}") from None
+    return np.array(values, np.float64)[codes]
+
+
+def parse_number(text: str, decimal: str | None) -> float:
+    """NaN for a missing value. The ValueError's message reads on from the cell's text."""
+    text = _normal(text)
+    if text in MISSING or text in _WORDS:
+        return _WORDS.get(text, np.nan)
+    if _EITHER.fullmatch(text):
+        if decimal is None and "," in text:
+            raise ValueError("may have a decimal comma or a thousands comma. Pass --decimal , or --decimal .")
+        mark = text[-4]
+        return float(text.replace(mark, "." if mark == (decimal or ".") else ""))
+    if not _PLAIN.fullmatch(plain := text.replace(",", ".").replace("d", "e")):
+        grouped = _GROUPED.fullmatch(text)
+        if not grouped:
+            raise ValueError(
+                "is not a number. Correct or empty the cell, or leave the column out with --drop."
+            )
+        plain = f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}"
+    return float(plain)
+
+
+def is_number(text: str) -> bool:
+    try:
+        return not np.isnan(parse_number(text, "."))
+    except ValueError:
+        return False
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The marks that some cell shows beyond doubt to be decimal ones."""
+    marks = set()
+    for text in map(_normal, cells):
+        if ("," in text or "." in text) and not _EITHER.fullmatch(text) and is_number(text):
+            mark = text[max(text.rfind(","), text.rfind("."))]
+            marks.add(mark if text.count(mark) == 1 else ",."[mark == ","])
+    return marks
+
+
+def _normal(text: str) -> str:
+    if not text.isascii() and not any(unicodedata.category(c) == "No" for c in text):  # 10² is not 102.
+        text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+    text = text.strip().lower()
+    if text[:1] == "(" and text[-1:] == ")":
+        return "-" + text[1:-1]
+    return "-" + text[:-1] if text[-1:] == "-" and text[:1].isdigit() else text

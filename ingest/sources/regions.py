@@ -1,0 +1,118 @@
+"""Arrays that lie as plain bytes in a file or in a zip member, read a few rows at a time."""
+
+import mmap
+import shutil
+import struct
+import tempfile
+import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import IO, Any, cast
+
+import fastcrc
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.ingest.sources.table import SourceError
+
+_crc32 = cast("Callable[..., int]", fastcrc.crc32.iso_hdlc)
+_MAX_DEFLATE_RATIO = 1040
+
+
+class Region:
+    """`size` bytes of a seekable file. With `checksum`, a reader that goes from end to end checks them."""
+
+    def __init__(self, file: IO[bytes], offset: int, size: int, checksum: int = 0) -> None:
+        self._file, self._offset, self.size = file, offset, size
+        self._expected, self._checksum, self._checked = checksum, 0, 0
+
+    def read(self, start: int, size: int) -> NDArray[np.uint8]:
+        data = np.empty(size, np.uint8)
+        self._file.seek(self._offset + start)
+        if start + size > self.size or cast("Any", self._file).readinto(data) != size:
+            raise SourceError("it is cut short. Copy or save it again.")
+        if self._expected and start <= self._checked < start + size:
+            self._checksum = _crc32(data[self._checked - start :], self._checksum)
+            self._checked = start + size
+            if self._checked == self.size and self._checksum != self._expected:
+                raise SourceError("its data fails the file's own checksum. Copy or save it again.")
+        return data
+
+    def gather(self, start: int, dtype: np.dtype[Any], shape: list[int], strides: list[int]) -> NDArray[Any]:
+        """A copy of values that lie far apart. The map is short-lived, so that its pages do not pile up."""
+        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            return np.ndarray(shape, dtype, mapped, self._offset + start, strides).copy(order="K")
+
+
+class _DeflatedRegion(Region):
+    """Read in order it is streamed; scattered reads need a copy on disk."""
+
+    def __init__(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo, stack: ExitStack) -> None:
+        super().__init__(stack.enter_context(archive.open(member)), 0, member.file_size)
+        self._stack, self._unpacked = stack, False
+
+    def gather(self, start: int, dtype: np.dtype[Any], shape: list[int], strides: list[int]) -> NDArray[Any]:
+        if not self._unpacked:
+            copy = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            self._file.seek(0)
+            shutil.copyfileobj(self._file, copy, 2**20)
+            copy.flush()
+            self._file, self._unpacked = copy, True
+        return super().gather(start, dtype, shape, strides)
+
+
+def member_region(file: IO[bytes], archive: zipfile.ZipFile, name: str, stack: ExitStack) -> Region:
+    member, total = archive.getinfo(name), file.seek(0, 2)
+    if member.compress_type != zipfile.ZIP_STORED:
+        if member.compress_type == zipfile.ZIP_DEFLATED and member.file_size > total * _MAX_DEFLATE_RATIO:
+            raise SourceError(f"{name!r} claims more data than the file can hold. Save it again.")
+        return _DeflatedRegion(archive, member, stack)
+    file.seek(member.header_offset + 26)
+    offset = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+    if offset + member.file_size > total:
+        raise SourceError(f"{name!r} claims more data than the file has. Copy or save it again.")
+    return Region(file, offset, member.file_size, member.CRC)
+
+
+class RegionArray:
+    """`offset` and `strides` are in bytes. `bfloat16` values are stored as uint16 and come out as float32."""
+
+    def __init__(
+        self,
+        region: Region,
+        offset: int,
+        dtype: np.dtype[Any],
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        bfloat16: bool = False,
+    ) -> None:
+        if len(shape) != len(strides) or min(offset, *shape, *strides, 0) < 0:
+            raise SourceError("its header is damaged. Save it again.")
+        end = offset + _span(shape, strides, dtype)
+        if all(shape) and end > region.size:
+            raise SourceError(
+                f"its header claims {end:,} bytes for shape {shape}, but it has only {region.size:,}. "
+                "The file is cut short: copy or save it again."
+            )
+        self._region, self._offset, self._stored, self._strides = region, offset, dtype, strides
+        self._bfloat16 = bfloat16
+        self.shape = shape
+        self.dtype = np.dtype(np.float32) if bfloat16 else dtype
+
+    def __getitem__(self, rows: slice | tuple[slice, ...]) -> NDArray[Any]:
+        shape, strides, start = list(self.shape), list(self._strides), self._offset
+        for axis, some in enumerate(rows if isinstance(rows, tuple) else (rows,)):
+            first, stop, _ = some.indices(shape[axis])
+            shape[axis], start = stop - first, start + first * strides[axis]
+        span = _span(shape, strides, self._stored)
+        if not all(shape):
+            return np.empty(shape, self.dtype)
+        if span <= 2 * int(np.prod(shape)) * self._stored.itemsize:
+            values: NDArray[Any] = np.ndarray(shape, self._stored, self._region.read(start, span), 0, strides)
+        else:
+            values = self._region.gather(start, self._stored, shape, strides)
+        return (values.astype(np.uint32) << 16).view(np.float32) if self._bfloat16 else values
+
+
+def _span(shape: Any, strides: Any, dtype: np.dtype[Any]) -> int:
+    return int(sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))) + dtype.itemsize

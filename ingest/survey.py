@@ -1,0 +1,161 @@
+"""Settling a new store's schema from the first rows of some of its sources."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.errors import ShardwinError, listing
+from shardwin.ingest.classes import Coder, Numbering
+from shardwin.ingest.discovery import Source
+from shardwin.ingest.options import Options, Selector
+from shardwin.ingest.reader import Reader, open_reader
+from shardwin.ingest.sources.table import SourceError, name_key
+from shardwin.ingest.times import common_axis
+from shardwin.ingest.watch import Watch
+from shardwin.store.codecs import encode
+from shardwin.store.schema import Schema, TimeAxis, default_block_rows, default_chunk_rows
+
+SURVEYED_FILES = 16
+MAX_CHUNK_BYTES = 2**28
+
+# Raw chunks are read straight into the buffer; decoding must save this much to be worth its time.
+_WORTH_COMPRESSING = 1.5
+_SAMPLE_BYTES = 2**19
+
+
+@dataclass
+class Sample:
+    """What the first batch of a source shows. `lz4` is the share of its size that is left when compressed."""
+
+    rows: int
+    columns: tuple[str, ...]
+    dtype: str
+    targets: tuple[str, ...]
+    target_dtype: str
+    flags: int
+    not_dropped: list[Selector]
+    lz4: float = 1.0
+    time: TimeAxis | None = None
+    labels: Counter[Any] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+
+def sample_source(source: Source, options: Options, numbering: Numbering, watch: Watch) -> Sample | str:
+    """A string is the reason why the source cannot be read."""
+    try:
+        with open_reader(source, options) as reader:
+            return _sample(reader, options, Coder(numbering, options))
+    except SourceError as error:
+        return str(error)
+
+
+def check_source(source: Source, options: Options, numbering: Numbering, schema: Schema, watch: Watch) -> str:
+    """Why the source's first rows do not fit the store, if they do not."""
+    try:
+        with open_reader(source, options) as reader:
+            next(reader.blocks(schema, Coder(numbering, options)))
+    except SourceError as error:
+        return str(error)
+    return ""
+
+
+def count_labels(
+    sources: Sequence[Source], options: Options, axis: TimeAxis | None, watch: Watch
+) -> Counter[Any]:
+    """Rows by label. A source that fails here is reported when its part is written."""
+    total: Counter[Any] = Counter()
+    for source in sources:
+        counts: Counter[Any] = Counter()
+        coder = Coder(Numbering(), options)
+        try:
+            with open_reader(source, options) as reader:
+                for labels in reader.all_labels(axis):
+                    watch.advance(source.size * min(len(labels.codes) / reader.table.rows, 1))
+                    coder.encode(labels)
+                    counts += labels.counts()
+        except SourceError:
+            continue
+        total.update({value: rows for value, rows in counts.items() if not coder.is_unlabeled(value)})
+    return total
+
+
+def choose_schema(samples: Sequence[Sample], options: Options) -> Schema:
+    """Without label sets. The columns are those of most samples, so that one odd file does not set them."""
+    shapes = [(frozenset(map(name_key, s.columns)), len(s.targets), s.flags, not s.time) for s in samples]
+    usual = Counter(shapes).most_common(1)[0][0]
+    alike = [sample for sample, shape in zip(samples, shapes, strict=True) if shape == usual]
+    if unknown := [name for name in options.drop if all(name in s.not_dropped for s in samples)]:
+        raise ShardwinError(
+            f"--drop names {listing(unknown)}, but there is no such column; the features are "
+            f"{listing(alike[0].columns)}. Correct the name."
+        )
+    first, dtype = alike[0], np.result_type(*(sample.dtype for sample in alike))
+    row_bytes = dtype.itemsize * len(first.columns)
+    chunk_rows = options.chunk_rows or default_chunk_rows(row_bytes)
+    if chunk_rows * row_bytes > MAX_CHUNK_BYTES:
+        raise ShardwinError(f"--chunk-rows is at most {MAX_CHUNK_BYTES // row_bytes} for rows this wide.")
+    pays = compressed_share(alike) * _WORTH_COMPRESSING <= 1
+    return Schema(
+        first.columns,
+        dtype.name,
+        chunk_rows,
+        default_block_rows(chunk_rows),
+        ("lz4" if pays else "none") if options.codec == "auto" else options.codec,
+        targets=first.targets,
+        target_dtype=np.result_type(*(sample.target_dtype for sample in alike)).name,
+        mask_shape={0: None, 1: ()}.get(first.flags, (first.flags,)),
+        time=common_axis([s.time for s in alike if s.time]) if first.time else None,
+    )
+
+
+def compressed_share(samples: Sequence[Sample]) -> float:
+    return float(np.average([s.lz4 for s in samples], weights=[s.rows for s in samples]))
+
+
+def _sample(reader: Reader, options: Options, coder: Coder) -> Sample:
+    table, roles = reader.table, reader.roles
+    sample = Sample(
+        table.rows,
+        tuple(table.columns[i].name for i in roles.features),
+        options.dtype or _natural_dtype(reader, roles.features),
+        tuple(table.columns[i].name for i in roles.targets),
+        _target_dtype(reader, options),
+        len(roles.mask),
+        roles.not_dropped,
+    )
+    batch = next(reader.batches())
+    sample.lz4 = _lz4_share(reader.numbers(batch, roles.features, sample.dtype))
+    times = None
+    if reader.time_parser and roles.time is not None:
+        with reader.at([roles.time]):
+            times, sample.time = reader.time_parser.parse(batch.cells(roles.time))
+    if options.has_labels:
+        with reader.at([roles.label]):
+            labels = reader.labels(batch, sample.time, times, reader.ids(batch))
+            coder.encode(labels)
+        sample.labels.update({v: rows for v, rows in labels.counts().items() if not coder.is_unlabeled(v)})
+    sample.notes = reader.notes
+    return sample
+
+
+def _natural_dtype(reader: Reader, columns: Sequence[int]) -> str:
+    if reader.table.is_text or not columns:
+        return "float32"
+    dtype = np.result_type(*{reader.table.columns[i].dtype for i in columns})
+    return "uint8" if dtype.kind == "b" else dtype.name
+
+
+def _target_dtype(reader: Reader, options: Options) -> str:
+    """A --dtype that makes the features small is no reason to round the targets."""
+    natural = _natural_dtype(reader, reader.roles.targets)
+    return options.dtype if options.dtype in ("float32", "float64") else natural
+
+
+def _lz4_share(values: NDArray[Any]) -> float:
+    # The end of the batch, since recordings often begin with a flat stretch.
+    rows = np.ascontiguousarray(values[-max(_SAMPLE_BYTES // values[0].nbytes, 1) :])
+    return min(len(encode("lz4", rows)) / rows.nbytes, 1)

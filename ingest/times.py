@@ -1,0 +1,113 @@
+"""A time column as 64-bit values: nanoseconds since 1970, or plain numbers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardwin.ingest.dates import DateParser
+from shardwin.ingest.sources.numbers import is_number, parse_numbers
+from shardwin.ingest.sources.table import CellError, Cells, Column, SourceError, first_true
+from shardwin.store.schema import TimeAxis
+
+_EPOCH_UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_NO_TIME = "the time is missing. Fill it in or remove the row."
+_OUT_OF_RANGE = "the time lies outside the years 1678 to 2261. Correct it, or check --time-format."
+
+# In text, smaller whole numbers may turn fractional further down, and float64 holds them exactly.
+_SURELY_WHOLE_FROM = 10**11
+
+
+class TimeParser:
+    """For one file. `scan` reads the whole column again, where only that can show the order of day and month."""
+
+    def __init__(
+        self, column: Column, form: str | None, decimal: str | None, scan: Callable[[], Iterator[Cells]]
+    ) -> None:
+        self._column, self._form, self._decimal = column, form, decimal
+        self._dates = DateParser(form, scan)
+
+    @property
+    def notes(self) -> list[str]:
+        return self._dates.notes
+
+    def parse(self, cells: Cells) -> tuple[NDArray[Any], TimeAxis]:
+        """The values, and the axis that suits them."""
+        name, is_text = self._column.name, not isinstance(cells, np.ndarray)
+        if self._form and "%" in self._form and (is_text or cells.dtype.kind != "M"):
+            cells, is_text = cells if is_text else pa.array(cells).cast(pa.string()), True
+        elif is_text and is_number(cells[0].as_py() or ""):
+            cells = self._numbers(cells)
+        if not isinstance(cells, np.ndarray):
+            values, zone = self._dates.parse(cells)
+            return values, TimeAxis(name, "datetime", zone)
+        if (missing := ~np.isfinite(cells)).any():
+            raise CellError(first_true(missing), _NO_TIME)
+        if cells.dtype.kind == "M":
+            return _nanoseconds(cells), TimeAxis(name, "datetime", self._column.zone)
+        if self._form in _EPOCH_UNITS:
+            return _since_1970(cells, _EPOCH_UNITS[self._form]), TimeAxis(name, "datetime", "UTC")
+        whole = cells.dtype.kind in "iub" and (not is_text or np.abs(cells).max() >= _SURELY_WHOLE_FROM)
+        return cells, TimeAxis(name, "int" if whole else "float")
+
+    def on_axis(self, cells: Cells, axis: TimeAxis) -> NDArray[Any]:
+        values, own = self.parse(cells)
+        if time_family(own) != time_family(axis):
+            raise SourceError(
+                f"{own.name!r} holds {time_family(own)}, but the store's times are {time_family(axis)}. "
+                "Write them alike, or pass --time-format."
+            )
+        with np.errstate(invalid="ignore"):
+            stored = values.astype(axis.dtype)
+            changed = (stored.astype(values.dtype) != values) | ((stored < 0) != (values < 0))
+        if changed.any():
+            row = first_true(changed)
+            raise CellError(row, f"{values[row]} does not fit the {axis.dtype} of the store's other times.")
+        return stored
+
+    def _numbers(self, cells: Cells) -> NDArray[Any]:
+        import pyarrow.compute as pc
+
+        try:  # Through float64, nanoseconds would lose their last digits.
+            whole = pc.utf8_trim_whitespace(cells).cast(pa.int64())
+        except pa.ArrowInvalid:
+            return parse_numbers(cells, self._decimal)
+        return np.asarray(whole.to_numpy(zero_copy_only=False))
+
+
+def common_axis(axes: list[TimeAxis]) -> TimeAxis:
+    """One for files whose times may be whole in some and fractional in others, or differ in their offset."""
+    families = [time_family(axis) for axis in axes]
+    alike = [axis for axis in axes if time_family(axis) == max(families, key=families.count)]
+    if len({axis.zone for axis in alike}) > 1:
+        return replace(alike[0], zone="UTC")
+    return next((axis for axis in alike if axis.kind == "float"), alike[0])
+
+
+def time_family(axis: TimeAxis) -> str:
+    if axis.kind != "datetime":
+        return "plain numbers"
+    return "dates with a time zone" if axis.zone else "dates without a time zone"
+
+
+def _nanoseconds(times: NDArray[Any]) -> NDArray[np.int64]:
+    years = times.astype("M8[Y]").astype(np.int64) + 1970
+    if (outside := (years < 1678) | (years > 2261)).any():
+        raise CellError(first_true(outside), _OUT_OF_RANGE)
+    return times.astype("M8[ns]").view(np.int64)
+
+
+def _since_1970(counts: NDArray[Any], unit: int) -> NDArray[np.int64]:
+    if (outside := np.abs(counts.astype(np.float64)) * unit > 9.2e18).any():
+        raise CellError(first_true(outside), _OUT_OF_RANGE)
+    if counts.dtype.kind != "f":
+        return counts.astype(np.int64) * unit
+    fraction, whole = np.modf(counts.astype(np.float64))
+    # Today's dates have no digits below microseconds in a float64.
+    step = min(unit, 1000)
+    return np.asarray(
+        whole.astype(np.int64) * unit + np.rint(fraction * (unit // step)).astype(np.int64) * step
+    )

@@ -1,0 +1,78 @@
+"""Flags that several commands share."""
+
+import argparse
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from shardwin.errors import ShardwinError, printable
+
+_CONNECT_SECONDS = 15
+
+
+class Several(argparse.Action):
+    """Values given as `a b`, as `a,b` or by repeating the flag. CSV quotes protect a comma."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        cells = [cell for row in csv.reader(values) for cell in row]
+        setattr(namespace, self.dest, (getattr(namespace, self.dest) or []) + cells)
+
+
+def add_several(parser: Any, flag: str, metavar: str, help: str) -> None:
+    parser.add_argument(flag, action=Several, nargs="+", metavar=metavar, help=help)
+
+
+def add_label_flags(parser: argparse.ArgumentParser) -> Any:
+    # Lets "--classes -1,1" through, which argparse would take for a flag.
+    parser._negative_number_matcher = re.compile(r"^-\d")
+    group = parser.add_argument_group("labels")
+    group.add_argument("--label", metavar="COLUMN", help="the column or key with each row's class")
+    group.add_argument(
+        "--labels-from", metavar="PATTERN", help="a file of labels for each source: 'labels/{stem}.npy'"
+    )
+    group.add_argument(
+        "--label-ranges",
+        metavar="TABLE",
+        help="a table of file, start, stop (or last) and label; start_time and so on for times",
+    )
+    add_several(group, "--classes", "LABEL", "all the classes, in the order of their ids")
+    add_several(group, "--unlabeled", "LABEL", "labels that mean no label")
+    group.add_argument(
+        "--background",
+        metavar="LABEL",
+        help="the label of rows outside all ranges (default 0), or of files without the label column",
+    )
+    return group
+
+
+def add_task_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("running")
+    group.add_argument(
+        "--threads", type=int, metavar="N", help="tasks at a time (default: cores + 1, up to 8)"
+    )
+    group.add_argument("--scheduler", metavar="ADDRESS", help="run the tasks on this Dask cluster")
+    group.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
+
+
+@contextmanager
+def task_keywords(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """All the arguments as keywords for the library, with a `client` in the place of --scheduler."""
+    keywords = dict(vars(arguments))
+    address = keywords.pop("scheduler")
+    if address is None:
+        yield keywords
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ShardwinError("--scheduler needs distributed: pip install 'shardwin[cluster]'.") from None
+    try:
+        client: Any = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError) as error:
+        raise ShardwinError(
+            printable(f"No Dask scheduler answers at {address} ({error}). Check it.")
+        ) from None
+    with client:
+        yield keywords | {"client": client}

@@ -1,0 +1,57 @@
+"""Show a store's series, rows, columns, class counts and size."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from shardwin.errors import listing, printable
+from shardwin.store.overview import overview
+from shardwin.store.storage import open_storage
+from shardwin.units import format_bytes
+
+EXAMPLE = "shardwin info corpus.zarr\nshardwin info corpus.zarr --json"
+
+_SHOWN_CLASSES = 40
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("store", metavar="STORE")
+    parser.add_argument("--version", type=int, metavar="N", help="an earlier version of the store")
+    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    facts = overview(open_storage(arguments.store), arguments.version)
+    print(json.dumps(facts, indent=2) if arguments.json else "\n".join(map(printable, _lines(facts))))
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[str]:
+    state = "" if facts["complete"] else ", incomplete: run its ingest again to finish it"
+    yield f"Store     {facts['store']} (version {facts['version']}{state})"
+    yield f"Series    {len(facts['series']):,}: {listing((series['name'] for series in facts['series']), 5)}"
+    yield f"Rows      {facts['rows']:,}"
+    yield f"Columns   {len(facts['columns']):,} of {facts['dtype']}: {listing(facts['columns'])}"
+    if facts["targets"]:
+        yield f"Targets   {len(facts['targets']):,}: {listing(facts['targets'])}"
+    if facts["mask_columns"]:
+        yield f"Mask      {facts['mask_columns']} per row"
+    if time := facts["time"]:
+        zone = f" (shown in UTC; zone {time['zone']})" if time["zone"] else ""
+        yield f"Time      {time['name']!r}: {time['first']} to {time['last']}{zone}"
+    layout = f"{facts['parts']:,} parts, chunks of {facts['chunk_rows']:,} rows, codec {facts['codec']}"
+    yield f"Size      {format_bytes(facts['bytes'])} in {layout}"
+    for labels in facts["label_sets"]:
+        yield f"Labels    {labels['name']!r}"
+        yield from _class_lines(labels, max(facts["rows"], 1))
+
+
+def _class_lines(labels: dict[str, Any], total: int) -> Iterator[str]:
+    classes = enumerate(zip(labels["classes"], labels["class_counts"], strict=True))
+    rows = [(f"{i:>6}  {name!r}", count) for i, (name, count) in classes if count]
+    shown = rows[:_SHOWN_CLASSES] + [(f"{'':>6}  no label", labels["unlabeled"])] * bool(labels["unlabeled"])
+    width = max((len(name) for name, _ in shown), default=0)
+    for name, count in shown:
+        yield f"    {name:<{width}}  {count:>14,} rows  {count / total:7.2%}"
+    if len(rows) > _SHOWN_CLASSES:
+        yield f"    and {len(rows) - _SHOWN_CLASSES:,} more classes; --json lists all"

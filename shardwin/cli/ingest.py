@@ -1,0 +1,61 @@
+"""Turn raw files into a store, or add new ones to it."""
+
+import argparse
+
+from shardwin.cli.flags import add_label_flags, add_several, add_task_flags, task_keywords
+
+EXAMPLE = """\
+shardwin ingest raw/ -o corpus.zarr --label -1
+shardwin ingest 'logs/*.csv' -o logs.zarr --label state --time timestamp --drop comment --dry-run"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="files, folders or patterns")
+    parser.add_argument("-o", "--out", required=True, metavar="STORE", help="the store to make or add to")
+    _add_column_flags(parser)
+    add_label_flags(parser)
+    _add_text_flags(parser)
+    group = parser.add_argument_group("the store")
+    group.add_argument("--dtype", help="of the features (default: the source's, and float32 for text)")
+    group.add_argument("--chunk-rows", type=int, metavar="N", help="rows in a chunk (default: about 400 kB)")
+    group.add_argument("--codec", default="auto", help="none, lz4, zstd, or auto to choose from a sample")
+    group.add_argument("--replace", action="store_true", help="ingest again the sources that have changed")
+    group.add_argument("--repair", action="store_true", help="ingest again the sources of damaged parts")
+    group.add_argument("--dry-run", action="store_true", help="show what was inferred, and write nothing")
+    add_task_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from shardwin.ingest import ingest
+
+    with task_keywords(arguments) as keywords:
+        ingest(**keywords)
+
+
+def _add_column_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "columns", "A COLUMN is a name, an array's key, or a position such as -1."
+    )
+    add_several(group, "--features", "COLUMN", "the features (default: all that have no other role)")
+    add_several(group, "--drop", "COLUMN", "columns to leave out")
+    add_several(group, "--targets", "COLUMN", "quantities to predict, kept apart from the features")
+    add_several(group, "--mask", "COLUMN", "flags of 0 and 1 to keep beside each row")
+    group.add_argument("--series", metavar="COLUMN", help="make a series of each id in this column")
+    group.add_argument("--time", metavar="COLUMN", help="the time of each row")
+    group.add_argument(
+        "--time-format",
+        metavar="FORMAT",
+        help="dayfirst, monthfirst, a strptime format, or s, ms, us or ns for a count since 1970",
+    )
+    group.add_argument(
+        "--time-reset", choices=("error", "split"), help="where time steps back: fail, or start a new series"
+    )
+    group.add_argument("--transpose", action="store_true", help="arrays are (channels, time)")
+
+
+def _add_text_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("text", "Each is inferred unless it is given.")
+    group.add_argument("--delimiter", metavar="CHAR", help="one character, 'tab' or 'space'")
+    group.add_argument("--decimal", metavar="CHAR", help="the decimal mark: . or ,")
+    group.add_argument("--encoding", metavar="NAME", help="such as cp1251")
+    group.add_argument("--header", type=int, metavar="LINE", help="the line with the names, or 0 for none")

@@ -1,0 +1,69 @@
+"""The facts of a store as plain data, from its manifest and index alone."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from shardwin.store.index import PartIndex
+from shardwin.store.manifest import read_manifest, read_parts
+from shardwin.store.schema import LabelSet, TimeAxis
+from shardwin.store.storage import Storage
+
+
+def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
+    """`classes` and `class_counts` are those of the default label set."""
+    manifest = read_manifest(storage, version)
+    schema, parts = manifest.schema, read_parts(storage, manifest)
+    label_sets = [_labels(labels, parts) for labels in schema.label_sets]
+    series = [zip(part.series_names, part.series_rows.tolist(), strict=True) for part in parts]
+    return {
+        "store": storage.url,
+        "version": manifest.version,
+        "complete": manifest.complete,
+        "rows": sum(part.rows for part in parts),
+        "columns": list(schema.columns),
+        "dtype": schema.dtype,
+        "classes": label_sets[0]["classes"] if label_sets else [],
+        "class_counts": label_sets[0]["class_counts"] if label_sets else [],
+        "label_sets": label_sets,
+        "targets": list(schema.targets),
+        "mask_columns": 0 if schema.mask_shape is None else int(np.prod(schema.mask_shape)),
+        "time": schema.time and _time(schema.time, parts),
+        "bytes": sum(array.bytes for part in parts for array in part.arrays.values()),
+        "parts": len(parts),
+        "chunk_rows": schema.chunk_rows,
+        "codec": schema.codec,
+        "series": [{"name": name, "rows": rows} for pairs in series for name, rows in pairs],
+    }
+
+
+def _labels(labels: LabelSet, parts: Sequence[PartIndex]) -> dict[str, Any]:
+    totals = np.zeros(len(labels.classes) + 1, np.int64)
+    for part in parts:
+        totals += part.labels[labels.name].totals(part.rows, len(labels.classes))
+    *counts, unlabeled = totals.tolist()
+    return {
+        "name": labels.name,
+        "classes": list(labels.classes),
+        "class_counts": counts,
+        "unlabeled": unlabeled,
+    }
+
+
+def _time(axis: TimeAxis, parts: Sequence[PartIndex]) -> dict[str, Any]:
+    times = np.concatenate([np.empty((0, 3), axis.dtype), *(part.times for part in parts)])
+    if not len(times):
+        return asdict(axis) | {"first": None, "last": None}
+    return asdict(axis) | {
+        "first": plain_time(times[:, 0].min(), axis),
+        "last": plain_time(times[:, 1].max(), axis),
+    }
+
+
+def plain_time(value: Any, axis: TimeAxis) -> Any:
+    """A number, or a date as text with no more digits than it needs."""
+    if axis.kind != "datetime":
+        return value.item()
+    return np.datetime_as_string(np.datetime64(int(value), "ns")).rstrip("0").rstrip(".").replace("T", " ")
