@@ -1,18 +1,51 @@
-"""Telling the package's own threads from the caller's."""
+"""Ending the package's threads, whoever asks and from wherever."""
 
+import atexit
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 _local = threading.local()
 
 
 def adopt_thread() -> None:
+    """Mark this thread as one that a `close` may have to join."""
     _local.ours = True
 
 
-def outside_our_threads(close: Callable[[], object]) -> None:
-    """Call `close`, which joins threads. The garbage collector can ask for that from one of them."""
-    if getattr(_local, "ours", False):
-        threading.Thread(target=close, name="shardwin-close", daemon=True).start()
-    else:
-        close()
+class Closer:
+    """Calls `close`, which joins threads, once: when called, or else before the interpreter exits.
+
+    A daemon thread that is still inside torch at the exit aborts the process.
+    """
+
+    def __init__(self, close: Callable[[], object]) -> None:
+        self._close: Callable[[], object] | None = close
+        self._pid, self._lock = os.getpid(), threading.RLock()
+        atexit.register(self.now)
+
+    def __call__(self) -> None:
+        # The garbage collector can end a pass from one of the pass's own threads.
+        if getattr(_local, "ours", False) and self._close is not None:
+            threading.Thread(target=self.now, name="shardwin-close", daemon=True).start()
+        else:
+            self.now()
+
+    def now(self) -> None:
+        """For a caller that is sure not to be one of the threads. A forked child has none of them."""
+        if os.getpid() == self._pid:
+            with self._lock:
+                if self._close is not None:
+                    self._close()
+                    self._close = None
+                    atexit.unregister(self.now)
+
+
+@contextmanager
+def closing_at_exit(close: Callable[[], object]) -> Iterator[None]:
+    closer = Closer(close)
+    try:
+        yield
+    finally:
+        closer()

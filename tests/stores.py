@@ -1,12 +1,26 @@
 """Stores for tests, written without ingest, whose values say where they came from."""
 
+from contextlib import contextmanager
+from pathlib import Path
+
 import numpy as np
 
 from shardwin.store.commit import commit, write_segment
 from shardwin.store.manifest import Manifest
 from shardwin.store.part_writer import PartWriter
 from shardwin.store.schema import DEFAULT_LABELS, LabelSet, Schema, TimeAxis, label_field
-from shardwin.store.storage import open_storage
+from shardwin.store.storage import LocalStorage
+
+
+class _Unsynced(LocalStorage):
+    """Waiting for the disk would take most of the tests' time."""
+
+    @contextmanager
+    def create(self, key):
+        path = Path(self.url, key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            yield file
 
 
 def positions(series, rows, columns=3):
@@ -44,7 +58,7 @@ def write_store(path, x, labels=None, time=None, targets=None, mask=None, *, per
     if mask is not None:
         settings["mask_shape"] = mask[0].shape[1:]
     schema = Schema(tuple(f"c{i}" for i in range(x[0].shape[1])), x[0].dtype.name, **settings | layout)
-    storage, parts = open_storage(path), []
+    storage, parts = _Unsynced(path), []
     for first in range(0, len(x), per_part):
         with PartWriter(storage, schema) as writer:
             for i in range(first, min(first + per_part, len(x))):

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable, whole_number

@@ -53,7 +53,8 @@ class Spans:
         """How many rows in view lie before each of `rows`."""
         span = np.maximum(np.searchsorted(self.starts, rows, "right") - 1, 0)
         lengths = self.lengths
-        return (np.cumsum(lengths) - lengths)[span] + np.clip(rows - self.starts[span], 0, lengths[span])
+        inside: Ints = np.clip(rows - self.starts[span], 0, lengths[span])
+        return inside + (np.cumsum(lengths) - lengths)[span]
 
     def holds(self, start: int, stop: int) -> NDArray[np.bool_]:
         return np.diff(self.rows_before(np.arange(start, stop + 1))) > 0

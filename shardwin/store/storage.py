@@ -80,9 +80,9 @@ class LocalStorage:
                 with self._open(key, os.O_DIRECT) as descriptor:
                     return _fill(descriptor, offset, buffers)
             except OSError as error:
-                if error.errno != errno.EINVAL:
+                if error.errno not in (errno.EINVAL, errno.EFAULT):
                     raise
-                self._direct = False  # This file system has no direct I/O, or wants a coarser alignment.
+                self._direct = False  # Not with this file system, this alignment or this memory.
         with self._open(key) as descriptor:
             return _fill(descriptor, offset, buffers)
 

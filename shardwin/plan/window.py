@@ -1,0 +1,144 @@
+"""What a window is and what its target is, as the caller says it."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from shardwin.errors import ShardwinError, one_of, whole_number
+
+ONE_ROW_RULES = ("last", "first", "center")
+
+
+class Default(enum.Enum):
+    TARGET = "a Label where the corpus has labels"
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+@dataclass(frozen=True)
+class Label:
+    """The class `ahead` rows after the window's "last", "first" or "center" (number length // 2) row.
+
+    Over all the window's rows, moved on by `ahead`: the highest id ("max"), the commonest ("majority",
+    ties to the higher id), or one per step ("each", balanced by the last). `name` picks a label set.
+    """
+
+    at: Literal["last", "first", "center", "max", "majority", "each"] = "last"
+    ahead: int = 0
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        one_of("at", self.at, (*ONE_ROW_RULES, "max", "majority", "each"))
+        object.__setattr__(self, "ahead", whole_number("ahead", self.ahead, 0))
+
+
+@dataclass(frozen=True)
+class Values:
+    """The stored targets, or the named target or feature columns, `ahead` rows after the window's last.
+
+    `y` is (B, C); with `steps=n` it is (B, n, C), for n rows in a row from there; with `steps="each"` it is
+    (B, T, C), for the row `ahead` after each of the window's.
+    """
+
+    columns: str | Sequence[str] | None = None
+    _: KW_ONLY
+    ahead: int
+    steps: int | Literal["each"] | None = None
+    allow_overlap: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ahead", whole_number("ahead", self.ahead, 0))
+        if self.steps not in (None, "each"):
+            object.__setattr__(self, "steps", whole_number('steps, unless it is "each",', self.steps, 1))
+        if self.columns is not None:
+            names = (self.columns,) if isinstance(self.columns, str | int) else tuple(self.columns)
+            if not all(isinstance(name, str) for name in names):
+                raise ShardwinError(f"Values takes column names, as in corpus.columns, not {self.columns!r}.")
+            object.__setattr__(self, "columns", names)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The window at `start` holds rows start, start + dilation, ... of one series, `length` in all.
+
+    Starts are `stride` apart, from the first row of each unbroken stretch. No window, with its target,
+    crosses a series, a split or a step in time above `max_gap`. `layout` is "time" (B, T, F), "channels"
+    (B, F, T), "flat" (B, T*F) or "image" (B, T, F, 1). `nan` says what a NaN or an infinity does to a window.
+    """
+
+    length: int
+    _: KW_ONLY
+    stride: int = 1
+    dilation: int = 1
+    target: Label | Values | Default | None = Default.TARGET
+    layout: Literal["time", "channels", "flat", "image"] = "time"
+    max_gap: Any = None
+    nan: Literal["error", "drop", "mask", "keep"] = "error"
+
+    def __post_init__(self) -> None:
+        for name in ("length", "stride", "dilation"):
+            object.__setattr__(self, name, whole_number(f"The window's {name}", getattr(self, name), 1))
+        one_of("layout", self.layout, ("time", "channels", "flat", "image"))
+        one_of("nan", self.nan, ("error", "drop", "mask", "keep"))
+        if self.target is Ellipsis:  # type: ignore[comparison-overlap]
+            object.__setattr__(self, "target", Default.TARGET)
+        if not isinstance(self.target, Label | Values | Default | None):
+            raise ShardwinError(f"target must be a Label, a Values or None, not {self.target!r}.")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`count` rows, `step` apart, from `first` rows after a window's start."""
+
+    first: int
+    count: int = 1
+    step: int = 1
+
+    @property
+    def last(self) -> int:
+        return self.first + (self.count - 1) * self.step
+
+    def meets(self, other: "Rows") -> bool:
+        mine = range(self.first, self.last + 1, self.step)
+        return any(row in mine for row in range(other.first, other.last + 1, other.step))
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The rows that a window takes. Its *anchor* is its label's row, or else its last; it lies at `anchor`.
+
+    The chunk that holds the anchor owns the window, so the label index counts windows as well as rows.
+    """
+
+    x: Rows
+    y: Rows | None
+    anchor: int
+    stride: int
+
+    @classmethod
+    def of(cls, window: Window) -> "Geometry":
+        x, target = Rows(0, window.length, window.dilation), window.target
+        if isinstance(target, Label):
+            row = {"first": 0, "center": x.count // 2 * x.step}.get(target.at, x.last) + target.ahead
+            y = Rows(row) if target.at in ONE_ROW_RULES else Rows(target.ahead, x.count, x.step)
+            return cls(x, y, row, window.stride)
+        if isinstance(target, Values):
+            if target.steps == "each":
+                return cls(x, Rows(target.ahead, x.count, x.step), x.last, window.stride)
+            return cls(x, Rows(x.last + target.ahead, target.steps or 1), x.last, window.stride)
+        return cls(x, None, x.last, window.stride)
+
+    @property
+    def reach(self) -> int:
+        """Rows from the start to the last that the window or its target takes."""
+        return max(self.x.last, self.y.last if self.y else 0) + 1
+
+    @property
+    def after(self) -> int:
+        return self.reach - 1 - self.anchor
+
+    def overlap_chunks(self, chunk_rows: int) -> int:
+        """Chunks that the windows of a group need beyond its own."""
+        return -(-self.anchor // chunk_rows) - (-self.after // chunk_rows)

@@ -1,0 +1,52 @@
+"""A Dask client that can be carried into other processes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from shardwin.errors import ShardwinError
+from shardwin.read.runner import Runner
+
+
+class Cluster:
+    """Where a dataset's tasks run: with `client`, or without one in local threads.
+
+    A client hangs after a fork and cannot be pickled, so another process connects anew by its address.
+    """
+
+    def __init__(self, client: Any) -> None:
+        if client is not None and not (hasattr(client, "submit") and getattr(client, "scheduler", None)):
+            raise ShardwinError(f"client must be a running distributed.Client, not {client!r}.")
+        self._client, self._pid = client, os.getpid()
+        self.address: str | None = client and client.scheduler.address
+        self._security = client and client.security
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_client": None}
+
+    @property
+    def remote(self) -> bool:
+        """Whether tasks run in other processes, and so must send their rows back."""
+        return self.address is not None and not self.address.startswith("inproc://")
+
+    @contextmanager
+    def runner(self, threads: int) -> Iterator[Runner]:
+        with self._connected() as client, Runner(threads, client) as runner:
+            yield runner
+
+    @contextmanager
+    def _connected(self) -> Iterator[Any]:
+        if self.address is None or (self._client is not None and self._pid == os.getpid()):
+            yield self._client
+            return
+        if not self.remote:
+            raise ShardwinError(
+                "The cluster of client= lives inside another process, where a DataLoader worker cannot reach "
+                "it. Use num_workers=0, which is also the fastest, or a cluster with a tcp:// address."
+            )
+        import distributed
+
+        connect: Any = distributed.Client
+        with connect(self.address, security=self._security, set_as_default=False) as client:
+            yield client

@@ -1,0 +1,255 @@
+"""The dataset: its arguments, its epochs and its state."""
+
+import os
+from collections.abc import Callable, Generator, Iterator
+from copy import deepcopy
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from shardwin.errors import ShardwinError, one_of, whole_number
+from shardwin.plan.balance import Balance
+from shardwin.plan.window import Window
+from shardwin.read.cluster import Cluster
+from shardwin.read.planner import Settings, WindowCounts
+from shardwin.store.corpus import Corpus
+from shardwin.store.stats import Stats
+from shardwin.stream import cuda
+from shardwin.stream.checkpoint import Cursor, cursor_of, require_same, to_state
+from shardwin.stream.convert import torch_dtype
+from shardwin.stream.course import Course, Seat
+from shardwin.stream.engine import Delivery, Engine
+from shardwin.stream.journal import Journal
+from shardwin.stream.ledger import Ledger, Start
+from shardwin.stream.loader import WindowLoader
+from shardwin.stream.lookup import look_up
+from shardwin.stream.ranks import detect_rank, given_rank, rank_pid
+
+
+class WindowDataset(IterableDataset[Any]):
+    """Batches of windows from `corpus`: `(x, y)`, or `x` without a target, and with `info` a named tuple more.
+
+    The order is a function of the data, the arguments, the epoch and the numbers of ranks and workers.
+    `memory` bounds all that one rank holds. A batch belongs to the caller: nothing here changes it later.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        window: int | Window,
+        batch_size: int | None,
+        *,
+        balance: Literal["equal"] | Balance | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        memory: str | int = "4GB",
+        device: Any = "cpu",
+        buffer: Literal["auto", "host", "device"] = "auto",
+        dtype: Any = torch.float32,
+        normalize: Stats | None = None,
+        transform: Callable[[Any, torch.Generator], Any] | None = None,
+        info: bool = False,
+        client: Any = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        if not isinstance(corpus, Corpus):
+            raise ShardwinError(
+                f"corpus must come from sw.open or sw.from_arrays, not be a {type(corpus).__name__}."
+            )
+        view, device, dtype = corpus._view, cuda.parse_device(device), torch_dtype(dtype)
+        settings = Settings.checked(
+            window, batch_size, balance, shuffle, seed, drop_last, memory, dtype.itemsize
+        )
+        one_of("buffer", buffer, ("auto", "host", "device"))
+        if buffer == "device" and device.type not in ("cpu", "cuda"):
+            raise ShardwinError(f'buffer="device" needs a CUDA device, not {device}. Use buffer="host".')
+        if transform is not None and not callable(transform):
+            raise ShardwinError(f"transform must be a function of (batch, generator), not {transform!r}.")
+        if client is not None and view.snapshot.storage is None:
+            raise ShardwinError(
+                "client= would copy your arrays into every task. Leave it out, or ingest them."
+            )
+        self._cluster = Cluster(client)
+        self._given_rank = given_rank(rank, world_size)
+        self._parent_rank: tuple[int, tuple[int, int]] | None = None
+        delivery = Delivery(
+            device, buffer, dtype, normalize, transform, bool(info), batch_size is None, self._cluster
+        )
+        self._engine = Engine(view, settings, delivery)
+        if self._given_rank:
+            self._engine.planner.shares(self._given_rank[1])
+        self._ledger = Ledger(Cursor(0, view.snapshot.version), settings.shuffle)
+        self._journal = Journal(self._cluster)
+        self._handed: tuple[Start, Course, int] | None = None
+        self._restored: Start | None = None
+        self._crew: str | None = None
+
+    def __len__(self) -> int:
+        """The items that this rank gets in a whole epoch."""
+        rank, ranks = self._rank()
+        return self._engine.planner.shares(ranks).batches(rank)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._handed = None
+        if get_worker_info() is None:
+            return self._pass()
+        self._crew, self._restored = self._ledger.enlist(self._restored), None
+        return self._worker_pass(self._crew)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the current pass, or between passes of the next."""
+        return self._ledger.start().cursor.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. A state that was loaded in the middle of it keeps its place."""
+        epoch, cursor = whole_number("epoch", epoch, 0), self._ledger.start().cursor
+        self._ledger.move(cursor if cursor.epoch == epoch else Cursor(epoch, cursor.version))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed over, as plain JSON. In lockstep it is the same on all ranks."""
+        worker, start = get_worker_info(), self._ledger.start()
+        if worker:
+            start = self._restored or (self._ledger.crew_start(self._crew) if self._crew else start)
+        elif self._ledger.astray:
+            raise ShardwinError(
+                "DataLoader workers run ahead of training, so the dataset cannot tell which batches were used. "
+                "Iterate over data.loader(num_workers=...) and save its state_dict()."
+            )
+        cursor, turn = start.cursor, start.turn
+        if self._handed and self._handed[0].era == start.era:
+            cursor = self._handed[1].after(self._handed[2])
+            turn = (worker.id + 1) % worker.num_workers if worker else 0
+        state = to_state(cursor, deepcopy(self._at(cursor).identity))
+        return state | {"turn": turn} if worker else state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state`, with any number of ranks and workers, any `memory` and any batch size."""
+        cursor = cursor_of(state)
+        engine = self._engine.at_version(cursor.version)
+        require_same(state["identity"], engine.identity)
+        if cursor.legs:
+            engine.planner.budget(1, cursor.group_chunks)
+        self._switch(engine)
+        self._handed = None
+        if get_worker_info():
+            self._restored = Start(cursor, -1, state.get("turn", 0))
+        else:
+            self._ledger.move(cursor)
+
+    def loader(self, **options: Any) -> WindowLoader:
+        """A `DataLoader` of this dataset, with `state_dict` and `load_state_dict`. `options` are its own."""
+        return WindowLoader(self, **options)
+
+    def counts(self) -> WindowCounts:
+        """Windows by class: available, kept per epoch over all ranks, and lost to edges, gaps and NaNs."""
+        planner = self._engine.planner
+        with self._cluster.runner(planner.view.snapshot.concurrency) as runner:
+            return planner.counts(runner)
+
+    def lookup(self, series: Any, start: int) -> Any:
+        """One window as `info` names it, on the CPU and without `transform`. It need not be a kept one."""
+        return look_up(self._engine.planner, self._engine.recipe, series, start)
+
+    def correct_logits(self, logits: Any) -> torch.Tensor:
+        """Logits of a model trained on this dataset, moved to the class shares that the corpus really has.
+
+        The last axis is classes; or it has length 1, for the log-odds of class 1 against class 0.
+        """
+        planner, logits = self._engine.planner, torch.as_tensor(logits)
+        shifts = np.log(np.where(planner.quotas > 0, planner.available / np.maximum(planner.quotas, 1), 1))
+        if logits.shape[-1:] == (1,) and len(shifts) == 2:
+            shifts = np.diff(shifts)
+        if planner.rule.labels is None or logits.shape[-1:] != shifts.shape or not logits.is_floating_point():
+            raise ShardwinError(
+                f"correct_logits needs a Label target, and floats whose last axis has its {len(shifts)} classes "
+                f"(or length 1, of two classes), not {logits.dtype} of the shape {tuple(logits.shape)}."
+            )
+        return torch.add(logits, torch.from_numpy(shifts).to(logits.dtype).to(logits.device))
+
+    def report(self) -> dict[str, Any]:
+        """Figures of the current or the last pass."""
+        return self._journal.report()
+
+    def close(self) -> None:
+        """Stop all threads and free the buffer. The dataset can still be used, and then starts them anew."""
+        self._engine.close()
+
+    def __enter__(self) -> "WindowDataset":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no torch.distributed of its own to ask.
+        return vars(self) | {"_parent_rank": (os.getpid(), self._rank()), "_handed": None}
+
+    def __repr__(self) -> str:
+        planner = self._engine.planner
+        settings, x = planner.settings, self._engine.recipe.final_shape("x")
+        return (
+            f"<WindowDataset: {planner.windows:,} of {planner.available.sum():,} windows {x} per epoch, "
+            f"{'shuffled' if settings.shuffle else 'in order'}, in batches of {settings.batch_size}>"
+        )
+
+    def _rank(self) -> tuple[int, int]:
+        """Never cached: the dataset may be made, and measured, before the process group is."""
+        if self._given_rank:
+            return self._given_rank
+        if get_worker_info() and self._parent_rank and self._parent_rank[0] == rank_pid():
+            return self._parent_rank[1]
+        return detect_rank()
+
+    def _at(self, cursor: Cursor) -> Engine:
+        """A persistent worker learns of a loaded state only through the ledger."""
+        self._switch(self._engine.at_version(cursor.version))
+        return self._engine
+
+    def _switch(self, engine: Engine) -> None:
+        if engine is not self._engine:
+            self._engine.close()
+            self._engine = engine
+
+    def _course(self, start: Start, worker: int = 0, workers: int = 1) -> Course:
+        seat = Seat(*self._rank(), (worker - start.turn) % workers, workers)
+        return Course(self._at(start.cursor).planner, start.cursor, seat)
+
+    def _pass(self) -> Generator[Any]:
+        start = self._ledger.begin()
+        yield from self._run(start, self._course(start), lambda: self._ledger.end(start))
+
+    def _worker_pass(self, crew: str) -> Generator[Any]:
+        worker = get_worker_info()
+        assert worker is not None
+        start = self._ledger.crew_start(crew, beginning=True)
+        course = self._course(start, worker.id, worker.num_workers)
+        if course.batches or course.busy_workers <= 0:
+            yield from self._run(start, course, lambda: self._ledger.crew_end(crew, course.busy_workers))
+
+    def _run(self, start: Start, course: Course, end: Callable[[], None]) -> Generator[Any]:
+        def handing(batch: int) -> None:
+            # Before the yield, so that a state taken on the last batch is the start of the next epoch.
+            self._handed = start, course, batch
+            if batch == course.batches[-1]:
+                end()
+
+        if not course.batches:
+            end()
+        yield from self._engine.run(course, self._journal.open(course), handing)
+
+    def _lead(self, workers: int, batches: Callable[[], Iterator[Any]]) -> Generator[Any]:
+        """The pass of a `WindowLoader` with workers, counted here as its batches are handed over."""
+        self._handed = None
+        start = self._ledger.begin(led=True)
+        course = self._course(start, 0, workers)
+        for number, batch in enumerate(batches(), course.leg.done):
+            self._handed = start, course, number
+            if number + 1 == course.total:
+                self._ledger.end(start)
+            yield batch
+        self._ledger.end(start)

@@ -1,0 +1,126 @@
+"""A dataset's windows on one version of its store, and the memory and the threads that serve them."""
+
+import os
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from shardwin.errors import ShardwinError
+from shardwin.plan.arithmetic import key_of
+from shardwin.read.cluster import Cluster
+from shardwin.read.counters import Counters
+from shardwin.read.planner import Planner, Settings
+from shardwin.store.corpus import View
+from shardwin.stream import cuda
+from shardwin.stream.checkpoint import identity
+from shardwin.stream.convert import Recipe
+from shardwin.stream.course import Course
+from shardwin.stream.pipeline import Pipeline
+from shardwin.stream.route import Route
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """The arguments that decide what a batch looks like and where it is made, but not the order."""
+
+    device: torch.device
+    buffer: str
+    dtype: torch.dtype
+    normalize: Any
+    transform: Callable[[Any, torch.Generator], Any] | None
+    info: bool
+    single: bool
+    cluster: Cluster
+
+
+class Engine:
+    """One pipeline runs at a time, which keeps it within `memory`.
+
+    A pass that finds its pipeline stopped, by `close` or by a later pass, starts another where it was.
+    """
+
+    def __init__(self, view: View, settings: Settings, delivery: Delivery) -> None:
+        self._delivery = delivery
+        with delivery.cluster.runner(view.snapshot.concurrency) as runner:
+            self.planner = Planner(view, settings, runner)
+        self.recipe = Recipe(view, self.planner.rule, delivery.dtype, delivery.normalize, delivery.info)
+        self._live: tuple[int, Route, Pipeline | None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_live": None}
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return identity(self.planner)
+
+    def at_version(self, version: int | None) -> "Engine":
+        """This engine, or one that makes the same view on an earlier version of the store."""
+        view = self.planner.view
+        if version is None or view.snapshot.version in (None, version):
+            return self
+        try:
+            return Engine(view.at_version(version), self.planner.settings, self._delivery)
+        except ShardwinError as error:
+            raise ShardwinError(f"The state is of version {version} of a store, and here: {error}") from error
+
+    def run(self, course: Course, counters: Counters, handing: Callable[[int], None]) -> Generator[Any]:
+        """The batches of `course`. `handing` is told each batch's number just before it is yielded."""
+        cuda.refuse_worker(self._delivery.device)
+        pipeline = None
+        try:
+            for place, number in enumerate(course.batches):
+                began = time.perf_counter()
+                if pipeline is None or pipeline.closed:
+                    pipeline = self._start(course, place, counters)
+                # In a list, so that this frame does not hold the batch while the caller does.
+                batch = [next(pipeline)]
+                if number == course.batches[-1]:
+                    pipeline.close.now()
+                start, stop = (
+                    course.span(number) if number >= course.total - 2 else (0, course.leg.batch_size)
+                )
+                counters.batches += 1
+                counters.windows += stop - start
+                counters.wait_seconds += time.perf_counter() - began
+                if self._delivery.transform:
+                    batch = [self._delivery.transform(batch.pop(), self._generator(course, number))]
+                handing(number)
+                yield batch.pop()
+        finally:
+            counters.ended = time.perf_counter()
+            if pipeline is not None:
+                pipeline.close()
+
+    def close(self) -> None:
+        self._stop()
+        self._live = None
+
+    def _start(self, course: Course, first: int, counters: Counters) -> Pipeline:
+        delivery, route = self._delivery, self._stop()
+        if route is None or route.budget != course.budget:
+            route = self._live = None  # The old buffer goes before the new one comes.
+            route = Route(self.planner, self.recipe, course.budget, delivery.device, delivery.buffer)
+        self._live = os.getpid(), route, None
+        pipeline = Pipeline(course, first, self.recipe, route, delivery.cluster, counters, delivery.single)
+        self._live = os.getpid(), route, pipeline
+        return pipeline
+
+    def _stop(self) -> Route | None:
+        """End this process's pipeline, and return its route. What a fork has copied is not ours."""
+        if self._live is None or self._live[0] != os.getpid():
+            return None
+        _, route, pipeline = self._live
+        if pipeline is not None:
+            pipeline.close.now()
+        return route
+
+    def _generator(self, course: Course, batch: int) -> torch.Generator:
+        assert self._live is not None
+        gpu = self._live[1].gpu
+        device = gpu.device if gpu else self._delivery.device
+        words = self.planner.settings.seed, course.cursor.epoch, course.seat.rank, len(course.earlier), batch
+        return torch.Generator(device).manual_seed(key_of("transform", *words))

@@ -1,0 +1,83 @@
+"""Host memory: large blocks, and batches whose memory is used again once the caller is done with them."""
+
+import itertools
+import math
+import mmap
+import weakref
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardwin.errors import ShardwinError
+from shardwin.units import format_bytes
+
+_RECYCLE_FROM_BYTES = 2**17
+
+
+def pages(size: int) -> NDArray[np.uint8]:
+    """Page-aligned bytes, as direct I/O needs them, in huge pages where the system has those."""
+    try:
+        block = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise ShardwinError(f"The system refuses {format_bytes(size)} ({error}). Lower memory.") from error
+    with suppress(AttributeError, OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(block, np.uint8, size)
+
+
+def typed(block: NDArray[np.uint8], shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(block[: math.prod(shape) * dtype.itemsize]).view(dtype).view(shape)
+
+
+class _Lease:
+    """Stands between a block and its arrays and tensors, so it dies only when the last view of it has.
+
+    A weak reference to the tensor or to a NumPy slice, and the storage's use count, all fire too early.
+    """
+
+    def __init__(self, block: NDArray[np.uint8]) -> None:
+        self.__array_interface__ = block.__array_interface__
+        self._block = block
+
+
+class Recycler:
+    """Gives out tensors of at most `size` bytes. New memory costs more to touch than a batch does to fill."""
+
+    def __init__(self, size: int, spares: int) -> None:
+        self._size = size
+        # Finalizers run in any thread at any moment, so they take no lock. Surplus blocks fall off the end.
+        self._free: deque[NDArray[np.uint8]] = deque(maxlen=spares)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self._size < _RECYCLE_FROM_BYTES:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        try:
+            block = self._free.pop()
+        except IndexError:
+            block = pages(self._size)
+        lease = _Lease(block)
+        weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
+        return typed(np.asarray(lease), shape, dtype)
+
+
+def _give_back(recycler: "weakref.ref[Recycler]", block: NDArray[np.uint8]) -> None:
+    if alive := recycler():
+        alive._free.append(block)
+
+
+def separate(whole: Any, cuts: list[int] | None) -> list[torch.Tensor]:
+    """A host tensor or array between `cuts`, or row by row, as tensors that each have a storage of their own.
+
+    A torch view would carry the whole storage along when it is saved or sent from a worker.
+    """
+    odd = whole.dtype is torch.bfloat16
+    array = whole if isinstance(whole, np.ndarray) else (whole.view(torch.int16) if odd else whole).numpy()
+    if cuts is None:
+        parts = [torch.from_numpy(array[row, ...]) for row in range(len(array))]
+    else:
+        parts = [torch.from_numpy(array[begin:end]) for begin, end in itertools.pairwise(cuts)]
+    return [part.view(torch.bfloat16) for part in parts] if odd else parts

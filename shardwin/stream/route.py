@@ -1,0 +1,86 @@
+"""The memory that a dataset keeps between passes, and the way from it to the caller's device."""
+
+import logging
+import math
+
+import torch
+
+from shardwin.errors import ShardwinError
+from shardwin.plan.budget import Budget
+from shardwin.read.planner import Planner
+from shardwin.stream import cuda
+from shardwin.stream.buffer import BorrowedRows, Buffer, Gatherer, HostBuffer
+from shardwin.stream.convert import Recipe
+from shardwin.stream.cutter import HostWorkshop, Workshop
+from shardwin.stream.device_buffer import DeviceBuffer, table_bytes
+from shardwin.stream.memory import Recycler
+from shardwin.stream.resident import Residence
+from shardwin.stream.transfer import Courier, CudaCourier
+from shardwin.units import format_bytes
+
+log = logging.getLogger("shardwin")
+
+
+class Route:
+    """Batches are cut on the host and stay; or a `courier` moves them; or they are cut in a `gpu_buffer`."""
+
+    def __init__(
+        self, planner: Planner, recipe: Recipe, budget: Budget, device: torch.device, where: str
+    ) -> None:
+        demand, self.budget = planner.demand, budget
+        self._capacity = budget.bundle_batches * demand.batch_size
+        self._recyclers: dict[str, Recycler] = {}
+        per_thread = demand.reader_bytes(budget.group_chunks)
+        self.threads = max(min(budget.reader_bytes // per_thread, planner.view.snapshot.concurrency), 1)
+        slot_rows = demand.slot_rows(budget.group_chunks)
+        rows = demand.view_chunks * demand.chunk_rows if budget.resident else budget.slots * slot_rows
+        in_place = budget.resident and demand.borrowed
+        self.gpu = cuda.open_gpu(device) if device.type == "cuda" else None
+        self.gpu_buffer: DeviceBuffer | None = None
+        self.buffer: Buffer | None = None
+        self.courier: Courier | None = None
+        self.workshop: Workshop = HostWorkshop(self._empty)
+        size = table_bytes(recipe, rows)
+        if self.gpu and _on_gpu(self.gpu, where, size, planner.settings.memory):
+            stage = slot_rows * max(
+                recipe.rule.schema.spec(f.field).row_bytes for f in recipe.request.fetches
+            )
+            stages = max(min(2 * self.threads, budget.reader_bytes // (2 * stage)), 1)
+            self.workshop = self.buffer = self.gpu_buffer = DeviceBuffer(
+                self.gpu, recipe, rows, stage, stages
+            )
+            stays = "and stays" if budget.resident else "and rolls"
+            log.info(f"Rows route: a buffer of {format_bytes(size)} is on {self.gpu.device}, {stays}.")
+        else:
+            self.buffer = None if in_place else HostBuffer(recipe, rows)
+            if device.type != "cpu":
+                self.courier = CudaCourier(self.gpu) if self.gpu else Courier(device)
+                taken = format_bytes(budget.batch_bytes)
+                log.info(
+                    f"Batches route: the buffer is in RAM, and about {taken} of batches are on {device}."
+                )
+        self.rows: Gatherer = self.buffer or BorrowedRows(recipe, planner.view.snapshot)
+        self.residence = Residence(planner, self.buffer, recipe.request.times) if budget.resident else None
+
+    @property
+    def bytes_transferred(self) -> int:
+        mover = self.gpu_buffer or self.courier
+        return mover.bytes_transferred if mover else 0
+
+    def _empty(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self.gpu:
+            return self.gpu.pinned(shape, dtype)
+        if name not in self._recyclers:
+            size = self._capacity * math.prod(shape[1:]) * dtype.itemsize
+            self._recyclers[name] = Recycler(size, self.budget.ahead + 1)
+        return self._recyclers[name].empty(shape, dtype)
+
+
+def _on_gpu(gpu: cuda.Gpu, where: str, size: int, memory: int) -> bool:
+    if where == "device" and size > memory:
+        raise ShardwinError(
+            f'buffer="device" would copy {format_bytes(size)} of your arrays to the GPU, which is more than '
+            f'memory={format_bytes(memory)}. Raise memory, or cut windows from the arrays with buffer="host".'
+        )
+    free, total = gpu.memory()
+    return where == "device" or (where == "auto" and size <= min(total // 4, free, memory))
