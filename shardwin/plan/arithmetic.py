@@ -68,7 +68,8 @@ def scaled(a: Ints, b: Ints, plus: Ints, divisor: Ints) -> Ints:
     Floats give a quotient that is close. Its remainder is small, so wrapping integers get that right.
     """
     close: Ints = ((a.astype(np.float64) * b + plus) / divisor).astype(np.int64)
-    return close + (a * b + plus - close * divisor) // divisor
+    close += (a * b + plus - close * divisor) // divisor
+    return close
 
 
 def offsets(counts: NDArray[Any]) -> Ints:

@@ -110,4 +110,5 @@ def _window_sums(flags: Any, starts: Ints, rows: Rows) -> Ints:
     running = np.zeros((len(flags) // rows.step + 2, rows.step), np.int64)
     running.ravel()[rows.step : rows.step + len(flags)] = flags
     totals, places = running.cumsum(0).ravel(), starts - int(starts[0])
-    return totals[places + rows.count * rows.step] - totals[places]
+    sums: Ints = totals[places + rows.count * rows.step] - totals[places]
+    return sums
