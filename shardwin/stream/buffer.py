@@ -10,14 +10,17 @@ import torch
 from numpy.typing import NDArray
 
 from shardwin.plan.arithmetic import Ints
+from shardwin.plan.window import Rows
 from shardwin.read.landing import Landing
 from shardwin.store.array_part import ArrayPart
 from shardwin.store.snapshot import Snapshot
 from shardwin.stream.background import single_threaded
 from shardwin.stream.convert import Recipe
-from shardwin.stream.memory import pages, typed
+from shardwin.stream.gather import overlapping, select, with_kernel
+from shardwin.stream.memory import as_array, pages, typed
 
 _SLAB_BYTES = 2**21
+_SLICE_FROM_BYTES = 2**11
 
 
 class Gatherer(Protocol):
@@ -35,31 +38,16 @@ class Buffer(Gatherer, Protocol):
         """The task has ended, and later gathers may use its rows."""
 
 
-def overlapping(recipe: Recipe, name: str, table: torch.Tensor) -> torch.Tensor:
-    """A view of (rows, columns) whose item i is the window that starts at row i."""
-    rows, width = recipe.outputs[name].rows, table.shape[1]
-    shape, strides = (len(table) - rows.last, rows.count, width), (width, rows.step * width, 1)
-    windows = table.as_strided(shape, strides, table.storage_offset() + rows.first * width)
-    if recipe.transposed(name):
-        return windows.transpose(1, 2)
-    return windows.flatten(1) if rows.step == 1 else windows
-
-
-def select(windows: torch.Tensor, starts: torch.Tensor, out: torch.Tensor) -> None:
-    """The gather, on any device."""
-    torch.index_select(windows, 0, starts, out=out.view(len(out), *windows.shape[1:]))
-
-
 class HostBuffer:
     def __init__(self, recipe: Recipe, rows: int) -> None:
         self._schema, self._conversions = recipe.rule.schema, recipe.conversions()
-        self._tables, self._windows = {}, {}
+        self._recipe, self._tables, self._windows = recipe, {}, {}
         for name, output in recipe.outputs.items():
             dtype = recipe.dtypes[name]
             self._tables[name] = typed(
                 pages(rows * output.width * dtype.itemsize), (rows, output.width), dtype
             )
-            self._windows[name] = overlapping(recipe, name, self._tables[name])
+            self._windows[name] = overlapping(self._tables[name], output.rows, recipe.transposed(name))
         self._arrays = {c.field: (c, self._tables[c.output].numpy()) for c in self._conversions if c.identity}
         self._local = threading.local()
 
@@ -89,7 +77,9 @@ class HostBuffer:
                 )
 
     def gather(self, name: str, starts: Ints, out: torch.Tensor) -> None:
-        select(self._windows[name], torch.from_numpy(starts), out)
+        rows, transposed = self._recipe.outputs[name].rows, self._recipe.transposed(name)
+        if not with_kernel(as_array(self._tables[name]), rows, transposed, starts, as_array(out)):
+            select(self._windows[name], torch.from_numpy(starts), out)
 
     def _scratch(self, size: int) -> NDArray[np.uint8]:
         if len(getattr(self._local, "block", ())) < size:
@@ -106,33 +96,37 @@ class BorrowedRows:
         self._fields = [part.fields for part in snapshot.parts if isinstance(part, ArrayPart)]
 
     def gather(self, name: str, starts: Ints, out: torch.Tensor) -> None:
-        rows = self._recipe.outputs[name].rows
-        steps = np.arange(rows.first, rows.last + 1, rows.step)
-        out = out.transpose(1, 2) if self._recipe.transposed(name) else out
+        rows, transposed = self._recipe.outputs[name].rows, self._recipe.transposed(name)
         for conversion in (c for c in self._conversions if c.output == name):
+            if conversion.identity and self._take_fast(
+                conversion.field, rows, transposed, starts, out.numpy()
+            ):
+                continue
             spec = self._recipe.rule.schema.spec(conversion.field)
             slab = max(_SLAB_BYTES // (rows.count * max(spec.row_bytes, 8)), 1)
-            direct = conversion.identity and out.is_contiguous()
             for first in range(0, len(starts), slab):
                 some, place = starts[first : first + slab], out[first : first + slab]
-                raw = place.numpy() if direct else spec.empty(len(some) * rows.count)
-                self._take(conversion.field, some, steps, raw.reshape(len(some), rows.count, *spec.row_shape))
-                if not direct:
-                    conversion(torch.from_numpy(raw.reshape(len(some), rows.count, -1)), place)
+                raw = np.empty((len(some), rows.count, *spec.row_shape), spec.dtype)
+                if not self._take_fast(conversion.field, rows, False, some, raw):
+                    self._take(conversion.field, rows, some, raw)
+                place = place.transpose(1, 2) if transposed else place
+                conversion(torch.from_numpy(raw.reshape(len(some), rows.count, -1)), place)
 
-    def _take(self, field: str, starts: Ints, steps: Ints, out: NDArray[Any]) -> None:
+    def _take_fast(self, field: str, rows: Rows, transposed: bool, starts: Ints, out: NDArray[Any]) -> bool:
+        source = self._fields[0][field]
+        plain = len(self._fields) == 1 and source.flags.c_contiguous and source.dtype == out.dtype
+        return plain and with_kernel(source, rows, transposed, starts, out)
+
+    def _take(self, field: str, rows: Rows, starts: Ints, out: NDArray[Any]) -> None:
+        """From any number of arrays, of any strides and byte order."""
         parts = self._snapshot.part_at(starts)
-        rows = (starts - self._snapshot.part_starts[parts])[:, None] + steps
-        distinct = np.unique(parts).tolist()
-        for part in distinct:
-            source = self._fields[part][field]
-            # np.take is the fastest, but first copies the whole of a source that is not contiguous.
-            if (
-                len(distinct) == 1
-                and source.flags.c_contiguous
-                and source.flags.aligned
-                and source.dtype == out.dtype
-            ):
-                np.take(source, rows, axis=0, out=out, mode="clip")
-            else:
-                out[parts == part] = source[rows[parts == part]]
+        starts = starts - self._snapshot.part_starts[parts]
+        if out[0].nbytes >= _SLICE_FROM_BYTES:
+            for window, part, start in zip(out, parts.tolist(), starts.tolist(), strict=True):
+                window[...] = self._fields[part][field][
+                    start + rows.first : start + rows.last + 1 : rows.step
+                ]
+            return
+        every = starts[:, None] + np.arange(rows.first, rows.last + 1, rows.step)
+        for part in np.unique(parts).tolist():
+            out[parts == part] = self._fields[part][field][every[parts == part]]

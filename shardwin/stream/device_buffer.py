@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError
 from shardwin.plan.arithmetic import Ints
-from shardwin.stream.buffer import overlapping, select
 from shardwin.stream.convert import Recipe, torch_dtype
 from shardwin.stream.cuda import Gpu
+from shardwin.stream.gather import overlapping, select
 from shardwin.units import format_bytes
 
 
@@ -39,7 +39,10 @@ class DeviceBuffer:
         self._side, self._stream = gpu.new_stream(), gpu.current_stream()
         self._conversions = [conversion.to(gpu.device) for conversion in recipe.conversions()]
         self._tables = self._allocate(recipe, rows)
-        self._windows = {name: overlapping(recipe, name, table) for name, table in self._tables.items()}
+        self._windows = {
+            name: overlapping(table, recipe.outputs[name].rows, recipe.transposed(name))
+            for name, table in self._tables.items()
+        }
         # One allocation, since torch rounds each pinned one up to a power of two.
         blocks = gpu.pinned((stages, stage_bytes + -stage_bytes % 4096), torch.uint8)
         self._stages: queue.SimpleQueue[tuple[torch.Tensor, Any]] = queue.SimpleQueue()

@@ -33,6 +33,11 @@ def typed(block: NDArray[np.uint8], shape: tuple[int, ...], dtype: torch.dtype) 
     return torch.from_numpy(block[: math.prod(shape) * dtype.itemsize]).view(dtype).view(shape)
 
 
+def as_array(tensor: torch.Tensor) -> NDArray[Any]:
+    """A NumPy view. NumPy has no bfloat16, so that comes as int16."""
+    return (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+
+
 class _Lease:
     """Stands between a block and its arrays and tensors, so it dies only when the last view of it has.
 
@@ -75,7 +80,7 @@ def separate(whole: Any, cuts: list[int] | None) -> list[torch.Tensor]:
     A torch view would carry the whole storage along when it is saved or sent from a worker.
     """
     odd = whole.dtype is torch.bfloat16
-    array = whole if isinstance(whole, np.ndarray) else (whole.view(torch.int16) if odd else whole).numpy()
+    array = whole if isinstance(whole, np.ndarray) else as_array(whole)
     if cuts is None:
         parts = [torch.from_numpy(array[row, ...]) for row in range(len(array))]
     else:
