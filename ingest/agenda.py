@@ -149,5 +149,5 @@ def _check_settings(schema: Schema, settings: Mapping[str, Any], options: Option
         raise ShardwinError("The store was made without labels. Add them with `shardwin relabel`.")
     if not options.has_labels and Options().inheriting(settings).has_labels:
         raise ShardwinError(
-            "The store has labels, and this command names none. Pass --label, --labels-from or --label-ranges."
+            "The store has labels, but this command none. Pass --label, --labels-from or --label-ranges."
         )

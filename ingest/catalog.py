@@ -1,5 +1,6 @@
 """What a store knows of its sources, and so what is left to do."""
 
+import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -50,7 +51,7 @@ class Catalog:
             name = record["name"] if record else _free_name(relative, file, taken)
             claimed.add(name)
             taken.add(name)
-            sources.append(Source(**vars(source) | {"name": name}))
+            sources.append(dataclasses.replace(source, name=name))
         return sources
 
     def sort(self, sources: Iterable[Source], options: Options, replace: bool) -> Sorted:
@@ -63,17 +64,17 @@ class Catalog:
             result.stored[source.name] = source
             if record["meaning"] != options.meaning and not replace:
                 raise ShardwinError(
-                    f"{printable(source.path)} is in the store already, with other settings for its columns or "
-                    "labels. Run with the earlier ones, add labels with `shardwin relabel`, or use a new store."
+                    f"{printable(source.path)} is in the store with other settings for its columns or "
+                    "labels. Use the earlier ones or a new store, or add labels with `shardwin relabel`."
                 )
             if has_changed(source, record) or record["meaning"] != options.meaning:
                 result.changed[source.name] = "it has changed since it was ingested."
-            elif labels_digest(source) != record["labels"]:
+            elif labels_digest(source, options) != record["labels"]:
                 result.changed[source.name] = "its labels have changed since it was ingested."
         return result
 
     def packs(self, sources: Sequence[Source], batch: int) -> Iterator[Pack]:
-        """The new ones of `sources`, cut into parts as they would be had no earlier attempt at `batch` run."""
+        """The new ones of `sources`, in the parts that an unbroken run of `batch` would make."""
         begun = {record["name"] for part in self.parts if part.order[0] == batch for record in part.sources}
         pack: list[Source] = []
         size = 0
@@ -104,7 +105,7 @@ def has_changed(source: Source, record: Record) -> bool:
     if (source.size, source.modified) == (record["size"], record["modified"]):
         return False
     unsure = source.size > WHOLE_DIGEST_BYTES and source.path == record["path"]
-    return unsure or source.size != record["size"] or _digest(source) != record["digest"]
+    return bool(unsure or source.size != record["size"] or _digest(source) != record["digest"])
 
 
 def pack_again(part: PartIndex, sources: Mapping[str, Source]) -> Pack:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -102,7 +103,7 @@ class Numbering:
         return exact.get(value, folded.get(_folded(value)))
 
     def extended(self, rows: Mapping[Any, int]) -> "Numbering":
-        """With ids for these labels too. Of spellings that differ only in case, that with most rows is kept."""
+        """With ids for these labels too. Of spellings that differ only in case, the commonest is kept."""
         rarest_first = sorted(rows, key=lambda value: (rows[value], _sort_key(value)))
         new = list({_folded(value): value for value in rarest_first if self.find(value) is None}.values())
         if not new:
@@ -151,7 +152,7 @@ class Coder:
             except ValueError as error:
                 if (rows := labels.codes == code).any():
                     raise CellError(first_true(rows), f"the label {value!r} {error}") from None
-        return ids[labels.codes]
+        return ids.take(labels.codes)
 
     @property
     def is_crowded(self) -> bool:
@@ -196,7 +197,8 @@ def _is_id(value: object) -> bool:
 
 def _folded(value: Any) -> Any:
     """Single letters keep their case: as beat annotations, "A" and "a" are different classes."""
-    return value.casefold() if isinstance(value, str) and len(value) > 1 else value
+    is_word = isinstance(value, str) and len(value) > 1
+    return unicodedata.normalize("NFKC", value).casefold() if is_word else value
 
 
 def _sort_key(value: Any) -> tuple[bool, Any]:

@@ -143,7 +143,7 @@ def _each(
         except ValueError:
             row = first_true(codes == code)
             raise CellError(row, f"{cells[row].as_py()[:60]!r} {problem}") from None
-    return np.array(values, np.int64)[codes]
+    return np.asarray(np.array(values, np.int64)[codes])
 
 
 def _year(text: str) -> int:

@@ -118,7 +118,7 @@ def _files_of(path: str) -> Sequence[str]:
 
 def _expand(sources: Any) -> list[str]:
     many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes)
-    paths = []
+    paths: list[str] = []
     for source in sources if many else [sources]:
         if not isinstance(source, str | os.PathLike):
             raise ShardwinError(

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import ExitStack, closing
 from typing import Any, Protocol
 
@@ -17,7 +17,7 @@ from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import SourceError, name_key
 from shardwin.ingest.times import time_family
 from shardwin.store.checksum import crc32c
-from shardwin.store.schema import TimeAxis
+from shardwin.store.schema import ClassName, TimeAxis
 
 _HEADERS = ("label", "labels", "class", "y", "target")
 
@@ -35,13 +35,17 @@ def open_labeler(source: Source, options: Options, axis: TimeAxis | None, stack:
     return _FromRanges(source, options, axis)
 
 
-def labels_digest(source: Source) -> int | None:
+def labels_digest(source: Source, options: Options) -> int | None:
     """Changes when the source's outside labels do."""
     if source.ranges:
-        return crc32c(json.dumps([vars(each) for each in source.ranges.ranges]).encode())
+        return crc32c(json.dumps([_background(options), *map(vars, source.ranges.ranges)]).encode())
     if source.labels_path and os.path.exists(source.labels_path):
         return digest_of(source.labels_path)
     return None
+
+
+def _background(options: Options) -> ClassName | None:
+    return class_name(0 if options.background is None else options.background)
 
 
 class _FromRanges:
@@ -49,7 +53,7 @@ class _FromRanges:
 
     def __init__(self, source: Source, options: Options, axis: TimeAxis | None) -> None:
         self._ranges = source.ranges
-        self._background = class_name(0 if options.background is None else options.background)
+        self._background = _background(options)
         if self._ranges and self._ranges.axis:
             if axis is None:
                 raise ShardwinError("--label-ranges has ranges of time, so the rows need one. Pass --time.")
@@ -97,7 +101,7 @@ class _FromFile:
             f"{self._path} has {labels} labels, but the source has {rows} rows. Give each row one."
         )
 
-    def _read(self) -> Any:
+    def _read(self) -> Generator[Labels, None, None]:
         try:
             with open_table(self._path, Options(features=_HEADERS)) as table:
                 columns = [i for i, column in enumerate(table.columns) if not column.index]
@@ -105,10 +109,7 @@ class _FromFile:
                 if len(columns := named or columns) != 1:
                     names = listing(column.name for column in table.columns)
                     raise SourceError(f"it has the columns {names}. Keep one, or call one 'label'.")
-                yield from _labels(table.batches([], columns), columns[0])
+                for batch in table.batches([], columns):
+                    yield Labels.of(batch.cells(columns[0]))
         except SourceError as error:
             raise SourceError(f"its labels, {self._path}: {error}") from None
-
-
-def _labels(batches: Iterator[Any], column: int) -> Iterator[Labels]:
-    return (Labels.of(batch.cells(column)) for batch in batches)

@@ -118,6 +118,8 @@ class Options:
         for name, choices in _CHOICES.items():
             if self._given(name):
                 one_of(flag(name), getattr(self, name), choices)
+        if self.time_format is not None and "%" not in str(self.time_format):
+            one_of("--time-format, unless it is a strptime format,", self.time_format, _TIME_FORMATS)
         if self.header is not None:
             whole_number("--header", self.header, 0)
         if self.chunk_rows is not None and whole_number("--chunk-rows", self.chunk_rows, 1) > MAX_CHUNK_ROWS:
@@ -130,6 +132,7 @@ class Options:
             raise ShardwinError(f"--encoding {self.encoding!r} is unknown; try utf-8 or cp1252.") from None
 
 
+_TIME_FORMATS = ("dayfirst", "monthfirst", "s", "ms", "us", "ns", "excel")
 _CHOICES = {
     "codec": ("auto", *CODECS),
     "dtype": DTYPES,

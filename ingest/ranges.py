@@ -62,7 +62,7 @@ class Ranges:
         last = max((each.last for each in self.ranges), default=0)
         if self.axis is None and last >= rows:
             raise SourceError(
-                f"a range in --label-ranges reaches row {last}, but its rows are 0 to {rows - 1}. Correct the "
+                f"a range in --label-ranges reaches row {last}, but it ends at row {rows - 1}. Correct the "
                 "range: rows count from 0, `stop` is exclusive and `last` is inclusive."
             )
 

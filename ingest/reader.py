@@ -50,12 +50,10 @@ class Reader:
         return self.table.notes + (self.time_parser.notes if self.time_parser else [])
 
     def batches(self, with_numbers: bool = True) -> Iterator[Batch]:
-        numbers = self.roles.numbers if with_numbers or self.table.is_text else []
-        batches = self.table.batches(
-            numbers or ([] if self.roles.cells else self.roles.features[:1]), self.roles.cells
-        )
-        self._stack.callback(getattr(batches, "close"))  # noqa: B009
-        for batch in batches:
+        # Without numbers, one column still counts the rows, and shows the text parser which lines are data.
+        counting = self.roles.features[:1] if self.table.is_text or not self.roles.cells else []
+        numbers = self.roles.numbers if with_numbers else counting
+        for batch in self.table.batches(numbers, self.roles.cells):
             yield batch
             self.first += batch.rows
         if not self.first:

@@ -57,6 +57,6 @@ def _rewrite(
     watch: Watch,
 ) -> PartIndex:
     table = np.full(MAX_CLASSES + 1, UNLABELED, np.int32)
-    table[list(move)] = list(move.values())
+    table[list(move)] = np.array(list(move.values()), np.int32)
     blocks = (table[ids] for ids in stored_blocks(storage, schema, part, label_field(label_set)))
     return with_labels(storage, schema, version, part, label_set, blocks)

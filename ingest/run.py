@@ -82,7 +82,7 @@ class Run:
             self.voice.say(
                 *([classes_line(self._numbering.classes)] if self.options.has_labels else []),
                 f"Ingested {len(self.report.ingested):,} sources, {self.report.rows:,} rows, as "
-                f"{format_bytes(self.report.bytes)} in {seconds:.1f} s ({speed}/s): version {self.report.version}.",
+                f"{format_bytes(self.report.bytes)} in {seconds:.1f} s ({speed}/s).",
             )
         for warning in sorted(self._warnings)[:10]:
             warnings.warn(printable(warning), ShardwinWarning, stacklevel=3)

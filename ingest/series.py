@@ -55,7 +55,7 @@ def by_id(name: str, blocks: Iterable[Block]) -> Iterator[Piece]:
 
 def in_time_order(pieces: Iterable[Piece], axis: TimeAxis, split: bool) -> Iterator[Piece]:
     """Where time steps back, a new series begins if `split`, and is named after its first row."""
-    series, name, last = None, "", None
+    series, name, last = None, "", 0
     for piece in pieces:
         times = piece.fields[TIME]
         if piece.name != series:
@@ -66,8 +66,8 @@ def in_time_order(pieces: Iterable[Piece], axis: TimeAxis, split: bool) -> Itera
             if not split:
                 raise SourceError(
                     f"time steps back at data row {piece.rows[step]} (from 0), from "
-                    f"{plain_time(before[step], axis)} to {plain_time(times[step], axis)}. Sort the rows, pass "
-                    "--time-reset split to start a new series there, or --series if the file holds several."
+                    f"{plain_time(before[step], axis)} to {plain_time(times[step], axis)}. Sort the rows, "
+                    "pass --time-reset split to start a new series there, or --series if it holds several."
                 )
             if step > done:
                 yield piece.cut(name, done, step)

@@ -114,7 +114,7 @@ class PartTask:
                 size=before[0],
                 modified=before[1],
                 digest=digest_of(source.path),
-                labels=labels_digest(source),
+                labels=labels_digest(source, self.options),
                 meaning=self.options.meaning,
                 reordered=reordered,
             )

@@ -14,6 +14,7 @@ from shardwin.ingest.sources.table import CellError, Cells, Column, SourceError,
 from shardwin.store.schema import TimeAxis
 
 _EPOCH_UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_EXCEL_1970 = 25_569
 _NO_TIME = "the time is missing. Fill it in or remove the row."
 _OUT_OF_RANGE = "the time lies outside the years 1678 to 2261. Correct it, or check --time-format."
 
@@ -22,7 +23,7 @@ _SURELY_WHOLE_FROM = 10**11
 
 
 class TimeParser:
-    """For one file. `scan` reads the whole column again, where only that can show the order of day and month."""
+    """For one file. `scan` reads the whole column again, to find the order of day and month."""
 
     def __init__(
         self, column: Column, form: str | None, decimal: str | None, scan: Callable[[], Iterator[Cells]]
@@ -50,6 +51,9 @@ class TimeParser:
             return _nanoseconds(cells), TimeAxis(name, "datetime", self._column.zone)
         if self._form in _EPOCH_UNITS:
             return _since_1970(cells, _EPOCH_UNITS[self._form]), TimeAxis(name, "datetime", "UTC")
+        if self._form == "excel":
+            milliseconds = np.rint((cells.astype(np.float64) - _EXCEL_1970) * 86_400_000)
+            return _since_1970(milliseconds, 10**6), TimeAxis(name, "datetime")
         whole = cells.dtype.kind in "iub" and (not is_text or np.abs(cells).max() >= _SURELY_WHOLE_FROM)
         return cells, TimeAxis(name, "int" if whole else "float")
 

@@ -42,7 +42,7 @@ class Array(Protocol):
 
 
 class ArrayTable(Table):
-    """The key of a file's only array is "", and its columns are "0", "1"...; those of "x" are "x.0", "x.1"..."""
+    """A file's only array has the key "" and the columns "0", "1"...; those of "x" are "x.0", "x.1"..."""
 
     def __init__(self, arrays: Mapping[str, Array], options: Options) -> None:
         super().__init__()

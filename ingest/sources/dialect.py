@@ -174,10 +174,21 @@ def _find_header(
         return None, first.line - 1
     wanted = [row for row in candidates if _has_wanted_name(row, options)]
     plain = [row for row in candidates if not rows[above.index(row)].is_comment] or candidates
-    header = (wanted or [row for row in plain if not _is_units(row)] or plain[:1])[-1]
-    below = above[above.index(header) + 1 :]
-    has_units = below and _is_units(below[0]) and {"number", "date"}.isdisjoint(map(_kind, below[0].cells))
-    return header, below[0].end if has_units else header.end
+    *others, header = wanted or [row for row in plain if not _is_units(row)] or plain[:1]
+    if not wanted and len(typed) == 1 and others and others[-1].end + 1 == header.line:
+        raise SourceError(
+            f"line {header.line} could be the header, or a row with a bad value under a header in line "
+            f"{others[-1].line}. Pass --header with the header's line."
+        )
+    below = rows[above.index(header) + 1 :][:2]
+    return header, below[0].end if len(below) == 2 and _holds_no_row(*below) else header.end
+
+
+def _holds_no_row(row: Row, following: Row) -> bool:
+    """Units under the names. Dashes alone could be missing values, unless the row has no date either."""
+    kinds = list(map(_kind, row.cells))
+    dateless = any(_kind(cell) == "date" for cell in following.cells) and "text" not in kinds
+    return {"number", "date"}.isdisjoint(kinds) and (dateless or _is_units(row))
 
 
 def _uncommented(row: Row, delimiter: str) -> Row:
@@ -200,9 +211,9 @@ def _is_data(row: Row, width: int, typed: Sequence[int]) -> bool:
 
 
 def _may_be_data(row: Row, width: int, typed: Sequence[int]) -> bool:
-    values, texts = _count(row, typed)
     only_values = "text" not in map(_kind, row.cells)
-    return not row.is_comment and (only_values or (len(row.cells) == width and values > texts))
+    is_full = len(row.cells) == width and 2 * sum(map(bool, row.cells)) > width
+    return not row.is_comment and (only_values or (is_full and _count(row, typed)[0] > 0))
 
 
 def _may_be_header(row: Row, width: int, typed: Sequence[int]) -> bool:
@@ -232,8 +243,8 @@ def _is_numbering(row: Row, following: Sequence[Row]) -> bool:
 
 
 def _is_units(row: Row) -> bool:
-    units = sum(bool(_UNIT.fullmatch(cell)) for cell in row.cells)
-    return 2 * units > len(row.cells) and "text" in map(_kind, row.cells)
+    units = sum(bool(_UNIT.fullmatch(cell)) for cell in row.cells if cell)
+    return 2 * units > sum(map(bool, row.cells)) and "text" in map(_kind, row.cells)
 
 
 def _has_wanted_name(row: Row, options: Options) -> bool:

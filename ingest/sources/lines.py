@@ -24,8 +24,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-# A quote opens a field only at the field's start; group 1 is empty if the text ends before it is closed.
-_QUOTED = re.compile(rb'(?<![^\n,;|\t ])"(?:[^"]++|"")*+("|\Z)')
+# Matches up to a quote that is never closed. Only one at the start of a cell opens: not that in `5" pipe`.
+_CLOSED = re.compile(rb'(?:[^"]++|(?<=[^\n,;|\t ])"|"(?:[^"]++|"")*+")*+')
 
 
 class Lines:
@@ -101,11 +101,8 @@ def _decoded_line(line: bytes) -> str:
 
 def _last_line_end(data: bytes) -> int:
     cut = data.rfind(b"\n") + 1
-    while b'"' in data and data.count(b'"', 0, cut) % 2:
-        opened = [match.start() for match in _QUOTED.finditer(data, 0, cut) if not match[1]]
-        if not opened:
-            break
-        cut = data.rfind(b"\n", 0, opened[0]) + 1
+    while b'"' in data and (closed := _CLOSED.match(data, 0, cut)) and closed.end() < cut:
+        cut = data.rfind(b"\n", 0, closed.end()) + 1
     return cut
 
 
@@ -136,6 +133,6 @@ def _encoding(start: bytes) -> str | None:
         return "utf-16-be" if even > odd else "utf-16-le"
     if len(re.findall(rb"[\x00-\x08\x0e-\x19]", start)) > len(start) // 50 + 1:
         raise SourceError(
-            "it is not text, nor a format that shardwin reads: .pth, .npy, .npz, Parquet, Arrow, HDF5 or Zarr."
+            "it is not text, nor .pth, .npy, .npz, Parquet, Arrow, HDF5 or Zarr. Convert it to one of them."
         )
     return None

@@ -38,7 +38,7 @@ def parse_numbers(cells: Any, decimal: str | None) -> NDArray[np.float64]:
             values.append(parse_number(text, decimal))
         except ValueError as error:
             raise CellError(first_true(codes == code), f"{text[:60]!r} {error}") from None
-    return np.array(values, np.float64)[codes]
+    return np.asarray(np.array(values, np.float64)[codes])
 
 
 def parse_number(text: str, decimal: str | None) -> float:

@@ -8,7 +8,7 @@ from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrays import ArrayTable
 from shardwin.ingest.sources.table import MAX_NESTING, Misfit, SourceError, Table, check_width
 
-# Zarr leaves out chunks that hold only the fill value, so some may be absent; nearly all of a huge array is not.
+# Zarr leaves out chunks that hold only the fill value, but hardly all those of an array this large.
 _MOSTLY_ABSENT_BYTES = 2**30
 
 

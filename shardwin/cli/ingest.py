@@ -45,7 +45,7 @@ def _add_column_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--time-format",
         metavar="FORMAT",
-        help="dayfirst, monthfirst, a strptime format, or s, ms, us or ns for a count since 1970",
+        help="dayfirst, monthfirst, a strptime format, excel, or s, ms, us or ns for a count since 1970",
     )
     group.add_argument(
         "--time-reset", choices=("error", "split"), help="where time steps back: fail, or start a new series"

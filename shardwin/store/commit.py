@@ -47,7 +47,12 @@ def root_files(manifest: Manifest) -> dict[str, bytes]:
 
 def mend_root(storage: Storage, manifest: Manifest) -> None:
     for key, data in root_files(manifest).items():
-        with suppress(FileNotFoundError):
-            if storage.read(key) == data:
-                continue
-        storage.replace(key, data)
+        ensure(storage, key, data)
+
+
+def ensure(storage: Storage, key: str, data: bytes) -> None:
+    """Write a file unless it has this content."""
+    with suppress(FileNotFoundError):
+        if storage.read(key) == data:
+            return
+    storage.replace(key, data)

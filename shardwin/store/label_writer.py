@@ -49,7 +49,7 @@ def stored_blocks(
 def carry_labels(
     storage: Storage, schema: Schema, version: int, old: PartIndex, new: PartIndex, name: str
 ) -> tuple[PartIndex, bool]:
-    """`new` with the labels that `old` has for the same, unchanged sources; and whether that was all of them."""
+    """`new` with the labels that `old` has for its unchanged sources, and whether that was all of them."""
     before, after = _source_rows(old), _source_rows(new)
 
     def ids() -> Iterator[NDArray[Any]]:

@@ -1,12 +1,12 @@
 """A store in the hands of its one writer: new versions, and clearing away what a dead writer left."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from shardwin.errors import DamagedStoreError, ShardwinError, listing, printable
-from shardwin.store.commit import FOLDERS, commit, mend_root, write_segment
+from shardwin.store.commit import FOLDERS, commit, ensure, mend_root, write_segment
 from shardwin.store.index import PartIndex
 from shardwin.store.lock import writer_lock
 from shardwin.store.manifest import (
@@ -29,6 +29,10 @@ _FOR_VERSION = re.compile(r"(?:labels-)?(\d+)(?:-[0-9a-f]+)?")
 
 def part_path(part: PartIndex) -> str:
     return part.arrays[FEATURES].path.rpartition("/")[0]
+
+
+def _is_relabeled(part: PartIndex) -> bool:
+    return any("/labels-" in array.path for array in part.arrays.values())
 
 
 class StoreWriter:
@@ -61,14 +65,21 @@ class StoreWriter:
         retired = (*(self.manifest.retired if self.manifest else ()), *sorted(gone - set(new)))
         records = tuple(record for record, _ in segments)
         manifest = Manifest(self.next_version, schema, records, complete, ingest, retired)
+        for part in filter(_is_relabeled, added):
+            self._drop_unused_labels(part)
         commit(self.storage, manifest)
-        self.manifest, self._segments = manifest, segments
         for path in gone:
             del self.parts[path]
         self.parts |= new
-        for path, part in new.items():
-            if any("/labels-" in array.path for array in part.arrays.values()):
-                self.storage.replace(f"{path}/zarr.json", part_metadata(part))
+        # Last, because sweeping trusts `parts` whenever `manifest` is the stored one.
+        self._segments, self.manifest = segments, manifest
+        self._mend_parts(added)
+
+    def mend(self) -> None:
+        """Write what a commit that was cut short still owed to other Zarr readers."""
+        if self.manifest:
+            mend_root(self.storage, self.manifest)
+            self._mend_parts(self.parts.values())
 
     def sweep(self) -> None:
         """Delete what no version lists. Only names that a writer makes are touched."""
@@ -91,6 +102,18 @@ class StoreWriter:
             self.storage.delete(key)
         self.manifest = None
 
+    def _mend_parts(self, parts: Iterable[PartIndex]) -> None:
+        for part in filter(_is_relabeled, parts):
+            ensure(self.storage, f"{part_path(part)}/zarr.json", part_metadata(part))
+
+    def _drop_unused_labels(self, part: PartIndex) -> None:
+        """Those that were written with stand-in ids, and that no version has listed."""
+        path, used = part_path(part), {array.path for array in part.arrays.values()}
+        prefix = f"labels-{self.next_version}-" if path in self.parts else "labels"
+        for name in self.storage.list(path):
+            if name.startswith(prefix) and f"{path}/{name}" not in used:
+                self.storage.delete(f"{path}/{name}")
+
     def _next_segments(
         self, fresh: list[PartIndex], gone: set[str], complete: bool
     ) -> list[tuple[SegmentRecord, list[PartIndex]]]:
@@ -111,7 +134,7 @@ class StoreWriter:
 
 @contextmanager
 def open_writer(storage: Storage, *, read_only: bool = False, recover: bool = False) -> Iterator[StoreWriter]:
-    """With `recover`, a damaged manifest is replaced by its copy. `read_only` takes no lock and clears nothing."""
+    """`recover` puts its copy in the place of a damaged manifest. `read_only` locks and clears nothing."""
     try:
         with ExitStack() as stack:
             if not read_only:
@@ -119,14 +142,13 @@ def open_writer(storage: Storage, *, read_only: bool = False, recover: bool = Fa
             writer = StoreWriter(storage, _current(storage, recover and not read_only))
             if not read_only:
                 writer.sweep()
-                if writer.manifest:
-                    mend_root(storage, writer.manifest)
+                writer.mend()
                 stack.callback(_sweep_after, writer)
             yield writer
     except OSError as error:
         raise ShardwinError(
-            f"Cannot write to {printable(storage.url)}: {error.strerror or error}. What was committed is safe; "
-            "once there is room or the path is right, run the same command again."
+            f"Cannot write to {printable(storage.url)}: {error.strerror or error}. Make room or check "
+            "the path, and run the same command again. What was committed is safe."
         ) from error
 
 

@@ -1,0 +1,18 @@
+import pytest
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "store.zarr"
+
+
+@pytest.fixture
+def part_per_file(monkeypatch):
+    monkeypatch.setattr("shardwin.ingest.catalog.ALONE_FROM_BYTES", 0)
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    """So that small files cross the edges of blocks and batches."""
+    monkeypatch.setattr("shardwin.ingest.sources.table.BATCH_BYTES", 256)
+    monkeypatch.setattr("shardwin.ingest.sources.lines.BLOCK_BYTES", 997)

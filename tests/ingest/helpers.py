@@ -1,0 +1,82 @@
+"""Ingesting quietly, and reading a whole store back as plain arrays."""
+
+import io
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from shardwin import ShardwinError
+from shardwin.ingest import ingest
+from shardwin.store.snapshot import open_snapshot
+from shardwin.store.storage import open_storage
+
+
+def contents(store, version=None):
+    """`x`, `y` (ids), `labels` (as written, None for none), `time`, and so on, of all rows in order."""
+    snapshot = open_snapshot(open_storage(store), version)
+    schema = snapshot.schema
+    fields = {
+        field: np.concatenate(
+            [schema.spec(field).empty(0), *(p.read(field, 0, p.rows) for p in snapshot.parts)]
+        )
+        for field in schema.fields
+    }
+    sets = {s.name: [[*s.classes, None][i] for i in fields[f"labels:{s.name}"]] for s in schema.label_sets}
+    return SimpleNamespace(
+        schema=schema,
+        fields=fields,
+        x=fields["features"],
+        y=fields.get("labels:default"),
+        time=fields.get("time"),
+        sets=sets,
+        labels=sets.get("default"),
+        classes=list(schema.label_sets[0].classes) if sets else None,
+        columns=list(schema.columns),
+        names=snapshot.series_names,
+        rows=np.diff(snapshot.series_starts).tolist(),
+        parts=[summary.arrays["features"].path for summary in snapshot.summaries],
+        complete=snapshot.complete,
+        version=snapshot.version,
+    )
+
+
+def ingested(sources, out, **options):
+    report = ingest(sources, out, quiet=True, **options)
+    result = contents(out)
+    result.notes = " ".join(report.notes)
+    return result
+
+
+def refusal(sources, out, **options):
+    with pytest.raises(ShardwinError) as caught:
+        ingest(sources, out, quiet=True, **options)
+    return str(caught.value)
+
+
+def assert_same(one, other):
+    assert (one.schema, one.names, one.rows) == (other.schema, other.names, other.rows)
+    for field, values in one.fields.items():
+        np.testing.assert_array_equal(values, other.fields[field])
+
+
+def write(path, content):
+    """Text, bytes, or an array as .npy."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, np.ndarray):
+        np.save(file := io.BytesIO(), content)
+        content = file.getvalue()
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def recording(number, rows=40, labels=(0, 0, 1)):
+    """Two features that say where they came from, and a label in the last column."""
+    place = number * 1000 + np.arange(rows)
+    return np.column_stack([place, -place, np.resize(labels, rows)]).astype(np.float32)
+
+
+def files_of(store):
+    return {
+        str(path.relative_to(store)): path.stat().st_mtime_ns for path in store.rglob("*") if path.is_file()
+    }

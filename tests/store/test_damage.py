@@ -1,0 +1,164 @@
+"""Whatever happens to a store's files, reading it gives a ShardwinError or the right data."""
+
+import io
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import shardwin as sw
+from shardwin.ingest import verify
+from shardwin.store.checksum import crc32c
+from shardwin.store.manifest import _checksum
+from tests.ingest.helpers import assert_same, contents, ingested, recording, refusal, write
+
+
+@pytest.fixture(params=["none", "lz4"])
+def store(request, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwin.ingest.catalog.ALONE_FROM_BYTES", 0)
+    for number in range(3):
+        write(tmp_path / f"raw/{number}.npy", recording(number))
+    ingested(tmp_path / "raw", tmp_path / "store", label=-1, chunk_rows=8, codec=request.param)
+    return tmp_path / "store"
+
+
+def key_files(store):
+    manifest = json.loads((store / "zarr.json").read_text())["attributes"]["shardwin"]
+    part = store / contents(store).parts[1]
+    return {
+        "manifest": store / "zarr.json",
+        "index": store / "index" / manifest["segments"][0]["name"] / "c/0",
+        "features": part / "c/0/0",
+        "labels": part.parent / "labels/c/0",
+    }
+
+
+def flipped(data, place, bit=0):
+    return data[:place] + bytes([data[place] ^ 1 << bit]) + data[place + 1 :]
+
+
+DAMAGE = {
+    "flipped": lambda path: path.write_bytes(
+        flipped(path.read_bytes(), 80 if path.name == "zarr.json" else 20)
+    ),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:-9]),
+    "empty": lambda path: path.write_bytes(b""),
+    "missing": lambda path: path.unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("file", ["manifest", "index", "features", "labels"])
+def test_damage_is_an_error_and_is_repaired(tmp_path, store, file, damage):
+    before = contents(store)
+    DAMAGE[damage](key_files(store)[file])
+    with pytest.raises(sw.ShardwinError, match="damaged"):
+        list(sw.WindowDataset(sw.open(store), 4, 16))
+    with pytest.raises(sw.ShardwinError, match="damaged") as caught:
+        verify(store)
+    if file == "index":
+        assert "damaged" in refusal(tmp_path / "raw", store, repair=True)
+        return
+    named = [number for number in range(3) if f"raw/{number}.npy" in str(caught.value)]
+    assert named == ([] if file == "manifest" else [1])
+    after = ingested(tmp_path / "raw/1.npy", store, repair=True)
+    assert_same(after, before)
+    assert after.parts[::2] == before.parts[::2]
+    assert verify(store).complete
+
+
+def test_verify_sees_a_shard_in_the_wrong_place_and_lost_metadata(store):
+    first, second, third = (store / path for path in contents(store).parts)
+    shutil.copy(first / "c/0/0", second / "c/0/0")
+    (third / "zarr.json").unlink()
+    with pytest.raises(sw.ShardwinError, match=r"(?s)not those that were written.*zarr.json is missing"):
+        verify(store)
+
+
+def test_a_repair_does_not_take_in_changed_rows(tmp_path, store):
+    key_files(store)["features"].unlink()
+    write(tmp_path / "raw/1.npy", recording(5))
+    assert "--replace" in refusal(tmp_path / "raw", store, repair=True)
+
+
+def read_or_refuse(store, right):
+    try:
+        got = contents(store)
+    except sw.ShardwinError:
+        return False
+    assert_same(got, right)
+    return True
+
+
+@pytest.mark.parametrize("file", ["manifest", "index", "features", "labels"])
+def test_random_mutations(store, file):
+    rng, right, path = np.random.default_rng(0), contents(store), key_files(store)[file]
+    data, survived = path.read_bytes(), 0
+    for trial in range(150):
+        # Half of them in the tail, where a shard has its index.
+        place = int(rng.integers(max(len(data) - 84, 0) if trial % 2 else 0, len(data)))
+        mutants = [
+            flipped(data, place, int(rng.integers(8))),
+            data[:place],
+            data[:place] + rng.bytes(3) + data[place:],
+            data[:place] + data[place + int(rng.integers(1, 17)) :],
+            data[:place] + bytes(8) + data[place + 8 :],
+        ]
+        path.write_bytes(mutants[trial % 5])
+        survived += read_or_refuse(store, right)
+    assert survived < 50
+
+
+def test_a_shard_index_that_is_wrong_under_a_right_checksum(store):
+    rng, right, path = np.random.default_rng(1), contents(store), key_files(store)["features"]
+    data = path.read_bytes()
+    for _ in range(150):
+        table = np.frombuffer(data[-84:-4], "<u8").copy()
+        table[rng.integers(10)] = rng.choice(
+            np.append(table, np.array([1, 4, 2**40, 2**63, 2**64 - 1], "u8"))
+        )
+        path.write_bytes(data[:-84] + table.tobytes() + crc32c(table.tobytes()).to_bytes(4, "little"))
+        read_or_refuse(store, right)
+
+
+def edit_manifest(store, change):
+    document = json.loads((store / "zarr.json").read_text())
+    body = document["attributes"]["shardwin"]
+    del body["checksum"]
+    change(body)
+    body["checksum"] = _checksum(body)
+    (store / "zarr.json").write_text(json.dumps(document))
+
+
+def test_a_manifest_that_makes_no_sense_under_a_right_checksum(store):
+    right, data = contents(store), (store / "zarr.json").read_bytes()
+    for name in ("dtype", "chunk_rows", "block_rows", "codec", "chunks_per_shard", "columns", "label_sets"):
+        for value in (None, -1, 0, 2**70, 0.5, "O", {"a": 1}, [[]]):
+            edit_manifest(store, lambda body, new={name: value}: body["schema"].update(new))
+            assert not read_or_refuse(store, right), (name, value)
+            (store / "zarr.json").write_bytes(data)
+
+
+def test_no_path_leads_out_of_the_store(store):
+    path = key_files(store)["index"]
+    tables = dict(np.load(io.BytesIO(path.read_bytes()[:-4])))
+    tables["records"] = np.frombuffer(
+        tables["records"].tobytes().replace(b'"parts/', b'"parts/../../'), np.uint8
+    )
+    np.savez(file := io.BytesIO(), **tables)
+    checksum = crc32c(file.getvalue())
+    path.write_bytes(file.getvalue() + checksum.to_bytes(4, "little"))
+    edit_manifest(store, lambda body: body["segments"][0].update(checksum=checksum))
+    with pytest.raises(sw.ShardwinError, match="outside parts/"):
+        sw.open(store)
+    edit_manifest(store, lambda body: body["segments"][0].update(name="../.."))
+    with pytest.raises(sw.ShardwinError, match="outside index/"):
+        sw.open(store)
+
+
+def test_a_newer_format_is_refused(tmp_path, store):
+    edit_manifest(store, lambda body: body.update(format=2))
+    with pytest.raises(sw.ShardwinError, match=r"format version 2.*Upgrade"):
+        sw.open(store)
+    assert "Upgrade" in refusal(tmp_path / "raw", store, repair=True)
