@@ -30,14 +30,19 @@ class Cluster:
         """Whether tasks run in other processes, and so must send their rows back."""
         return self.address is not None and not self.address.startswith("inproc://")
 
+    @property
+    def own_client(self) -> Any:
+        """The client that was given, in the process where it works; else None."""
+        return self._client if self._pid == os.getpid() else None
+
     @contextmanager
     def runner(self, threads: int) -> Iterator[Runner]:
-        with self._connected() as client, Runner(threads, client) as runner:
+        with self.connected() as client, Runner(threads, client) as runner:
             yield runner
 
     @contextmanager
-    def _connected(self) -> Iterator[Any]:
-        if self.address is None or (self._client is not None and self._pid == os.getpid()):
+    def connected(self) -> Iterator[Any]:
+        if self.address is None or self.own_client is not None:
             yield self._client
             return
         if not self.remote:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardwin.errors import ShardwinError
+from shardwin.plan.budget import Budget
 from shardwin.plan.epoch import EpochPlan
 from shardwin.plan.shares import Shares
 from shardwin.read.census import Census
@@ -23,12 +24,24 @@ class Seat:
     workers: int = 1
 
 
+def budget_for(planner: Planner, cursor: Cursor, workers: int) -> Budget:
+    try:
+        return planner.budget(workers, cursor.group_chunks)
+    except ShardwinError as error:
+        if cursor.group_chunks in (None, planner.census.groups.chunks):
+            raise
+        raise ShardwinError(
+            f"Epoch {cursor.epoch} must be finished in the groups of {cursor.group_chunks} chunks that it "
+            f"began with, and for those {error}"
+        ) from error
+
+
 class Course:
     """Cheap to make: it needs the epoch's counts, and not its plan."""
 
     def __init__(self, planner: Planner, cursor: Cursor, seat: Seat) -> None:
         self.planner, self.cursor, self.seat = planner, cursor, seat
-        self.budget = planner.budget(seat.workers, cursor.group_chunks)
+        self.budget = budget_for(planner, cursor, seat.workers)
         self.earlier, self.leg = cursor.join(planner.leg(self.budget, seat.ranks, seat.workers))
         left = planner.windows
         for leg in self.earlier:
@@ -36,7 +49,7 @@ class Course:
             left -= sum(shares.batch_start(rank, leg.done) for rank in range(leg.ranks))
         self.shares = Shares(left, seat.ranks, self.leg.batch_size, self.leg.drop_last)
         if planner.settings.shuffle:
-            self.shares.require_even()
+            self.shares.require_even(f" that are left of epoch {cursor.epoch}" if self.earlier else "")
         if cursor.legs and self.leg.done >= max(self.shares.batches(0), 1):
             raise ShardwinError("The state counts more batches than its epoch has. Pass it unchanged.")
         self.total = self.shares.batches(seat.rank)
@@ -65,6 +78,12 @@ class Course:
         rank, shares = self.seat.rank, self.shares
         start = shares.worker_start(rank, self.leg.workers, self.stream, batch)
         return start, start + shares.batch_start(rank, batch + 1) - shares.batch_start(rank, batch)
+
+    def size(self, batch: int) -> int:
+        if batch < self.total - 2:
+            return self.leg.batch_size
+        start, stop = self.span(batch)
+        return stop - start
 
     def bundles(self, first: int, size: int) -> Iterator[tuple[list[tuple[int, int]], list[int]]]:
         """From own batch number `first` on, `size` at a time: their spans, joined, and their bounds when cut."""

@@ -81,7 +81,7 @@ class Cutter:
         for picks in lots:
             began = time.perf_counter()
             self._share(picks.starts, out, done)
-            self._counters.gather_seconds += time.perf_counter() - began
+            self._counters.spent("gather", began)
             done += len(picks.starts)
             seen.append(picks)
         cut: dict[str, Any] = {

@@ -1,8 +1,11 @@
 """The dataset: its arguments, its epochs and its state."""
 
 import os
+import sys
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -16,15 +19,16 @@ from shardwin.read.cluster import Cluster
 from shardwin.read.planner import Settings, WindowCounts
 from shardwin.store.corpus import Corpus
 from shardwin.store.stats import Stats
-from shardwin.stream import cuda
-from shardwin.stream.checkpoint import Cursor, cursor_of, require_same, to_state
+from shardwin.stream import callers, cuda
+from shardwin.stream.checkpoint import Cursor, cursor_of, engine_for, to_state
 from shardwin.stream.convert import torch_dtype
-from shardwin.stream.course import Course, Seat
+from shardwin.stream.course import Course, Seat, budget_for
 from shardwin.stream.engine import Delivery, Engine
 from shardwin.stream.journal import Journal
 from shardwin.stream.ledger import Ledger, Start
 from shardwin.stream.loader import WindowLoader
 from shardwin.stream.lookup import look_up
+from shardwin.stream.member import Member
 from shardwin.stream.ranks import detect_rank, given_rank, rank_pid
 
 
@@ -83,22 +87,27 @@ class WindowDataset(IterableDataset[Any]):
         if self._given_rank:
             self._engine.planner.shares(self._given_rank[1])
         self._ledger = Ledger(Cursor(0, view.snapshot.version), settings.shuffle)
-        self._journal = Journal(self._cluster)
+        self._journal = Journal(self._cluster, self._engine.planner)
         self._handed: tuple[Start, Course, int] | None = None
-        self._restored: Start | None = None
-        self._crew: str | None = None
+        self._member = Member(self._ledger)
+        self._single = batch_size is None
+        self._ahead: str | None = None
 
     def __len__(self) -> int:
         """The items that this rank gets in a whole epoch."""
-        rank, ranks = self._rank()
-        return self._engine.planner.shares(ranks).batches(rank)
+        (rank, ranks), planner = self._rank(), self._at(self._ledger.start().cursor).planner
+        if planner.settings.shuffle:
+            callers.warn_if_lightning_is_blind(sys._getframe(1))
+        return planner.shares(ranks).batches(rank)
 
     def __iter__(self) -> Iterator[Any]:
-        self._handed = None
-        if get_worker_info() is None:
+        self._handed, worker = None, get_worker_info()
+        if not self._single and not (worker and worker.id):
+            callers.warn_if_batched_again(sys._getframe(1))
+        if worker is None:
             return self._pass()
-        self._crew, self._restored = self._ledger.enlist(self._restored), None
-        return self._worker_pass(self._crew)
+        self._member.join()
+        return self._worker_pass(worker.id, worker.num_workers)
 
     @property
     def epoch(self) -> int:
@@ -107,21 +116,24 @@ class WindowDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A state that was loaded in the middle of it keeps its place."""
-        epoch, cursor = whole_number("epoch", epoch, 0), self._ledger.start().cursor
-        self._ledger.move(cursor if cursor.epoch == epoch else Cursor(epoch, cursor.version))
+        # accelerate's loaders call this on every rank before they read, so all ranks fail and none hangs.
+        if callers.in_accelerate():
+            callers.refuse_second_sharding(self._rank()[1])
+        self._member.aim(self._ledger.set_epoch(whole_number("epoch", epoch, 0)))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over, as plain JSON. In lockstep it is the same on all ranks."""
-        worker, start = get_worker_info(), self._ledger.start()
-        if worker:
-            start = self._restored or (self._ledger.crew_start(self._crew) if self._crew else start)
-        elif self._ledger.astray:
+        worker = get_worker_info()
+        start = self._member.start() if worker else self._ledger.start()
+        if not worker and self._ledger.astray:
             raise ShardwinError(
                 "DataLoader workers run ahead of training, so the dataset cannot tell which batches were used. "
                 "Iterate over data.loader(num_workers=...) and save its state_dict()."
             )
         cursor, turn = start.cursor, start.turn
         if self._handed and self._handed[0].era == start.era:
+            if self._ahead and self._ahead != callers.running_ahead():
+                raise ShardwinError(f"Batches are being taken ahead of the training loop. {self._ahead}")
             cursor = self._handed[1].after(self._handed[2])
             turn = (worker.id + 1) % worker.num_workers if worker else 0
         state = to_state(cursor, deepcopy(self._at(cursor).identity))
@@ -130,16 +142,17 @@ class WindowDataset(IterableDataset[Any]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`, with any number of ranks and workers, any `memory` and any batch size."""
         cursor = cursor_of(state)
-        engine = self._engine.at_version(cursor.version)
-        require_same(state["identity"], engine.identity)
-        if cursor.legs:
-            engine.planner.budget(1, cursor.group_chunks)
+        engine = engine_for(self._engine, cursor.version, state["identity"])
+        cursor = replace(cursor, version=engine.planner.view.snapshot.version)
+        budget_for(engine.planner, cursor, 1)
         self._switch(engine)
         self._handed = None
         if get_worker_info():
-            self._restored = Start(cursor, -1, state.get("turn", 0))
-        else:
-            self._ledger.move(cursor)
+            self._member.restore(cursor, state.get("turn", 0))
+            return
+        self._ledger.move(cursor)
+        if cursor.legs and callers.in_lightning():
+            callers.warn_if_lightning_cuts_short(self._course(Start(cursor, 0)), len(self))
 
     def loader(self, **options: Any) -> WindowLoader:
         """A `DataLoader` of this dataset, with `state_dict` and `load_state_dict`. `options` are its own."""
@@ -171,9 +184,15 @@ class WindowDataset(IterableDataset[Any]):
             )
         return torch.add(logits, torch.from_numpy(shifts).to(logits.dtype).to(logits.device))
 
-    def report(self) -> dict[str, Any]:
-        """Figures of the current or the last pass."""
-        return self._journal.report()
+    def report(self, *, quiet: bool = False) -> dict[str, Any]:
+        """This rank's figures of the current or the last pass, workers included, as a flat dict of numbers.
+
+        Two values are text: "bound", and the "verdict", which is also printed unless `quiet`.
+        """
+        report = self._journal.report()
+        if not quiet:
+            print(report["verdict"])
+        return report
 
     def close(self) -> None:
         """Stop all threads and free the buffer. The dataset can still be used, and then starts them anew."""
@@ -186,8 +205,11 @@ class WindowDataset(IterableDataset[Any]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no torch.distributed of its own to ask.
-        return vars(self) | {"_parent_rank": (os.getpid(), self._rank()), "_handed": None}
+        # A spawned worker has no torch.distributed of its own to ask. A launcher that spawns ranks has no rank.
+        state = vars(self) | {"_parent_rank": None, "_handed": None}
+        with suppress(ShardwinError):
+            state["_parent_rank"] = os.getpid(), self._rank()
+        return state
 
     def __repr__(self) -> str:
         planner = self._engine.planner
@@ -220,16 +242,16 @@ class WindowDataset(IterableDataset[Any]):
         return Course(self._at(start.cursor).planner, start.cursor, seat)
 
     def _pass(self) -> Generator[Any]:
-        start = self._ledger.begin()
+        start, self._ahead = self._ledger.begin(), callers.running_ahead()
         yield from self._run(start, self._course(start), lambda: self._ledger.end(start))
 
-    def _worker_pass(self, crew: str) -> Generator[Any]:
-        worker = get_worker_info()
-        assert worker is not None
-        start = self._ledger.crew_start(crew, beginning=True)
-        course = self._course(start, worker.id, worker.num_workers)
+    def _worker_pass(self, worker: int, workers: int) -> Generator[Any]:
+        start, self._ahead = self._member.begin(), None
+        course = self._course(start, worker, workers)
         if course.batches or course.busy_workers <= 0:
-            yield from self._run(start, course, lambda: self._ledger.crew_end(crew, course.busy_workers))
+            yield from self._run(start, course, lambda: self._member.end(start, course.busy_workers))
+        else:
+            self._member.end(start, None)
 
     def _run(self, start: Start, course: Course, end: Callable[[], None]) -> Generator[Any]:
         def handing(batch: int) -> None:
@@ -240,16 +262,21 @@ class WindowDataset(IterableDataset[Any]):
 
         if not course.batches:
             end()
-        yield from self._engine.run(course, self._journal.open(course), handing)
+        journal, crew = self._journal, self._member.crew if get_worker_info() else None
+        with journal.keep_in_worker(course, crew) if crew else journal.keep(course) as counters:
+            yield from self._engine.run(course, counters, handing)
 
     def _lead(self, workers: int, batches: Callable[[], Iterator[Any]]) -> Generator[Any]:
         """The pass of a `WindowLoader` with workers, counted here as its batches are handed over."""
         self._handed = None
-        start = self._ledger.begin(led=True)
+        start, self._ahead = self._ledger.begin(led=True), callers.running_ahead()
         course = self._course(start, 0, workers)
-        for number, batch in enumerate(batches(), course.leg.done):
-            self._handed = start, course, number
-            if number + 1 == course.total:
-                self._ledger.end(start)
-            yield batch
+        with self._journal.keep(course, led=True) as counters:
+            for number, batch in enumerate(batches(), course.leg.done):
+                counters.end_wait(course.size(number))
+                self._handed = start, course, number
+                if number + 1 == course.total:
+                    self._ledger.end(start)
+                yield batch
+                counters.begin_wait()
         self._ledger.end(start)

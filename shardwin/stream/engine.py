@@ -73,25 +73,21 @@ class Engine:
         pipeline = None
         try:
             for place, number in enumerate(course.batches):
-                began = time.perf_counter()
+                counters.begin_wait()
                 if pipeline is None or pipeline.closed:
                     pipeline = self._start(course, place, counters)
                 # In a list, so that this frame does not hold the batch while the caller does.
                 batch = [next(pipeline)]
                 if number == course.batches[-1]:
                     pipeline.close.now()
-                start, stop = (
-                    course.span(number) if number >= course.total - 2 else (0, course.leg.batch_size)
-                )
-                counters.batches += 1
-                counters.windows += stop - start
-                counters.wait_seconds += time.perf_counter() - began
                 if self._delivery.transform:
+                    began = time.perf_counter()
                     batch = [self._delivery.transform(batch.pop(), self._generator(course, number))]
+                    counters.spent("transform", began)
+                counters.end_wait(course.size(number))
                 handing(number)
                 yield batch.pop()
         finally:
-            counters.ended = time.perf_counter()
             if pipeline is not None:
                 pipeline.close()
 
@@ -105,6 +101,8 @@ class Engine:
             route = self._live = None  # The old buffer goes before the new one comes.
             route = Route(self.planner, self.recipe, course.budget, delivery.device, delivery.buffer)
         self._live = os.getpid(), route, None
+        counters.route = "rows" if route.gpu_buffer else "batches" if route.courier else "host"
+        counters.drop_cuts()
         pipeline = Pipeline(course, first, self.recipe, route, delivery.cluster, counters, delivery.single)
         self._live = os.getpid(), route, pipeline
         return pipeline

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from shardwin.plan.arithmetic import Ints
-from shardwin.read.counters import Counters
+from shardwin.read.counters import Counters, TimedLanding
 from shardwin.read.landing import Landing, ticket_to
 from shardwin.read.runner import Runner
 from shardwin.read.tasks import Request, Result
@@ -50,16 +50,19 @@ class Reader:
     def start(self, buffer: Buffer, task: Callable[[str], Result]) -> "Reading":
         """Call `task` with a ticket to the buffer, in a thread that may wait for Dask."""
         landing = buffer.landing()
-        return Reading(self, buffer, landing, self.runner.spawn(_land, task, landing))
+        future = self.runner.spawn(_land, task, TimedLanding(landing, self.counters))
+        return Reading(self, buffer, landing, future)
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
-        return self.runner.run("shardwin-read", function, self.request, *args)
+        began = time.perf_counter()
+        result = self.runner.run("shardwin-read", function, self.request, *args)
+        self.counters.add_read(result.cost, time.perf_counter() - began)
+        return result
 
     def wait(self, future: Future[Result]) -> Result:
         began = time.perf_counter()
         result = future.result()
-        self.counters.starved_seconds += time.perf_counter() - began
-        self.counters.add_read(result.cost)
+        self.counters.spent("starved", began)
         return result
 
 

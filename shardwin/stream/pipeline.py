@@ -1,6 +1,7 @@
 """One running pass: reads, gathers and copies, with the threads that do them."""
 
 import os
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -113,9 +114,12 @@ class Pipeline:
 
     def _send(self, cut: dict[str, Any], cuts: list[int]) -> tuple[Any, list[int]]:
         assert self._route.courier is not None
-        return self._route.courier.send(
+        began = time.perf_counter()
+        sent = self._route.courier.send(
             {name: torch.as_tensor(whole, device="cpu") for name, whole in cut.items()}, ours=True
-        ), cuts
+        )
+        self._counters.spent("transfer", began)
+        return sent, cuts
 
     def _unbundle_sent(self, item: tuple[Any, list[int]]) -> Iterator[Any]:
         """Each batch is received on the stream that is current when it is taken."""
