@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from shardwin.errors import ShardwinError, ShardwinWarning
+from shardwin.monitor.dashboard import dashboard
 from shardwin.plan.balance import Balance
 from shardwin.plan.window import Label, Values, Window
 from shardwin.store.arrays import from_arrays
@@ -25,6 +26,7 @@ __all__ = [
     "Values",
     "Window",
     "WindowDataset",
+    "dashboard",
     "from_arrays",
     "open",
 ]
