@@ -19,11 +19,11 @@ class Shares:
         """Whether every rank can have the same number of batches, none of them empty."""
         return self.windows // self.ranks >= self._most
 
-    def require_even(self) -> None:
+    def require_even(self, which: str = "") -> None:
         if not self.even:
             raise ShardwinError(
-                f"{self.windows:,} windows cannot give {self.ranks} ranks the same number of batches of at most "
-                f"{self.batch_size}, and ranks that differ would hang. Pass drop_last=True."
+                f"{self.windows:,} windows{which} cannot give {self.ranks} ranks the same number of batches "
+                f"of at most {self.batch_size}, and ranks that differ would hang. Pass drop_last=True."
             )
 
     def rank_windows(self, rank: int) -> int:

@@ -3,11 +3,14 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwin.errors import ShardwinError
 from shardwin.plan.epoch import Leg
 from shardwin.read.planner import Planner
+
+if TYPE_CHECKING:
+    from shardwin.stream.engine import Engine
 
 FORMAT_VERSION = 1
 
@@ -89,7 +92,12 @@ def cursor_of(state: Any) -> Cursor:
                 f"The state has format {state['shardwin_state']}, which is newer. Upgrade shardwin."
             )
         cursor = Cursor.parse(state)
-        numbers = [cursor.epoch, cursor.version or 0, *(leg.lanes for leg in cursor.legs)]
+        numbers = [
+            cursor.epoch,
+            cursor.version or 0,
+            state.get("turn", 0),
+            *(leg.lanes for leg in cursor.legs),
+        ]
         for leg in cursor.legs:
             numbers += [
                 n - 1 for n in (state["group_chunks"], leg.ranks, leg.workers, leg.batch_size, leg.done)
@@ -104,13 +112,28 @@ def cursor_of(state: Any) -> Cursor:
     return cursor
 
 
-def require_same(saved: dict[str, Any], marks: dict[str, Any]) -> None:
-    if differing := [name for name, value in marks.items() if saved.get(name) != value]:
-        details = "; ".join(f"{name} was {saved.get(name)!r} and is {marks[name]!r}" for name in differing)
+def engine_for(engine: "Engine", version: int | None, saved: dict[str, Any]) -> "Engine":
+    """`engine`, or one on the state's `version` of its store, whichever has the `saved` identity.
+
+    The same data may have another version number, as when it was ingested again on another machine.
+    """
+    hint = ""
+    if _differences(saved, engine.identity):
+        try:
+            engine = engine.at_version(version)
+        except ShardwinError as error:
+            hint = f" {error}"
+    if differences := _differences(saved, engine.identity):
         raise ShardwinError(
-            f"The state is of other data or other rules: {details}. Make the dataset as it was, or start a "
-            "new pass with set_epoch."
+            f"The state is of other data or other rules: {differences}. Make the dataset as it was, or leave "
+            f"the state out and start a new pass with set_epoch.{hint}"
         )
+    return engine
+
+
+def _differences(saved: dict[str, Any], marks: dict[str, Any]) -> str:
+    differing = [name for name, value in marks.items() if saved.get(name) != value]
+    return "; ".join(f"{name} was {saved.get(name)!r} and is {marks[name]!r}" for name in differing)
 
 
 def _digest(*values: Any) -> str:

@@ -1,6 +1,7 @@
 """Where the next pass starts, agreed between a process and its DataLoader workers."""
 
 import os
+import time
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -16,7 +17,13 @@ from shardwin.stream.ranks import rank_pid
 from shardwin.stream.shared import SharedDocument
 
 _STARTS_BEFORE_WARNING = 3
-_CREWS_KEPT = 4
+_CREWS_KEPT = 8
+
+_fork_times = {"latest": 0.0, "own": 0.0}
+os.register_at_fork(
+    before=lambda: _fork_times.update(latest=time.monotonic()),
+    after_in_child=lambda: _fork_times.update(own=_fork_times["latest"]),
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,10 @@ class Ledger:
     def __init__(self, cursor: Cursor, shuffled: bool) -> None:
         self._owner, self._shuffled = str(os.getpid()), shuffled
         self._document = SharedDocument({self._owner: _new_page(cursor.json())})
+        self._sent = 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sent": time.monotonic()}
 
     def start(self) -> Start:
         with self._page() as page:
@@ -45,6 +56,21 @@ class Ledger:
     def move(self, cursor: Cursor) -> None:
         with self._page() as page:
             _move(page, cursor)
+
+    def set_epoch(self, epoch: int) -> Cursor:
+        """A loaded place in this epoch is kept."""
+        with self._page() as page:
+            old = Cursor.parse(page["cursor"])
+            cursor, unused = old if old.epoch == epoch else Cursor(epoch, old.version), not page["starts"]
+            _move(page, cursor)
+        if old.legs and unused and epoch < old.epoch:
+            warnings.warn(
+                f"set_epoch({epoch}) discards the place in epoch {old.epoch} that was just loaded. To go on "
+                "from there, loop over range(data.epoch, epochs).",
+                ShardwinWarning,
+                stacklevel=3,
+            )
+        return cursor
 
     def begin(self, *, led: bool = False) -> Start:
         """A pass begins in this process. With `led`, the next crew works for it and leaves the end to it."""
@@ -71,38 +97,32 @@ class Ledger:
         """
         worker = get_worker_info()
         assert worker is not None
-        seed = worker.seed - worker.id
+        seed, born = worker.seed - worker.id, max(self._sent, _fork_times["own"])
         with self._page() as page:
-            crews = page["crews"]
-            crew = next((c for c in crews if c["seed"] == seed and worker.id in c["absent"]), None)
-            if new := crew is None:
-                crew = {"name": uuid.uuid4().hex, "seed": seed, "absent": list(range(worker.num_workers))}
-                crew |= {
-                    "cursor": page["cursor"],
-                    "era": page["era"],
-                    "turn": 0,
-                    "led": page["led"],
-                    "done": 0,
-                }
-                page.update(crews=[crew, *crews][:_CREWS_KEPT], led=False)
-            assert crew is not None
+            waiting = [crew for crew in page["crews"] if _awaits(crew, seed, worker.id, born)]
+            crew = waiting[0] if waiting else _new_crew(page, seed, worker.num_workers)
             crew["absent"].remove(worker.id)
-            if restored and (new or restored.cursor.progress > Cursor.parse(crew["cursor"]).progress):
+            if restored and (not waiting or restored.cursor.progress > Cursor.parse(crew["cursor"]).progress):
                 _move(page, restored.cursor)
                 crew.update(cursor=page["cursor"], era=page["era"], turn=restored.turn)
             return str(crew["name"])
 
-    def crew_start(self, name: str, *, beginning: bool = False) -> Start:
-        """With `beginning`, this worker is about to cut its first batch."""
+    def crew_start(self, name: str) -> Start:
         with self._page() as page:
             crew = _crew(page, name)
-            first = beginning and not crew["led"] and not crew.get("begun") and crew["era"] == page["era"]
-            if first:
+        return Start(Cursor.parse(crew["cursor"]), crew["era"], crew["turn"])
+
+    def crew_begin(self, name: str, *, complete: bool) -> None:
+        """A worker is about to cut its first batch. With `complete`, all of its crew have been started."""
+        with self._page() as page:
+            crew = _crew(page, name)
+            if complete:
+                crew["closed"] = crew["closed"] or time.monotonic()
+            if first := not crew["led"] and not crew["begun"] and crew["era"] == page["era"]:
                 crew["begun"] = page["astray"] = True
                 page["starts"] += 1
         if first:
             self._warn_if_stuck(page)
-        return Start(Cursor.parse(crew["cursor"]), crew["era"], crew["turn"])
 
     def crew_end(self, name: str, busy_workers: int) -> None:
         """This worker is handing over its last batch. When all that have any have, the epoch is over."""
@@ -149,3 +169,15 @@ def _crew(page: dict[str, Any], name: str) -> dict[str, Any]:
         f"More than {_CREWS_KEPT} DataLoader passes with workers were begun on one WindowDataset before this "
         "one ended. Give each DataLoader a dataset of its own."
     )
+
+
+def _new_crew(page: dict[str, Any], seed: int, workers: int) -> dict[str, Any]:
+    crew = {"name": uuid.uuid4().hex, "seed": seed, "absent": list(range(workers)), "closed": None}
+    crew |= {name: page[name] for name in ("cursor", "era", "led")} | {"turn": 0, "begun": False, "done": 0}
+    page.update(crews=[crew, *page["crews"]][:_CREWS_KEPT], led=False)
+    return crew
+
+
+def _awaits(crew: dict[str, Any], seed: int, worker: int, born: float) -> bool:
+    """Seeds repeat after torch.manual_seed, and an earlier crew may lack a worker that was ended as it started."""
+    return crew["seed"] == seed and worker in crew["absent"] and born <= (crew["closed"] or born)
