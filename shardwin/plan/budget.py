@@ -79,10 +79,10 @@ class Budget:
 def group_length(demand: Demand, memory: int) -> int:
     """Chunks in a group. Long groups reread less overlap, and short ones leave room for more lanes.
 
-    Four times the overlap reads 1.25 times the corpus. Groups grow beyond that while lanes are plenty,
+    Five times the overlap reads 1.2 times the corpus. Groups grow beyond that while lanes are plenty,
     and shrink below it only to keep a few dozen.
     """
-    usual = max(4 * demand.overlap_chunks, 1)
+    usual = max(5 * demand.overlap_chunks, 1)
     longest = max(16 * demand.overlap_chunks, -(-(2**18) // (demand.chunk_rows * demand.raw_row_bytes)))
     room = (memory - min(3 * demand.batch_size * demand.window_bytes, memory // 2)) * 3 // 4
     per_chunk = demand.slot_bytes(1) - demand.slot_bytes(0)

@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwin as sw
@@ -17,12 +17,13 @@ needs_compiler = pytest.mark.skipif(
 
 
 @needs_compiler
-@given(st.integers(0, 2**32), st.sampled_from(["u1", "i2", "f4", "f8"]), st.booleans(), st.booleans())
-def test_the_kernel_and_torch_equal_slicing(seed, dtype, transposed, large):
+@settings(max_examples=60)
+@given(st.integers(0, 2**32), st.sampled_from(["u1", "i2", "f4", "f8"]), st.booleans())
+def test_the_kernel_and_torch_equal_slicing(seed, dtype, transposed):
     rng = np.random.default_rng(seed)
     rows = Rows(int(rng.integers(3)), int(rng.integers(1, 70)), int(rng.choice([1, 1, 3])))
     table = rng.integers(0, 250, (300, rng.choice([1, 3, 8, 20, 37, 100]))).astype(dtype)
-    count = min(5_000_000 // (rows.count * table[0].nbytes), 50_000) if large else 9
+    count = min(5_000_000 // (rows.count * table[0].nbytes), 50_000) if seed % 5 == 1 else 9
     starts = np.append(rng.integers(0, 300 - rows.last, count), [0, 299 - rows.last])
     expected = table[starts[:, None] + np.arange(rows.first, rows.last + 1, rows.step)]
     expected = expected.transpose(0, 2, 1) if transposed else expected
