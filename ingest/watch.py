@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from shardwin.errors import ShardwinError, whole_number
+from shardwin.read.metrics import meter_bytes
 from shardwin.read.runner import Runner
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class Watch:
         if self.stopped:
             raise Stopped
         self.bytes += size
+        meter_bytes(size)
 
 
 class _Bar(tqdm):  # type: ignore[misc]

@@ -29,7 +29,9 @@ def dashboard(
             threads = min(max((os.cpu_count() or 1) + 1, 4), 8) if threads is None else threads
             client = stack.enter_context(local_client(_checked(port), whole_number("threads", threads, 1)))
         elif port is not None or threads is not None:
-            raise ShardwinError("port and threads are for a new cluster. Leave them out, or leave client out.")
+            raise ShardwinError(
+                "port and threads are for a new cluster. Leave them out, or leave client out."
+            )
         add_page(client)
         if not quiet:
             link = client.dashboard_link

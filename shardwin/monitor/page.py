@@ -21,7 +21,9 @@ _CURVES = {
     "buffer_fill": "Buffer fill",
     "progress": "Epoch progress",
 }
-_NOTHING_YET = "No dataset has begun a pass. Pass this cluster's client to <code>WindowDataset(client=...)</code>."
+_NOTHING_YET = (
+    "No dataset has begun a pass. Pass this cluster's client to <code>WindowDataset(client=...)</code>."
+)
 
 
 class Page:
@@ -67,7 +69,10 @@ class Page:
         if source.number not in self._lines:
             data = models.ColumnDataSource(columns, name=source.name)
             style = {"source": data, "color": _color(source), "line_width": 2, "name": source.name}
-            self._lines[source.number] = data, [plot.line("time", y, **style) for y, plot in self._plots.items()]
+            self._lines[source.number] = (
+                data,
+                [plot.line("time", y, **style) for y, plot in self._plots.items()],
+            )
         elif points:
             self._lines[source.number][0].stream(columns, POINTS_KEPT)
 
@@ -137,7 +142,9 @@ def _table(sources: list[Source]) -> str:
         latest = source.latest
         name = f'<span style="color:{_color(source)}">&#9632;</span> <b>{escape(source.name)}</b>'
         place = f"epoch {latest['epoch']}, {latest['progress']:.0%} of {latest['total_batches']:,} batches"
-        cells = "".join(f'<td style="white-space:nowrap;padding-right:1.5em">{c}</td>' for c in (name, escape(place)))
+        cells = "".join(
+            f'<td style="white-space:nowrap;padding-right:1.5em">{c}</td>' for c in (name, escape(place))
+        )
         rows.append(f"<tr>{cells}<td>{escape(latest['verdict'])}</td></tr>")
     return f'<div style="max-height:11em;overflow-y:auto;font-size:14px"><table>{"".join(rows)}</table></div>'
 

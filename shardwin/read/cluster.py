@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from shardwin.errors import ShardwinError
-from shardwin.read.runner import Runner
+from shardwin.read.runner import Runner, in_process
 
 
 class Cluster:
@@ -28,7 +28,7 @@ class Cluster:
     @property
     def remote(self) -> bool:
         """Whether tasks run in other processes, and so must send their rows back."""
-        return self.address is not None and not self.address.startswith("inproc://")
+        return self.address is not None and not in_process(self.address)
 
     @property
     def own_client(self) -> Any:

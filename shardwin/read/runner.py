@@ -9,11 +9,18 @@ from typing import Any, TypeVar
 
 import dask.threaded
 
+from shardwin.read.metrics import metered
+from shardwin.read.shifts import Shifts
 from shardwin.threads import adopt_thread
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.25
+
+
+def in_process(address: str | None) -> bool:
+    """Whether the cluster of the scheduler at `address` lives inside one process."""
+    return address is not None and address.startswith("inproc://")
 
 
 class Runner:
@@ -26,6 +33,8 @@ class Runner:
     def __init__(self, threads: int, client: Any = None) -> None:
         self.threads = threads
         self._client = client
+        self._in_process = client is not None and in_process(client.scheduler and client.scheduler.address)
+        self._shifts: dict[str, Shifts] = {}
         self._closed = threading.Event()
         self._waiters = ThreadPoolExecutor(threads, "shardwin-wait", adopt_thread)
         self._pool = ThreadPoolExecutor(threads, "shardwin-task", adopt_thread)
@@ -48,8 +57,10 @@ class Runner:
         if self._client is None:
             # Dask's global callbacks, such as a ProgressBar, are not safe for several graphs at once.
             result = dask.threaded.get({key: (call,)}, key, pool=self._pool, callbacks=())
+        elif self._in_process:
+            result = self._in_shift(name, partial(metered, call))
         else:
-            result = self._on_cluster(key, call)
+            result = self._on_cluster(key, partial(metered, call))
         return result
 
     def spawn(self, function: Callable[..., T], *args: Any) -> Future[T]:
@@ -59,8 +70,16 @@ class Runner:
     def close(self) -> None:
         """Drop the tasks that have not begun, and wait for the local ones that have."""
         self._closed.set()
+        for shifts in list(self._shifts.values()):
+            shifts.close()
         self._waiters.shutdown(cancel_futures=True)
         self._pool.shutdown()
+
+    def _in_shift(self, name: str, call: Callable[[], Any]) -> Any:
+        shifts = self._shifts.get(name) or self._shifts.setdefault(name, Shifts(self._client, name))
+        if self._closed.is_set():
+            raise CancelledError
+        return shifts.run(call)
 
     def _on_cluster(self, key: str, call: Callable[[], Any]) -> Any:
         future = self._client.submit(call, key=key, pure=False)

@@ -1,0 +1,74 @@
+"""Measure the loader on this machine, beside its disk and memory limits, and estimate an epoch's time."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+from shardwin.cli.windows import add_dataset_flags, dataset_of
+from shardwin.monitor.dashboard import dashboard
+from shardwin.units import format_bytes
+
+EXAMPLE = """\
+shardwin bench corpus.zarr
+shardwin bench corpus.zarr --window 512 --balance equal --memory 24GB --device cuda --dashboard"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = add_dataset_flags(parser)
+    group.add_argument("--device", default="cpu", help="where batches go (default: cpu)")
+    group.add_argument("--buffer", choices=("auto", "host", "device"), default="auto", help="where rows live")
+    parser.add_argument(
+        "--seconds", type=float, default=10, metavar="S", help="how long to run (default: 10)"
+    )
+    parser.add_argument("--dashboard", action="store_true", help="watch it on the Dask dashboard")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import torch
+
+    from shardwin.monitor.bench import bench
+    from shardwin.stream.dataset import WindowDataset
+
+    corpus, keywords = dataset_of(arguments)
+    keywords |= {
+        "device": arguments.device,
+        "buffer": arguments.buffer,
+        "dtype": getattr(torch, arguments.dtype),
+    }
+    with (
+        dashboard(threads=corpus._view.snapshot.concurrency)
+        if arguments.dashboard
+        else nullcontext() as client
+    ):
+        data = WindowDataset(corpus, **keywords, client=client, rank=0, world_size=arguments.ranks)
+        facts = bench(data, torch.device(arguments.device), arguments.ranks, arguments.seconds)
+    print(json.dumps(facts, indent=2) if arguments.json else "\n".join(_lines(facts)))
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[str]:
+    def rate(name: str) -> str:
+        return format_bytes(facts[f"{name}_bytes_per_second"]) + "/s"
+
+    batches = f"{facts['batches_timed']:,} of {facts['batches']:,} batches of {facts['batch_size']:,} windows"
+    yield f"Run       {batches} of {facts['window']:,} rows, to {facts['device']}, with no training"
+    yield f"Start     {_duration(facts['first_batch_seconds'])} to the first batch, reading {rate('first_read')}"
+    yield f"Loader    {facts['windows_per_second']:,.0f} windows/s: cuts {rate('window')}, reads {rate('read')}"
+    yield f"Memory    copies {rate('copy')}"
+    if not facts["disk_past_page_cache"]:
+        yield f"Disk      reads {rate('disk')}, perhaps from the page cache: this file system has no direct reads"
+    else:
+        cached = "; this store fits in the page cache, which can be faster" * facts["store_may_be_cached"]
+        yield f"Disk      reads {rate('disk')}{cached}"
+    how = "measured" if facts["epoch_finished"] else "estimated"
+    later = "; later ones read nothing" * facts["resident"]
+    yield f"Epoch     {_duration(facts['epoch_seconds'])}, {how}, if training keeps up{later}"
+    yield "Limit     " + (facts["verdict"].partition(": ")[2] or facts["verdict"])
+
+
+def _duration(seconds: float) -> str:
+    for size, unit in ((86_400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.3g} s"

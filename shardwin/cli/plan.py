@@ -1,0 +1,96 @@
+"""Show what an epoch will hold, read and cost, and how well it is shuffled. No feature is read."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from shardwin.cli.windows import ITEMSIZES, add_dataset_flags, dataset_of
+from shardwin.errors import printable
+from shardwin.units import format_bytes
+
+EXAMPLE = """\
+shardwin plan corpus.zarr --window 512 --batch-size 256 --balance equal --memory 24GB
+shardwin plan corpus.zarr --window 64 --keep 0=0.05 --ranks 8 --plot plan.png"""
+
+_SHOWN_CLASSES = 40
+_COLUMNS = {
+    "available": "available",
+    "kept": "kept",
+    "lost_to_edges": "lost to edges",
+    "lost_to_gaps": "to gaps",
+    "lost_to_nans": "to NaNs",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_dataset_flags(parser)
+    parser.add_argument(
+        "--plot",
+        nargs="?",
+        const="plan.png",
+        metavar="FILE",
+        help="draw the labels along the corpus and the class mix along the epoch (default: plan.png)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from shardwin.monitor.plot import check_plot, save_plot
+    from shardwin.monitor.preview import preview
+    from shardwin.read.planner import Settings
+
+    if arguments.plot is not None:
+        check_plot(arguments.plot)
+    corpus, keywords = dataset_of(arguments)
+    settings = Settings.checked(**keywords, itemsize=ITEMSIZES[arguments.dtype])
+    plan = preview(corpus._view, settings, arguments.ranks, nan_chosen=arguments.nan is not None)
+    facts = plan.facts
+    print(
+        json.dumps(facts, indent=2) if arguments.json else "\n".join(map(printable, _lines(facts))),
+        flush=True,
+    )
+    for warning in facts["warnings"]:
+        print(f"shardwin: warning: {printable(warning)}", file=sys.stderr)
+    if arguments.plot is not None:
+        save_plot(plan, arguments.plot)
+        print(f"Drew {printable(arguments.plot)}.", file=sys.stderr)
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[str]:
+    memory, ranks = facts["memory"], facts["ranks"]
+    yield f"Windows   of {facts['window']:,} rows: {facts['windows']:,} in an epoch"
+    yield from _class_lines(facts)
+    each = f" on each of {ranks:,} ranks" if ranks > 1 else ""
+    yield f"Batches   {facts['batches']:,} of {facts['batch_size']:,}{each}"
+    when = "once, and then they stay in memory" if memory["resident"] else "in each epoch"
+    times = facts["bytes_to_read"] / facts["store_bytes"]
+    yield f"Reads     about {format_bytes(facts['bytes_to_read'])}, {times:.2f} times the store, {when}"
+    mixed = f"{memory['groups_mixed']:,} groups of {memory['group_rows']:,} rows are mixed at a time"
+    uses = {
+        "buffer": "the buffer: "
+        + ("all rows" if memory["resident"] else mixed if facts["shuffle"] else "rows"),
+        "batches": "batches cut ahead",
+        "reads": "reads in flight",
+        "plan": "the plan",
+    }
+    yield f"Memory    {format_bytes(memory['limit'])}{' for each rank' * (ranks > 1)}, of which at most"
+    for name, use in uses.items():
+        yield f"    {format_bytes(memory[name]):>8}  {use}"
+    quality = f"mixing {facts['mixing']:.2f}, class spread {facts['class_spread']:.2f}"
+    yield f"Shuffle   {quality} (a true shuffle has 1 and 1)" if facts["shuffle"] else "Shuffle   none"
+
+
+def _class_lines(facts: dict[str, Any]) -> Iterator[str]:
+    by_class = zip(facts["classes"], zip(*(facts[name] for name in _COLUMNS), strict=True), strict=True)
+    rows = [(repr(label), counts) for label, counts in by_class if label is not None and any(counts)]
+    total = "all", tuple(sum(facts[name]) for name in _COLUMNS)
+    table = [["class", *_COLUMNS.values()]]
+    table += [[label, *(f"{n:,}" for n in counts)] for label, counts in (*rows[:_SHOWN_CLASSES], total)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for label, *cells in table:
+        yield f"    {label:<{widths[0]}}  " + "  ".join(map(str.rjust, cells, widths[1:]))
+    if len(rows) > _SHOWN_CLASSES:
+        yield f"    {len(rows) - _SHOWN_CLASSES:,} classes are not shown; --json lists all"
+    if facts["unlabeled"]:
+        yield f"    {facts['unlabeled']:,} more windows have no label"

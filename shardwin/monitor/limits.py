@@ -1,0 +1,93 @@
+"""How fast this machine can fetch a store's bytes, and copy memory. No loader can be faster."""
+
+import mmap
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+
+import numpy as np
+
+from shardwin.errors import ShardwinError, printable
+from shardwin.store.schema import FEATURES
+from shardwin.store.shards import shard_key
+from shardwin.store.snapshot import Snapshot
+
+_READ_BYTES = 2**22
+_COPY_BYTES = 2**28
+_MOST_SHARDS = 4096
+
+
+def disk_rate(snapshot: Snapshot, seconds: float) -> float:
+    """Bytes per second of large reads from random shards, neither checked nor decoded."""
+    storage, shards = snapshot.storage, _shards(snapshot)
+    assert storage is not None
+
+    def reader(number: int) -> Callable[[], int]:
+        block, rng = memoryview(mmap.mmap(-1, _READ_BYTES)), np.random.default_rng(number)
+
+        def read() -> int:
+            key, size = shards[rng.integers(len(shards))]
+            offset = int(rng.integers(max(size // _READ_BYTES, 1))) * _READ_BYTES
+            return storage.read_into(key, offset, [block], once=True)
+
+        return read
+
+    try:
+        return _rate([reader(number) for number in range(snapshot.concurrency)], seconds)
+    except OSError as error:
+        url = printable(storage.url)
+        raise ShardwinError(f"Cannot read {url}: {error}. Run `shardwin verify {url}`.") from error
+
+
+def avoids_page_cache(snapshot: Snapshot) -> bool:
+    """Whether `disk_rate` measures the storage itself. Not every file system lets a read go past the cache."""
+    assert snapshot.storage is not None
+    if not os.path.isdir(snapshot.storage.url):
+        return True
+    try:
+        os.close(os.open(f"{snapshot.storage.url}/{_shards(snapshot)[0][0]}", os.O_RDONLY | os.O_DIRECT))
+    except (OSError, AttributeError):
+        return False
+    return True
+
+
+def copy_rate(seconds: float) -> float:
+    """Bytes per second that all cores, up to 8, copy between blocks too large for the processor's cache."""
+    cores = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
+
+    def copier() -> Callable[[], int]:
+        source, out = np.ones((2, _COPY_BYTES // cores), np.uint8)
+
+        def copy() -> int:
+            np.copyto(out, source)
+            return len(out)
+
+        return copy
+
+    return _rate([copier() for _ in range(cores)], seconds)
+
+
+def _shards(snapshot: Snapshot) -> list[tuple[str, int]]:
+    """Keys of feature shards from all over the store, each with about its size."""
+    schema, shards = snapshot.schema, []
+    for part, summary in zip(snapshot.parts, snapshot.summaries, strict=True):
+        array, per_shard = summary.arrays[FEATURES], schema.chunk_rows * schema.chunks_per_shard
+        for number, first in enumerate(range(0, part.rows, per_shard)):
+            size = array.bytes * min(per_shard, part.rows - first) // part.rows
+            shards.append((shard_key(array.path, number, schema.spec(FEATURES)), size))
+    return shards[:: -(-len(shards) // _MOST_SHARDS)]
+
+
+def _rate(jobs: list[Callable[[], int]], seconds: float) -> float:
+    """Each job is repeated in a thread of its own, and returns the bytes that it moved."""
+
+    def repeat(job: Callable[[], int]) -> int:
+        moved = job()
+        while perf_counter() < end:
+            moved += job()
+        return moved
+
+    with ThreadPoolExecutor(len(jobs), "shardwin-bench") as pool:
+        end = perf_counter() + seconds
+        return sum(pool.map(repeat, jobs)) / (perf_counter() - end + seconds)

@@ -1,0 +1,98 @@
+"""The picture of a plan: the labels along the corpus, and the class mix and the mixing along the epoch."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.errors import ShardwinError, printable
+from shardwin.monitor.extras import require
+from shardwin.monitor.preview import Preview
+from shardwin.read.planner import Planner
+
+FORMATS = (".png", ".svg", ".pdf")
+
+_BINS = 300
+_SHOWN_CLASSES = 9
+
+
+def check_plot(path: str) -> None:
+    """Before the plan is worked out, which can take a while."""
+    require("--plot", "plot", "matplotlib")
+    if Path(path).suffix.lower() not in FORMATS:
+        raise ShardwinError(f"--plot takes a file that ends in {', '.join(FORMATS)}, not {path!r}.")
+
+
+def save_plot(preview: Preview, path: str) -> None:
+    try:
+        draw(preview).savefig(path, dpi=90)
+    except OSError as error:
+        raise ShardwinError(f"Cannot write {path!r}: {error.strerror}. Give --plot another path.") from None
+
+
+def draw(preview: Preview) -> Any:
+    """Without pyplot, which would pick a backend and keep the figure."""
+    from matplotlib.figure import Figure
+
+    planner, ahead = preview.planner, preview.forecast
+    figure = Figure((10, 6.5 if planner.rule.labels else 2.5), layout="constrained")
+    *upper, lowest = figure.subplots(3 if planner.rule.labels else 1, squeeze=False)[:, 0]
+    progress = np.concatenate([[0], (ahead.progress[1:] + ahead.progress[:-1]) / 2, [1]]) * 100
+    if planner.rule.labels:
+        lots, names = _lots(planner)
+        edges, shares = labels_along(planner, lots)
+        _stack(upper[0], edges, shares, "Labels along the corpus", "row")
+        upper[0].xaxis.set_major_formatter("{x:,.0f}")
+        mix = ahead.class_shares_along @ np.eye(len(names))[lots]
+        areas = _stack(upper[1], progress, mix, "Class mix along the epoch", "% of the epoch")
+        legend = figure.legend(areas, names, title="class", loc="outside right upper", frameon=False)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    lowest.stairs(ahead.mixing_along, progress, baseline=None, color="black")
+    lowest.axhline(1, color="gray", linestyle=":")
+    lowest.set(xlim=(0, 100), ylim=(0, max(ahead.mixing_along.max(), 1) * 1.1), xlabel="% of the epoch")
+    lowest.set_title("Mixing along the epoch (1 is a true shuffle)", loc="left")
+    return figure
+
+
+def labels_along(planner: Planner, lots: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Corpus rows that bound stretches of whole chunks, and in each the share of rows of each lot of classes."""
+    snapshot, size, labels = planner.view.snapshot, planner.rule.schema.chunk_rows, planner.rule.labels
+    assert labels is not None
+    step = -(-int(planner.chunk_starts[-1]) // _BINS)
+    # Unlabelled rows have the id -1, and so fall into a last lot that is left out.
+    lots = np.append(lots, lots.max() + 1)
+    rows = np.zeros((-(-int(planner.chunk_starts[-1]) // step), lots[-1] + 1), np.int64)
+    for first, part, summary in zip(planner.chunk_starts, snapshot.parts, snapshot.summaries, strict=False):
+        index, starts = summary.labels[labels.name], np.arange(0, part.rows, size)
+        chunks, classes, counts = index.entries.T.astype(np.int64)
+        rest = np.diff(starts, append=part.rows)
+        np.subtract.at(rest, chunks, counts)
+        np.add.at(rows, ((first + chunks) // step, lots[classes]), counts)
+        np.add.at(rows[:, lots[index.background]], (first + starts // size) // step, rest)
+    totals = rows.sum(axis=1)
+    return np.append(0, totals.cumsum()), rows[:, :-1] / totals[:, None]
+
+
+def _lots(planner: Planner) -> tuple[NDArray[np.int64], list[str]]:
+    """Each class id's lot, and the lots' names. The commonest classes have their own, and the rest share one."""
+    assert planner.rule.labels is not None
+    classes, order = planner.rule.labels.classes, np.argsort(-planner.available, kind="stable")
+    shown = np.sort(order[: min(_SHOWN_CLASSES, np.count_nonzero(planner.available))])
+    lots = np.full(len(classes), len(shown))
+    lots[shown] = np.arange(len(shown))
+    names = [printable(classes[number])[:30] for number in shown.tolist()]
+    return lots, names + ["others"] * (len(shown) < len(classes))
+
+
+def _stack(axes: Any, edges: NDArray[Any], shares: NDArray[Any], title: str, unit: str) -> list[Any]:
+    """The rarest class lies at the bottom, and the axis ends early if that is all that would show the rare ones."""
+    order, floor, areas = np.argsort(shares.sum(axis=0), kind="stable"), np.zeros(len(shares)), {}
+    for lot in order.tolist():
+        rare, floor = floor, floor + shares[:, lot]
+        areas[lot] = axes.stairs(floor, edges, baseline=rare, fill=True, color=f"C{lot}", linewidth=0)
+    axes.set(xlim=(edges[0], edges[-1]), ylim=(0, min(2 * rare.max(), 1) or 1), xlabel=unit)
+    axes.yaxis.set_major_formatter(lambda share, _: f"{share * 100:g}%")
+    axes.set_title(title, loc="left")
+    return [areas[lot] for lot in sorted(areas)]

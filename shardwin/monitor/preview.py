@@ -1,0 +1,113 @@
+"""What an epoch will be like, as plain data. No feature is read."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from shardwin.errors import listing, whole_number
+from shardwin.read.forecast import Forecast, forecast
+from shardwin.read.planner import Planner, Settings, WindowCounts
+from shardwin.read.runner import Runner
+from shardwin.store.corpus import View
+from shardwin.units import format_bytes, parse_bytes
+
+POOR_MIXING = 0.7
+POOR_SPREAD = 1.5
+
+_MORE_MEMORY = (2, 4, 16, 64)
+
+
+@dataclass(frozen=True)
+class Preview:
+    planner: Planner
+    forecast: Forecast
+    facts: dict[str, Any]
+
+
+def preview(view: View, settings: Settings, ranks: int = 1, *, nan_chosen: bool = True) -> Preview:
+    """Without `nan_chosen`, nan="drop" only stands in for the default, so that such windows can be counted."""
+    ranks = whole_number("--ranks", ranks, 1)
+    with Runner(view.snapshot.concurrency) as runner:
+        planner = Planner(view, settings, runner)
+        counts, ahead = planner.counts(runner), forecast(planner, ranks)
+        warnings = [*_count_warnings(counts, nan_chosen), *_shuffle_warnings(planner, ahead, ranks, runner)]
+    shares, arrays = planner.shares(ranks), [part.arrays for part in view.snapshot.summaries]
+    facts = {
+        "window": settings.window.length,
+        "batch_size": settings.batch_size,
+        "ranks": ranks,
+        "shuffle": settings.shuffle,
+        **asdict(counts),
+        "windows": sum(shares.rank_windows(rank) for rank in range(ranks)),
+        "batches": shares.batches(0),
+        "bytes_to_read": ahead.bytes_to_read,
+        "store_bytes": sum(array.bytes for part in arrays for array in part.values()),
+        "memory": _memory(planner),
+        "mixing": ahead.mixing,
+        "class_spread": ahead.class_spread,
+        "warnings": warnings,
+    }
+    return Preview(planner, ahead, facts)
+
+
+def _memory(planner: Planner) -> dict[str, Any]:
+    budget = planner.budget(1)
+    return {
+        "limit": planner.settings.memory,
+        "buffer": budget.buffer_bytes,
+        "batches": budget.batch_bytes,
+        "reads": budget.reader_bytes,
+        "plan": budget.plan_bytes,
+        "resident": budget.resident,
+        "groups_mixed": budget.lanes,
+        "group_rows": planner.census.groups.rows,
+    }
+
+
+def _count_warnings(counts: WindowCounts, nan_chosen: bool) -> Iterator[str]:
+    if not nan_chosen and (spoilt := sum(counts.lost_to_nans)):
+        yield (
+            f"{spoilt:,} windows hold a NaN or an infinity and are left out here. A dataset refuses them "
+            'unless you choose: Window(length, nan="drop"), nan="mask" or nan="keep" (here --nan).'
+        )
+    losses = zip(counts.lost_to_edges, counts.lost_to_gaps, counts.lost_to_nans, strict=True)
+    figures = zip(counts.classes, counts.available, losses, strict=True)
+    if gone := [label for label, available, lost in figures if any(lost) and not available]:
+        yield (
+            f"All windows of {listing(gone)} are lost to edges, gaps or NaNs. "
+            "Use a shorter --window, a larger --max-gap or --nan mask."
+        )
+
+
+def _shuffle_warnings(planner: Planner, ahead: Forecast, ranks: int, runner: Runner) -> Iterator[str]:
+    if not planner.settings.shuffle or planner.budget(1).resident or _is_good(ahead):
+        return
+    remedy = _more_memory(planner, ranks, runner)
+    if ahead.mixing < POOR_MIXING:
+        yield (
+            f"Mixing is poor: a batch comes from {ahead.mixing:.0%} as many places as in a true shuffle. {remedy}"
+        )
+    if ahead.class_spread > POOR_SPREAD:
+        yield (
+            f"The class spread is poor: a class's share varies {ahead.class_spread:.1f} times as much "
+            f"between batches as in a true shuffle. {remedy}"
+        )
+
+
+def _is_good(ahead: Forecast) -> bool:
+    return ahead.mixing >= POOR_MIXING and ahead.class_spread <= POOR_SPREAD
+
+
+def _more_memory(planner: Planner, ranks: int, runner: Runner) -> str:
+    """A size that has been tried, where there is one."""
+    halve = " --dtype float16 fits twice the rows into the same memory." * (planner.settings.itemsize == 4)
+    for factor in _MORE_MEMORY:
+        size = format_bytes(planner.settings.memory * factor)
+        roomier = Planner(planner.view, replace(planner.settings, memory=parse_bytes("memory", size)), runner)
+        better = forecast(roomier, ranks)
+        if _is_good(better) or roomier.budget(1).resident:
+            return (
+                f"Raise memory: --memory {size} gives a mixing of {better.mixing:.2f} and a class spread of "
+                f"{better.class_spread:.2f}.{halve}"
+            )
+    return f"Raise memory to well over {size}, or use a shorter window or fewer columns.{halve}"
