@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.read.metrics import meter_bytes
-from shardwin.read.runner import Runner
+from shardwin.read.runner import Runner, in_process
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -47,7 +47,8 @@ class _Bar(tqdm):  # type: ignore[misc]
 def open_runner(threads: int | None, client: Any) -> Runner:
     """By default a task more than there are cores, to work while another waits for the disk."""
     if threads is None:
-        threads = max(sum(client.nthreads().values()), 1) if client else min((os.cpu_count() or 1) + 1, 8)
+        remote = client and not in_process(client.scheduler and client.scheduler.address)
+        threads = max(sum(client.nthreads().values()), 1) if remote else min((os.cpu_count() or 1) + 1, 8)
     return Runner(whole_number("threads", threads, 1), client)
 
 

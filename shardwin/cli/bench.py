@@ -53,7 +53,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
 
     batches = f"{facts['batches_timed']:,} of {facts['batches']:,} batches of {facts['batch_size']:,} windows"
     yield f"Run       {batches} of {facts['window']:,} rows, to {facts['device']}, with no training"
-    yield f"Start     {_duration(facts['first_batch_seconds'])} to the first batch, reading {rate('first_read')}"
+    yield f"Start     {_duration(facts['startup_seconds'])} to fill the buffer, reading {rate('startup_read')}"
     yield f"Loader    {facts['windows_per_second']:,.0f} windows/s: cuts {rate('window')}, reads {rate('read')}"
     yield f"Memory    copies {rate('copy')}"
     if not facts["disk_past_page_cache"]:

@@ -99,7 +99,7 @@ def _balance(arguments: argparse.Namespace, corpus: Corpus) -> Balance:
     def shares(flag: str, cells: Sequence[str] | None) -> Any:
         return cells and _shares(flag, cells, corpus._view.snapshot.label_set(arguments.label_name).classes)
 
-    ratio = "equal" if arguments.balance == ["equal"] else shares("--balance", arguments.balance)
+    ratio: Any = "equal" if arguments.balance == ["equal"] else shares("--balance", arguments.balance)
     return Balance(ratio, shares("--keep", arguments.keep), arguments.read_fraction)
 
 

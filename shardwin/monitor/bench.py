@@ -15,7 +15,7 @@ from shardwin.stream.dataset import WindowDataset
 
 
 def bench(data: WindowDataset, device: torch.device, ranks: int, seconds: float) -> dict[str, Any]:
-    """Run rank 0's first epoch for `seconds` after its first batch. Each limit takes a tenth of that more."""
+    """Run rank 0's first epoch for `seconds` after the buffer has filled. Each limit takes a tenth of that more."""
     if not 0 < seconds < math.inf:
         raise ShardwinError(f"--seconds must be a number above 0, not {seconds}.")
     planner = data._engine.planner
@@ -51,20 +51,20 @@ def bench(data: WindowDataset, device: torch.device, ranks: int, seconds: float)
 
 
 def _run(data: WindowDataset, device: torch.device, seconds: float) -> dict[str, Any]:
-    """The rates leave out the first batch, unless it is the only one."""
-    began, first = perf_counter(), None
+    """The rates leave out the time in which the buffer fills, unless the epoch ends with it."""
+    began = started = perf_counter()
+    first = data.report(quiet=True)
     batches: Any = iter(data)
     with data, closing(batches):
         for batch in batches:
             window_bytes = (batch if isinstance(batch, torch.Tensor) else batch[0])[0].nbytes
             del batch  # Or its memory could not be used for the next.
-            if first is None:
+            if first["bound"] == "unknown":
                 first, started = data.report(quiet=True), _synchronized(device)
             elif perf_counter() - started > seconds:
                 break
         ended, report = _synchronized(device), data.report(quiet=True)
-    assert first is not None
-    steady = report["batches"] > 1
+    steady = report["batches"] > first["batches"]
 
     def rate(name: str) -> float:
         return float(
@@ -74,11 +74,11 @@ def _run(data: WindowDataset, device: torch.device, seconds: float) -> dict[str,
     return {
         "report": report,
         "seconds": ended - began,
-        "first_batch_seconds": started - began,
+        "startup_seconds": started - began,
         "windows_per_second": rate("windows"),
         "window_bytes_per_second": rate("windows") * window_bytes,
         "read_bytes_per_second": rate("bytes_read"),
-        "first_read_bytes_per_second": first["bytes_read"] / (started - began),
+        "startup_read_bytes_per_second": first["bytes_read"] / (started - began),
     }
 
 

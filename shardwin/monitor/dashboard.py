@@ -1,6 +1,5 @@
 """`sw.dashboard()`."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +9,8 @@ from urllib.parse import urljoin
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.monitor.extras import require
 
+_THREADS = 8
+
 
 @contextmanager
 def dashboard(
@@ -18,7 +19,7 @@ def dashboard(
     """A Dask client to pass as `client=`, whose dashboard has a live page at /shardwin. The link is printed.
 
     The cluster lives inside this process and listens on 127.0.0.1 only: on `port`, or else on 8787 or any free
-    one. It runs `threads` tasks at a time. Given a `client`, the page is added to its cluster, which stays up.
+    one. It runs `threads` tasks at a time, or 8. Given a `client`, the page is added to its cluster, which stays up.
     """
     require("The dashboard", "dashboard", "distributed", "bokeh")
     from shardwin.monitor.board import add_page
@@ -26,7 +27,7 @@ def dashboard(
 
     with ExitStack() as stack:
         if client is None:
-            threads = min(max((os.cpu_count() or 1) + 1, 4), 8) if threads is None else threads
+            threads = _THREADS if threads is None else threads
             client = stack.enter_context(local_client(_checked(port), whole_number("threads", threads, 1)))
         elif port is not None or threads is not None:
             raise ShardwinError(

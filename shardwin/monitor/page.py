@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from bokeh import layouts, models, palettes, plotting
+from bokeh.models.widgets import Div
 
 from shardwin.errors import printable
 from shardwin.monitor.history import POINTS_KEPT, History, Point, Source
@@ -32,7 +33,7 @@ class Page:
         self._lines: dict[int, tuple[Any, list[Any]]] = {}
         self._shown: dict[int, int] = {}
         # Without disable_math a label between dollar signs would be typeset.
-        self._summary = models.Div(name="summary", sizing_mode="stretch_width", disable_math=True)
+        self._summary = Div(name="summary", sizing_mode="stretch_width", disable_math=True)
         self._plots = {name: _curve_plot(name, title) for name, title in _CURVES.items()}
         self._bars = models.ColumnDataSource(_bars([], []), name="classes")
         self._mix = _mix_plot(self._bars)

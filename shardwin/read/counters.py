@@ -29,13 +29,15 @@ class Tally:
     """The figures of one pass in one process, as plain data. Instants are of `perf_counter`.
 
     The pass has lasted from `began` to `seen`. `waits` is how much of the caller's `wait_seconds` fell into
-    each stage, and `first_waits` the same for the first batch. The seconds of read tasks are summed over their
-    threads: `task_seconds` holds those of reading, of decoding and of *landing*, which is converting rows into
-    the buffer or uploading them. `route` is "host", "batches" or "rows", as in `Route`.
+    each stage. The `startup_` figures are the same until the buffer is `filled`. The seconds of read tasks are
+    summed over their threads: `task_seconds` holds those of reading, of decoding and of *landing*, which is
+    converting rows into the buffer or uploading them; `travel_seconds` are those from Dask and back besides.
+    `route` is "host", "batches" or "rows", as in `Route`.
     """
 
     began: float = field(default_factory=perf_counter)
     seen: float = 0.0
+    filled: bool = False
     ended: bool = False
     route: str = "host"
     batches: int = 0
@@ -45,14 +47,15 @@ class Tally:
     bytes_transferred: int = 0
     buffer_fill: float = 0.0
     task_seconds: float = 0.0
+    travel_seconds: float = 0.0
     read_seconds: float = 0.0
     decode_seconds: float = 0.0
     landing_seconds: float = 0.0
     stage_seconds: dict[str, float] = field(default_factory=_by_stage)
     wait_seconds: float = 0.0
     waits: dict[str, float] = field(default_factory=_by_stage)
-    first_batch_seconds: float = 0.0
-    first_waits: dict[str, float] = field(default_factory=_by_stage)
+    startup_seconds: float = 0.0
+    startup_waits: dict[str, float] = field(default_factory=_by_stage)
 
     @property
     def seconds(self) -> float:
@@ -63,9 +66,11 @@ class Counters:
     """Keeps a `Tally` for the caller's thread, the cutting thread and the read threads.
 
     Each figure has one thread that writes it, or else is under the lock, which the caller never takes.
+    The buffer fills while the first `startup_batches` are cut.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, startup_batches: int = 1) -> None:
+        self._startup_batches = startup_batches
         self.route, self.buffer_fill, self.bytes_transferred = "host", 0.0, 0
         self._tally, self._lock = Tally(), threading.Lock()
         self._waiting_since: float | None = self._tally.began
@@ -84,10 +89,11 @@ class Counters:
         assert since is not None
         tally.seen, self._waiting_since = perf_counter(), None
         tally.wait_seconds += tally.seen - since
-        if not tally.batches:
-            tally.first_batch_seconds, tally.first_waits = tally.wait_seconds, dict(tally.waits)
         tally.batches += 1
         tally.windows += windows
+        if not tally.filled:
+            tally.startup_seconds, tally.startup_waits = tally.wait_seconds, dict(tally.waits)
+            tally.filled = tally.batches >= self._startup_batches
 
     def end(self, *, finished: bool) -> None:
         """A caller that has `finished` came back after its last batch. One that left did so at no known time."""
@@ -102,12 +108,13 @@ class Counters:
         if since is not None:
             self._tally.waits[stage] += max(now - max(began, since), 0.0)
 
-    def add_read(self, cost: ReadCost, task_seconds: float) -> None:
+    def add_read(self, cost: ReadCost, task_seconds: float, round_trip_seconds: float) -> None:
         with self._lock:
             self._tally.bytes_read += cost.bytes
             self._tally.read_seconds += cost.read_seconds
             self._tally.decode_seconds += cost.decode_seconds
             self._tally.task_seconds += task_seconds
+            self._tally.travel_seconds += round_trip_seconds - task_seconds
 
     def add_landing(self, seconds: float) -> None:
         with self._lock:

@@ -11,6 +11,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, wait
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -75,16 +76,15 @@ class Shifts:
                 outcome, call = self._waiting.popleft()
                 if not outcome.set_running_or_notify_cancel():
                     return
-            settle, value = outcome.set_result, None
             try:
-                value = call()
+                settle = partial(outcome.set_result, call())
             except BaseException as error:
-                settle, value = outcome.set_exception, error
+                settle = partial(outcome.set_exception, error)
             # Free before the caller hears of it, or its next call would start another shift.
             with self._changed:
                 going = time.perf_counter() < end
                 self._free += going
-            settle(value)
+            settle()
 
     def _submit(self) -> None:
         if self._client.status != "running":

@@ -4,7 +4,8 @@ Beside a busy Python thread every NumPy call that releases the GIL waits up to 5
 number of calls per group matters as much as the work in them.
 """
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,7 @@ class Result:
     """
 
     cost: ReadCost = field(default_factory=ReadCost)
+    seconds: float = 0.0
     parcels: list[Parcel] = field(default_factory=list)
     starts: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     shifts: Ints = field(default_factory=lambda: np.empty(0, np.int64))
@@ -41,6 +43,14 @@ class Request:
     rule: Rule
     fetches: Sequence[Fetch]
     times: bool
+
+
+def timed(task: Callable[..., Result], *args: Any) -> Result:
+    """Note how long `task` takes where it runs, apart from the way there and back."""
+    began = time.perf_counter()
+    result = task(*args)
+    result.seconds = time.perf_counter() - began
+    return result
 
 
 def read_pieces(

@@ -12,7 +12,7 @@ from shardwin.plan.arithmetic import Ints
 from shardwin.read.counters import Counters, TimedLanding
 from shardwin.read.landing import Landing, ticket_to
 from shardwin.read.runner import Runner
-from shardwin.read.tasks import Request, Result
+from shardwin.read.tasks import Request, Result, timed
 from shardwin.stream.buffer import Buffer
 
 TASK_BYTES = 2**25
@@ -55,8 +55,8 @@ class Reader:
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         began = time.perf_counter()
-        result = self.runner.run("shardwin-read", function, self.request, *args)
-        self.counters.add_read(result.cost, time.perf_counter() - began)
+        result = self.runner.run("shardwin-read", timed, function, self.request, *args)
+        self.counters.add_read(result.cost, result.seconds, time.perf_counter() - began)
         return result
 
     def wait(self, future: Future[Result]) -> Result:

@@ -19,7 +19,7 @@ from shardwin.stream.verdict import Outline
 
 _POST_SECONDS = 0.2
 _CREWS_KEPT = 3
-_NO_PASS = Outline(0, 0, 0, 0, 0, False, False, None)
+_NO_PASS = Outline(0, 0, 0, 0, 0, False, None, None)
 
 
 class Journal:
@@ -42,7 +42,9 @@ class Journal:
     @contextmanager
     def keep(self, course: Course, *, led: bool = False) -> Iterator[Counters]:
         """For a pass in the rank's own process. If it is `led`, workers make the batches that it counts."""
-        counters = Counters()
+        counters = Counters(
+            min(_startup_batches(course) * course.seat.workers, course.total - course.leg.done)
+        )
         self._own = os.getpid(), self._outline(course, led), counters
         with self._broadcast.during_pass(), _ending(counters):
             yield counters
@@ -59,7 +61,7 @@ class Journal:
                 for name in sorted(crews, key=lambda name: crews[name]["began"])[:-_CREWS_KEPT]:
                     del crews[name]
 
-        counters = _Posting(post, len(course.batches))
+        counters = _Posting(post, _startup_batches(course), len(course.batches))
         with _ending(counters):
             yield counters
 
@@ -68,7 +70,7 @@ class Journal:
 
     def _sample(self) -> dict[str, Any] | None:
         record = self._record()
-        return record and figures(record) | {"began": record.began}
+        return None if record is None else figures(record) | {"began": record.began}
 
     def _record(self) -> Record | None:
         own, crew = self._own if self._own and self._own[0] == os.getpid() else None, self._crew_record()
@@ -91,7 +93,7 @@ class Journal:
         return Record(Outline(**crew["outline"]), self._classes, None, makers)
 
     def _outline(self, course: Course, workers: bool) -> Outline:
-        snapshot, seat = course.planner.view.snapshot, course.seat
+        snapshot, seat, cluster = course.planner.view.snapshot, course.seat, self._cluster
         return Outline(
             epoch=course.cursor.epoch,
             rank=seat.rank,
@@ -99,7 +101,7 @@ class Journal:
             done=course.leg.done,
             total_batches=course.total,
             resident=course.budget.resident,
-            remote=self._cluster.remote,
+            cluster=cluster.address and ("remote" if cluster.remote else "in process"),
             codec=snapshot.schema.codec if snapshot.storage else None,
         )
 
@@ -107,8 +109,8 @@ class Journal:
 class _Posting(Counters):
     """A worker's counters. The last of its `batches` is posted before it leaves, so the report is whole by then."""
 
-    def __init__(self, post: Callable[[Tally], None], batches: int) -> None:
-        super().__init__()
+    def __init__(self, post: Callable[[Tally], None], startup_batches: int, batches: int) -> None:
+        super().__init__(min(startup_batches, batches))
         self._post, self._left, self._due = post, batches, 0.0
 
     def end_wait(self, windows: int) -> None:
@@ -121,6 +123,11 @@ class _Posting(Counters):
     def end(self, *, finished: bool) -> None:
         super().end(finished=finished)
         self._post(self.tally())
+
+
+def _startup_batches(course: Course) -> int:
+    """The buffer is full once a window has been taken from each of its lanes."""
+    return -(-course.leg.lanes // course.leg.batch_size)
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def figures(record: Record) -> dict[str, Any]:
         "buffer_fill": sum(tally.buffer_fill for tally in makers) / max(len(makers), 1),
         "wait_share": verdict.wait_share,
         "wait_seconds": sum(tally.wait_seconds for tally in timed) / len(timed),
-        "first_batch_seconds": max(tally.first_batch_seconds for tally in timed),
+        "startup_seconds": max(tally.startup_seconds for tally in timed),
         **_stage_seconds(makers),
         **_class_mix(record),
         "bound": verdict.bound,

@@ -13,7 +13,10 @@ _STARVED = 0.2
 
 @dataclass(frozen=True)
 class Outline:
-    """What is known of a rank's pass when it begins. `done` batches of the epoch came before it."""
+    """What is known of a rank's pass when it begins. `done` batches of the epoch came before it.
+
+    `cluster` is "in process", "remote" or None.
+    """
 
     epoch: int
     rank: int
@@ -21,7 +24,7 @@ class Outline:
     done: int
     total_batches: int
     resident: bool
-    remote: bool
+    cluster: str | None
     codec: str | None
 
 
@@ -37,8 +40,10 @@ def judge(outline: Outline, caller: Tally | None, makers: Sequence[Tally]) -> Ve
     timed = [tally for tally in ([caller] if caller else makers) if tally.batches]
     if not timed:
         return Verdict(0.0, "unknown", "No batch has been handed over yet.")
+    if not all(tally.filled or tally.ended for tally in timed):
+        return Verdict(0.0, "unknown", "The buffer is still filling.")
     progress = sum(tally.batches for tally in timed) / max(outline.total_batches - outline.done, 1)
-    # The wait for the first batch comes once in a pass, so a pass under way bears only its part of it.
+    # The wait for the buffer to fill comes once in a pass, so a pass under way bears only its part of it.
     weight = 1.0 if all(tally.ended for tally in timed) else min(progress, 1.0)
     share = _wait_share(timed, weight)
     lead = (
@@ -59,7 +64,7 @@ def judge(outline: Outline, caller: Tally | None, makers: Sequence[Tally]) -> Ve
 
 
 def _wait_share(tallies: Sequence[Tally], weight: float) -> float:
-    spared = (1 - weight) * sum(tally.first_batch_seconds for tally in tallies)
+    spared = (1 - weight) * sum(tally.startup_seconds for tally in tallies)
     seconds = sum(tally.seconds for tally in tallies) - spared
     return min((sum(tally.wait_seconds for tally in tallies) - spared) / seconds, 1.0) if seconds > 0 else 0.0
 
@@ -67,32 +72,34 @@ def _wait_share(tallies: Sequence[Tally], weight: float) -> float:
 def _cause(outline: Outline, makers: Sequence[Tally], weight: float) -> str:
     blame = dict.fromkeys(STAGES, 0.0)
     for tally in (tally for tally in makers if tally.batches):
-        later = {stage: seconds - tally.first_waits[stage] for stage, seconds in tally.waits.items()}
+        later = {stage: seconds - tally.startup_waits[stage] for stage, seconds in tally.waits.items()}
         # What no stage has timed is the bookkeeping around the gather, which weighs in with small batches.
-        later["gather"] += max(tally.wait_seconds - tally.first_batch_seconds - sum(later.values()), 0.0)
+        later["gather"] += max(tally.wait_seconds - tally.startup_seconds - sum(later.values()), 0.0)
         # Reads run beside the gather. If rows still come late, a faster gather would only starve for longer.
         if later["starved"] > _STARVED * (later["starved"] + later["gather"]):
             later["starved"], later["gather"] = later["starved"] + later["gather"], 0.0
         for stage in STAGES:
-            blame[stage] += later[stage] + weight * tally.first_waits[stage]
+            blame[stage] += later[stage] + weight * tally.startup_waits[stage]
     stage = max(STAGES, key=blame.__getitem__)
     return _read_cause(outline, makers) if stage == "starved" else stage
 
 
 def _read_cause(outline: Outline, makers: Sequence[Tally]) -> str:
     """Where the read tasks spent most of their time."""
-    read, decode, landing, whole = (
+    read, decode, landing, task, travel = (
         sum(getattr(tally, f"{name}_seconds") for tally in makers)
-        for name in ("read", "decode", "landing", "task")
+        for name in ("read", "decode", "landing", "task", "travel")
     )
-    rest = whole - read - decode - (0 if outline.remote else landing)
     seconds = {"disk": read, "decode": decode, "upload" if makers[0].route == "rows" else "convert": landing}
-    seconds["network" if outline.remote else "index"] = rest
+    # Rows from another process are landed after their task.
+    seconds["index"] = task - read - decode - (0 if outline.cluster == "remote" else landing)
+    if outline.cluster:
+        seconds["network" if outline.cluster == "remote" else "queue"] = travel
     return max(seconds, key=seconds.__getitem__)
 
 
 def _remedy(cause: str, outline: Outline, makers: Sequence[Tally]) -> str:
-    if outline.resident and cause in ("disk", "decode", "convert", "upload", "network", "index"):
+    if outline.resident and cause not in ("gather", "transfer", "transform", "processes"):
         if not outline.workers:
             return "The rows now stay in the buffer, so later epochs do not read them again."
         return "The rows fit in the buffer: keep them there with num_workers=0, or persistent_workers=True."
@@ -111,6 +118,7 @@ _BOUNDS = {
     "decode": ("decoding", "decoding"),
     "convert": ("decoding", "decoding, mostly the conversion of rows"),
     "index": ("decoding", "decoding, mostly working out which windows the rows hold"),
+    "queue": ("decoding", "reads that wait for a thread of the cluster"),
     "gather": ("gathering", "gathering"),
     "transfer": ("transfer", "the transfer of batches to the device"),
     "upload": ("transfer", "the transfer of rows to the GPU"),
@@ -126,6 +134,7 @@ _REMEDIES = {
     "decode": f"{_READ_LESS}, or use more cores.",
     "convert": 'Ingest with the --dtype that you train in and leave normalize out, or use buffer="device".',
     "index": "Raise memory, which makes read tasks larger and fewer; or use more cores.",
+    "queue": "Give the cluster more threads, as in sw.dashboard(threads=32), or leave client= out.",
     "transfer": 'Send each row once with buffer="device", or half the bytes with dtype=torch.bfloat16.',
     "upload": f"{_READ_LESS}, or ingest with --dtype float16.",
     "network": "Leave client= out, or pass that of sw.dashboard(), to read in this process.",
