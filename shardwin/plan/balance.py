@@ -33,7 +33,7 @@ class Balance:
                 "Balance takes ratio or keep, not both: each fixes the class counts by itself."
             )
         for name, shares in (("ratio", self.ratio), ("keep", self.keep)):
-            if shares is None or (name, shares) == ("ratio", "equal"):
+            if shares is None or (isinstance(shares, str) and (name, shares) == ("ratio", "equal")):
                 continue
             if not isinstance(shares, Mapping) or not all(map(_is_share, shares.values())):
                 raise ShardwinError(f"{name} must map labels to numbers of 0 or more, not {shares!r}.")

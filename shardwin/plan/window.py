@@ -1,7 +1,7 @@
 """What a window is and what its target is, as the caller says it."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -53,9 +53,15 @@ class Values:
         if self.steps not in (None, "each"):
             object.__setattr__(self, "steps", whole_number('steps, unless it is "each",', self.steps, 1))
         if self.columns is not None:
-            names = (self.columns,) if isinstance(self.columns, str | int) else tuple(self.columns)
+            # A set would put the columns of y in another order in each process.
+            listed = isinstance(self.columns, Iterable) and not isinstance(
+                self.columns, str | set | frozenset
+            )
+            names = tuple(self.columns) if listed else (self.columns,)
             if not all(isinstance(name, str) for name in names):
-                raise ShardwinError(f"Values takes column names, as in corpus.columns, not {self.columns!r}.")
+                raise ShardwinError(
+                    f"Values takes a column's name or a list of them, as in corpus.columns, not {self.columns!r}."
+                )
             object.__setattr__(self, "columns", names)
 
 

@@ -151,6 +151,11 @@ def _value_taps(view: View, target: Values, rows_meet: bool) -> tuple[Tap, ...]:
     known |= {name: (TARGETS, i) for i, name in enumerate(schema.targets)}
     if unknown := [name for name in names if name not in known]:
         raise ShardwinError(f"Values names {listing(unknown)}, but the columns are {listing(known)}.")
+    if twice := sorted(set(target.columns or ()) & set(schema.columns) & set(schema.targets)):
+        raise ShardwinError(
+            f"Values names {listing(twice)}, which is both a feature and a stored target. Rename the feature, "
+            "or leave columns out to get all the stored targets."
+        )
     seen = set(view.column_names)
     leaked = [name for name in names if known[name][0] == FEATURES and name in seen]
     if leaked and rows_meet and not target.allow_overlap:

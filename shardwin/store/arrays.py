@@ -25,8 +25,11 @@ from shardwin.store.schema import (
     label_field,
 )
 from shardwin.store.snapshot import Snapshot
+from shardwin.store.times import NANOSECOND_YEARS
 
 Arrays = list[NDArray[Any]]
+
+_MISSING_TYPES = ("NoneType", "NAType")  # The second is that of pandas.NA, which cannot be compared.
 
 
 def from_arrays(
@@ -44,6 +47,9 @@ def from_arrays(
     `labels` and `time` have one value per row; `targets` and `mask` one or several. With a list of series,
     each is a list too. `classes` numbers the labels in its order. Do not change the arrays afterwards.
     """
+    for name, order in (("columns", columns), ("classes", classes)):
+        if isinstance(order, set | frozenset):
+            raise ShardwinError(f"{name} gives an order, which a set does not have. Pass a list.")
     many = isinstance(x, list | tuple) and not (x and isinstance(x[0], list | tuple | int | float))
     features = _matrices("x", _arrays("x", x, many, None))
     fields = {FEATURES: features}
@@ -78,6 +84,8 @@ def from_arrays(
 def _arrays(name: str, given: Any, many: bool, features: Arrays | None) -> Arrays:
     if many and (not isinstance(given, list | tuple) or not given or len(given) != len(features or given)):
         raise ShardwinError(f"With a list of series, {name} must be a list with one array for each of them.")
+    if many:
+        _require_same_headers(name, given)
     arrays = [
         _array(f"{name}[{i}]" if many else name, one) for i, one in enumerate(given if many else [given])
     ]
@@ -85,6 +93,17 @@ def _arrays(name: str, given: Any, many: bool, features: Arrays | None) -> Array
         if len(array) != len(rows):
             raise ShardwinError(f"Series {i} has {len(rows):,} rows in x, but {len(array):,} in {name}.")
     return arrays
+
+
+def _require_same_headers(name: str, series: Sequence[Any]) -> None:
+    """Data frames are read by position, so columns in another order would be mixed up."""
+    headers = [(i, list(one.columns)) for i, one in enumerate(series) if hasattr(one, "columns")]
+    for i, header in headers[1:]:
+        if header != headers[0][1]:
+            raise ShardwinError(
+                f"{name}[{i}] has the columns {listing(header)}, but {name}[{headers[0][0]}] has "
+                f"{listing(headers[0][1])}. Give all series the same columns in the same order."
+            )
 
 
 def _array(name: str, given: Any) -> NDArray[Any]:
@@ -99,6 +118,8 @@ def _array(name: str, given: Any) -> NDArray[Any]:
         raise ShardwinError(f"{name} has masked values. Fill them first, as with .filled(np.nan).")
     if array.ndim == 0:
         raise ShardwinError(f"{name} must be an array with one row for each time step, not {given!r}.")
+    if array.dtype.kind == "U" and isinstance(given, list | tuple):
+        return np.array(given, object)  # Among strings, NumPy would make the text "nan" of a NaN.
     return array
 
 
@@ -145,7 +166,7 @@ def _times(arrays: Arrays) -> tuple[Arrays, TimeAxis]:
     if kinds != {"M"} and not kinds <= set("iuf"):
         raise ShardwinError(
             f"time must be numbers or datetime64, not {listing({str(a.dtype) for a in arrays})}. "
-            'Convert dates with .astype("datetime64[ns]").'
+            'Convert dates with .astype("datetime64[ns]"), or those with a zone with .dt.tz_convert(None).'
         )
     for i, array in enumerate(arrays):
         for flags, problem in ((~np.isfinite(array), "is missing"), (array[1:] < array[:-1], "steps back")):
@@ -155,11 +176,24 @@ def _times(arrays: Arrays) -> tuple[Arrays, TimeAxis]:
                     f"time {problem} in series {i} at row {row} ({array[row]}). Sort the rows, or pass the "
                     "stretches as separate series."
                 )
-    if kinds == {"M"}:
-        return [array.astype("M8[ns]", copy=False).view(np.int64) for array in arrays], TimeAxis(
-            "time", "datetime"
-        )
-    return arrays, TimeAxis("time", "float" if "f" in kinds else "int")
+    axis = TimeAxis("time", "datetime" if "M" in kinds else "float" if "f" in kinds else "int")
+    for i, array in enumerate(arrays):
+        if len(array) and not _fits(array[[0, -1]], axis):
+            raise ShardwinError(
+                f"time runs from {array[0]} to {array[-1]} in series {i}, which 64-bit times cannot hold. Dates "
+                "must lie from 1678 to 2261; else pass numbers of one dtype, counted from a nearer origin."
+            )
+    if axis.kind == "datetime":
+        return [array.astype("M8[ns]", copy=False).view(np.int64) for array in arrays], axis
+    return arrays, axis
+
+
+def _fits(ends: NDArray[Any], axis: TimeAxis) -> bool:
+    """NumPy's casts wrap around or round without a word."""
+    if axis.kind == "datetime":
+        return all(int(year) + 1970 in NANOSECOND_YEARS for year in ends.astype("M8[Y]").astype(np.int64))
+    limit = 2**63 if axis.kind == "int" else 2**53
+    return ends.dtype.kind == "f" or all(abs(end) < limit for end in ends.tolist())
 
 
 def _number_classes(arrays: Arrays, classes: Sequence[Any] | None) -> tuple[Arrays, LabelSet]:
@@ -198,7 +232,13 @@ def _distinct(array: NDArray[Any]) -> list[Any]:
         raise ShardwinError(f"labels must be integers, strings or booleans, not {array.dtype}.")
     if array.dtype != object:
         return list(np.unique(array).tolist())
+    if odd := [kind for kind in set(map(type, array.tolist())) if not _is_label_type(kind)]:
+        raise ShardwinError(f"labels must be integers, strings or booleans, not {odd[0].__name__}.")
     return [value.item() if isinstance(value, np.generic) else value for value in set(array.tolist())]
+
+
+def _is_label_type(kind: type) -> bool:
+    return issubclass(kind, str | int | float | np.number | np.bool_) or kind.__name__ in _MISSING_TYPES
 
 
 def _look_up(array: NDArray[Any], values: list[Any], ids: dict[Any, int]) -> NDArray[np.int32]:
@@ -209,10 +249,11 @@ def _look_up(array: NDArray[Any], values: list[Any], ids: dict[Any, int]) -> NDA
 
 
 def _unlabeled(value: Any) -> bool:
-    return value is None or value == "" or value != value
+    return type(value).__name__ in _MISSING_TYPES or value == "" or value != value
 
 
 def _names(columns: Sequence[Any] | None, width: int) -> tuple[str, ...]:
+    columns = [columns] if isinstance(columns, str) else columns
     names = tuple(map(str, range(width) if columns is None else columns))
     if len(names) != width or len(set(names)) != width:
         raise ShardwinError(

@@ -61,6 +61,8 @@ def _by_cuts(snapshot: Snapshot, spans: Spans, fractions: Sequence[float], by: s
     in_rows = isinstance(gap, numbers.Integral) and not isinstance(gap, np.timedelta64)
     rows = whole_number("gap", gap, 0) if in_rows else 0
     pause = 0 if in_rows else duration("gap", gap, time_axis(snapshot, "A gap that is not a number of rows"))
+    if snapshot.schema.time and snapshot.schema.time.kind == "int":
+        pause = math.ceil(pause)  # Added to a float, large integer times would lose their last digits.
     if by == "time" and snapshot.schema.time is None and len(spans) > 1:
         warnings.warn(
             'The corpus has no times, so split(by="time") takes the series to follow one another in their '

@@ -32,7 +32,12 @@ class Stats:
             name: [None if np.isnan(v) else v for v in getattr(self, name).tolist()] for name in _FIGURES
         }
         document = {"shardwin_stats": FORMAT_VERSION, "columns": self.columns, "count": self.count.tolist()}
-        Path(path).write_text(json.dumps(document | figures))
+        try:
+            Path(path).write_text(json.dumps(document | figures))
+        except OSError as error:
+            raise ShardwinError(
+                f"Cannot save statistics to {path}: {error.strerror}. Give a file in a folder that you can write."
+            ) from error
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Stats":

@@ -16,8 +16,12 @@ from shardwin.store.schema import TIME, TimeAxis
 from shardwin.store.snapshot import Snapshot
 from shardwin.store.spans import Ints, Spans
 
+NANOSECOND_YEARS = range(1678, 2262)
+"""Dates outside these would wrap around as datetime64[ns]."""
+
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86_400}
 _DURATION = re.compile(rf"\s*(\d+\.?\d*)\s*({'|'.join(_SECONDS)})\s*", re.IGNORECASE)
+_YEAR = re.compile(r"\d{4}(-|$)")
 _OFFSET = re.compile(r"[T ].*(Z|[+-]\d\d(:?\d\d)?)$")
 _EPOCH = datetime.datetime(1970, 1, 1)
 _MICROSECOND = datetime.timedelta(microseconds=1)
@@ -60,10 +64,12 @@ def instant(name: str, value: Any, axis: TimeAxis) -> int | float:
         if isinstance(value, np.datetime64):
             return _nanoseconds(value)
         text = value.isoformat() if isinstance(value, datetime.date) else value.strip()
+        if not _YEAR.match(text):  # To NumPy, "20240517" is a year.
+            raise ValueError(text)
         offset = _OFFSET.search(text)
         local = _nanoseconds(np.datetime64(text[: offset.start(1)] if offset else text))
         zone = _zone(offset[1] if offset else axis.zone)
-    except (ValueError, AttributeError):
+    except (ValueError, AttributeError, TypeError):
         raise ShardwinError(
             f'The times in {axis.name!r} are dates, so {name} must be one, such as "2024-05-17 08:00", '
             f"not {value!r}."
@@ -163,9 +169,8 @@ def _number(name: str, value: Any, axis: TimeAxis) -> int | float:
 def _nanoseconds(moment: np.datetime64) -> int:
     if np.isnat(moment):
         raise ValueError(moment)
-    # Dates beyond the 584 years of datetime64[ns] would wrap around.
     year = int(moment.astype("M8[Y]").astype(np.int64)) + 1970
-    if not 1678 <= year <= 2261:
+    if year not in NANOSECOND_YEARS:
         return (2**63 - 10**15) * (1 if year > 1970 else -1)
     return int(moment.astype("M8[ns]").astype(np.int64))
 

@@ -92,6 +92,8 @@ class Recipe:
         self._scale = None if normalize is None else _scale(normalize, view.column_names)
         stored = rule.schema.dtype
         exact = dtype in _INTEGERS and np.can_cast(stored, str(dtype).removeprefix("torch."))
+        if dtype not in (*_FLOATS, *_INTEGERS):
+            raise ShardwinError(f"dtype must be one of {listing((*_FLOATS, *_INTEGERS))}, not {dtype}.")
         if dtype not in _FLOATS and not (exact and normalize is None):
             raise ShardwinError(
                 f"dtype={dtype} cannot hold the {'scaled ' * (normalize is not None)}{stored} features. "
@@ -139,22 +141,32 @@ class Recipe:
         schema, output, dtype = self.rule.schema, self.outputs[name], self.dtypes[name]
         if not dtype.is_floating_point:
             return
-        stored = {schema.spec(tap.field).dtype for tap in output.taps}
-        if dtype != torch.float16 and (dtype == torch.float64 or "float64" not in stored):
+        mean, std = self._scale if name == "x" and self._scale is not None else (0.0, 1.0)
+        widest = max(_largest(schema.spec(tap.field).dtype) for tap in output.taps)
+        if (widest + float(np.abs(mean).max())) / float(np.min(std)) <= torch.finfo(dtype).max:
             return
         columns = value_columns(schema, output)
-        mean, std = self._scale if name == "x" and self._scale is not None else (0.0, 1.0)
         # The whole store's range is in its index. Only if that is too wide is the view's worked out.
         for spans in (Spans.whole(view.snapshot), view.spans):
             count, _, _, low, high = view_moments(view.snapshot, spans)[:, columns]
-            extremes = np.where(count > 0, np.maximum(high - mean, mean - low) / std, 0)
+            with np.errstate(over="ignore"):
+                extremes = np.where(count > 0, np.maximum(high - mean, mean - low) / std, 0)
             if extremes.max() <= torch.finfo(dtype).max:
                 return
         column = (*schema.columns, *schema.targets)[columns[extremes.argmax()]]
+        scaled = name == "x" and self._scale is not None
+        remedy = "Use dtype=torch.float64" if name == "y" else "Use a wider dtype"
+        if name == "x" and not scaled:
+            remedy += ", or scale the features with normalize=corpus.stats()"
         raise ShardwinError(
-            f"Column {column!r} reaches {extremes.max():g} in size, which is infinite in {dtype}. "
-            "Use a wider dtype, or scale the features with normalize=corpus.stats()."
+            f"Column {column!r} reaches {extremes.max():g} in size{' once scaled' * scaled}, which is more than "
+            f"{dtype} holds. {remedy}. If the value stands for a missing one, make it NaN."
         )
+
+
+def _largest(dtype: str) -> float:
+    kind = np.dtype(dtype).kind
+    return 1.0 if kind == "b" else float(np.finfo(dtype).max if kind == "f" else np.iinfo(dtype).max)
 
 
 def _scale(stats: Any, names: tuple[str, ...]) -> np.ndarray[Any, np.dtype[np.float64]]:
@@ -165,7 +177,8 @@ def _scale(stats: Any, names: tuple[str, ...]) -> np.ndarray[Any, np.dtype[np.fl
             "validation data alike."
         )
     places = {name: place for place, name in enumerate(stats.columns)}
-    if missing := [name for name in names if name not in places or not np.isfinite(stats.std[places[name]])]:
+    usable = np.isfinite(stats.mean) & np.isfinite(stats.std) & np.greater_equal(stats.std, 0)
+    if missing := [name for name in names if name not in places or not usable[places[name]]]:
         raise ShardwinError(
             f"normalize has no figures for {listing(missing)}. Take stats() of a view that has values in "
             "these columns, or leave them out with select(columns=)."

@@ -50,4 +50,6 @@ def look_up(planner: Planner, recipe: Recipe, series: Any, start: Any) -> Any:
     picks = Picks(np.array([inside]), np.array([row]), found.classes[place], times)
     workshop = HostWorkshop(lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device="cpu"))
     cut = Cutter(planner, recipe, buffer, workshop, Counters()).cut([picks], 1)
+    if recipe.info and not planner.quotas[label]:
+        cut["weight"] = np.full(1, np.inf, np.float32)  # Its class is never drawn.
     return assemble({name: separate(whole, None)[0] for name, whole in cut.items()})
