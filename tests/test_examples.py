@@ -1,0 +1,118 @@
+"""Each example is run as a script, and what it prints or writes is checked."""
+
+import csv
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """In this process, which has torch imported already."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        with torch.random.fork_rng():
+            runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield run
+    torch.set_num_threads(threads)
+
+
+def figures(pattern, text):
+    """The numbers that stand for # in `pattern`, wherever it is found."""
+    found = re.findall(pattern.replace("#", r"(\d[\d,]*\.?\d*)"), text)
+    assert found, text
+    return [float(number.replace(",", "")) for number in found]
+
+
+def test_main_job(run):
+    text = run("main_job.py")
+    assert "Ingested 16 sources, 1,600,000 rows" in text
+    assert re.search(r"Each epoch takes \[(\d+), \1, \1\]", text)
+    for figure in ("recall #", "precision #"):
+        assert len(figures(figure, text)) == 3 and min(figures(figure, text)) > 0.8
+    assert figures("The loader alone: # windows/s", text)[0] > 0
+
+
+def test_pump(run, real):
+    text = run("pump.py", real / "skab")
+    assert "34 series, 37,401 rows; windows: 22,192 normal, 13,067 faulty" in text
+    assert len(figures(r"\.csv: accuracy #", text)) == 9
+    model, *constant = figures("accuracy #, F1", text)
+    assert model > max(constant) + 0.1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+def test_wide_matrix():
+    program = """if True:
+        import re, runpy, sys
+        from shardwin import WindowDataset
+
+        def memory(name):
+            with open("/proc/self/status") as status:
+                return int(re.search(name + r":\\s+(\\d+)", status.read())[1]) * 1024
+
+        before = memory("VmRSS")
+        runpy.run_path(sys.argv[1])
+        print("Grew by", memory("VmHWM") - before)
+    """
+    command = [sys.executable, "-W", "error", "-c", program, EXAMPLES / "wide_matrix.py"]
+    text = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "(64, 16, 2000, 1)" in text and "99,985 windows in 1,563 batches" in text
+    matrix, batch = 100_000 * 2_000 * 4, 64 * 16 * 2_000 * 4
+    assert matrix < figures("Grew by #", text)[0] < matrix + 10 * batch
+
+
+def test_mlp_and_rnn(run):
+    text = run("mlp_and_rnn.py")
+    assert "MLP: x (256, 32), y (256, 1), mask (256, 8)" in text
+    assert "RNN: x (256, 16, 4), y (256, 16, 1), mask (256, 16)" in text
+    # The targets' variance is 2, and one that slipped through the mask would add about a million.
+    assert max(figures("MSE #", text)) < 0.02
+
+
+def test_wide_rows(run):
+    text = run("wide_rows.py")
+    assert "x (50, 9600), y (50, 400), torch.float32" in text
+    first, *later = figures("# bytes read", text)
+    assert 40e6 <= first < 42e6 and later == [0, 0]
+    assert figures("loss #", text)[-1] < 0.3
+
+
+def test_fits_on_gpu(run):
+    text, gpu = run("fits_on_gpu.py"), torch.cuda.is_available()
+    assert ("There is no GPU here" in text) != gpu and f"Epoch 2 on {'cuda' if gpu else 'cpu'}" in text
+    assert figures("# bytes read", text)[1:] == [0, 0]
+    assert figures("loss #", text)[-1] < 0.02  # The noise alone gives 0.01.
+
+
+def test_write_predictions(run, tmp_path):
+    text = run("write_predictions.py", tmp_path)
+    assert "18 after an edge, 18 after a gap" in text
+    expected = []
+    for name in ("north.csv", "south.csv"):
+        with open(tmp_path / "raw" / name) as file:
+            _, *rows = csv.reader(file)
+        for row in [*range(len(rows) // 2 + 9, len(rows) - 40), *range(len(rows) - 31, len(rows))]:
+            mean = np.mean([float(load) for _, load in rows[row - 9 : row + 1]])
+            expected.append((name, row, np.datetime64(rows[row][0]), pytest.approx(mean, abs=1e-6)))
+    with open(tmp_path / "predictions.csv") as file:
+        _, *lines = csv.reader(file)
+    assert [(name, int(row), np.datetime64(time), float(y)) for name, row, time, y in lines] == expected
+
+
+def test_numpy_consumer(run):
+    text = run("numpy_consumer.py")
+    assert text.count("on 20,000 windows, ndarray") == 2 and min(figures("accuracy #", text)) > 0.95
