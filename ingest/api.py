@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from shardwin.ingest.agenda import Request, draw_up, stored_settings
 from shardwin.ingest.discovery import PathLike
 from shardwin.ingest.options import Options, Selector
-from shardwin.ingest.report import IngestError, IngestReport, Voice
+from shardwin.ingest.report import IngestError, IngestReport, Voice, counted
 from shardwin.ingest.run import Run
 from shardwin.ingest.watch import open_runner
 from shardwin.store.schema import ClassName
@@ -71,7 +71,7 @@ def ingest(
         agenda = draw_up(Request(sources, options, replace, repair), store, runner, report, voice)
         if report.skipped:
             rest = "" if agenda.packs or report.failed else " Nothing to add."
-            voice.say(f"{len(report.skipped):,} sources are in the store already.{rest}")
+            voice.say(f"In the store already: {counted(len(report.skipped), 'source')}.{rest}")
         run = Run(store, runner, options, agenda, report, voice)
         if dry_run:
             run.preview()

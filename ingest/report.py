@@ -73,6 +73,10 @@ class Voice:
                 self.say(note)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
 def failure_lines(failed: Mapping[str, str]) -> list[str]:
     lines = [printable(f"{path}: {reason}") for path, reason in failed.items()]
     left = len(lines) - _LISTED_FAILURES

@@ -17,7 +17,7 @@ from shardwin.ingest.agenda import Agenda
 from shardwin.ingest.discovery import Source
 from shardwin.ingest.options import Options
 from shardwin.ingest.renumber import Names, labels_in, renumbered
-from shardwin.ingest.report import IngestReport, Voice, classes_line, schema_lines
+from shardwin.ingest.report import IngestReport, Voice, classes_line, counted, schema_lines
 from shardwin.ingest.tasks import Outcome, Pack, PartTask
 from shardwin.ingest.watch import Watch, run_all
 from shardwin.read.runner import Runner
@@ -64,7 +64,9 @@ class Run:
             self.report.classes = list(self._numbering.classes)
             self.voice.say(classes_line(self._numbering.classes) + " (in the first rows of each source)")
         size = format_bytes(self.report.bytes)
-        self.voice.say(f"Dry run: {len(samples)} sources would add about {rows:,} rows and {size}.")
+        self.voice.say(
+            f"Dry run: {counted(len(samples), 'source')} would add about {rows:,} rows and {size}."
+        )
 
     def write(self) -> None:
         began = time.perf_counter()
@@ -81,7 +83,7 @@ class Run:
             speed = format_bytes(sum(pack.size for pack in self.agenda.packs) / seconds)
             self.voice.say(
                 *([classes_line(self._numbering.classes)] if self.options.has_labels else []),
-                f"Ingested {len(self.report.ingested):,} sources, {self.report.rows:,} rows, as "
+                f"Ingested {counted(len(self.report.ingested), 'source')}, {counted(self.report.rows, 'row')}, as "
                 f"{format_bytes(self.report.bytes)} in {seconds:.1f} s ({speed}/s).",
             )
         for warning in sorted(self._warnings)[:10]:

@@ -1,6 +1,7 @@
 """From the blocks of a file to series: split by id, and where time steps back."""
 
-import os
+import mmap
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -100,14 +101,17 @@ def _scatter(
 ) -> None:
     """A counting sort: each id's rows go to its next free place."""
     arrived.seek(0)
+    shutil.copyfileobj(arrived, grouped, 2**20)  # Takes the room first: a full disk under a map is a crash.
+    grouped.flush()
+    arrived.seek(0)
     while data := arrived.read(step * record.itemsize):
         ids = np.frombuffer(data, record)[_ID]
-        rows = np.frombuffer(data, np.uint8).reshape(len(ids), -1)[ids.argsort(kind="stable")]
-        done = 0
-        for each, count in zip(*np.unique(ids, return_counts=True), strict=True):
-            grouped.seek(starts[each] * record.itemsize)
-            grouped.write(rows[done : done + count].data)
-            starts[each] += count
-            done += count
-    grouped.seek(0, os.SEEK_SET)
+        order, counts = ids.argsort(kind="stable"), np.bincount(ids, minlength=len(starts))
+        places = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(len(ids))
+        starts += counts
+        with mmap.mmap(grouped.fileno(), 0) as mapped:
+            np.frombuffer(mapped, f"V{record.itemsize}")[places] = np.frombuffer(data, f"V{record.itemsize}")[
+                order
+            ]
+    grouped.seek(0)
     arrived.truncate(0)

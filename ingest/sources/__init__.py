@@ -1,6 +1,7 @@
 """Reading source files: one module per format, each of which opens a file as a `Table`."""
 
 import os
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -70,6 +71,8 @@ def open_table(path: str, options: Options) -> Iterator[Table]:
 def _opener(path: str) -> _Opener:
     if os.path.isdir(path):
         return open_zarr
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise SourceError("it is a pipe or a device, and a source is read more than once. Save it to a file.")
     with open(path, "rb") as file:
         start = file.read(8)
     if not start:

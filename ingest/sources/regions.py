@@ -1,5 +1,6 @@
 """Arrays that lie as plain bytes in a file or in a zip member, read a few rows at a time."""
 
+import math
 import mmap
 import shutil
 import struct
@@ -17,6 +18,7 @@ from shardwin.ingest.sources.table import SourceError
 
 _crc32 = cast("Callable[..., int]", fastcrc.crc32.iso_hdlc)
 _MAX_DEFLATE_RATIO = 1040
+_MAX_EXPANDED_BYTES = 2**30
 
 
 class Region:
@@ -94,6 +96,11 @@ class RegionArray:
                 f"its header claims {end:,} bytes for shape {shape}, but it has only {region.size:,}. "
                 "The file is cut short: copy or save it again."
             )
+        if math.prod(shape) * dtype.itemsize > max(region.size * _MAX_DEFLATE_RATIO, _MAX_EXPANDED_BYTES):
+            raise SourceError(
+                f"its header claims shape {shape} for a view of only {region.size:,} bytes. "
+                "If that is meant, save tensor.contiguous()."
+            )
         self._region, self._offset, self._stored, self._strides = region, offset, dtype, strides
         self._bfloat16 = bfloat16
         self.shape = shape
@@ -107,7 +114,7 @@ class RegionArray:
         span = _span(shape, strides, self._stored)
         if not all(shape):
             return np.empty(shape, self.dtype)
-        if span <= 2 * int(np.prod(shape)) * self._stored.itemsize:
+        if span <= 2 * math.prod(shape) * self._stored.itemsize:
             values: NDArray[Any] = np.ndarray(shape, self._stored, self._region.read(start, span), 0, strides)
         else:
             values = self._region.gather(start, self._stored, shape, strides)

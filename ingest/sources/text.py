@@ -11,9 +11,10 @@ from pyarrow import csv
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources import lines as text_lines
 from shardwin.ingest.sources.arrow import ArrowBatch
-from shardwin.ingest.sources.dialect import SAMPLE_LINES, Row, sniff, split_rows
+from shardwin.ingest.sources.dialect import SAMPLE_LINES, sniff
 from shardwin.ingest.sources.lines import Lines, decoded
 from shardwin.ingest.sources.numbers import MISSING
+from shardwin.ingest.sources.rows import Row, split_rows
 from shardwin.ingest.sources.table import Batch, SourceError, Table
 
 _SAMPLE_BYTES = 2**16

@@ -39,8 +39,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     if time := facts["time"]:
         zone = f" (shown in UTC; zone {time['zone']})" if time["zone"] else ""
         yield f"Time      {time['name']!r}: {time['first']} to {time['last']}{zone}"
-    layout = f"{facts['parts']:,} parts, chunks of {facts['chunk_rows']:,} rows, codec {facts['codec']}"
-    yield f"Size      {format_bytes(facts['bytes'])} in {layout}"
+    layout = f"parts: {facts['parts']:,}; chunks of {facts['chunk_rows']:,} rows; codec {facts['codec']}"
+    yield f"Size      {format_bytes(facts['bytes'])} ({layout})"
     for labels in facts["label_sets"]:
         yield f"Labels    {labels['name']!r}"
         yield from _class_lines(labels, max(facts["rows"], 1))

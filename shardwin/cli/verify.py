@@ -19,6 +19,6 @@ def run(arguments: argparse.Namespace) -> None:
     with task_keywords(arguments) as keywords:
         result = verify(**keywords)
     if not arguments.quiet:
-        print(f"Version {result.version} is sound: {result.parts:,} parts, {format_bytes(result.bytes)}.")
+        print(f"Version {result.version} is sound: {format_bytes(result.bytes)} checked.")
         if not result.complete:
             print("It is incomplete: run its ingest again to finish it.")

@@ -14,6 +14,10 @@ from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, TIME, S
 from shardwin.store.shard_writer import ShardWriter, group_metadata
 from shardwin.store.storage import Storage
 
+# Summing up costs as much for a few rows as for thousands, so those of small series are joined first.
+_SMALL_BYTES = 2**15
+_HELD_APPENDS = 128
+
 
 def part_metadata(part: PartIndex) -> bytes:
     """The part's group. `labels` tells other Zarr readers which array holds each label set."""
@@ -37,6 +41,7 @@ class PartWriter:
             self._add_writer(field)
         self._counters = {labels.name: LabelCounter(schema.chunk_rows) for labels in schema.label_sets}
         self._times = TimeRanges(schema.block_rows, schema.time.dtype if schema.time else "int64")
+        self._held: list[dict[str, NDArray[Any]]] = []
         self._names: list[str] = []
         self._series_rows: list[int] = []
         self._rows = 0
@@ -56,19 +61,20 @@ class PartWriter:
 
     def append(self, rows: Mapping[str, NDArray[Any]]) -> None:
         """More rows of the current series: an array for each of `Schema.fields`."""
-        for field in self._schema.fields:
-            self._writers[field].append(rows[field])
-        for name, counter in self._counters.items():
-            counter.add(rows[label_field(name)])
         if self._schema.time:
             self._times.add(rows[TIME])
-        count = len(rows[FEATURES])
-        for _, some in grid_slices(self._rows, count, self._schema.block_rows):
-            self._sum_up([rows[field][some] for field in (FEATURES, TARGETS) if field in self._writers])
-        self._series_rows[-1] += count
+        self._series_rows[-1] += len(rows[FEATURES])
+        if rows[FEATURES].nbytes < _SMALL_BYTES:
+            self._held.append({field: np.array(rows[field]) for field in self._schema.fields})
+            if len(self._held) == _HELD_APPENDS:
+                self._write_held()
+        else:
+            self._write_held()
+            self._write(rows)
 
     def finish(self, order: tuple[int, ...], sources: Sequence[Mapping[str, Any]] = ()) -> PartIndex:
         """Make the part durable. It belongs to the store once its index is committed."""
+        self._write_held()
         if self._rows % self._schema.block_rows:
             self._close_block()
         arrays = {field: writer.finish(self._attributes(field)) for field, writer in self._writers.items()}
@@ -86,6 +92,21 @@ class PartWriter:
         with self._storage.create(f"{self.path}/zarr.json") as file:
             file.write(part_metadata(part))
         return part
+
+    def _write_held(self) -> None:
+        if self._held:
+            self._write(
+                {field: np.concatenate([rows[field] for rows in self._held]) for field in self._held[0]}
+            )
+            self._held = []
+
+    def _write(self, rows: Mapping[str, NDArray[Any]]) -> None:
+        for field in self._schema.fields:
+            self._writers[field].append(rows[field])
+        for name, counter in self._counters.items():
+            counter.add(rows[label_field(name)])
+        for _, some in grid_slices(self._rows, len(rows[FEATURES]), self._schema.block_rows):
+            self._sum_up([rows[field][some] for field in (FEATURES, TARGETS) if field in self._writers])
 
     def _add_writer(self, field: str) -> None:
         labels = [label_field(labels.name) for labels in self._schema.label_sets]

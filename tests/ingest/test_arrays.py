@@ -140,6 +140,8 @@ def test_a_header_that_claims_too_much(tmp_path, out):
             file, {"descr": "<f4", "fortran_order": False, "shape": (10**12, 9)}
         )
     assert "claims" in refusal(tmp_path / "a.npy", out)
+    torch.save(TX[:1].expand(10**12, 5), tmp_path / "a.pth")
+    assert "claims" in refusal(tmp_path / "a.pth", out)
 
 
 def test_arrays_of_other_lengths_are_not_dropped_unasked(tmp_path, out):

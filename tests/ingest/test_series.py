@@ -1,5 +1,7 @@
 """Finding sources, and cutting them into series."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -51,6 +53,8 @@ def test_sources_that_are_none(tmp_path, out):
     assert "does not exist" in refusal(tmp_path / "typo", out)
     assert "no source files" in refusal(tmp_path, out)
     assert "from_arrays" in refusal(np.zeros((3, 3)), out)
+    os.mkfifo(tmp_path / "pipe.csv")
+    assert "is a pipe" in refusal(tmp_path / "pipe.csv", out)
 
 
 def test_time_that_steps_back(tmp_path, out, small_batches):

@@ -108,6 +108,8 @@ def test_the_same_store(tmp_path, out, form):
     ("text", "columns", "expected"),
     [
         ("1.5,2\n3,4\n", ["0", "1"], [[1.5, 2], [3, 4]]),
+        ("7.5;;1;\n", ["0", "1", "2"], [[7.5, np.nan, 1]]),
+        (",v\n0,2.5\n1,NaN\n2,NaN\n", ["v"], [[2.5], [np.nan], [np.nan]]),
         ("0,1\n2,3\n", ["0", "1"], [[0, 1], [2, 3]]),
         ("0,1\n2.5,3.5\n", ["0", "1"], [[2.5, 3.5]]),
         (",0,1\n0,7,8\n1,9,9\n", ["0", "1"], [[7, 8], [9, 9]]),
@@ -155,6 +157,8 @@ def test_quoted_line_ends_and_stray_quotes(tmp_path, out):
         ("1,oops\n2,3\n4,5\n", {}, "'oops' is not a number"),
         ("v\noops\n2\n3\n", {}, "--header"),
         ("v\n1,5\n1,25\n2,5\n", {}, "decimal ones"),
+        ("v\n927,936\n3903,701\n", {}, "decimal ones"),
+        ("626,117\n1778,067\n", {}, "decimal ones"),
         ("a\tb\n1,234\t2\n", {}, "--decimal"),
         ('a,b\n1,2\n3,"4\n5,6\n', {}, "never closed"),
         ("a,a\n1,2\n", {}, "two columns are called 'a'"),
