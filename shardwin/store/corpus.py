@@ -10,7 +10,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from shardwin.display import html_card
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable, whole_number
+from shardwin.store.remote import with_cache
 from shardwin.store.schema import FEATURES, ClassName
 from shardwin.store.snapshot import Snapshot, open_snapshot
 from shardwin.store.spans import Spans
@@ -172,6 +174,18 @@ class Corpus:
         classes = f"; classes {listing(self.classes, 8)}" if self.classes else ""
         return f"<Corpus of {origin}: {size}{classes}>"
 
+    def _repr_html_(self) -> str:
+        storage, series = self._view.snapshot.storage, (item.name for item in self.series)
+        facts = {
+            "from": f"{storage.url}, version {self.version}" if storage else "arrays",
+            "rows": self.rows,
+            "columns": f"{len(self.columns):,} of {self._view.snapshot.schema.dtype}: {listing(self.columns, 8)}",
+            "series": f"{len(self.series):,}: {listing(series, 5)}",
+        }
+        counts, total = zip(self.classes, self.class_counts, strict=True), max(self.rows, 1)
+        rows = ((repr(label), count, f"{count / total:.2%}") for label, count in counts if count)
+        return html_card("Corpus", facts, ("class", "rows", "share"), rows)
+
     @cached_property
     def _class_counts(self) -> list[int]:
         snapshot = self._view.snapshot
@@ -191,11 +205,21 @@ def open(
     version: int | None = None,
     *,
     storage_options: Mapping[str, Any] | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
 ) -> Corpus:
-    """The store at `path`, as it is now or as it was at `version`. Later appends do not change the result."""
+    """The store at `path`, as it is now or as it was at `version`. Later appends do not change the result.
+
+    `path` may be a URL such as "s3://bucket/corpus.zarr". What is read from there is kept in the local folder
+    `cache`, which all processes of a machine can share, up to `cache_size` ("500GB").
+    """
     version = None if version is None else whole_number("version", version, 1)
     storage = open_storage(path, storage_options)
+    if cache is not None or cache_size is not None:
+        storage = with_cache(storage, cache, cache_size)
     snapshot = open_snapshot(storage, version)
+    if storage.cache and version is None:
+        storage.cache.retain({array.path for part in snapshot.summaries for array in part.arrays.values()})
     if not snapshot.complete:
         warnings.warn(
             f"{printable(storage.url)} is incomplete: it holds {len(snapshot.series_names):,} series so far. "

@@ -1,0 +1,36 @@
+"""Tables for notebooks. Every cell is text, whatever the data's names hold."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from itertools import islice
+
+from shardwin.errors import printable
+
+_SHOWN_ROWS = 20
+
+
+def html_card(
+    title: str, facts: Mapping[str, object], header: Sequence[str] = (), rows: Iterable[Sequence[object]] = ()
+) -> str:
+    """A title, some facts by name, and a table if there are `rows`."""
+    html = f"<b>{_text(title)}</b>" + _table(
+        _cell("th", name, "left") + _cell("td", fact, "left") for name, fact in facts.items()
+    )
+    if shown := list(islice(rows, _SHOWN_ROWS + 1)):
+        shown[_SHOWN_ROWS:] = [["..."] * len(header)] * (len(shown) > _SHOWN_ROWS)
+        lines = [("th", header), *(("td", row) for row in shown)]
+        html += _table("".join(_cell(tag, value, "right") for value in row) for tag, row in lines)
+    # The classes keep Jupyter from typesetting what stands between dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
+
+
+def _table(rows: Iterable[str]) -> str:
+    return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+
+def _cell(tag: str, value: object, side: str) -> str:
+    return f'<{tag} style="text-align:{side}">{_text(value)}</{tag}>'
+
+
+def _text(value: object) -> str:
+    return escape(printable(f"{value:,}" if isinstance(value, int) else value))
