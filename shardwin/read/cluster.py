@@ -36,12 +36,20 @@ class Cluster:
         return self._client if self._pid == os.getpid() else None
 
     @contextmanager
-    def runner(self, threads: int) -> Iterator[Runner]:
-        with self.connected() as client, Runner(threads, client) as runner:
-            yield runner
+    def runner(self, threads: int, most: int = 0) -> Iterator[Runner]:
+        """A large cluster gets up to `most` tasks at a time: for each thread one that runs and one on its way."""
+        with self.connected() as client:
+            if self.remote and most > threads:
+                threads = max(threads, min(most, 2 * sum(client.nthreads().values())))
+            with Runner(threads, client) as runner:
+                yield runner
 
     @contextmanager
     def connected(self) -> Iterator[Any]:
+        if self.own_client is not None and self._client.status != "running":
+            raise ShardwinError(
+                f"The client of {self.address} is {self._client.status}. Keep it open while the dataset is used."
+            )
         if self.address is None or self.own_client is not None:
             yield self._client
             return
@@ -53,5 +61,11 @@ class Cluster:
         import distributed
 
         connect: Any = distributed.Client
-        with connect(self.address, security=self._security, set_as_default=False) as client:
+        try:
+            client = connect(self.address, security=self._security, set_as_default=False)
+        except OSError as error:
+            raise ShardwinError(
+                f"No Dask scheduler answers at {self.address} ({error}). Check it."
+            ) from error
+        with client:
             yield client

@@ -10,12 +10,11 @@ from typing import Any, TypeVar
 import dask.threaded
 
 from shardwin.read.metrics import metered
+from shardwin.read.remote import run_remotely
 from shardwin.read.shifts import Shifts
 from shardwin.threads import adopt_thread
 
 T = TypeVar("T")
-
-_POLL_SECONDS = 0.25
 
 
 def in_process(address: str | None) -> bool:
@@ -36,8 +35,8 @@ class Runner:
         self._in_process = client is not None and in_process(client.scheduler and client.scheduler.address)
         self._shifts: dict[str, Shifts] = {}
         self._closed = threading.Event()
-        self._waiters = ThreadPoolExecutor(threads, "shardwin-wait", adopt_thread)
-        self._pool = ThreadPoolExecutor(threads, "shardwin-task", adopt_thread)
+        self._waiters = ThreadPoolExecutor(threads, "shardwin-wait", adopt_thread, (self._closed,))
+        self._pool = ThreadPoolExecutor(threads, "shardwin-task", adopt_thread, (self._closed,))
 
     def __enter__(self) -> "Runner":
         return self
@@ -60,7 +59,7 @@ class Runner:
         elif self._in_process:
             result = self._in_shift(name, partial(metered, call))
         else:
-            result = self._on_cluster(key, partial(metered, call))
+            result = run_remotely(self._client, key, partial(metered, call), self._closed)
         return result
 
     def spawn(self, function: Callable[..., T], *args: Any) -> Future[T]:
@@ -80,16 +79,3 @@ class Runner:
         if self._closed.is_set():
             raise CancelledError
         return shifts.run(call)
-
-    def _on_cluster(self, key: str, call: Callable[[], Any]) -> Any:
-        future = self._client.submit(call, key=key, pure=False)
-        try:
-            while not self._closed.is_set():
-                try:
-                    return future.result(_POLL_SECONDS)
-                except TimeoutError:
-                    if future.status == "error":
-                        raise
-            raise CancelledError
-        finally:
-            future.release()

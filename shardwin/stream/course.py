@@ -6,7 +6,7 @@ from functools import cached_property
 
 from shardwin.errors import ShardwinError
 from shardwin.plan.budget import Budget
-from shardwin.plan.epoch import EpochPlan
+from shardwin.plan.epoch import EpochPlan, Leg
 from shardwin.plan.shares import Shares
 from shardwin.read.census import Census
 from shardwin.read.planner import Planner
@@ -36,6 +36,17 @@ def budget_for(planner: Planner, cursor: Cursor, workers: int) -> Budget:
         ) from error
 
 
+def windows_left(planner: Planner, legs: tuple[Leg, ...]) -> int:
+    """Of an epoch, over all ranks."""
+    left = planner.windows
+    for leg in legs:
+        shares = Shares(left, leg.ranks, leg.batch_size, leg.drop_last)
+        if leg.done >= shares.batches(0):
+            raise ShardwinError("The state counts more batches than its epoch has. Pass it unchanged.")
+        left -= sum(shares.batch_start(rank, leg.done) for rank in range(leg.ranks))
+    return left
+
+
 class Course:
     """Cheap to make: it needs the epoch's counts, and not its plan."""
 
@@ -43,15 +54,10 @@ class Course:
         self.planner, self.cursor, self.seat = planner, cursor, seat
         self.budget = budget_for(planner, cursor, seat.workers)
         self.earlier, self.leg = cursor.join(planner.leg(self.budget, seat.ranks, seat.workers))
-        left = planner.windows
-        for leg in self.earlier:
-            shares = Shares(left, leg.ranks, leg.batch_size, leg.drop_last)
-            left -= sum(shares.batch_start(rank, leg.done) for rank in range(leg.ranks))
+        left = windows_left(planner, self.earlier)
         self.shares = Shares(left, seat.ranks, self.leg.batch_size, self.leg.drop_last)
         if planner.settings.shuffle:
             self.shares.require_even(f" that are left of epoch {cursor.epoch}" if self.earlier else "")
-        if cursor.legs and self.leg.done >= max(self.shares.batches(0), 1):
-            raise ShardwinError("The state counts more batches than its epoch has. Pass it unchanged.")
         self.total = self.shares.batches(seat.rank)
         self.batches = range(self.leg.done + seat.worker, self.total, seat.workers)
 

@@ -22,7 +22,7 @@ from shardwin.store.stats import Stats
 from shardwin.stream import callers, cuda
 from shardwin.stream.checkpoint import Cursor, cursor_of, engine_for, to_state
 from shardwin.stream.convert import torch_dtype
-from shardwin.stream.course import Course, Seat, budget_for
+from shardwin.stream.course import Course, Seat, budget_for, windows_left
 from shardwin.stream.engine import Delivery, Engine
 from shardwin.stream.journal import Journal
 from shardwin.stream.ledger import Ledger, Start
@@ -144,7 +144,9 @@ class WindowDataset(IterableDataset[Any]):
         cursor = cursor_of(state)
         engine = engine_for(self._engine, cursor.version, state["identity"])
         cursor = replace(cursor, version=engine.planner.view.snapshot.version)
+        # Both raise if the epoch cannot be finished, which is better known now than at the first batch.
         budget_for(engine.planner, cursor, 1)
+        windows_left(engine.planner, cursor.legs)
         self._switch(engine)
         self._handed = None
         if get_worker_info():

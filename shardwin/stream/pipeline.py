@@ -61,8 +61,8 @@ class Pipeline:
         route, threads = self._route, self._threads
         if route.gpu_buffer:
             threads.callback(route.gpu_buffer.settle)
-        runner = threads.enter_context(cluster.runner(route.threads))
-        thread_bytes = route.budget.reader_bytes // route.threads
+        runner = threads.enter_context(cluster.runner(route.threads, route.cluster_threads))
+        thread_bytes = route.budget.reader_bytes // runner.threads
         self._reader = Reader(runner, self._recipe.request, self._counters, thread_bytes, cluster.remote)
         if route.gpu_buffer:
             return self._cut_on_gpu()

@@ -32,6 +32,8 @@ class Route:
         self._recyclers: dict[str, Recycler] = {}
         per_thread = demand.reader_bytes(budget.group_chunks)
         self.threads = max(min(budget.reader_bytes // per_thread, planner.view.snapshot.concurrency), 1)
+        # A cluster's tasks cost milliseconds each, so more of them in flight must not make them small.
+        self.cluster_threads = budget.reader_bytes // max(per_thread, 2**24)
         slot_rows = demand.slot_rows(budget.group_chunks)
         rows = demand.view_chunks * demand.chunk_rows if budget.resident else budget.slots * slot_rows
         in_place = budget.resident and demand.borrowed

@@ -1,0 +1,55 @@
+"""One task on a cluster of other processes, and what to say when the cluster fails."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any
+
+from shardwin.errors import DamagedStoreError, ShardwinError
+
+log = logging.getLogger("shardwin")
+
+_POLL_SECONDS = 0.25
+_POLLS_BEFORE_NOTICE = 120
+
+
+def run_remotely(client: Any, key: str, call: Callable[[], Any], closed: threading.Event) -> Any:
+    """Dask runs the task again if its worker dies. Waiting ends when `closed` is set."""
+    from distributed import KilledWorker
+
+    try:
+        return _result(client, client.submit(call, key=key, pure=False), closed)
+    except KilledWorker as error:
+        raise ShardwinError(
+            f"One Dask worker after another died in the same task, most often for want of memory. See their "
+            f"logs. {error}"
+        ) from error
+    except DamagedStoreError as error:
+        raise DamagedStoreError(
+            f"{error} This was on a Dask worker, which needs the store at the same path."
+        ) from error
+    except Exception as error:
+        if closed.is_set() or (client.status == "running" and not isinstance(error, CancelledError)):
+            raise
+        raise ShardwinError(
+            f"The Dask cluster was closed, restarted or lost ({error}). Start it again and resume."
+        ) from error
+
+
+def _result(client: Any, future: Any, closed: threading.Event) -> Any:
+    try:
+        for polls in itertools.count(1):
+            if closed.is_set():
+                raise CancelledError
+            try:
+                return future.result(_POLL_SECONDS)
+            except TimeoutError:
+                if future.status == "error":
+                    return future.result()
+            # Not an error: a cluster that scales with its load may wait long for its first machine.
+            if polls == _POLLS_BEFORE_NOTICE and not client.nthreads():
+                log.warning("The Dask cluster has no worker. Still waiting for one.")
+    finally:
+        future.release()
