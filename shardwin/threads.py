@@ -4,14 +4,32 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 
 _local = threading.local()
 
 
-def adopt_thread() -> None:
-    """Mark this thread as one that a `close` may have to join."""
-    _local.ours = True
+def adopt_thread(closed: threading.Event | None = None) -> None:
+    """Mark this thread as one that a `close` may have to join. Once `closed` is set, its work is abandoned."""
+    _local.ours, _local.closed = True, closed
+
+
+@contextmanager
+def abandoned_by(closed: threading.Event) -> Iterator[None]:
+    """In the block, this thread's work is abandoned once `closed` is set, unless it has such an event."""
+    before = getattr(_local, "closed", None)
+    _local.closed = before or closed
+    try:
+        yield
+    finally:
+        _local.closed = before
+
+
+def raise_if_abandoned() -> None:
+    """For work that may wait long, as for a server, so that a `close` does not have to."""
+    if (closed := getattr(_local, "closed", None)) is not None and closed.is_set():
+        raise CancelledError
 
 
 class Closer:

@@ -12,7 +12,7 @@ import dask.threaded
 from shardwin.read.metrics import metered
 from shardwin.read.remote import run_remotely
 from shardwin.read.shifts import Shifts
-from shardwin.threads import adopt_thread
+from shardwin.threads import abandoned_by, adopt_thread
 
 T = TypeVar("T")
 
@@ -78,4 +78,4 @@ class Runner:
         shifts = self._shifts.get(name) or self._shifts.setdefault(name, Shifts(self._client, name))
         if self._closed.is_set():
             raise CancelledError
-        return shifts.run(call)
+        return shifts.run(abandoned_by(self._closed)(call))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,15 @@ class ReadCost:
     bytes: int = 0
     read_seconds: float = 0.0
     decode_seconds: float = 0.0
+
+
+class _Run(NamedTuple):
+    """Chunks that lie one after another in a shard, from `chunk` on, with the [offset, size] of each."""
+
+    key: str
+    chunk: int
+    extents: list[list[int]]
+    cached: bool = False
 
 
 def shard_key(path: str, shard: int, spec: ArraySpec) -> str:
@@ -69,22 +78,24 @@ class ShardedArray:
     ) -> list[int]:
         """Fill the C-contiguous `out` with whole chunks, padding included, and return their checksums."""
         target, size = out.data.cast("B"), self.spec.chunk_bytes
-        read = self._read_raw if self.spec.codec == "none" else self._read_compressed
         checksums: list[int] = []
         key = self.path
         try:
-            for key, chunk, extents in self._ranges(first, stop):
-                place = target[(chunk - first) * size : (chunk - first + len(extents)) * size]
-                checksums += read(key, chunk, extents, place, cost or ReadCost())
+            for run in self._runs(first, stop):
+                key, place = run.key, target[(run.chunk - first) * size :][: len(run.extents) * size]
+                checksums += self._read_run(run, place, cost or ReadCost())
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise self._damaged(key, "is missing") from None
         except OSError as error:
             raise ShardwinError(f"Cannot read {key} of {printable(self.storage.url)}: {error}.") from error
         return checksums
 
-    def _ranges(self, first: int, stop: int) -> Iterator[tuple[str, int, list[list[int]]]]:
-        """Runs of chunks that lie one after another in a shard: key, first chunk, [offset, size] of each."""
-        per_shard = min(self.chunks_per_shard, self.chunks)
+    @property
+    def _per_shard(self) -> int:
+        return min(self.chunks_per_shard, self.chunks)
+
+    def _runs(self, first: int, stop: int) -> Iterator[_Run]:
+        per_shard = self._per_shard
         for shard in range(first // per_shard, -(-stop // per_shard)):
             key, base = shard_key(self.path, shard, self.spec), shard * per_shard
             try:
@@ -95,16 +106,34 @@ class ShardedArray:
             run: list[list[int]] = []
             for offset, size in table[chunk - base : stop - base].tolist():
                 if run and not (0 <= offset - sum(run[-1]) < PAGE and offset - run[0][0] < MAX_READ_BYTES):
-                    yield key, chunk, run
+                    yield from self._by_source(_Run(key, chunk, run))
                     chunk, run = chunk + len(run), []
                 run.append([offset, size])
-            yield key, chunk, run
+            yield from self._by_source(_Run(key, chunk, run))
 
-    def _read_raw(
-        self, key: str, chunk: int, extents: list[list[int]], out: memoryview, cost: ReadCost
-    ) -> list[int]:
+    def _by_source(self, run: _Run) -> list[_Run]:
+        """What is cached at either end, and the rest in one request: a second costs more than some bytes."""
+        if self.storage.cache is None:
+            return [run]
+        held = self.storage.cache.held(run.key, run.chunk % self._per_shard, len(run.extents))
+        begin = len(held) - len(held.lstrip(b"\1"))
+        end = max(len(held.rstrip(b"\1")), begin)
+        cuts = (0, begin, True), (begin, end, False), (end, len(held), True)
+        return [_Run(run.key, run.chunk + a, run.extents[a:b], cached) for a, b, cached in cuts if a < b]
+
+    def _read_run(self, run: _Run, out: memoryview, cost: ReadCost) -> list[int]:
+        """Damage may be the cache's or the network's, so a second read from the source has the last word."""
+        read = self._read_raw if self.spec.codec == "none" else self._read_compressed
+        try:
+            return read(run, out, cost)
+        except DamagedStoreError:
+            if not self.storage.forget(run.key):
+                raise
+        return read(run._replace(cached=False), out, cost)
+
+    def _read_raw(self, run: _Run, out: memoryview, cost: ReadCost) -> list[int]:
         """One scattered read puts the rows in `out`, and each checksum with its padding aside."""
-        size = self.spec.chunk_bytes
+        (key, chunk, extents, _), size = run, self.spec.chunk_bytes
         for i, (_, stored) in enumerate(extents):
             if stored != size + 4:
                 raise self._bad_chunk(key, chunk + i, "has the wrong size")
@@ -114,23 +143,23 @@ class ShardedArray:
         buffers = []
         for i, (offset, _) in enumerate(extents):
             buffers += [out[i * size : (i + 1) * size], aside[i * 2 * PAGE :][: ends[i] - offset - size]]
-        began = self._fetch(key, extents, buffers, cost)
+        began = self._fetch(run, buffers, cost)
         checksums = [int.from_bytes(trailer[:4], "little") for trailer in buffers[1::2]]
         if crc32c(out) != joined_crc(checksums, size):
             bad = next(i for i, checksum in enumerate(checksums) if crc32c(buffers[2 * i]) != checksum)
             raise self._bad_chunk(key, chunk + bad, "fails its checksum")
         cost.decode_seconds += time.perf_counter() - began
+        self._keep(run, [*buffers[:-1], buffers[-1][:4]])
         return checksums
 
-    def _read_compressed(
-        self, key: str, chunk: int, extents: list[list[int]], out: memoryview, cost: ReadCost
-    ) -> list[int]:
+    def _read_compressed(self, run: _Run, out: memoryview, cost: ReadCost) -> list[int]:
+        key, chunk, extents, _ = run
         size, origin = self.spec.chunk_bytes, extents[0][0]
         for i, (_, stored) in enumerate(extents):
             if stored > size + PAGE:
                 raise self._bad_chunk(key, chunk + i, "has the wrong size")
         fetched = _scratch(sum(extents[-1]) - origin)
-        began = self._fetch(key, extents, [fetched], cost)
+        began = self._fetch(run, [fetched], cost)
         checksums = []
         for i, (offset, stored) in enumerate(extents):
             encoded = fetched[offset - origin :][:stored]
@@ -140,12 +169,22 @@ class ShardedArray:
             if not decode(encoded[:-4], out[i * size : (i + 1) * size]):
                 raise self._bad_chunk(key, chunk + i, "cannot be decoded")
         cost.decode_seconds += time.perf_counter() - began
+        self._keep(run, [fetched])
         return checksums
 
-    def _fetch(self, key: str, extents: list[list[int]], buffers: list[memoryview], cost: ReadCost) -> float:
-        """Read the bytes of `extents`, and return the time at which they were in."""
-        began = time.perf_counter()
-        got = self.storage.read_into(key, extents[0][0], buffers, once=self.once)
+    def _keep(self, run: _Run, checked: list[memoryview]) -> None:
+        if self.storage.cache and not run.cached:
+            first = run.chunk % self._per_shard
+            chunks = range(first, first + len(run.extents))
+            self.storage.cache.offer(run.key, self._per_shard, chunks, run.extents[0][0], checked)
+
+    def _fetch(self, run: _Run, buffers: list[memoryview], cost: ReadCost) -> float:
+        """Read the bytes of `run`, and return the time at which they were in."""
+        (key, _, extents, cached), began = run, time.perf_counter()
+        if cached and self.storage.cache:
+            got = self.storage.cache.read_into(key, self._per_shard, extents[0][0], buffers)
+        else:
+            got = self.storage.read_into(key, extents[0][0], buffers, once=self.once)
         if got < sum(extents[-1]) - extents[0][0]:
             raise self._damaged(key, "is cut short")
         ended = time.perf_counter()
@@ -174,11 +213,23 @@ class _BadIndex(Exception):
 @lru_cache(maxsize=CACHED_INDEXES)
 def _shard_index(storage: Storage, key: str, entries: int, used: int) -> NDArray[np.int64]:
     """Offset and size of each chunk. Shards never change and their keys are never reused."""
-    size = entries * 16 + 4
+    size, cache = entries * 16 + 4, storage.cache
+    kept = cache.index(key, size) if cache else None
     try:
-        tail, total = storage.read_tail(key, size)
+        try:
+            table = _parse_index(*(found := kept or storage.read_tail(key, size)), size, used)
+        except _BadIndex:
+            if not storage.forget(key):
+                raise
+            table = _parse_index(*(found := storage.read_tail(key, size)), size, used)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise _BadIndex("is missing") from None
+    if cache and found is not kept:
+        cache.offer_index(key, *found)
+    return table
+
+
+def _parse_index(tail: bytes, total: int, size: int, used: int) -> NDArray[np.int64]:
     if len(tail) != size or crc32c(tail[:-4]) != int.from_bytes(tail[-4:], "little"):
         raise _BadIndex("is cut short, or its index fails its checksum")
     table = np.frombuffer(tail, "<i8", used * 2).reshape(used, 2)

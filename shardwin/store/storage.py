@@ -2,14 +2,19 @@
 
 import errno
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from shardwin.errors import ShardwinError
+from shardwin.store.access import SCHEMES, is_url
+
+if TYPE_CHECKING:
+    from shardwin.store.cache import DiskCache
 
 _SECTOR = 512
 
@@ -32,6 +37,10 @@ class Storage(Protocol):
     def concurrency(self) -> int:
         """How many reads should be in flight to keep this storage busy."""
 
+    @property
+    def cache(self) -> "DiskCache | None":
+        """Where readers look for chunks first, and offer those that they have checked."""
+
     def __hash__(self) -> int:
         """Shard indexes are cached by storage and key."""
 
@@ -45,6 +54,9 @@ class Storage(Protocol):
 
         `once` says that the bytes will not be wanted again before the page cache has lost them.
         """
+
+    def forget(self, key: str) -> bool:
+        """Drop any copies of a file that has failed a check. Whether reading it again could help."""
 
     def create(self, key: str) -> AbstractContextManager[Sink]:
         """Stream a new file. It is durable once the block has ended without an error."""
@@ -61,6 +73,7 @@ class Storage(Protocol):
 
 class LocalStorage:
     concurrency = 4
+    cache = None
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.url = os.path.abspath(os.path.expanduser(root))
@@ -78,13 +91,16 @@ class LocalStorage:
         if once and self._direct and not any(n % _SECTOR for n in (offset, *map(len, buffers))):
             try:
                 with self._open(key, os.O_DIRECT) as descriptor:
-                    return _fill(descriptor, offset, buffers)
+                    return fill(descriptor, offset, buffers)
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.EFAULT):
                     raise
                 self._direct = False  # Not with this file system, this alignment or this memory.
         with self._open(key) as descriptor:
-            return _fill(descriptor, offset, buffers)
+            return fill(descriptor, offset, buffers)
+
+    def forget(self, key: str) -> bool:
+        return False
 
     @contextmanager
     def create(self, key: str) -> Iterator[Sink]:
@@ -131,13 +147,21 @@ class LocalStorage:
 
 def open_storage(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Storage:
     if not isinstance(path, str | os.PathLike):
-        raise ShardwinError(f"A store is named by a path, not by {path!r}.")
+        raise ShardwinError(f"A store is named by a path or a URL, not by {path!r}.")
+    if is_url(path):
+        from shardwin.store.remote import RemoteStorage  # It builds on this module.
+
+        return RemoteStorage(str(path), options)
+    if re.match(rf"({'|'.join(SCHEMES)}):/", os.fspath(path)):
+        raise ShardwinError(
+            "A URL has two slashes after its scheme, and pathlib drops one. Pass it as a str."
+        )
     if options:
         raise ShardwinError(f"storage_options are for URLs, but {os.fspath(path)!r} is a local path.")
     return LocalStorage(path)
 
 
-def _fill(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> int:
+def fill(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> int:
     """One scattered read, repeated where the system call stops short of the end of the file."""
     pending, done = list(buffers), 0
     while pending and (got := os.preadv(descriptor, pending[:1024], offset + done)):

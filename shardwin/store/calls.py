@@ -1,0 +1,75 @@
+"""Blocking calls that their caller can walk away from.
+
+A request in obstore cannot be interrupted, so it runs in a daemon thread while its caller waits in Python,
+where Ctrl-C and the end of a pass reach it. A call that is left behind must write to no memory of the caller's.
+"""
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shardwin.threads import raise_if_abandoned
+
+Outcome = tuple[Any, BaseException | None]
+Inbox = queue.SimpleQueue[Outcome]
+
+_POLL_SECONDS = 0.1
+_IDLE_SECONDS = 2.0
+
+
+class _Threads:
+    """As many as there are calls. ThreadPoolExecutor would hold up the interpreter's exit for them."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Inbox]] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def start(self, call: Callable[[], Any], inbox: Inbox) -> None:
+        self._jobs.put((call, inbox))
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="shardwin-request", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._run(*self._jobs.get(timeout=_IDLE_SECONDS))
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+
+    def _run(self, call: Callable[[], Any], inbox: Inbox) -> None:
+        outcome: Outcome
+        try:
+            outcome = call(), None
+        except BaseException as error:  # A panic in Rust is not an Exception.
+            outcome = None, error
+        self._idle.release()
+        inbox.put(outcome)
+
+
+_threads = _Threads()
+os.register_at_fork(after_in_child=lambda: _Threads.__init__(_threads))
+
+
+def start(call: Callable[[], Any], inbox: Inbox) -> None:
+    """The result of `call`, or its error, will be put in `inbox`."""
+    _threads.start(call, inbox)
+
+
+def wait(inbox: Inbox, seconds: float) -> Outcome | None:
+    """The next outcome, or None after `seconds`."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        raise_if_abandoned()
+        try:
+            return inbox.get(timeout=min(left, _POLL_SECONDS))
+        except queue.Empty:
+            pass
+    return None
+
+
+def pause(seconds: float) -> None:
+    wait(Inbox(), seconds)
