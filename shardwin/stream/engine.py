@@ -99,7 +99,8 @@ class Engine:
         delivery, route = self._delivery, self._stop()
         if route is None or route.budget != course.budget:
             route = self._live = None  # The old buffer goes before the new one comes.
-            route = Route(self.planner, self.recipe, course.budget, delivery.device, delivery.buffer)
+            with torch.inference_mode(False):  # Other threads could not write to inference tensors.
+                route = Route(self.planner, self.recipe, course.budget, delivery.device, delivery.buffer)
         self._live = os.getpid(), route, None
         counters.route = "rows" if route.gpu_buffer else "batches" if route.courier else "host"
         counters.drop_cuts()

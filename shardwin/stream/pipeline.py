@@ -44,9 +44,9 @@ class Pipeline:
         self._threads = ExitStack()
         self.close = Closer(self._threads.close)
         self.closed = False
-        self._threads.callback(setattr, self, "closed", True)
+        self._threads.callback(self._let_go)
         try:
-            self._batches = self._start(cluster)
+            self._batches: Iterator[Any] = self._start(cluster)
         except BaseException:
             self.close()
             raise
@@ -56,6 +56,11 @@ class Pipeline:
         moved, self._moved = self._moved, self._route.bytes_transferred
         self._counters.bytes_transferred += self._moved - moved
         return batch
+
+    def _let_go(self) -> None:
+        """A pass that was left half-way still holds its pipeline, and must not hold the buffer with it."""
+        self.closed, self._batches = True, iter(())
+        del self._route
 
     def _start(self, cluster: Cluster) -> Iterator[Any]:
         route, threads = self._route, self._threads

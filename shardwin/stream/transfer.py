@@ -93,8 +93,7 @@ class CudaCourier(Courier):
             copied = gpu.mark(self._side)
         if lent:
             self._await_lent(copied)
-        if self._previous is not None:
-            self._previous.synchronize()
+        self._await_previous()
         self._previous = copied
         return moved, copied
 
@@ -115,6 +114,10 @@ class CudaCourier(Courier):
 
     def _await_lent(self, copied: Any) -> None:
         copied.synchronize()
+
+    def _await_previous(self) -> None:
+        if self._previous is not None:
+            self._previous.synchronize()
 
     def _await_copy(self, stream: Any, copied: Any) -> None:
         stream.wait_event(copied)
