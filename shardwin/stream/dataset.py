@@ -19,7 +19,7 @@ from shardwin.read.cluster import Cluster
 from shardwin.read.planner import Settings, WindowCounts
 from shardwin.store.corpus import Corpus
 from shardwin.store.stats import Stats
-from shardwin.stream import callers, cuda
+from shardwin.stream import callers, cuda, summary
 from shardwin.stream.checkpoint import Cursor, cursor_of, engine_for, to_state
 from shardwin.stream.convert import torch_dtype
 from shardwin.stream.course import Course, Seat, budget_for, windows_left
@@ -214,12 +214,10 @@ class WindowDataset(IterableDataset[Any]):
         return state
 
     def __repr__(self) -> str:
-        planner = self._engine.planner
-        settings, x = planner.settings, self._engine.recipe.final_shape("x")
-        return (
-            f"<WindowDataset: {planner.windows:,} of {planner.available.sum():,} windows {x} per epoch, "
-            f"{'shuffled' if settings.shuffle else 'in order'}, in batches of {settings.batch_size}>"
-        )
+        return summary.in_a_line(self._engine.planner, self._engine.recipe.final_shape("x"))
+
+    def _repr_html_(self) -> str:
+        return summary.in_html(self._engine.planner, self._engine.recipe.final_shape("x"))
 
     def _rank(self) -> tuple[int, int]:
         """Never cached: the dataset may be made, and measured, before the process group is."""
