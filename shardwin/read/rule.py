@@ -6,6 +6,7 @@ import numpy as np
 
 from shardwin.errors import ShardwinError, listing
 from shardwin.plan.window import Default, Geometry, Label, Rows, Values, Window
+from shardwin.store.array_part import ArrayPart
 from shardwin.store.corpus import View
 from shardwin.store.schema import FEATURES, MASK, TARGETS, LabelSet, Schema, label_field
 from shardwin.store.times import duration, time_axis
@@ -104,6 +105,12 @@ def make_rule(view: View, window: Window) -> Rule:
                 f'Label(at="max") takes the highest class, but {listing(labels.classes)} were numbered by '
                 "sorting. Give their order with --classes at ingest, or classes= in from_arrays."
             )
+        echo = _echoes_in_x(view).get((label_field(labels.name), 0))
+        if echo is not None and geometry.y and geometry.y.meets(geometry.x):
+            raise ShardwinError(
+                f"The labels are column {echo!r} of x itself, where the model can read them. Leave that column "
+                "out of x, or with select(columns=). If it is meant to be there, pass a copy as labels."
+            )
         if target.at == "each" and geometry.y:
             outputs["y"] = Output(geometry.y, (Tap(label_field(labels.name), (0,), (0,)),), flat=True)
     elif isinstance(target, Values) and geometry.y:
@@ -158,6 +165,8 @@ def _value_taps(view: View, target: Values, rows_meet: bool) -> tuple[Tap, ...]:
         )
     seen = set(view.column_names)
     leaked = [name for name in names if known[name][0] == FEATURES and name in seen]
+    echoes = _echoes_in_x(view)
+    leaked += [echoes[known[name]] for name in names if known[name] in echoes]
     if leaked and rows_meet and not target.allow_overlap:
         raise ShardwinError(
             f"The target {listing(leaked)} would be taken from rows that are also in x, where the model can "
@@ -168,6 +177,13 @@ def _value_taps(view: View, target: Values, rows_meet: bool) -> tuple[Tap, ...]:
         if places := tuple(place for place, name in enumerate(names) if known[name][0] == field):
             taps.append(Tap(field, tuple(known[names[place]][1] for place in places), places))
     return tuple(taps)
+
+
+def _echoes_in_x(view: View) -> dict[tuple[str, int], str]:
+    """The labels and targets of arrays that are views of a feature in `x`, and that feature's name."""
+    names = dict(zip(view.columns, view.column_names, strict=True))
+    parts = (part for part in view.snapshot.parts if isinstance(part, ArrayPart))
+    return {key: names[column] for part in parts for key, column in part.echoes.items() if column in names}
 
 
 def _check(schema: Schema, output: Output) -> Check:

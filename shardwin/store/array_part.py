@@ -14,14 +14,19 @@ from shardwin.store.moments import Moments, merged, moments_of, no_moments
 from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, TIME, Schema, label_field
 from shardwin.store.shards import ReadCost
 
+Echoes = dict[tuple[str, int], int]
+
 _SLAB_ROWS = 2**20
 
 
 class ArrayPart:
-    """One series. It is both the `Part` and its `Summary`. `fields` are neither copied nor changed."""
+    """One series. It is both the `Part` and its `Summary`. `fields` are neither copied nor changed.
 
-    def __init__(self, schema: Schema, name: str, fields: Mapping[str, NDArray[Any]]) -> None:
-        self.schema, self.fields = schema, dict(fields)
+    `echoes` has the feature column that a field's column is a view of, by field and column.
+    """
+
+    def __init__(self, schema: Schema, name: str, fields: Mapping[str, NDArray[Any]], echoes: Echoes) -> None:
+        self.schema, self.fields, self.echoes = schema, dict(fields), echoes
         self.rows = len(fields[FEATURES])
         self.series_names, self.series_rows = [name], np.array([self.rows], np.int64)
 
@@ -92,6 +97,23 @@ class ArrayPart:
 
     def _values(self, start: int, stop: int) -> list[NDArray[Any]]:
         return [self.fields[field][start:stop] for field in (FEATURES, TARGETS) if field in self.fields]
+
+
+def find_echoes(features: NDArray[Any], fields: Mapping[str, NDArray[Any]]) -> Echoes:
+    """As in `from_arrays(table, table[:, -1])`, which leaves the answer among the features."""
+
+    def addresses(rows: NDArray[Any]) -> list[int]:
+        rows = rows[:, None] if rows.ndim == 1 else rows
+        return [rows.ctypes.data + column * rows.strides[1] for column in range(rows.shape[1])]
+
+    near = {field: rows for field, rows in fields.items() if np.may_share_memory(features, rows)}
+    columns = {address: column for column, address in enumerate(addresses(features))} if near else {}
+    return {
+        (field, column): columns[address]
+        for field, rows in near.items()
+        for column, address in enumerate(addresses(rows))
+        if address in columns and rows.strides[0] == features.strides[0]
+    }
 
 
 class _InFile:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing
-from shardwin.store.array_part import ArrayPart
+from shardwin.store.array_part import ArrayPart, find_echoes
 from shardwin.store.corpus import Corpus, View
 from shardwin.store.schema import (
     DEFAULT_LABELS,
@@ -53,16 +53,17 @@ def from_arrays(
     many = isinstance(x, list | tuple) and not (x and isinstance(x[0], list | tuple | int | float))
     features = _matrices("x", _arrays("x", x, many, None))
     fields = {FEATURES: features}
+    answers: dict[str, Arrays] = {}
     settings: dict[str, Any] = {}
     if labels is not None:
-        ids, label_set = _number_classes(
-            _vectors("labels", _arrays("labels", labels, many, features)), classes
-        )
-        fields[label_field(DEFAULT_LABELS)], settings["label_sets"] = ids, (label_set,)
+        field = label_field(DEFAULT_LABELS)
+        answers[field] = _vectors("labels", _arrays("labels", labels, many, features))
+        fields[field], label_set = _number_classes(answers[field], classes)
+        settings["label_sets"] = (label_set,)
     elif classes is not None:
         raise ShardwinError("classes= numbers the labels, so it needs labels= too.")
     if targets is not None:
-        fields[TARGETS] = _matrices("targets", _arrays("targets", targets, many, features))
+        answers[TARGETS] = fields[TARGETS] = _matrices("targets", _arrays("targets", targets, many, features))
         settings["targets"] = tuple(f"target{i}" for i in range(fields[TARGETS][0].shape[1]))
         settings["target_dtype"] = fields[TARGETS][0].dtype.name
     if mask is not None:
@@ -74,10 +75,12 @@ def from_arrays(
     chunk_rows = default_chunk_rows(width * dtype.itemsize)
     names = _names(getattr(x[0] if many else x, "columns", None) if columns is None else columns, width)
     schema = Schema(names, dtype.name, chunk_rows, default_block_rows(chunk_rows), **settings)
-    parts = [
-        ArrayPart(schema, str(i), {field: arrays[i] for field, arrays in fields.items()})
-        for i in range(len(features))
-    ]
+    parts = []
+    for i, rows in enumerate(features):
+        echoes = find_echoes(rows, {field: arrays[i] for field, arrays in answers.items()})
+        parts.append(
+            ArrayPart(schema, str(i), {field: arrays[i] for field, arrays in fields.items()}, echoes)
+        )
     return Corpus(View.whole(Snapshot(schema, parts, parts)))
 
 

@@ -106,6 +106,23 @@ def test_a_missing_text_label_is_no_class(labels):
     assert (corpus.classes, corpus.class_counts) == (["a", "b"], [1, 2])
 
 
+@pytest.mark.parametrize("form", ["read-only", "fortran", "memmap", "tensor"])
+def test_an_answer_that_was_left_among_the_features_is_refused(tmp_path, form):
+    table = FORMS[form](np.c_[positions(0, 50, 2), np.arange(50) // 30], tmp_path)
+    now, later = (sw.Window(4, target=sw.Values(ahead=ahead)) for ahead in (0, 1))
+    leaky = sw.from_arrays(table, table[:, -1], table[:, 2:])
+    for window, message in ((4, "labels are column '2' of x"), (now, "target '2' .* also in x")):
+        with pytest.raises(sw.ShardwinError, match=message):
+            sw.WindowDataset(leaky, window, 8)
+        for corpus in (
+            leaky.select(columns=[0, 1]),
+            sw.from_arrays(table[:, :2], table[:, -1], table[:, 2:]),
+        ):
+            assert sw.WindowDataset(corpus, window, 8).lookup(0, 26)[1] == 0
+    for window in (later, sw.Window(4, target=sw.Label(ahead=1))):
+        assert sw.WindowDataset(leaky, window, 8).lookup(0, 26)[1] == 1
+
+
 FRAME, X = pd.DataFrame({"a": [1.0, 2.0], "b": [3.0, 4.0]}), np.zeros((2, 2))
 
 
