@@ -1,16 +1,14 @@
 """The page at /shardwin, for one browser tab."""
 
 from collections import Counter
-from dataclasses import fields
 from html import escape
-from itertools import islice
 from typing import Any
 
 from bokeh import layouts, models, palettes, plotting
 from bokeh.models.widgets import Div
 
 from shardwin.errors import printable
-from shardwin.monitor.history import POINTS_KEPT, History, Point, Source
+from shardwin.monitor.history import POINTS_KEPT, History, Source
 
 _REFRESH_MILLISECONDS = 1000
 _SHOWN_CLASSES = 12
@@ -28,18 +26,23 @@ _NOTHING_YET = (
 
 
 class Page:
+    """Only data changes after the start: to add a line, Bokeh would walk all its models, under training's GIL.
+
+    So the curves of all datasets are the segments of one table, in which a row leads from a point to the next.
+    """
+
     def __init__(self, history: History) -> None:
         self._history, self._version = history, -1
-        self._lines: dict[int, tuple[Any, list[Any]]] = {}
         self._shown: dict[int, int] = {}
+        self._labels: list[str] = []
         # Without disable_math a label between dollar signs would be typeset.
         self._summary = Div(name="summary", sizing_mode="stretch_width", disable_math=True)
-        self._plots = {name: _curve_plot(name, title) for name, title in _CURVES.items()}
+        self._curves = models.ColumnDataSource(self._new_segments([]), name="curves")
         self._bars = models.ColumnDataSource(_bars([], []), name="classes")
         self._mix = _mix_plot(self._bars)
 
     def fill(self, document: Any) -> None:
-        plots = [*self._plots.values(), self._mix]
+        plots = [*(_curve_plot(name, title, self._curves) for name, title in _CURVES.items()), self._mix]
         rows = [layouts.row(plots[first : first + 3], sizing_mode="stretch_both") for first in (0, 3)]
         self.refresh()
         document.title = "shardwin"
@@ -51,36 +54,31 @@ class Page:
             return
         self._version = self._history.version
         sources = sorted(self._history.sources.values(), key=lambda s: (s.latest["rank"], s.number))
-        for number in self._lines.keys() - {source.number for source in sources}:
-            self._remove_lines(number)
-        for source in sources:
-            self._extend_lines(source)
+        if (segments := self._new_segments(sources))["time"]:
+            self._curves.stream(segments, POINTS_KEPT * len(sources))
         self._summary.text = _table(sources) if sources else _NOTHING_YET
-        labels = _commonest_labels(sources)
-        self._mix.x_range.end = max(len(labels), 1) - 0.5
-        self._mix.xaxis.ticker.ticks = list(range(len(labels)))
-        self._mix.xaxis.formatter.args = {"labels": [_short(label) for label in labels]}
+        if (labels := _commonest_labels(sources)) != self._labels:
+            self._labels, self._mix.x_range.end = labels, max(len(labels), 1) - 0.5
+            self._mix.xaxis.ticker.ticks = list(range(len(labels)))
+            self._mix.xaxis.formatter.args = {"labels": [_short(label) for label in labels]}
         self._bars.data = _bars(sources, labels)
 
-    def _extend_lines(self, source: Source) -> None:
-        new = min(source.count - self._shown.get(source.number, 0), len(source.points))
-        points = list(islice(source.points, len(source.points) - new, None))
-        columns: Any = {f.name: [getattr(point, f.name) for point in points] for f in fields(Point)}
-        self._shown[source.number] = source.count
-        if source.number not in self._lines:
-            data = models.ColumnDataSource(columns, name=source.name)
-            style = {"source": data, "color": _color(source), "line_width": 2, "name": source.name}
-            self._lines[source.number] = (
-                data,
-                [plot.line("time", y, **style) for y, plot in self._plots.items()],
-            )
-        elif points:
-            self._lines[source.number][0].stream(columns, POINTS_KEPT)
-
-    def _remove_lines(self, number: int) -> None:
-        del self._shown[number]
-        for plot, line in zip(self._plots.values(), self._lines.pop(number)[1], strict=True):
-            plot.renderers.remove(line)
+    def _new_segments(self, sources: list[Source]) -> Any:
+        rows = []
+        for source in sources:
+            points, new = list(source.points), source.count - self._shown.get(source.number, 0)
+            for place in range(max(len(points) - new, 0), len(points)):
+                rows.append((source, points[max(place - 1, 0)], points[place]))
+        self._shown = {source.number: source.count for source in sources}
+        rows.sort(key=lambda row: row[2].time)
+        columns: dict[str, list[Any]] = {
+            "dataset": [source.name for source, _, _ in rows],
+            "color": [_color(source) for source, _, _ in rows],
+        }
+        for name in ("time", *_CURVES):
+            columns[f"{name}_before"] = [getattr(before, name) for _, before, _ in rows]
+            columns[name] = [getattr(point, name) for _, _, point in rows]
+        return columns
 
 
 def _plot(title: str, **options: Any) -> Any:
@@ -91,13 +89,14 @@ def _plot(title: str, **options: Any) -> Any:
     return plot
 
 
-def _curve_plot(name: str, title: str) -> Any:
+def _curve_plot(name: str, title: str, curves: Any) -> Any:
     rate = name.endswith("_per_second")
     plot = _plot(title, y_range=models.DataRange1d(start=0) if rate else (0, 1.02), x_axis_label="seconds")
-    plot.line([], [])  # Bokeh complains of a plot without any.
+    ends = "time_before", f"{name}_before", "time", name
+    plot.segment(*ends, source=curves, color="color", line_width=2, line_cap="round")
     number = "0,0.[0]" if rate else "0%"
     plot.yaxis.formatter = models.NumeralTickFormatter(format=number)
-    plot.add_tools(models.HoverTool(tooltips=[("dataset", "$name"), (title, f"@{name}{{{number}}}")]))
+    plot.add_tools(models.HoverTool(tooltips=[("dataset", "@dataset"), (title, f"@{name}{{{number}}}")]))
     return plot
 
 

@@ -13,6 +13,8 @@ from shardwin.threads import closing_at_exit
 TOPIC = "shardwin"
 EVERY_SECONDS = 0.5
 
+_PATIENCE_SECONDS = 5
+
 Sample = dict[str, Any]
 
 
@@ -54,7 +56,9 @@ class Broadcast:
         # On the loop's own thread, where the garbage collector may end a pass, nothing can be waited for.
         if client.status == "running" and not client.asynchronous and (sample := self._news()):
             with suppress(OSError, RuntimeError):
-                client.log_event(TOPIC, sample)
+                client.sync(
+                    client.scheduler.log_event, topic=TOPIC, msg=sample, callback_timeout=_PATIENCE_SECONDS
+                )
 
     def _news(self) -> Sample | None:
         method = self._sample()

@@ -1,7 +1,7 @@
 """Running calls on a Dask cluster that lives inside this process, at little cost.
 
 A task of `distributed` takes milliseconds of CPU under the GIL, a good part of what a read takes. So one task,
-a *shift*, serves calls for as long as they keep coming, up to half a second. Nothing needs pickling either:
+a *shift*, serves calls for as long as they keep coming, up to a second. Nothing needs pickling either:
 calls and results pass through memory.
 """
 
@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 
 from shardwin.errors import ShardwinError
 
-_SHIFT_SECONDS = 0.5
+_SHIFT_SECONDS = 1.0
 _LINGER_SECONDS = 0.05
 _POLL_SECONDS = 0.25
 
