@@ -30,7 +30,9 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> Any:
     group.add_argument("--stride", type=int, default=1, metavar="ROWS", help="between the starts of windows")
     group.add_argument("--dilation", type=int, default=1, metavar="ROWS", help="between a window's rows")
     group.add_argument("--max-gap", metavar="TIME", help="the longest step in time inside a window: 30s")
-    group.add_argument("--nan", choices=("error", "drop", "mask", "keep"), help="what a NaN does to a window")
+    group.add_argument(
+        "--nan", choices=("error", "drop", "mask", "keep"), help="what a NaN does to a window (default: drop)"
+    )
     group.add_argument(
         "--target",
         choices=(*_LABEL_RULES, "values", "none"),

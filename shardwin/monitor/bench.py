@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from shardwin.errors import ShardwinError
-from shardwin.monitor.limits import avoids_page_cache, copy_rate, disk_rate
+from shardwin.monitor.limits import avoids_page_cache, copy_rate, disk_rate, may_be_cached
 from shardwin.read.forecast import forecast
-from shardwin.store.snapshot import StoredPart
 from shardwin.stream.dataset import WindowDataset
 
 
@@ -25,7 +24,7 @@ def bench(data: WindowDataset, device: torch.device, ranks: int, seconds: float)
     run = _run(data, device, seconds)
     report, windows = run.pop("report"), planner.shares(ranks).rank_windows(0)
     disk, copy = disk_rate(snapshot, seconds / 10), copy_rate(seconds / 10)
-    cached = not any(isinstance(part, StoredPart) and part.once for part in snapshot.parts)
+    cached = may_be_cached(snapshot)
     to_read, finished = forecast(planner, ranks).bytes_to_read / ranks, report["windows"] == windows
     # A short run lives partly on rows that were read ahead, so the epoch is also timed by what it has to read.
     rest = (windows - report["windows"]) / run["windows_per_second"]

@@ -11,7 +11,8 @@ import numpy as np
 from shardwin.errors import ShardwinError, printable
 from shardwin.store.schema import FEATURES
 from shardwin.store.shards import shard_key
-from shardwin.store.snapshot import Snapshot
+from shardwin.store.snapshot import Snapshot, StoredPart
+from shardwin.store.storage import LocalStorage
 
 _READ_BYTES = 2**22
 _COPY_BYTES = 2**28
@@ -40,10 +41,17 @@ def disk_rate(snapshot: Snapshot, seconds: float) -> float:
         raise ShardwinError(f"Cannot read {url}: {error}. Run `shardwin verify {url}`.") from error
 
 
+def may_be_cached(snapshot: Snapshot) -> bool:
+    """Whether the loader reads the store through the page cache, and so may outrun the disk."""
+    return _is_local(snapshot) and not any(
+        isinstance(part, StoredPart) and part.once for part in snapshot.parts
+    )
+
+
 def avoids_page_cache(snapshot: Snapshot) -> bool:
     """Whether `disk_rate` measures the storage itself. Not every file system lets a read go past the cache."""
     assert snapshot.storage is not None
-    if not os.path.isdir(snapshot.storage.url):
+    if not _is_local(snapshot):
         return True
     try:
         os.close(os.open(f"{snapshot.storage.url}/{_shards(snapshot)[0][0]}", os.O_RDONLY | os.O_DIRECT))
@@ -66,6 +74,10 @@ def copy_rate(seconds: float) -> float:
         return copy
 
     return _rate([copier() for _ in range(cores)], seconds)
+
+
+def _is_local(snapshot: Snapshot) -> bool:
+    return isinstance(snapshot.storage, LocalStorage)
 
 
 def _shards(snapshot: Snapshot) -> list[tuple[str, int]]:

@@ -41,7 +41,7 @@ def judge(outline: Outline, caller: Tally | None, makers: Sequence[Tally]) -> Ve
     if not timed:
         return Verdict(0.0, "unknown", "No batch has been handed over yet.")
     if not all(tally.filled or tally.ended for tally in timed):
-        return Verdict(0.0, "unknown", "The buffer is still filling.")
+        return Verdict(_wait_share(timed, 1.0), "unknown", "The buffer is still filling.")
     progress = sum(tally.batches for tally in timed) / max(outline.total_batches - outline.done, 1)
     # The wait for the buffer to fill comes once in a pass, so a pass under way bears only its part of it.
     weight = 1.0 if all(tally.ended for tally in timed) else min(progress, 1.0)
@@ -134,7 +134,7 @@ _REMEDIES = {
     "decode": f"{_READ_LESS}, or use more cores.",
     "convert": 'Ingest with the --dtype that you train in and leave normalize out, or use buffer="device".',
     "index": "Raise memory, which makes read tasks larger and fewer; or use more cores.",
-    "queue": "Give the cluster more threads, as in sw.dashboard(threads=32), or leave client= out.",
+    "queue": "Give the cluster more threads, as in sw.dashboard(threads=64), or leave client= out.",
     "transfer": 'Send each row once with buffer="device", or half the bytes with dtype=torch.bfloat16.',
     "upload": f"{_READ_LESS}, or ingest with --dtype float16.",
     "network": "Leave client= out, or pass that of sw.dashboard(), to read in this process.",
