@@ -9,7 +9,6 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-
 BUCKET = "bucket"
 KEYS = {"access_key_id": "dummy-key-id-4711", "secret_access_key": "dummy-secret-0815"}
 MISSING = "SeaweedFS is not installed: .ci/run puts it in .tools/, or put `weed` on the PATH"

@@ -8,6 +8,7 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from shardwin.errors import DamagedStoreError, ShardwinError
+from shardwin.store.access import credentials_travel
 
 log = logging.getLogger("shardwin")
 
@@ -20,7 +21,9 @@ def run_remotely(client: Any, key: str, call: Callable[[], Any], closed: threadi
     from distributed import KilledWorker
 
     try:
-        return _result(client, client.submit(call, key=key, pure=False), closed)
+        with credentials_travel():
+            future = client.submit(call, key=key, pure=False)
+        return _result(client, future, closed)
     except KilledWorker as error:
         raise ShardwinError(
             f"One Dask worker after another died in the same task, most often for want of memory. See their "

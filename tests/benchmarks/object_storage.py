@@ -1,0 +1,136 @@
+"""Epochs from an S3 server on loopback: directly, through a slow and faulty proxy, and with the disk cache.
+
+    python -m tests.benchmarks.object_storage FOLDER
+
+It needs SeaweedFS (see .ci/run) and about three times --gigabytes in FOLDER.
+"""
+
+import argparse
+import hashlib
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import shardwin as sw
+from tests import s3_server
+from tests.s3_proxy import FAULTS, Proxy, at_random
+
+CASES = {
+    "local": None,
+    "direct": None,
+    "proxy": (0, 0, FAULTS),
+    "delayed": (0.05, 0.01, FAULTS),
+    "stalling": (0.05, 0.01, ("stall",)),
+    "cache-third": (0.05, 0.01, FAULTS),
+    "cache-whole": (0.05, 0.01, FAULTS),
+}
+"""The proxy's delay, the share of requests that go wrong, and how they do."""
+
+
+def reference_store(folder, gigabytes, series=8):
+    """200 float32 features of noise, with 3% of the rows in bursts of two rare classes."""
+    from shardwin.ingest import ingest
+    from tests.stores import bursts
+
+    store, rows = folder / f"store-{gigabytes}", int(gigabytes * 1e9 / 800 / series)
+    if not store.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as raw:
+            for number in range(series):
+                rng = np.random.default_rng(number)
+                x, y = rng.standard_normal((rows, 200), np.float32), bursts(rng, rows, length=275)
+                np.savez(f"{raw}/{number}.npz", x=x, y=y)
+            ingest(raw, store, features="x", label="y", quiet=True)
+    return store
+
+
+def serve(pipe, target, delay, share, faults):
+    with Proxy(target, delay, at_random(share, faults)) as proxy:
+        pipe.send(proxy.endpoint)
+        while pipe.recv():
+            fetched = sum(r.range[1] - r.range[0] + 1 for r in proxy.requests if r.range)
+            pipe.send((len(proxy.requests), len(proxy.faults), proxy.most_in_flight, fetched))
+            proxy.requests, proxy.faults = [], []
+
+
+@contextmanager
+def proxy_process(target, settings):
+    """The endpoint, and a function that gives the proxy's counts since its last call. It has its own GIL."""
+    if settings is None:
+        yield target, lambda: None
+        return
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.Process(target=serve, args=(theirs, target, *settings), daemon=True)
+    process.start()
+    try:
+        yield ours.recv(), lambda: ours.send(True) or ours.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+def timed_epoch(data, number):
+    """Seconds, with the filling of the buffer; windows; and a digest of a row of each window and its label."""
+    data.set_epoch(number)
+    began, windows, digest = time.perf_counter(), 0, hashlib.sha256()
+    for x, y in data:
+        windows += len(x)
+        digest.update(x[:, -1, :8].numpy().tobytes() + y.numpy().tobytes())
+    return time.perf_counter() - began, windows, digest.hexdigest()
+
+
+def measure(case, store, url, endpoint, arguments):
+    with (
+        proxy_process(endpoint, CASES[case]) as (via, counts),
+        tempfile.TemporaryDirectory(dir=store.parent) as cache,
+    ):
+        share = {"cache-third": 1 / 3, "cache-whole": 1.1}.get(case)
+        caching = {"cache": cache, "cache_size": share * arguments.gigabytes * 1e9} if share else {}
+        options = {"endpoint": via, **s3_server.KEYS}
+        corpus = sw.open(store) if case == "local" else sw.open(url, storage_options=options, **caching)
+        balance = sw.Balance(keep=dict.fromkeys(range(3), arguments.keep)) if arguments.keep else "equal"
+        with closing(sw.WindowDataset(corpus, 512, 256, balance=balance, memory=arguments.memory)) as data:
+            timed_epoch(data, 0)  # It fills the caches and touches the buffer's pages.
+            counts()
+            return [timed_epoch(data, 1 + number) for number in range(arguments.epochs)], counts()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--gigabytes", type=float, default=2.0)
+    parser.add_argument("--memory", default="1.5GB")
+    parser.add_argument(
+        "--keep", type=float, help='the share of windows to keep, in place of balance="equal"'
+    )
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    store = reference_store(arguments.folder, arguments.gigabytes)
+    for name in s3_server.foreign_variables():
+        del os.environ[name]
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as data, s3_server.seaweedfs(data) as endpoint:
+        os.environ.update(s3_server.environment(endpoint))
+        url, digests = s3_server.upload(store, endpoint, "corpus.zarr"), set()
+        os.sync()
+        for case in arguments.cases:
+            epochs, counts = measure(case, store, url, endpoint, arguments)
+            digests.add(tuple(digest for *_, digest in epochs))
+            rates = [windows / seconds for seconds, windows, _ in epochs]
+            line = f"{case:12} {statistics.median(rates):7,.0f} windows/s ({min(rates):,.0f} to {max(rates):,.0f})"
+            line += f", {statistics.median(seconds for seconds, *_ in epochs):.2f} s an epoch"
+            if counts:
+                line += f"; {counts[0]} requests, {counts[1]} faults, up to {counts[2]} delayed at once"
+                line += f", {counts[3] / len(epochs) / 1e9:.2f} GB an epoch"
+            print(line, flush=True)
+        assert len(digests) == 1, "the batches differ"
+
+
+if __name__ == "__main__":
+    main()
