@@ -21,7 +21,8 @@ from shardwin.plan.arithmetic import (
     shuffled_within,
     sums_by,
 )
-from shardwin.plan.lanes import Pieces, Schedule, interleaved, stratified
+from shardwin.plan.dealing import dealt
+from shardwin.plan.lanes import Pieces, Schedule, stratified
 from shardwin.plan.shares import Shares
 from shardwin.plan.thinning import Sieve, Thinning
 
@@ -114,7 +115,10 @@ class EpochPlan:
         # A group's stratum is the class that it gives most windows of.
         self._strata = np.zeros(groups, np.int64)
         np.maximum.at(self._strata, cells.groups, thinning.draws << 16 | cells.classes)
+        # For dealing, groups with much of other classes as well are a kind apart.
+        mixed = 5 * (self._strata >> 16) < 4 * self.left
         self._strata &= 2**16 - 1
+        self._kinds = (self._strata << 1 | mixed).astype(np.int32)
         self._earlier: tuple[Taken, ...] = ()
         for leg in earlier:
             taken = self._taken_globally(leg) if leg.lanes == GLOBAL else self._taken_in_lanes(leg)
@@ -167,15 +171,16 @@ class EpochPlan:
     def _lines(self, leg: Leg, first: int, stop: int) -> list[Pieces]:
         """The lines of some streams. A stream is one worker of one rank."""
         line, shares = self._whole_groups(), self.shares(leg)
-        if self.key is not None and (leg.ranks * leg.workers > 1 or leg.drop_last):
-            line = interleaved(line, self._strata, key_of("deal", self.key))
 
         def start(stream: int) -> int:
             rank, worker = divmod(stream, leg.workers)
             before = (shares.worker_start(rank, leg.workers, w, shares.batches(rank)) for w in range(worker))
             return shares.rank_start(rank) + sum(before)
 
-        return line.split(np.array([start(stream) for stream in range(first, stop + 1)]))
+        bounds = np.array([start(stream) for stream in range(leg.ranks * leg.workers + 1)])
+        if self.key is not None and (leg.ranks * leg.workers > 1 or leg.drop_last):
+            line = dealt(line, self._kinds, bounds, key_of("deal", self.key))
+        return line.split(bounds[first : stop + 1])
 
     def _schedule(self, leg: Leg, line: Pieces, stream: int) -> Schedule:
         # More lanes than groups would only read the same rows again.
