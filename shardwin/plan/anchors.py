@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwin.plan.arithmetic import Ints, offsets, ranges
 from shardwin.plan.window import Geometry
@@ -47,28 +49,55 @@ class Anchors:
         runs = self.run_of(numbers) if runs is None else runs
         return self.firsts[runs] + (numbers - self._numbers[runs]) * self.stride
 
-    def within(self, starts: Ints, stops: Ints) -> "Excerpt":
-        """The anchors in each of some ranges of rows."""
+    def within(self, starts: Ints, stops: Ints, pitch: int) -> "Excerpt":
+        """The anchors in each of some ranges of rows, none of which is longer than `pitch`."""
         low, high = self.before(starts), self.before(stops)
         first = self.run_of(low)
         run_counts = np.where(high > low, self.run_of(high - 1) - first + 1, 0)
         runs = ranges(first, run_counts)
         begin = np.maximum(self._numbers[runs], np.repeat(low, run_counts))
         end = np.minimum(self._numbers[runs + 1], np.repeat(high, run_counts))
-        return Excerpt(high - low, self.rows(begin, runs), end - begin, self.stride)
+        shifts = starts - np.arange(len(starts)) * pitch
+        moved = Anchors(self.rows(begin, runs) - np.repeat(shifts, run_counts), end - begin, self.stride)
+        return Excerpt(moved, high - low, shifts, pitch)
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    """The anchors of some groups, group after group: `sizes` of them in each. It travels with a task."""
+    """The anchors of some groups, `sizes` of them in each, numbered group after group. It travels with a task.
 
+    In `moved`, group i begins at row i * pitch; `shifts` lead back to corpus rows.
+    """
+
+    moved: Anchors
     sizes: Ints
-    firsts: Ints
-    counts: Ints
-    stride: int
+    shifts: Ints
+    pitch: int
 
-    def rows(self) -> Ints:
-        return ranges(self.firsts, self.counts, self.stride)
+    def rows(self, numbers: Ints) -> Ints:
+        return self.corpus_rows(self.moved.rows(numbers))
+
+    def corpus_rows(self, moved_rows: Ints) -> Ints:
+        return moved_rows + self.shifts[moved_rows // self.pitch]
+
+
+@dataclass(frozen=True)
+class Streaks:
+    """The classes of an excerpt's anchors: `classes[i]` from number `begins[i]` up to the next."""
+
+    begins: Ints
+    classes: Ints
+
+    @classmethod
+    def of(cls, classes: NDArray[Any], first: int = 0) -> "Streaks":
+        begins = np.append(0, np.flatnonzero(classes[1:] != classes[:-1]) + 1)
+        return cls(begins + first, classes[begins].astype(np.int64))
+
+    def at(self, numbers: Ints) -> Ints:
+        return self.classes[np.searchsorted(self.begins, numbers, "right") - 1]
+
+    def lengths(self, total: int) -> Ints:
+        return np.diff(self.begins, append=total)
 
 
 def find_anchors(

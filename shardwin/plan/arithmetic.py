@@ -15,6 +15,7 @@ Hashes = NDArray[np.uint64]
 _MODULUS = 2**64
 _FACTORS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 _STEP = 0x9E3779B97F4A7C15
+_SLOPES = np.array([n for n in range(2**20 + 1, 2**20 + 1200, 2) if (n % np.arange(3, 1100, 2)).all()][:64])
 
 
 def key_of(*words: int | str) -> int:
@@ -60,6 +61,21 @@ def shuffled_within(key: int, numbers: Ints, sets: Ints) -> Ints:
     # Cutting the hashes makes ties possible, if rare, and only the slower sort settles them alike everywhere.
     ordered = keys[order]
     return np.lexsort((hashed(key, numbers), sets)) if (ordered[1:] == ordered[:-1]).any() else order
+
+
+def permuted(keys: Hashes, places: Ints, sizes: Ints) -> Ints:
+    """Where each place goes in the permutation of range(size) that its key picks. Sizes are at most 2**20.
+
+    A random line with a prime slope spreads the places. Then three rounds pair each with a mirror image, and
+    swap the pair or not, which breaks up the line's regular steps.
+    """
+    bits = (keys >> np.uint64(1)).view(np.int64)
+    places = (places * _SLOPES[bits & 63] + (bits >> 6 & 2**31 - 1)) % sizes
+    for shift in (11, 24, 37):
+        mirrored = ((bits >> shift) - places) % sizes
+        swap = (np.maximum(places, mirrored) + (bits >> shift)) * 0x2545F491 % 2**31
+        places = np.where(swap * swap >> 40 & 1, mirrored, places)
+    return places
 
 
 def scaled(a: Ints, b: Ints, plus: Ints, divisor: Ints) -> Ints:

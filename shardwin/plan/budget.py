@@ -83,7 +83,9 @@ def group_length(demand: Demand, memory: int) -> int:
     and shrink below it only to keep a few dozen.
     """
     usual = max(5 * demand.overlap_chunks, 1)
-    longest = max(16 * demand.overlap_chunks, -(-(2**18) // (demand.chunk_rows * demand.raw_row_bytes)))
+    longest = max(
+        16 * demand.overlap_chunks, min(-(-(2**18) // (demand.chunk_rows * demand.raw_row_bytes)), 32)
+    )
     room = (memory - min(3 * demand.batch_size * demand.window_bytes, memory // 2)) * 3 // 4
     per_chunk = demand.slot_bytes(1) - demand.slot_bytes(0)
 

@@ -57,12 +57,9 @@ class Cells:
     counts: Ints
 
     @classmethod
-    def tally(cls, groups: Ints, classes: Ints, counts: Ints | None = None) -> "Cells":
-        """Add up the counts, or ones, of entries in any order."""
+    def tally(cls, groups: Ints, classes: Ints, counts: Ints) -> "Cells":
+        """Add up entries that come in any order."""
         keys = (groups << 22) + (classes + 2**21)
-        if counts is None:
-            starts = np.flatnonzero(np.diff(keys, prepend=-1))
-            keys, counts = keys[starts], np.diff(starts, append=len(keys))
         order = keys.argsort(kind="stable")  # The entries come in a few sorted runs, which this sort merges.
         keys = keys[order]
         starts = np.flatnonzero(np.diff(keys, prepend=-1))

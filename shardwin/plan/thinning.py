@@ -11,7 +11,8 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from shardwin.errors import ShardwinError
-from shardwin.plan.arithmetic import Ints, hashed, key_of, offsets, ranges, scaled, sums_by
+from shardwin.plan.anchors import Excerpt, Streaks
+from shardwin.plan.arithmetic import Ints, hashed, key_of, offsets, owners, permuted, ranges, scaled, sums_by
 from shardwin.plan.groups import Cells
 
 
@@ -109,44 +110,48 @@ class Sieve:
     comb: Comb | None
     seed: int
 
-    def drawn(self, rows: Ints, classes: Ints, sizes: Ints, starts: Ints, chunk_rows: int) -> Ints:
-        """Places in `rows` of the drawn windows, rising, and repeated for a window that is drawn again.
+    def drawn(self, excerpt: Excerpt, streaks: Streaks, chunk_rows: int) -> Ints:
+        """The numbers of the drawn anchors, rising, and repeated for a window that is drawn again.
 
-        `rows` and `classes` are of the groups' anchors, `sizes` of them in each; the groups begin at `starts`.
+        It works on *segments*, the anchors in a row that share a chunk and a class, so that the cost follows
+        the draws and not the rows.
         """
+        chunk_starts = np.arange(0, len(excerpt.sizes) * excerpt.pitch, chunk_rows)
+        chunk_begins, total = excerpt.moved.before(chunk_starts), excerpt.moved.total
+        begins = np.union1d(streaks.begins, chunk_begins[chunk_begins < total])
+        lengths, classes = np.diff(begins, append=total), streaks.at(begins)
         usable = np.flatnonzero(classes >= 0)
-        if not np.array_equal(np.diff(np.searchsorted(usable, offsets(sizes))), self._sizes(len(sizes))):
-            raise _changed()
+        order = usable[classes[usable].argsort(kind="stable")]
+        rows = chunk_starts[np.searchsorted(chunk_begins, begins[order], "right") - 1]
+        self._verify(classes[order], rows // excerpt.pitch, lengths[order])
         if self.comb is None:
-            return usable
-        order = self._numbering(rows, classes, sizes, starts, chunk_rows)[: len(usable)]
-        begins = offsets(self.cells.counts)
-        if any((classes[order[ends]] != self.cells.classes).any() for ends in (begins[:-1], begins[1:] - 1)):
-            raise _changed()
-        cell = np.repeat(np.arange(len(self.draws)), self.draws)
-        comb = self.comb.take(cell)
-        places = comb.place_of(ranges(self.comb.draws_before(self.comb.first), self.draws))
-        return np.sort(order[begins[cell] + places - comb.first])
+            return ranges(begins[usable], lengths[usable])
+        bounds, classes = offsets(lengths[order]), classes[order]
+        # The windows of one class in one chunk are shuffled among themselves.
+        heads = np.flatnonzero(np.diff(rows, prepend=-1) | np.diff(classes, prepend=-1))
+        keys = hashed(key_of("number", self.seed), excerpt.corpus_rows(rows[heads]) << 16 | classes[heads])
+        sets, places = np.append(bounds[heads], bounds[-1]), self._places()
+        own = np.searchsorted(sets, places, "right") - 1
+        places = np.sort(sets[own] + permuted(keys[own], places - sets[own], np.diff(sets)[own]))
+        segments = np.searchsorted(bounds, places, "right") - 1
+        return np.sort(begins[order][segments] + places - bounds[segments])
 
-    def _sizes(self, groups: int) -> Ints:
-        return sums_by(self.cells.groups, self.cells.counts, groups)
+    def _places(self) -> Ints:
+        """Of each draw, when the cells' windows are laid end to end."""
+        assert self.comb is not None
+        cells = owners(self.draws)
+        places = self.comb.take(cells).place_of(ranges(self.comb.draws_before(self.comb.first), self.draws))
+        return places + (offsets(self.cells.counts)[:-1] - self.comb.first)[cells]
 
-    def _numbering(self, rows: Ints, classes: Ints, sizes: Ints, starts: Ints, chunk_rows: int) -> Ints:
-        """The anchors by class, then by group and chunk, then at random; unusable ones last."""
-        chunks = (rows - np.repeat(starts, sizes)) // chunk_rows
-        begins = np.diff(chunks, prepend=-1) != 0
-        begins[offsets(sizes)[:-1][sizes > 0]] = True
-        chunks = np.cumsum(begins)
-        # One sort of packed keys is several times faster than a lexsort, and the low bits settle any tie.
-        bits = (chunk_rows - 1).bit_length()
-        chunk_starts = np.append(0, np.flatnonzero(begins))
-        keys = np.where(classes < 0, 2**16, classes) << 46
-        keys |= chunks << 14 + bits
-        keys |= (hashed(key_of("number", self.seed), rows) >> np.uint64(50)).view(np.int64) << bits
-        keys |= np.arange(len(rows)) - chunk_starts[chunks]
-        keys.sort()
-        order: Ints = chunk_starts[(keys & 2**46 - 1) >> 14 + bits] + (keys & 2**bits - 1)
-        return order
+    def _verify(self, classes: Ints, groups: Ints, lengths: Ints) -> None:
+        heads = np.flatnonzero(np.diff(groups, prepend=-1) | np.diff(classes, prepend=-1))
+        found, cells = (groups[heads], classes[heads], np.add.reduceat(lengths, heads)), self.cells
+        if not np.array_equal(found, (cells.groups, cells.classes, cells.counts)):
+            raise ShardwinError(
+                "The labels or the missing values that were read differ from those that were counted. If the "
+                "corpus is of arrays that have changed, call from_arrays again; if it is a store, run "
+                "`shardwin verify` on it."
+            )
 
 
 def _places(circles: Ints, counts: Ints, order: Ints) -> Ints:
@@ -161,10 +166,3 @@ def _places(circles: Ints, counts: Ints, order: Ints) -> Ints:
 
 def _below(key: int, bounds: Ints) -> Ints:
     return (hashed(key, np.arange(len(bounds))) >> np.uint64(1)).view(np.int64) % bounds
-
-
-def _changed() -> ShardwinError:
-    return ShardwinError(
-        "The labels or the missing values that were read differ from those that were counted. If the corpus "
-        "is of arrays that have changed, call from_arrays again; if it is a store, run `shardwin verify` on it."
-    )

@@ -108,16 +108,16 @@ class Census:
     def _sites(self, groups: Ints, anchors: Anchors, only: Ints, suspect: NDArray[np.bool_]) -> Sites:
         snapshot, bounds, numbers = self.view.snapshot, self.groups.bounds, self.groups.part_of(groups)
         parts = [snapshot.parts[part] for part in numbers.tolist()]
-        excerpt = anchors.within(bounds[groups], bounds[groups + 1])
+        excerpt = anchors.within(bounds[groups], bounds[groups + 1], self.groups.rows)
         return Sites(
             parts, snapshot.part_starts[numbers], bounds[groups], only[groups], suspect[groups], excerpt
         )
 
     def _nonfinite_error(self, group: Ints) -> ShardwinError:
         rule, snapshot, sites = self.rule, self.view.snapshot, self.sites(group)
-        rows, classes = classify(rule, sites, ReadCost())
+        streaks = classify(rule, sites, ReadCost())
         origin = int(sites.origins[0])
-        start = int(rows[classes < NO_LABEL][0]) - rule.geometry.anchor
+        start = int(sites.anchors.rows(streaks.begins[streaks.classes < NO_LABEL])[0]) - rule.geometry.anchor
         row, column = first_nonfinite(rule, sites.parts[0], start - origin)
         series = int(snapshot.series_at(start))
         return ShardwinError(

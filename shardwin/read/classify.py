@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.plan.anchors import Excerpt
-from shardwin.plan.arithmetic import Ints, offsets, owners
+from shardwin.plan.anchors import Excerpt, Streaks
+from shardwin.plan.arithmetic import Ints, offsets
 from shardwin.plan.groups import MIXED, NO_LABEL, NONFINITE, Cells
 from shardwin.plan.window import Rows
 from shardwin.read.rule import Check, Rule
@@ -19,7 +19,7 @@ from shardwin.store.snapshot import Part
 
 @dataclass(frozen=True)
 class Sites:
-    """Some groups, with all that a task needs to know of them.
+    """Some groups that have anchors, with all that a task needs to know of them.
 
     For each: its part and that part's first corpus row, its own first row, the one class of all its
     windows or MIXED, and whether a value near it may not be finite.
@@ -33,28 +33,40 @@ class Sites:
     anchors: Excerpt
 
 
-def classify(rule: Rule, sites: Sites, cost: ReadCost, at_anchor: bool = False) -> tuple[Ints, Ints]:
-    """The corpus row and the class of each anchor. Those of unusable windows are negative.
+def classify(rule: Rule, sites: Sites, cost: ReadCost, at_anchor: bool = False) -> Streaks:
+    """The class of each anchor, with a new streak at each site. Those of unusable windows are negative.
 
     With `at_anchor` the class is that of the anchor's own row, whatever the label rule.
     """
-    rows, bounds = sites.anchors.rows(), offsets(sites.anchors.sizes)
-    classes = np.repeat(sites.only, sites.anchors.sizes)
-    for site in np.flatnonzero(((sites.only == MIXED) | sites.suspect) & (sites.anchors.sizes > 0)).tolist():
-        own, part = slice(bounds[site], bounds[site + 1]), sites.parts[site]
-        starts = rows[own] - (sites.origins[site] + rule.geometry.anchor)
-        if sites.only[site] == MIXED:
-            classes[own] = _labels(rule, part, starts, cost, at_anchor)
+    bounds = offsets(sites.anchors.sizes)
+    read = (sites.only == MIXED) | sites.suspect
+    found = [Streaks(bounds[:-1][~read], sites.only[~read])]
+    ends = sites.anchors.rows(np.stack([bounds[:-1], bounds[1:] - 1])) - (
+        sites.origins + rule.geometry.anchor
+    )
+    for site in np.flatnonzero(read).tolist():
+        (begin, end), (first, last) = bounds[site : site + 2].tolist(), ends[:, site].tolist()
+        places: Ints | slice = slice(0, last - first + 1, rule.geometry.stride)
+        if last - first != (end - begin - 1) * rule.geometry.stride:
+            rows = sites.anchors.rows(np.arange(begin, end))
+            places = rows - rows[0]
+        starts = _Starts(sites.parts[site], first, last, places, cost)
+        only = int(sites.only[site])
+        classes = _labels(rule, starts, at_anchor) if only == MIXED else np.full(end - begin, only)
         if sites.suspect[site]:
-            spoilt = np.any([_spoilt(check, part, starts, cost) for check in rule.checks], axis=0)
-            classes[own] += NONFINITE * (spoilt & (classes[own] >= 0))
-    return rows, classes
+            spoilt = np.any([_spoilt(check, starts) for check in rule.checks], axis=0)
+            classes = classes + NONFINITE * (spoilt & (classes >= 0))
+        found.append(Streaks.of(classes, begin))
+    begins, classes = np.concatenate([f.begins for f in found]), np.concatenate([f.classes for f in found])
+    order = begins.argsort(kind="stable")
+    return Streaks(begins[order], classes[order])
 
 
 def count_windows(rule: Rule, sites: Sites, groups: Ints, at_anchor: bool) -> Cells:
     """The scan task."""
-    classes = classify(rule, sites, ReadCost(), at_anchor)[1]
-    return Cells.tally(groups[owners(sites.anchors.sizes)], classes)
+    streaks, bounds = classify(rule, sites, ReadCost(), at_anchor), offsets(sites.anchors.sizes)
+    own = np.searchsorted(bounds, streaks.begins, "right") - 1
+    return Cells.tally(groups[own], streaks.classes, streaks.lengths(int(bounds[-1])))
 
 
 def window_times(rule: Rule, sites: Sites, rows: Ints, sizes: Ints, cost: ReadCost) -> NDArray[Any]:
@@ -80,35 +92,45 @@ def first_nonfinite(rule: Rule, part: Part, start: int) -> tuple[int, int]:
     raise AssertionError("the window is finite")
 
 
-def _labels(rule: Rule, part: Part, starts: Ints, cost: ReadCost, at_anchor: bool) -> NDArray[Any]:
+@dataclass(frozen=True)
+class _Starts:
+    """The windows of one site start at part rows from `first` to `last`: at `places` after the first."""
+
+    part: Part
+    first: int
+    last: int
+    places: Ints | slice
+    cost: ReadCost
+
+    def read(self, field: str, rows: Rows) -> NDArray[Any]:
+        """From the first of the first window's `rows` to the last of the last window's."""
+        return self.part.read(field, self.first + rows.first, self.last + rows.last + 1, self.cost)
+
+    def sums(self, flags: Any, rows: Rows) -> Ints:
+        """How many of each window's `rows` are flagged, given flags for what `read` returned."""
+        running = np.zeros((len(flags) // rows.step + 2, rows.step), np.int64)
+        running.ravel()[rows.step : rows.step + len(flags)] = flags
+        totals = running.cumsum(0).ravel()
+        sums: Ints = totals[rows.count * rows.step :][self.places] - totals[self.places]
+        return sums
+
+
+def _labels(rule: Rule, starts: _Starts, at_anchor: bool) -> NDArray[Any]:
     assert rule.labels is not None and rule.geometry.y is not None
-    pooled = rule.at in ("max", "majority") and not at_anchor
-    rows = rule.geometry.y if pooled else Rows(rule.geometry.anchor)
-    labels = _read(part, fields.label_field(rule.labels.name), starts, rows, cost)
-    if not pooled:
-        return labels[starts - int(starts[0])]
-    best, most = np.full(len(starts), NO_LABEL), np.ones(len(starts), np.int64)
+    field, rows = fields.label_field(rule.labels.name), rule.geometry.y
+    if at_anchor or rule.at not in ("max", "majority"):
+        return starts.read(field, Rows(rule.geometry.anchor))[starts.places]
+    labels = starts.read(field, rows)
+    best = np.full(len(labels[starts.places]), NO_LABEL)
+    most = np.ones_like(best)
     for label in np.unique(labels[labels >= 0]).tolist():
-        counts = _window_sums(labels == label, starts, rows)
+        counts = starts.sums(labels == label, rows)
         best[counts >= most] = label
         if rule.at == "majority":
             np.maximum(most, counts, out=most)
     return best
 
 
-def _spoilt(check: Check, part: Part, starts: Ints, cost: ReadCost) -> NDArray[np.bool_]:
-    bits = _read(part, fields.NONFINITE, starts, check.rows, cost)
-    return _window_sums(np.any(bits & np.frombuffer(check.bits, np.uint8), axis=1), starts, check.rows) > 0
-
-
-def _read(part: Part, field: str, starts: Ints, rows: Rows, cost: ReadCost) -> NDArray[Any]:
-    return part.read(field, int(starts[0]) + rows.first, int(starts[-1]) + rows.last + 1, cost)
-
-
-def _window_sums(flags: Any, starts: Ints, rows: Rows) -> Ints:
-    """How many of each window's `rows` are flagged. `flags` begins at the first of the first window's."""
-    running = np.zeros((len(flags) // rows.step + 2, rows.step), np.int64)
-    running.ravel()[rows.step : rows.step + len(flags)] = flags
-    totals, places = running.cumsum(0).ravel(), starts - int(starts[0])
-    sums: Ints = totals[places + rows.count * rows.step] - totals[places]
-    return sums
+def _spoilt(check: Check, starts: _Starts) -> NDArray[np.bool_]:
+    bits = starts.read(fields.NONFINITE, check.rows)
+    return starts.sums(np.any(bits & np.frombuffer(check.bits, np.uint8), axis=1), check.rows) > 0

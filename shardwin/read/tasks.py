@@ -59,9 +59,9 @@ def read_pieces(
     """Work out the windows of some pieces, and read the chunks that they need into the pieces' slots."""
     rule, sizes, result = request.rule, order.pieces.sizes, Result()
     size, anchor = rule.schema.chunk_rows, rule.geometry.anchor
-    rows, classes = classify(rule, sites, result.cost)
-    chosen = order.among(order.sieve.drawn(rows, classes, sites.anchors.sizes, sites.starts, size))
-    rows, result.classes = rows[chosen], classes[chosen].astype(np.int32)
+    streaks = classify(rule, sites, result.cost)
+    chosen = order.among(order.sieve.drawn(sites.anchors, streaks, size))
+    rows, result.classes = sites.anchors.rows(chosen), streaks.at(chosen).astype(np.int32)
     first_chunks = np.maximum(sites.starts - sites.origins - anchor, 0) // size
     result.shifts = sites.origins + first_chunks * size - slots * slot_rows
     result.starts = rows - np.repeat(result.shifts + anchor, sizes)
@@ -90,9 +90,10 @@ def read_chunks(request: Request, loads: Sequence[Load], ticket: str) -> Result:
 def read_labels(request: Request, sites: Sites) -> Result:
     """The class and the time of every anchor of groups that will stay in the buffer."""
     result = Result()
-    rows, classes = classify(request.rule, sites, result.cost)
-    result.classes = classes.astype(np.int32)
+    streaks, total = classify(request.rule, sites, result.cost), sites.anchors.moved.total
+    result.classes = np.repeat(streaks.classes.astype(np.int32), streaks.lengths(total))
     if request.times:
+        rows = sites.anchors.rows(np.arange(total))
         result.times = window_times(request.rule, sites, rows, sites.anchors.sizes, result.cost)
     return result
 

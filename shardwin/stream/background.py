@@ -42,10 +42,18 @@ class Background(Generic[T]):
         self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._credits: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._closed = False
+        self.made = 0
         for _ in range(depth):
             self._credits.put(True)
         self._thread = threading.Thread(target=self._run, args=(items, setup), name=name, daemon=True)
+
+    def start(self) -> "Background[T]":
         self._thread.start()
+        return self
+
+    def empty(self) -> bool:
+        """Whether the consumer would have to wait."""
+        return self._ready.empty()
 
     def __iter__(self) -> "Background[T]":
         return self
@@ -75,6 +83,7 @@ class Background(Generic[T]):
             setup()
             while self._credits.get() and not self._closed:
                 self._ready.put((next(items), None))
+                self.made += 1
         except BaseException as error:
             self._ready.put((None, error))
         finally:

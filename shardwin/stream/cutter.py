@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -44,9 +45,16 @@ class HostWorkshop:
             function(*(tensor[first : first + step] for tensor in tensors))
 
 
-class Cutter:
-    """Large gathers are shared with `helpers` more threads, those of `pool`."""
+@dataclass(frozen=True)
+class Helpers:
+    """`count` threads that share large gathers, when `wanted`. Else their cores are left to the training step."""
 
+    pool: Executor
+    count: int
+    wanted: Callable[[], bool]
+
+
+class Cutter:
     def __init__(
         self,
         planner: Planner,
@@ -54,11 +62,10 @@ class Cutter:
         rows: Gatherer,
         workshop: Workshop,
         counters: Counters,
-        pool: Executor | None = None,
-        helpers: int = 0,
+        helpers: Helpers | None = None,
     ) -> None:
         self._recipe, self._rows, self._workshop = recipe, rows, workshop
-        self._counters, self._pool, self._helpers = counters, pool, helpers
+        self._counters, self._helpers = counters, helpers
         self._snapshot, self._window_bytes = planner.view.snapshot, planner.demand.window_bytes
         self._weights = (planner.available / np.maximum(planner.quotas, 1)).astype(np.float32)
         self._cut_shapes = {name: recipe.cut_shape(name) for name in recipe.outputs}
@@ -92,12 +99,12 @@ class Cutter:
         return cut | self._describe(seen)
 
     def _share(self, starts: Ints, out: dict[str, torch.Tensor], offset: int) -> None:
-        hands = max(
-            min(self._helpers + 1, len(starts), len(starts) * self._window_bytes // _SHARE_FROM_BYTES), 1
-        )
+        helpers = self._helpers
+        hands = helpers.count + 1 if helpers and helpers.wanted() else 1
+        hands = max(min(hands, len(starts), len(starts) * self._window_bytes // _SHARE_FROM_BYTES), 1)
         cuts = [len(starts) * hand // hands for hand in range(hands + 1)]
         jobs = [(starts[a:b], out, offset + a) for a, b in itertools.pairwise(cuts)]
-        futures = [self._pool.submit(self._gather, *job) for job in jobs[1:]] if self._pool else []
+        futures = [helpers.pool.submit(self._gather, *job) for job in jobs[1:]] if helpers else []
         self._gather(*jobs[0])
         for future in futures:
             future.result()

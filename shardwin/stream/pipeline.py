@@ -17,7 +17,7 @@ from shardwin.stream.background import Background, single_threaded
 from shardwin.stream.batches import assemble
 from shardwin.stream.convert import Recipe
 from shardwin.stream.course import Course
-from shardwin.stream.cutter import Cutter
+from shardwin.stream.cutter import Cutter, Helpers
 from shardwin.stream.feed import Feed, Reader
 from shardwin.stream.memory import separate
 from shardwin.stream.resident import ResidentFeed
@@ -73,19 +73,19 @@ class Pipeline:
             return self._cut_on_gpu()
         helpers = _gather_threads(self._course.seat.workers) - 1
         pool = threads.enter_context(ThreadPoolExecutor(max(helpers, 1), "shardwin-gather", _set_up_helper))
-        bundles = self._cut_on_host(self._cutter(pool, helpers))
-        background = Background(bundles, route.budget.ahead, "shardwin-cut", self._set_up_cutter)
-        threads.callback(background.close)
+        bundles = self._cut_on_host(self._cutter(Helpers(pool, helpers, lambda: background.empty())))
+        background: Background[Any] = Background(
+            bundles, route.budget.ahead, "shardwin-cut", self._set_up_cutter
+        )
+        threads.callback(background.start().close)
         threads.callback(runner.close)  # First of all, so that the cutting thread stops waiting for reads.
         if route.courier:
             return chain.from_iterable(map(self._unbundle_sent, background))
         return _drained(background)
 
-    def _cutter(self, pool: ThreadPoolExecutor | None = None, helpers: int = 0) -> Cutter:
+    def _cutter(self, helpers: Helpers | None = None) -> Cutter:
         route = self._route
-        return Cutter(
-            self._course.planner, self._recipe, route.rows, route.workshop, self._counters, pool, helpers
-        )
+        return Cutter(self._course.planner, self._recipe, route.rows, route.workshop, self._counters, helpers)
 
     def _feed(self) -> Feed:
         course, route, reader = self._course, self._route, self._reader

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from shardwin.plan.anchors import Streaks
 from shardwin.plan.arithmetic import Ints, offsets, ranges, unhashed
 from shardwin.plan.budget import SORT_BYTES, Budget
 from shardwin.plan.epoch import EpochPlan
@@ -73,6 +74,7 @@ class Residence:
             bounds = census.groups.bounds
             first, last = own.groups.holding(bounds[groups]), own.groups.holding(bounds[groups + 1] - 1)
             groups = np.unique(ranges(first, last - first + 1))
+            groups = np.intersect1d(groups, own.cells.groups)
         slabs = list(own.slabs(groups[~self._labelled[groups]], reader.thread_bytes // SORT_BYTES))
         for slab, future in zip(
             slabs, [reader.runner.spawn(self._label, reader, s) for s in slabs], strict=True
@@ -154,10 +156,9 @@ class ResidentFeed:
         drawn = np.empty(plan.numbers[-1], np.int64)
         for some in census.slabs(groups, min(slab, 2**16)):
             sites = census.sites(some)
-            sizes = sites.anchors.sizes
-            numbers = ranges(census.anchors.before(sites.starts), sizes)
-            classes, sieve = self._residence.classes[numbers].astype(np.int64), plan.thinning.sieve(some)
-            places = sieve.drawn(sites.anchors.rows(), classes, sizes, sites.starts, census.groups.chunk_rows)
+            numbers = ranges(census.anchors.before(sites.starts), sites.anchors.sizes)
+            streaks = Streaks.of(self._residence.classes[numbers])
+            places = plan.thinning.sieve(some).drawn(sites.anchors, streaks, census.groups.chunk_rows)
             drawn[ranges(plan.numbers[some], plan.numbers[some + 1] - plan.numbers[some])] = numbers[places]
         return drawn
 

@@ -28,8 +28,6 @@ class Route:
         self, planner: Planner, recipe: Recipe, budget: Budget, device: torch.device, where: str
     ) -> None:
         demand, self.budget = planner.demand, budget
-        self._capacity = budget.bundle_batches * demand.batch_size
-        self._recyclers: dict[str, Recycler] = {}
         per_thread = demand.reader_bytes(budget.group_chunks)
         self.threads = max(min(budget.reader_bytes // per_thread, planner.view.snapshot.concurrency), 1)
         # A cluster's tasks cost milliseconds each, so more of them in flight must not make them small.
@@ -41,7 +39,8 @@ class Route:
         self.gpu_buffer: DeviceBuffer | None = None
         self.buffer: Buffer | None = None
         self.courier: Courier | None = None
-        self.workshop: Workshop = HostWorkshop(self._empty)
+        memory = _BatchMemory(self.gpu, budget.bundle_batches * demand.batch_size, budget.ahead + 1)
+        self.workshop: Workshop = HostWorkshop(memory)
         size = table_bytes(recipe, rows)
         if self.gpu and _on_gpu(self.gpu, where, size, planner.settings.memory):
             stage = slot_rows * max(
@@ -69,12 +68,21 @@ class Route:
         mover = self.gpu_buffer or self.courier
         return mover.bytes_transferred if mover else 0
 
-    def _empty(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        if self.gpu:
-            return self.gpu.pinned(shape, dtype)
+
+class _BatchMemory:
+    """For bundles that are cut on the host: pinned if they go on to a GPU, and else recycled."""
+
+    def __init__(self, gpu: cuda.Gpu | None, windows: int, spares: int) -> None:
+        self._gpu, self._windows, self._spares = gpu, windows, spares
+        self._recyclers: dict[str, Recycler] = {}
+
+    def __call__(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self._gpu:
+            return self._gpu.pinned(shape, dtype)
         if name not in self._recyclers:
-            size = self._capacity * math.prod(shape[1:]) * dtype.itemsize
-            self._recyclers[name] = Recycler(size, self.budget.ahead + 1)
+            self._recyclers[name] = Recycler(
+                self._windows * math.prod(shape[1:]) * dtype.itemsize, self._spares
+            )
         return self._recyclers[name].empty(shape, dtype)
 
 
