@@ -266,6 +266,11 @@ class WindowDataset(IterableDataset[Any]):
         with journal.keep_in_worker(course, crew) if crew else journal.keep(course) as counters:
             yield from self._engine.run(course, counters, handing)
 
+    def _take_back_end(self) -> None:
+        """For a Prefetcher that was left with batches in hand: training never got to the end of the pass."""
+        if self._handed:
+            self._ledger.take_back_end(self._handed[0])
+
     def _lead(self, workers: int, batches: Callable[[], Iterator[Any]]) -> Generator[Any]:
         """The pass of a `WindowLoader` with workers, counted here as its batches are handed over."""
         self._handed = None

@@ -83,6 +83,13 @@ class Ledger:
         with self._page() as page:
             if page["era"] == start.era:
                 _move(page, start.cursor.next_epoch())
+                page["ended"] = start.era
+
+    def take_back_end(self, start: Start) -> None:
+        """Undo `end`, unless the place has been moved since."""
+        with self._page() as page:
+            if page.get("ended") == start.era == page["era"] - 1:
+                _move(page, start.cursor)
 
     @property
     def astray(self) -> bool:

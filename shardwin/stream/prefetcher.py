@@ -8,6 +8,7 @@ from typing import Any
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.stream import cuda
 from shardwin.stream.background import Background
+from shardwin.stream.dataset import WindowDataset
 from shardwin.stream.transfer import Courier, courier_to
 from shardwin.threads import closing_at_exit
 
@@ -70,10 +71,18 @@ class Prefetcher:
         courier = courier_to(self._device)
         # Made here, because a DataLoader forks its workers and draws its seed in the thread that asks.
         items = _sent(self.loader, iter(self.loader), courier)
-        background = Background(items, self._depth, "shardwin-prefetch", courier.adopt)
-        # A loader that never returns must not hang the exit as well.
-        with closing_at_exit(lambda: background.close(_PATIENCE_SECONDS)):
+        background = Background(items, self._depth, "shardwin-prefetch", courier.adopt).start()
+        taken = 0
+
+        def close() -> None:
+            background.close(_PATIENCE_SECONDS)  # A loader that never returns must not hang the exit as well.
+            dataset = getattr(self.loader, "dataset", self.loader)
+            if background.made > taken and isinstance(dataset, WindowDataset):
+                dataset._take_back_end()
+
+        with closing_at_exit(close):
             for sent, self._state in background:
+                taken += 1
                 yield courier.receive(sent)
                 del sent
         self._state = None
