@@ -2,8 +2,6 @@
 
 import copy
 import os
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,6 +10,7 @@ from shardwin.errors import ShardwinError, printable
 from shardwin.store.access import Access, is_url, split_url
 from shardwin.store.bucket import Bucket, Conflict, PastTheEnd, connect
 from shardwin.store.cache import DiskCache
+from shardwin.store.recent import Recent
 from shardwin.store.storage import Sink, Storage
 from shardwin.store.upload import Upload
 from shardwin.units import parse_bytes
@@ -20,6 +19,9 @@ LOCK = "writer.lock"
 SMALL_FILE_BYTES = 2**17
 SMALL_FILES_BYTES = 2**25
 _SMALLEST_CACHE = 10**5
+
+_environments: list[dict[str, str]] = []
+_small_files = Recent[bytes](SMALL_FILES_BYTES)
 
 
 class RemoteStorage:
@@ -81,7 +83,7 @@ class RemoteStorage:
         except PastTheEnd:
             return b"", 0
         if len(tail) == total:
-            _small_files.put((self, key), bytes(tail))
+            _small_files.put((self, key), bytes(tail), total + 500)
         return bytes(memoryview(tail)[-size:]), total
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview], *, once: bool = False) -> int:
@@ -97,7 +99,7 @@ class RemoteStorage:
         return _scatter(memoryview(data), buffers)
 
     def forget(self, key: str) -> bool:
-        _small_files.put((self, key), b"")
+        _small_files.discard((self, key))
         if self.cache:
             self.cache.drop(key)
         return True
@@ -155,7 +157,8 @@ class RemoteStorage:
 
     def walk(self, folder: str) -> Sequence[Mapping[str, Any]]:
         """The metadata of every object below `folder`."""
-        return self.bucket.request(lambda store: store.list(self.path(folder) or None).collect(), 2**26)
+        path = self.path(folder) or None
+        return tuple(self.bucket.request(lambda store: store.list(path).collect(), 2**26))
 
     def list(self, folder: str) -> Sequence[str]:
         path = self.path(folder) or None
@@ -221,30 +224,3 @@ def _scatter(data: memoryview, buffers: Sequence[memoryview]) -> int:
         buffer[: len(some)] = some
         done += len(some)
     return done
-
-
-class _SmallFiles:
-    """The most recently used, up to SMALL_FILES_BYTES in all."""
-
-    def __init__(self) -> None:
-        self._files: OrderedDict[object, bytes] = OrderedDict()
-        self._bytes, self._lock = 0, threading.Lock()
-
-    def get(self, name: object) -> bytes | None:
-        with self._lock:
-            if name in self._files:
-                self._files.move_to_end(name)
-            return self._files.get(name)
-
-    def put(self, name: object, data: bytes) -> None:
-        with self._lock:
-            self._bytes += len(data) - len(self._files.pop(name, b""))
-            if data:
-                self._files[name] = data
-            while self._bytes > SMALL_FILES_BYTES:
-                self._bytes -= len(self._files.popitem(last=False)[1])
-
-
-_environments: list[dict[str, str]] = []
-_small_files = _SmallFiles()
-os.register_at_fork(after_in_child=lambda: _SmallFiles.__init__(_small_files))

@@ -5,13 +5,12 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import DamagedStoreError, ShardwinError, printable
+from shardwin.store import shard_index
 from shardwin.store.checksum import crc32c, joined_crc
 from shardwin.store.codecs import decode
 from shardwin.store.schema import ArraySpec
@@ -20,7 +19,6 @@ from shardwin.store.storage import Storage
 ABSENT = 2**64 - 1
 PAGE = 4096
 MAX_READ_BYTES = 2**23
-CACHED_INDEXES = 1024
 
 _local = threading.local()
 
@@ -98,13 +96,15 @@ class ShardedArray:
         per_shard = self._per_shard
         for shard in range(first // per_shard, -(-stop // per_shard)):
             key, base = shard_key(self.path, shard, self.spec), shard * per_shard
+            chunk, used = max(first, base), min(per_shard, self.chunks - base)
             try:
-                table = _shard_index(self.storage, key, per_shard, min(per_shard, self.chunks - base))
-            except _BadIndex as problem:
+                table = shard_index.extents(
+                    self.storage, key, per_shard, used, slice(chunk - base, stop - base)
+                )
+            except shard_index.BadIndex as problem:
                 raise self._damaged(key, str(problem)) from None
-            chunk = max(first, base)
             run: list[list[int]] = []
-            for offset, size in table[chunk - base : stop - base].tolist():
+            for offset, size in table:
                 if run and not (0 <= offset - sum(run[-1]) < PAGE and offset - run[0][0] < MAX_READ_BYTES):
                     yield from self._by_source(_Run(key, chunk, run))
                     chunk, run = chunk + len(run), []
@@ -204,42 +204,6 @@ class ShardedArray:
             f"The store {url} is damaged: {key} {problem}.{origin} "
             f"Run `shardwin verify {url}` to see which source files to ingest again."
         )
-
-
-class _BadIndex(Exception):
-    pass
-
-
-@lru_cache(maxsize=CACHED_INDEXES)
-def _shard_index(storage: Storage, key: str, entries: int, used: int) -> NDArray[np.int64]:
-    """Offset and size of each chunk. Shards never change and their keys are never reused."""
-    size, cache = entries * 16 + 4, storage.cache
-    kept = cache.index(key, size) if cache else None
-    try:
-        try:
-            table = _parse_index(*(found := kept or storage.read_tail(key, size)), size, used)
-        except _BadIndex:
-            if not storage.forget(key):
-                raise
-            table = _parse_index(*(found := storage.read_tail(key, size)), size, used)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        raise _BadIndex("is missing") from None
-    if cache and found is not kept:
-        cache.offer_index(key, *found)
-    return table
-
-
-def _parse_index(tail: bytes, total: int, size: int, used: int) -> NDArray[np.int64]:
-    if len(tail) != size or crc32c(tail[:-4]) != int.from_bytes(tail[-4:], "little"):
-        raise _BadIndex("is cut short, or its index fails its checksum")
-    table = np.frombuffer(tail, "<i8", used * 2).reshape(used, 2)
-    offsets, sizes = table.T
-    if ((offsets < 0) | (sizes <= 4) | (sizes > total - size - offsets)).any():
-        raise _BadIndex("lacks a chunk, or its index points outside it")
-    order = offsets.argsort()
-    if (np.diff(offsets[order]) < sizes[order][:-1]).any():
-        raise _BadIndex("has an index whose chunks overlap")
-    return table
 
 
 def _scratch(size: int) -> memoryview:

@@ -1,0 +1,70 @@
+"""Where a shard's chunks lie. Shards never change and their keys are never reused, so this is remembered."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.store.checksum import crc32c
+from shardwin.store.recent import Recent
+from shardwin.store.storage import Storage
+
+CACHED_BYTES = 2**24
+_ENTRY_BYTES = 500
+
+Table = NDArray[np.int64]
+
+# Uncompressed chunks are evenly spaced, so a range and their size will do. That way all 10,000 shards of a
+# 4 TB corpus are remembered, and a read from a bucket is one round trip and not two.
+_indexes = Recent[Table | tuple[range, int]](CACHED_BYTES)
+
+
+class BadIndex(Exception):
+    pass
+
+
+def extents(storage: Storage, key: str, entries: int, used: int, chunks: slice) -> list[list[int]]:
+    """Offset and size of some chunks of a shard, which has room for `entries` and holds `used`."""
+    name = storage, key, entries, used
+    if (index := _indexes.get(name)) is None:
+        index = _compact(_load(storage, key, entries * 16 + 4, used))
+        _indexes.put(name, index, _ENTRY_BYTES + (0 if isinstance(index, tuple) else index.nbytes))
+    if isinstance(index, tuple):
+        return [[offset, index[1]] for offset in index[0][chunks]]
+    some: list[list[int]] = index[chunks].tolist()
+    return some
+
+
+def _load(storage: Storage, key: str, size: int, used: int) -> Table:
+    kept = storage.cache.index(key, size) if storage.cache else None
+    try:
+        try:
+            table = _parse(*(found := kept or storage.read_tail(key, size)), size, used)
+        except BadIndex:
+            if not storage.forget(key):
+                raise
+            table = _parse(*(found := storage.read_tail(key, size)), size, used)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise BadIndex("is missing") from None
+    if storage.cache and found is not kept:
+        storage.cache.offer_index(key, *found)
+    return table
+
+
+def _parse(tail: bytes, total: int, size: int, used: int) -> Table:
+    if len(tail) != size or crc32c(tail[:-4]) != int.from_bytes(tail[-4:], "little"):
+        raise BadIndex("is cut short, or its index fails its checksum")
+    table = np.frombuffer(tail[: used * 16], "<i8").reshape(used, 2)
+    offsets, sizes = table.T
+    if ((offsets < 0) | (sizes <= 4) | (sizes > total - size - offsets)).any():
+        raise BadIndex("lacks a chunk, or its index points outside it")
+    order = offsets.argsort()
+    if (np.diff(offsets[order]) < sizes[order][:-1]).any():
+        raise BadIndex("has an index whose chunks overlap")
+    return table
+
+
+def _compact(table: Table) -> Table | tuple[range, int]:
+    steps = np.diff(table, axis=0)
+    if len(steps) and (steps == (steps[0, 0], 0)).all():
+        (first, size), step = table[0].tolist(), int(steps[0, 0])
+        return range(first, first + len(table) * step, step), size
+    return table
