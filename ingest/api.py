@@ -1,6 +1,6 @@
 """The `ingest` function."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -11,6 +11,7 @@ from shardwin.ingest.options import Options, Selector
 from shardwin.ingest.report import IngestError, IngestReport, Voice, counted
 from shardwin.ingest.run import Run
 from shardwin.ingest.watch import open_runner
+from shardwin.store.access import is_url
 from shardwin.store.schema import ClassName
 from shardwin.store.storage import open_storage
 from shardwin.store.writer import open_writer
@@ -55,12 +56,15 @@ def ingest(
     """Add the files, folders or patterns in `sources` to the store `out`, which is made if need be.
 
     Each keyword is the flag of `shardwin ingest` with that name; `client` is a `distributed.Client`.
+    Sources and `out` may be URLs such as "s3://bucket/raw/*.pth"; `storage_options` are for all of them.
     Sources that the store has already are skipped, so the same call finishes an interrupted one.
     If some cannot be read, the others are committed and then an `IngestError` lists the reasons.
     """
     given = locals()
     options = Options.of(**{name: given[name] for name in Options.__dataclass_fields__})
-    storage = open_storage(out, storage_options)
+    if isinstance(sources, Iterator):
+        sources = list(sources)
+    storage = open_storage(out, None if _only_for_sources(sources, out, options) else storage_options)
     report = IngestReport(storage.url)
     voice = Voice(report.notes, quiet)
     with (
@@ -83,3 +87,8 @@ def ingest(
     if report.failed:
         raise IngestError.of(report)
     return report
+
+
+def _only_for_sources(sources: Any, out: PathLike, options: Options) -> bool:
+    named = sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+    return not is_url(out) and any(map(is_url, [*named, options.labels_from, options.label_ranges]))

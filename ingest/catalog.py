@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.ingest.discovery import WHOLE_DIGEST_BYTES, Source, describe, digest_of, natural_rank
+from shardwin.ingest.discovery import WHOLE_DIGEST_BYTES, Source, describe, digest_of, exists, natural_rank
 from shardwin.ingest.labelers import labels_digest
 from shardwin.ingest.options import Options
 from shardwin.ingest.tasks import Pack
+from shardwin.ingest.urls import as_path, locate
 from shardwin.store.index import PartIndex
 from shardwin.store.writer import part_path
 
@@ -44,11 +45,13 @@ class Catalog:
     def name_files(self, files: Sequence[str], root: str, options: Options) -> list[Source]:
         """In natural order. A file that is in the store keeps its name, also if it has moved."""
         taken, claimed, sources = set(self.records), set[str](), []
-        ranked = sorted((natural_rank(name := os.path.relpath(file, root)), name, file) for file in files)
+        ranked = sorted(
+            (natural_rank(name := os.path.relpath(as_path(file), root)), name, file) for file in files
+        )
         for rank, relative, file in ranked:
             source = describe(file, relative, rank, options)
-            record = self._by_path.get(source.path) or self._moved(source, claimed)
-            name = record["name"] if record else _free_name(relative, file, taken)
+            record = self._by_path.get(source.path) or self._moved(source, claimed, options)
+            name = record["name"] if record else _free_name(relative, as_path(file), taken)
             claimed.add(name)
             taken.add(name)
             sources.append(dataclasses.replace(source, name=name))
@@ -93,9 +96,13 @@ class Catalog:
         if pack:
             yield Pack((batch, *pack[0].rank), tuple(pack))
 
-    def _moved(self, source: Source, claimed: set[str]) -> Record | None:
+    def _moved(self, source: Source, claimed: set[str], options: Options) -> Record | None:
         alike = self._by_look.get((os.path.basename(source.path), source.size), [])
-        gone = [r for r in alike if r["name"] not in claimed and not os.path.exists(r["path"])]
+        gone = [
+            r
+            for r in alike
+            if r["name"] not in claimed and not exists(locate(r["path"], options.storage_options))
+        ]
         digest = _digest(source) if gone else None
         return next((record for record in gone if record["digest"] == digest), None)
 

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from shardwin.errors import ShardwinError, listing, printable
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources import is_source_name, is_zarr, split_suffix
+from shardwin.ingest.urls import Url, as_path, expand, local_copy, locate, stamp_of
+from shardwin.store.access import Access, is_url
 from shardwin.store.checksum import crc32c
 
 if TYPE_CHECKING:
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 WHOLE_DIGEST_BYTES = 2**26
+_HIDDEN = (".", "__MACOSX", "~$")
 
 
 @dataclass(frozen=True)
@@ -37,17 +41,22 @@ def find_files(
     sources: PathLike | Iterable[PathLike], store: str, options: Options, notes: list[str]
 ) -> tuple[list[str], str]:
     """The absolute path of each file, once, and the deepest folder that holds all that was named."""
-    named, folders = _expand(sources), []
+    named, folders = _expand(sources, options.storage_options), list[str]()
     files: dict[str, str] = {}
     passed_over: list[str] = []
     for path in named:
+        if isinstance(path, Url):
+            for folder, found in expand(path, options.storage_options, store):
+                folders.append(as_path(folder))
+                files |= {file: file for names, file in found if _is_wanted(names, file, passed_over)}
+            continue
         is_folder = os.path.isdir(path) and not is_zarr(path)
         folders.append(path if is_folder else os.path.dirname(path))
         for file in _walk(path, os.path.realpath(store), passed_over) if is_folder else [path]:
             files.setdefault(os.path.realpath(file), file)
     others = [store, options.label_ranges, *(labels_path(file, options) for file in files.values())]
     for other in filter(None, others):
-        files.pop(os.path.realpath(other), None)
+        files.pop(_real(other), None)
     if not files:
         seen = f" (only {listing(passed_over, 4)})" if passed_over else ""
         raise ShardwinError(
@@ -60,7 +69,13 @@ def find_files(
 
 
 def describe(path: str, name: str, rank: tuple[int, ...], options: Options) -> Source:
-    return Source(os.path.realpath(path), name, rank, *stamp(path), labels_path(path, options))
+    path, labels = locate(path, options.storage_options), labels_path(path, options)
+    size, modified = path.listed if isinstance(path, Url) and path.listed else stamp(path)
+    return Source(_real(path), name, rank, size, modified, labels and locate(labels, options.storage_options))
+
+
+def exists(path: str) -> bool:
+    return stamp(path) != (0, 0) if isinstance(path, Url) else os.path.exists(path)
 
 
 def labels_path(path: str, options: Options) -> str | None:
@@ -76,6 +91,9 @@ def labels_path(path: str, options: Options) -> str | None:
         ) from None
     # A relative path counts from the working folder or, failing that, from the source's own.
     beside = os.path.join(folder, found)
+    if is_url(found) or (is_url(beside) and not os.path.exists(found)):
+        scheme, _, rest = (found if is_url(found) else beside).partition("://")
+        return f"{scheme}://{posixpath.normpath(rest)}"
     return os.path.abspath(beside if os.path.exists(beside) and not os.path.exists(found) else found)
 
 
@@ -90,14 +108,19 @@ def natural_rank(name: str) -> tuple[int, ...]:
 def stamp(path: str) -> tuple[int, int]:
     """Size, and the time of the last change; zeros if it cannot be read, which its reader then reports."""
     try:
+        if isinstance(path, Url):
+            return stamp_of(objects) if (objects := path.objects()) else (0, 0)
         states = [os.stat(file) for file in _files_of(path)]
-    except OSError:
+    except (OSError, ShardwinError):
         return 0, 0
     return sum(state.st_size for state in states), max((state.st_mtime_ns for state in states), default=0)
 
 
 def digest_of(path: str) -> int:
     """A checksum of the whole of a small file, and of 16 samples of a large one."""
+    if isinstance(path, Url):
+        with local_copy(path) as copy:
+            return digest_of(copy)
     digest, files = 0, _files_of(path)
     large = stamp(path)[0] > WHOLE_DIGEST_BYTES
     for name in files[:: max(len(files) // 16, 1)] if large else files:
@@ -116,7 +139,20 @@ def _files_of(path: str) -> Sequence[str]:
     return sorted(os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
 
 
-def _expand(sources: Any) -> list[str]:
+def _real(path: str) -> str:
+    return path if is_url(path) else os.path.realpath(path)
+
+
+def _is_wanted(names: Sequence[str], file: Url, passed_over: list[str]) -> bool:
+    """Whether a file in a bucket is a source. `names` lead to it from a named folder, as in `_walk`."""
+    if any(name.startswith(_HIDDEN) for name in names):
+        return False
+    if not (wanted := not names or file.is_folder or is_source_name(names[-1])):
+        passed_over.append(names[-1])
+    return wanted
+
+
+def _expand(sources: Any, access: Access) -> list[str]:
     many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes)
     paths: list[str] = []
     for source in sources if many else [sources]:
@@ -125,6 +161,9 @@ def _expand(sources: Any) -> list[str]:
                 f"Sources are files, folders or patterns, not {type(source).__name__}. "
                 "For arrays in memory, use shardwin.from_arrays."
             )
+        if is_url(source):
+            paths.append(locate(str(source), access))
+            continue
         text = os.path.expanduser(source)
         found = [text] if os.path.exists(text) else sorted(glob.glob(text, recursive=True))
         if not found:
@@ -146,7 +185,7 @@ def _walk(folder: str, store: str, passed_over: list[str], above: tuple[str, ...
     except OSError as error:
         raise ShardwinError(f"Cannot list {printable(folder)}: {error.strerror}. Check its rights.") from None
     for entry in entries:
-        if entry.name.startswith((".", "__MACOSX", "~$")):
+        if entry.name.startswith(_HIDDEN):
             continue
         if entry.is_dir() and not is_zarr(entry.path):
             yield from _walk(entry.path, store, passed_over, (*above, real))

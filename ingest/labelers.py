@@ -1,7 +1,6 @@
 """Labels that lie outside the source: in a file beside it, or in a table of ranges."""
 
 import json
-import os
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from typing import Any, Protocol
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing
 from shardwin.ingest.classes import Labels, class_name
-from shardwin.ingest.discovery import Source, digest_of
+from shardwin.ingest.discovery import Source, digest_of, exists
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import SourceError, name_key
@@ -39,7 +38,7 @@ def labels_digest(source: Source, options: Options) -> int | None:
     """Changes when the source's outside labels do."""
     if source.ranges:
         return crc32c(json.dumps([_background(options), *map(vars, source.ranges.ranges)]).encode())
-    if source.labels_path and os.path.exists(source.labels_path):
+    if source.labels_path and exists(source.labels_path):
         return digest_of(source.labels_path)
     return None
 

@@ -4,12 +4,13 @@ import codecs
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from shardwin.errors import ShardwinError, one_of, whole_number
+from shardwin.store.access import Access, is_url, split_url
 from shardwin.store.checksum import crc32c
 from shardwin.store.codecs import CODECS
 from shardwin.store.schema import MAX_CHUNK_ROWS, ClassName
@@ -68,6 +69,7 @@ class Options:
     dtype: str | None = None
     chunk_rows: int | None = None
     codec: str = "auto"
+    storage_options: Access = field(default_factory=lambda: Access.of(None), compare=False)
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
@@ -146,6 +148,8 @@ def flag(name: str) -> str:
 
 
 def _plain(name: str, value: Any) -> Any:
+    if name == "storage_options":
+        return Access.of(value)
     if name in _LISTS:
         many = isinstance(value, Iterable) and not isinstance(value, str)
         return tuple(_plain("", item) for item in (value if many else [] if value is None else [value]))
@@ -154,6 +158,9 @@ def _plain(name: str, value: Any) -> Any:
     if name in ("labels_from", "label_ranges"):
         if not isinstance(value, str | os.PathLike):
             raise ShardwinError(f"{flag(name)} is a path, not {value!r}.")
+        if is_url(value):
+            split_url(str(value).replace("{", "").replace("}", ""))  # It will be stored: no credentials.
+            return value
         path = os.path.expanduser(value)
         return os.path.abspath(path) if name == "label_ranges" else path
     if name == "dtype":

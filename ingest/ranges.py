@@ -17,6 +17,7 @@ from shardwin.ingest.options import Options
 from shardwin.ingest.sources import open_table, split_suffix
 from shardwin.ingest.sources.table import CellError, Cells, Column, SourceError, first_true, name_key, tidy
 from shardwin.ingest.times import TimeParser
+from shardwin.ingest.urls import locate
 from shardwin.store.schema import ClassName, TimeAxis
 
 _SHAPE = (
@@ -70,7 +71,7 @@ class Ranges:
 def with_ranges(sources: Sequence[Source], options: Options, others: int, notes: list[str]) -> list[Source]:
     """`others`: how many more files the store has, which the table may be about instead."""
     assert options.label_ranges
-    by_file, axis = _read_table(options.label_ranges, options)
+    by_file, axis = _read_table(locate(options.label_ranges, options.storage_options), options)
     known: dict[str, list[int]] = defaultdict(list)
     for i, source in enumerate(sources):
         for name in _spellings(source):

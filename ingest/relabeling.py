@@ -24,6 +24,7 @@ from shardwin.ingest.roles import Finder
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import CellError, SourceError
 from shardwin.ingest.watch import Watch, open_runner, run_all
+from shardwin.store.access import is_url
 from shardwin.store.index import PartIndex
 from shardwin.store.label_writer import BLOCK_ROWS, with_labels
 from shardwin.store.manifest import read_manifest
@@ -88,8 +89,11 @@ def relabel(
         raise ShardwinError("Pass just one of --label, --labels-from, --label-ranges and --function.")
     if not isinstance(name, str) or not name or not callable(function or len):
         raise ShardwinError(f"relabel needs a name and a callable function, not {name!r} and {function!r}.")
-    own = Options.of(**ways, classes=classes, unlabeled=unlabeled, background=background)
-    storage, voice = open_storage(store, storage_options), Voice([], quiet)
+    own = Options.of(
+        **ways, classes=classes, unlabeled=unlabeled, background=background, storage_options=storage_options
+    )
+    # A local store may have its sources in a bucket.
+    storage, voice = open_storage(store, storage_options if is_url(store) else None), Voice([], quiet)
     read_manifest(storage)  # Before the writer makes a folder at a mistyped path.
     with open_writer(storage) as writer, open_runner(threads, client) as runner:
         manifest, parts = writer.manifest, list(writer.parts.values())
@@ -101,7 +105,9 @@ def relabel(
             raise ShardwinError(
                 f"The store has a label set {name!r}. Pass --replace, or choose another name."
             )
-        kept = {key: getattr(own, key) for key in (*ways, "classes", "unlabeled", "background")}
+        kept = {
+            key: getattr(own, key) for key in (*ways, "classes", "unlabeled", "background", "storage_options")
+        }
         options = replaced(Options().inheriting(stored_settings(writer)), **kept)
         schema = replaced(manifest.schema, label_sets=tuple((sets | {name: LabelSet(name, ())}).values()))
         sources, numbering = _sources(parts, options, voice), Numbering().with_given(options.classes)

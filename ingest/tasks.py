@@ -109,7 +109,7 @@ class PartTask:
                 rows += len(piece.rows)
                 yield piece
             record.update(
-                path=source.path,
+                path=str(source.path),
                 name=source.name,
                 size=before[0],
                 modified=before[1],

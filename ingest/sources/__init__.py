@@ -14,6 +14,7 @@ from shardwin.ingest.sources.pth import open_pth
 from shardwin.ingest.sources.table import SourceError, Table
 from shardwin.ingest.sources.text import open_text
 from shardwin.ingest.sources.zarr import open_zarr
+from shardwin.ingest.urls import ZARR_MARKS, local_copy
 
 _Opener = Callable[[str, Options, ExitStack], Table]
 
@@ -48,7 +49,7 @@ def is_source_name(name: str) -> bool:
 
 
 def is_zarr(path: str) -> bool:
-    return any(os.path.isfile(os.path.join(path, name)) for name in ("zarr.json", ".zarray", ".zgroup"))
+    return any(os.path.isfile(os.path.join(path, name)) for name in ZARR_MARKS)
 
 
 @contextmanager
@@ -56,6 +57,7 @@ def open_table(path: str, options: Options) -> Iterator[Table]:
     """The one place where a source is opened. All that goes wrong in the block is a SourceError."""
     try:
         with ExitStack() as stack:
+            path = stack.enter_context(local_copy(path))
             yield _opener(path)(path, options, stack)
     except (SourceError, ShardwinError):
         raise

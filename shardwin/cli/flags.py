@@ -2,9 +2,11 @@
 
 import argparse
 import csv
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
@@ -47,7 +49,34 @@ def add_label_flags(parser: argparse.ArgumentParser) -> Any:
     return group
 
 
+def add_storage_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--storage-options",
+        metavar="JSON",
+        help='for URLs: a JSON object such as \'{"region": "eu-west-1"}\', or @FILE with one',
+    )
+
+
+def storage_options(arguments: argparse.Namespace) -> dict[str, Any] | None:
+    """Not parsed by argparse, which would print a bad value with the keys in it."""
+    text = arguments.storage_options
+    if text is None:
+        return None
+    try:
+        options = json.loads(Path(text[1:]).expanduser().read_text() if text.startswith("@") else text)
+    except OSError as error:
+        raise ShardwinError(f"The file of --storage-options cannot be read: {error.strerror}.") from None
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise ShardwinError(
+            '--storage-options takes a JSON object such as {"region": "eu-west-1"}, or @FILE.'
+        )
+    return options
+
+
 def add_task_flags(parser: argparse.ArgumentParser) -> None:
+    add_storage_flag(parser)
     group = parser.add_argument_group("running")
     group.add_argument(
         "--threads", type=int, metavar="N", help="tasks at a time (default: cores + 1, up to 8)"
@@ -59,7 +88,7 @@ def add_task_flags(parser: argparse.ArgumentParser) -> None:
 @contextmanager
 def task_keywords(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """All the arguments as keywords for the library, with a `client` in the place of --scheduler."""
-    keywords = dict(vars(arguments))
+    keywords = vars(arguments) | {"storage_options": storage_options(arguments)}
     address = keywords.pop("scheduler")
     if address is None:
         yield keywords

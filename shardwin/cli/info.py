@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from shardwin.cli.flags import add_storage_flag, storage_options
 from shardwin.errors import listing, printable
 from shardwin.store.overview import overview
 from shardwin.store.storage import open_storage
@@ -19,10 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("store", metavar="STORE")
     parser.add_argument("--version", type=int, metavar="N", help="an earlier version of the store")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    add_storage_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    facts = overview(open_storage(arguments.store), arguments.version)
+    facts = overview(open_storage(arguments.store, storage_options(arguments)), arguments.version)
     print(json.dumps(facts, indent=2) if arguments.json else "\n".join(map(printable, _lines(facts))))
 
 

@@ -4,14 +4,20 @@ import fcntl
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from shardwin.errors import ShardwinError, ShardwinWarning, printable
+from shardwin.store.lease import leased
+from shardwin.store.remote import RemoteStorage
 from shardwin.store.storage import Storage
 
 
+def writer_lock(storage: Storage) -> AbstractContextManager[None]:
+    return leased(storage) if isinstance(storage, RemoteStorage) else _folder_lock(storage)
+
+
 @contextmanager
-def writer_lock(storage: Storage) -> Iterator[None]:
+def _folder_lock(storage: Storage) -> Iterator[None]:
     """A lock on the folder itself. The kernel lets go of it when its holder dies, and it leaves no file."""
     url, existed = printable(storage.url), os.path.exists(storage.url)
     os.makedirs(storage.url, exist_ok=True)

@@ -30,10 +30,10 @@ class RemoteStorage:
     `guard` is called before anything is replaced or deleted, and raises if that is no longer allowed.
     """
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any] | Access | None = None) -> None:
         self._bucket_url, self._prefix = split_url(url)
         self.url = f"{self._bucket_url}/{self._prefix}".rstrip("/")
-        self._access = Access.of(options)
+        self._access = options if isinstance(options, Access) else Access.of(options)
         self._environment = _environment()
         self.concurrency = int(self._access.setting("concurrency"))
         self.cache: DiskCache | None = None

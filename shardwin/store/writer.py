@@ -1,7 +1,9 @@
 """A store in the hands of its one writer: new versions, and clearing away what a dead writer left."""
 
 import re
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -20,6 +22,7 @@ from shardwin.store.manifest import (
 from shardwin.store.part_writer import part_metadata
 from shardwin.store.schema import FEATURES, Schema
 from shardwin.store.storage import Storage
+from shardwin.threads import adopt_thread
 
 _FEW_SEGMENTS = 3
 _PART = re.compile(r"[0-9a-f]{16}")
@@ -88,8 +91,9 @@ class StoreWriter:
         for name in storage.list("parts"):
             if _PART.fullmatch(name) and f"parts/{name}" not in kept:
                 storage.delete(f"parts/{name}")
-        for folder in ("", *FOLDERS, f"versions/{version}", *self.parts):
-            for name in storage.list(folder):
+        folders = ("", *FOLDERS, f"versions/{version}", *self.parts)
+        for folder, names in zip(folders, _listings(storage, folders), strict=True):
+            for name in names:
                 # Segments and later label arrays carry the version that they were written for.
                 match = _FOR_VERSION.fullmatch(name) if folder not in ("", "parts") else None
                 if _DRAFT.fullmatch(name) or (match and int(match[1]) > version):
@@ -150,6 +154,16 @@ def open_writer(storage: Storage, *, read_only: bool = False, recover: bool = Fa
             f"Cannot write to {printable(storage.url)}: {error.strerror or error}. Make room or check "
             "the path, and run the same command again. What was committed is safe."
         ) from error
+
+
+def _listings(storage: Storage, folders: Sequence[str]) -> list[Sequence[str]]:
+    """Side by side, since in a bucket each is a round trip, and there is one for every part."""
+    ended = threading.Event()
+    with ThreadPoolExecutor(storage.concurrency, "shardwin-list", adopt_thread, (ended,)) as pool:
+        try:
+            return list(pool.map(storage.list, folders))
+        finally:
+            ended.set()
 
 
 def _sweep_after(writer: StoreWriter) -> None:
