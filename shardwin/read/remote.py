@@ -1,10 +1,11 @@
 """One task on a cluster of other processes, and what to say when the cluster fails."""
 
+import asyncio
 import itertools
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, wait
 from typing import Any
 
 from shardwin.errors import DamagedStoreError, ShardwinError
@@ -42,17 +43,21 @@ def run_remotely(client: Any, key: str, call: Callable[[], Any], closed: threadi
 
 
 def _result(client: Any, future: Any, closed: threading.Event) -> Any:
+    """Not `future.result(timeout)` in a loop: each time-out aborts the transfer, so a slow one never ends."""
+
+    async def fetch() -> Any:
+        return await future
+
+    fetching = asyncio.run_coroutine_threadsafe(fetch(), client.loop.asyncio_loop)
     try:
         for polls in itertools.count(1):
-            if closed.is_set():
+            if wait([fetching], _POLL_SECONDS).done:
+                return fetching.result()
+            if closed.is_set() or client.status not in ("running", "connecting"):
                 raise CancelledError
-            try:
-                return future.result(_POLL_SECONDS)
-            except TimeoutError:
-                if future.status == "error":
-                    return future.result()
             # Not an error: a cluster that scales with its load may wait long for its first machine.
             if polls == _POLLS_BEFORE_NOTICE and not client.nthreads():
                 log.warning("The Dask cluster has no worker. Still waiting for one.")
     finally:
+        fetching.cancel()
         future.release()

@@ -89,14 +89,14 @@ def test_what_is_not_a_state_is_refused(corpus, spoil):
 
 
 def test_a_newer_format_is_refused(corpus):
-    with pytest.raises(sw.ShardwinError, match="format 2.*Upgrade"):
+    with pytest.raises(sw.ShardwinError, match=r"format 2.*Upgrade"):
         dataset(corpus).load_state_dict(dataset(corpus).state_dict() | {"shardwin_state": 2})
 
 
 def test_a_rest_that_the_ranks_cannot_share_names_drop_last(corpus):
     data = dataset(corpus, 4)
     state = state_after(data, len(data) - 1)
-    with pytest.raises(sw.ShardwinError, match="left of epoch 0 cannot give 5 ranks.*drop_last"):
+    with pytest.raises(sw.ShardwinError, match=r"left of epoch 0 cannot give 5 ranks.*drop_last"):
         plain(resumed(dataset(corpus, 4, rank=0, world_size=5), state))
     data = resumed(dataset(corpus, 4, rank=0, world_size=5, drop_last=True), state)
     assert plain(data) == [] and len(plain(data)) == len(data)
@@ -166,5 +166,5 @@ def test_the_same_data_under_another_version_number_is_accepted(corpus):
     data = dataset(corpus)
     state, whole = state_after(data, 3) | {"version": 7}, plain(data)
     assert plain(resumed(dataset(corpus), state)) == whole[3:]
-    with pytest.raises(sw.ShardwinError, match="seed was 0 and is 1.*version 7"):
+    with pytest.raises(sw.ShardwinError, match=r"seed was 0 and is 1.*version 7"):
         dataset(corpus, seed=1).load_state_dict(state)
