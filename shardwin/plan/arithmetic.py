@@ -70,12 +70,12 @@ def permuted(keys: Hashes, places: Ints, sizes: Ints) -> Ints:
     swap the pair or not, which breaks up the line's regular steps.
     """
     bits = (keys >> np.uint64(1)).view(np.int64)
-    places = (places * _SLOPES[bits & 63] + (bits >> 6 & 2**31 - 1)) % sizes
+    moved: Ints = (places * _SLOPES[bits & 63] + (bits >> 6 & 2**31 - 1)) % sizes
     for shift in (11, 24, 37):
-        mirrored = ((bits >> shift) - places) % sizes
-        swap = (np.maximum(places, mirrored) + (bits >> shift)) * 0x2545F491 % 2**31
-        places = np.where(swap * swap >> 40 & 1, mirrored, places)
-    return places
+        mirrored = ((bits >> shift) - moved) % sizes
+        swap = (np.maximum(moved, mirrored) + (bits >> shift)) * 0x2545F491 % 2**31
+        moved = np.where(swap * swap >> 40 & 1, mirrored, moved)
+    return moved
 
 
 def scaled(a: Ints, b: Ints, plus: Ints, divisor: Ints) -> Ints:

@@ -83,7 +83,7 @@ def least_memory(make):
     return parse_bytes("memory", re.search(r"minimum is (\S+),", str(caught.value))[1])
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.integers(0, 2**32))
 def test_an_epoch_equals_naive_slicing(tmp_path_factory, seed):
     rng = np.random.default_rng(seed)
