@@ -1,0 +1,70 @@
+"""Generated corpora for the benchmarks."""
+
+import shutil
+
+import numpy as np
+import torch
+
+from shardwin.ingest import ingest
+
+
+def bursty_labels(rng, rows, shares=(0.02, 0.01)):
+    """Class 0, with about `shares` of the rows in bursts of 50 to 500 rows of classes 1, 2, ..."""
+    labels = np.zeros(rows, np.int8)
+    for label, share in enumerate(shares, 1):
+        count = max(round(rows * share / 275), 1)
+        for start, length in zip(rng.integers(0, rows, count), rng.integers(50, 501, count), strict=True):
+            labels[start : start + length] = label
+    return labels
+
+
+def features(rng, rows, columns, quantised=False):
+    """Noise; or a wandering signal as a 12-bit converter would give it."""
+    x = rng.standard_normal((rows, columns), np.float32)
+    if quantised:
+        x += 200 * np.sin(np.arange(rows, dtype=np.float32) / 900)[:, None] * rng.random(columns, np.float32)
+        np.rint(x * 4, out=x)
+    return x
+
+
+class Files:
+    """One corpus as `.pth` files, as `.npy` files and as a store. Each is made when first asked for, and kept."""
+
+    def __init__(self, folder, gigabytes, columns=200, quantised=False, series=24):
+        self.folder, self.columns, self.quantised, self.series = folder, columns, quantised, series
+        self.rows = int(gigabytes * 1e9 / (4 * columns) / series)
+        self.labels = [bursty_labels(np.random.default_rng([1, i]), self.rows) for i in range(series)]
+
+    def x(self, number):
+        return features(np.random.default_rng([0, number]), self.rows, self.columns, self.quantised)
+
+    def made(self, name, make):
+        path = self.folder / name
+        if not (done := self.folder / f"{name}.done").exists():
+            shutil.rmtree(path, ignore_errors=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            make(path)
+            done.touch()
+        return path
+
+    def npy(self):
+        def make(path):
+            path.mkdir()
+            for i in range(self.series):
+                np.save(path / f"{i}.npy", self.x(i))
+
+        folder = self.made("npy", make)
+        return [folder / f"{i}.npy" for i in range(self.series)]
+
+    def pth(self):
+        def make(path):
+            path.mkdir()
+            for i, source in enumerate(self.npy()):
+                x, y = torch.from_numpy(np.load(source)), torch.from_numpy(self.labels[i])
+                torch.save({"x": x, "y": y}, path / f"{i}.pth")
+
+        folder = self.made("pth", make)
+        return [folder / f"{i}.pth" for i in range(self.series)]
+
+    def store(self):
+        return self.made("store", lambda path: ingest(self.pth(), path, features="x", label="y", quiet=True))
