@@ -5,11 +5,12 @@ import csv
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
+from shardwin.monitor.dashboard import dashboard
 
 _CONNECT_SECONDS = 15
 
@@ -82,26 +83,30 @@ def add_task_flags(parser: argparse.ArgumentParser) -> None:
         "--threads", type=int, metavar="N", help="tasks at a time (default: cores + 1, up to 8)"
     )
     group.add_argument("--scheduler", metavar="ADDRESS", help="run the tasks on this Dask cluster")
+    group.add_argument("--dashboard", action="store_true", help="watch the tasks on the Dask dashboard")
     group.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
 
 
 @contextmanager
 def task_keywords(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """All the arguments as keywords for the library, with a `client` in the place of --scheduler."""
+    """All the arguments as keywords for the library, with a `client` in the place of --scheduler and --dashboard."""
     keywords = vars(arguments) | {"storage_options": storage_options(arguments)}
-    address = keywords.pop("scheduler")
-    if address is None:
-        yield keywords
-        return
+    address, watched = keywords.pop("scheduler"), keywords.pop("dashboard")
+    with ExitStack() as stack:
+        client = None if address is None else stack.enter_context(_connect(address))
+        if watched:
+            client = stack.enter_context(dashboard(client, threads=None if client else keywords["threads"]))
+        yield keywords | {"client": client}
+
+
+def _connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
         raise ShardwinError("--scheduler needs distributed: pip install 'shardwin[cluster]'.") from None
     try:
-        client: Any = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:
         raise ShardwinError(
             printable(f"No Dask scheduler answers at {address} ({error}). Check it.")
         ) from None
-    with client:
-        yield keywords | {"client": client}

@@ -21,7 +21,8 @@ _CURVES = {
     "progress": "Epoch progress",
 }
 _NOTHING_YET = (
-    "No dataset has begun a pass. Pass this cluster's client to <code>WindowDataset(client=...)</code>."
+    "No dataset has begun a pass. Pass this cluster's client to <code>WindowDataset(client=...)</code>. "
+    "The tasks of ingest and verify are under Status."
 )
 
 
