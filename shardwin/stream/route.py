@@ -18,6 +18,8 @@ from shardwin.stream.resident import Residence
 from shardwin.stream.transfer import Courier, CudaCourier
 from shardwin.units import format_bytes
 
+_FEW_LANES = 24
+
 log = logging.getLogger("shardwin")
 
 
@@ -28,6 +30,11 @@ class Route:
         self, planner: Planner, recipe: Recipe, budget: Budget, device: torch.device, where: str
     ) -> None:
         demand, self.budget = planner.demand, budget
+        if planner.settings.shuffle and 0 < budget.lanes < min(_FEW_LANES, demand.batch_size):
+            log.warning(
+                f"With this memory, batches of {demand.batch_size} are drawn from only {budget.lanes} places of the "
+                "corpus at a time, which can harm training. Raise memory, or ingest with a smaller --chunk-rows."
+            )
         per_thread = demand.reader_bytes(budget.group_chunks)
         self.threads = max(min(budget.reader_bytes // per_thread, planner.view.snapshot.concurrency), 1)
         # A cluster's tasks cost milliseconds each, so more of them in flight must not make them small.

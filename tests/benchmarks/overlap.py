@@ -3,7 +3,10 @@
 import statistics
 import time
 
-from tests.benchmarks.work import WORKLOADS, rate, set_cache
+import pytest
+
+from tests.benchmarks.work import WORKLOADS, Work, rate, set_cache
+from tests.stream.stream_model import Model
 
 WARM_UP = 20
 
@@ -29,6 +32,18 @@ def loop(batches, step, steps):
     return stepping / steps, waiting / steps
 
 
+def rows_route_saving(folder):
+    """The bytes of an epoch's batches over those that the rows route sends, on the model of streams."""
+    work = Work("rows-route", gigabytes=0.6, batch=32, balance=None)
+    with pytest.MonkeyPatch.context() as patch:
+        model = Model("side").install(patch)
+        data, finished = work.dataset(work.files(folder), device="cuda", buffer="device"), 0
+        for x, y in data:
+            finished += x.nbytes + y.nbytes
+            model.finish()
+        return finished / data.report(quiet=True)["bytes_transferred"]
+
+
 def measure(folder):
     work = WORKLOADS["reference"]
     files = work.files(folder)
@@ -50,4 +65,5 @@ def measure(folder):
         "python step slowed by": statistics.median(ratios) - 1,
         "share waiting beside the python step": statistics.median(waits),
         "share waiting beside an idle step twice the loader's time": waiting / (stepping + waiting),
+        "batch bytes / bytes sent by the rows route": rows_route_saving(folder),
     }

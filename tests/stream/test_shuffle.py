@@ -57,6 +57,14 @@ def test_the_forecast_tells_a_poor_shuffle_and_the_bytes_to_read(tmp_path):
         assert (predicted.mixing < 0.85) == poor
 
 
+def test_very_few_lanes_are_logged(tmp_path, caplog):
+    corpus = sw.open(write_store(tmp_path, [np.zeros((100_000, 8), np.float32)], chunk_rows=1024))
+    for memory, warned in (("1MB", True), ("4MB", False), ("1GB", False)):
+        caplog.clear()
+        next(iter(sw.WindowDataset(corpus, 4, 64, memory=memory)))
+        assert ("Raise memory" in caplog.text) == warned
+
+
 def test_a_class_of_a_few_groups_is_spread_over_the_epoch(tmp_path):
     labels = np.zeros(200_000, np.int32)
     labels[:4000] = 1
