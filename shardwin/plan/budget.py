@@ -6,7 +6,7 @@ from shardwin.errors import ShardwinError
 from shardwin.units import format_bytes
 
 SORT_BYTES = 96
-"""Per anchor of a group whose windows are being worked out."""
+"""Per draw, or streak of one class, of a group whose windows are being worked out."""
 TILE_BYTES = 96
 """Per window whose turn has been worked out in advance."""
 

@@ -34,6 +34,10 @@ class Census:
             found.groups, found.classes - NONFINITE * (found.classes < NO_LABEL), found.counts
         )
         self._only = _only_class(labelled, len(self.groups))
+        sizes, commonest = sums_by(found.groups, found.counts, len(self.groups)), np.zeros_like(self._only)
+        np.maximum.at(commonest, found.groups, found.counts)
+        self.streaks = np.minimum(2 * (sizes - commonest) + 1, sizes)
+        """By group, the most streaks that its anchors can fall into."""
         self._suspect = np.zeros(len(self.groups), bool)
         self._suspect[spoilt.groups] = True
         if rule.window.nan == "error" and len(spoilt.groups):

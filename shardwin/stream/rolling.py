@@ -17,6 +17,7 @@ from shardwin.stream.buffer import Buffer
 from shardwin.stream.feed import TASK_BYTES, Picks, Reader, Reading
 
 _TASKS_PER_THREAD = 4
+_BYTES_PER_PIECE = 2**13
 
 
 class RollingFeed:
@@ -46,7 +47,7 @@ class RollingFeed:
         self._places = np.full(len(schedule.pieces), -1)
         self._places[self._queue] = np.arange(len(self._queue))
         self._slot_of = np.zeros(len(schedule.pieces), np.int32)
-        self._per_task, slots = self._task_size(demand, budget)
+        slots = self._size_tasks(demand, budget)
         self._slot_stop, self._slot_place = np.zeros(slots, np.int64), np.full(slots, -1)
         self._width = int(schedule.pieces.sizes.max(initial=0))
         self._shifts = np.zeros(slots, np.int64)
@@ -57,6 +58,7 @@ class RollingFeed:
         )
         self._readings: deque[tuple[int, Reading]] = deque()
         self._started = self._loaded = self._tile_start = self._tile_stop = 0
+        self._upcoming = self._next_task()
 
     def picks(self, start: int, stop: int) -> Iterator[Picks]:
         while start < stop:
@@ -73,15 +75,23 @@ class RollingFeed:
             start += last - first
         self._start_reads(start // self._schedule.lanes, 0)
 
-    def _task_size(self, demand: Demand, budget: Budget) -> tuple[int, int]:
-        """Pieces to a task, and how many slots are worth using."""
-        reader, lanes = self._reader, self._schedule.lanes
-        stored, threads = self._slot_rows * demand.raw_row_bytes, reader.runner.threads
-        each = self._census.groups.rows * SORT_BYTES + stored * reader.remote
-        pieces = min(TASK_BYTES // stored, (reader.thread_bytes - 2 * stored) // each, 1024)
-        pieces = max(min(pieces, (budget.slots - lanes) // (2 * threads)), 1)
-        ahead = max(budget.slots - budget.lanes if lanes > 1 else 0, pieces * threads * _TASKS_PER_THREAD)
-        return pieces, min(budget.slots, lanes + ahead)
+    def _size_tasks(self, demand: Demand, budget: Budget) -> int:
+        """Set the limits of a task, and return how many slots are worth using."""
+        reader, lanes, threads = self._reader, self._schedule.lanes, self._reader.runner.threads
+        stored = self._slot_rows * demand.raw_row_bytes
+        self._piece_bytes = _BYTES_PER_PIECE + stored * reader.remote
+        self._task_bytes = reader.thread_bytes - 2 * stored
+        self._task_pieces = max(min(TASK_BYTES // stored, (budget.slots - lanes) // threads, 1024), 1)
+        ahead = self._task_pieces * threads * _TASKS_PER_THREAD
+        return min(budget.slots, lanes + max(budget.slots - budget.lanes if lanes > 1 else 0, ahead))
+
+    def _next_task(self) -> Ints:
+        """As many of the next pieces as a thread has the memory to work out at once."""
+        pieces = self._queue[self._started : self._started + self._task_pieces]
+        groups = self._schedule.pieces.groups[pieces]
+        items = self._plan.numbers[groups + 1] - self._plan.numbers[groups] + self._census.streaks[groups]
+        sizes = np.cumsum(items * SORT_BYTES + self._piece_bytes)
+        return pieces[: max(int(np.searchsorted(sizes, self._task_bytes)), 1)]
 
     def _lay_tile(self, first_round: int) -> None:
         self._pieces, self._turns = self._schedule.rounds(first_round, first_round + self._tile_rounds)
@@ -106,17 +116,16 @@ class RollingFeed:
         if self._started == len(self._queue) or len(self._readings) >= most:
             return
         free = np.flatnonzero((self._slot_stop <= round_) & (self._slot_place < self._loaded))
-        self._reader.counters.buffer_fill = 1 - (len(free) + self._started - self._loaded) / len(
-            self._slot_stop
-        )
-        while len(free) and self._started < len(self._queue) and len(self._readings) < most:
-            pieces = self._queue[self._started : self._started + self._per_task]
+        unready = len(free) + self._started - self._loaded
+        self._reader.counters.buffer_fill = 1 - unready / len(self._slot_stop)
+        while len(free) and len(pieces := self._upcoming) and len(self._readings) < most:
             if len(free) < len(pieces) and self._started >= wanted:
                 break
             pieces, slots, free = pieces[: len(free)], free[: len(pieces)], free[len(pieces) :]
             self._slot_of[pieces] = slots
             self._slot_stop[slots], self._slot_place[slots] = self._stop_rounds[pieces], self._places[pieces]
             self._started += len(pieces)
+            self._upcoming = self._next_task()
             self._readings.append(
                 (self._started, self._reader.start(self._buffer, partial(self._read, pieces, slots)))
             )
