@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from shardwin.cli.flags import add_several
+from shardwin.cli.flags import add_several, add_storage_flag, storage_options
 from shardwin.errors import ShardwinError, listing
 from shardwin.plan.balance import Balance
 from shardwin.plan.window import Default, Label, Values, Window
@@ -25,6 +25,7 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> Any:
     parser.add_argument("store", metavar="STORE")
     parser.add_argument("--version", type=int, metavar="N", help="an earlier version of the store")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    add_storage_flag(parser)
     group = parser.add_argument_group("windows", "As in Window, Label and Values.")
     group.add_argument("--window", type=int, metavar="ROWS", help="default: 512, or less for short series")
     group.add_argument("--stride", type=int, default=1, metavar="ROWS", help="between the starts of windows")
@@ -59,7 +60,7 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> Any:
 
 def dataset_of(arguments: argparse.Namespace) -> tuple[Corpus, dict[str, Any]]:
     """The corpus, and the keywords that `WindowDataset` and `Settings.checked` have in common."""
-    corpus = open_corpus(arguments.store, arguments.version)
+    corpus = open_corpus(arguments.store, arguments.version, storage_options=storage_options(arguments))
     longest = max((series.rows for series in corpus.series), default=0)
     window = Window(
         max(min(_USUAL_WINDOW, longest // 4), 1) if arguments.window is None else arguments.window,

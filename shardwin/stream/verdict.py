@@ -55,7 +55,8 @@ def judge(outline: Outline, caller: Tally | None, makers: Sequence[Tally]) -> Ve
         return Verdict(
             share, "nothing", f"{lead}: the loader is not what holds it up." if caller else lead + _UNTIMED
         )
-    if outline.workers and _wait_share(makers, weight) < share / 2:
+    # Workers deliver in turn, so the wait of any one of them holds training up.
+    if outline.workers and sum(_wait_share([tally], weight) for tally in makers) < share / 2:
         cause = "processes"
     else:
         cause = _cause(outline, makers, weight)

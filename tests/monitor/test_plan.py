@@ -114,6 +114,13 @@ def test_a_poor_shuffle_gets_a_remedy_that_works(run, tmp_path):
     assert not run("plan", path, *flags, "--memory", "1.6MB", "--no-shuffle")[1]
 
 
+def test_a_poor_class_spread_is_named(run, tmp_path):
+    labels = [np.full(60_000, i % 3, np.int32) for i in range(9)]
+    path = write_store(tmp_path / "s", [positions(0, 60_000, 4)] * 9, labels, chunk_rows=4096, codec="none")
+    facts, err = run("plan", path, "--window", 16, "--memory", "1.6MB", "--json")
+    assert facts["class_spread"] > 1.5 and "The class spread is poor" in err
+
+
 def test_the_picture_shows_the_labels_where_they_are(tmp_path, monkeypatch):
     monkeypatch.setattr(plot, "_BINS", 20)
     rng = np.random.default_rng(0)
@@ -211,3 +218,10 @@ def test_the_disk_limit_is_that_of_the_storage(run, store, monkeypatch):
     facts, _ = run("bench", store, "--window", 4, "--seconds", 0.2, "--json")
     largest = max(path.stat().st_size for path in store.glob("parts/*/features/c/*/*"))
     assert 0 < facts["disk_bytes_per_second"] <= LocalStorage.concurrency * largest / 0.01
+
+
+def test_plan_and_bench_of_an_object_store(run, store, s3):
+    url, options = s3.upload(store), ["--storage-options", json.dumps(s3.options)]
+    assert run("plan", url, *options, "--json") == run("plan", store, "--json")
+    facts, _ = run("bench", url, *options, "--window", 16, "--seconds", 0.2, "--json")
+    assert facts["disk_bytes_per_second"] > 0 and not facts["store_may_be_cached"]

@@ -185,7 +185,7 @@ def test_no_verdict_while_the_buffer_fills(corpus):
 @pytest.mark.parametrize("led", [False, True])
 def test_a_slow_disk_in_workers(corpus, monkeypatch, led):
     data = sw.WindowDataset(corpus, 16, 64, memory="800kB")
-    slow(monkeypatch, LocalStorage, "read_into", 0.08)
+    slow(monkeypatch, LocalStorage, "read_into", 0.12)
     options = {"num_workers": 2, "multiprocessing_context": "fork"}
     report = after(data.loader(**options) if led else DataLoader(data, batch_size=None, **options), 70)
     assert report["bound"] == "disk" and report["verdict"].startswith("Training" if led else "The workers")
@@ -229,6 +229,12 @@ def test_a_running_pass_bears_its_part_of_the_startup():
     assert judge(replace(OUTLINE, total_batches=1000), made, [made]).bound == "nothing"
     left = replace(made, ended=True)
     assert judge(OUTLINE, left, [left]).wait_share == np.divide(9, 19)
+
+
+def test_one_starved_worker_among_several_explains_the_wait():
+    makers = [tally(8, 0), tally(0, 0), tally(0, 0), tally(0, 0)]
+    assert judge(replace(OUTLINE, workers=4), tally(0, 9), makers).bound == "disk"
+    assert judge(replace(OUTLINE, workers=3), tally(0, 9), makers[1:]).bound == "transfer"
 
 
 def test_workers_that_keep_up_do_not_clear_the_loader():
