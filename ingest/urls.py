@@ -4,7 +4,6 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from itertools import takewhile
@@ -14,9 +13,9 @@ from typing import Any
 from shardwin.errors import ShardwinError, printable
 from shardwin.store.access import Access, is_url, split_url
 from shardwin.store.bucket import Conflict
+from shardwin.store.calls import side_by_side
 from shardwin.store.checksum import crc32c
 from shardwin.store.remote import RemoteStorage
-from shardwin.threads import adopt_thread, raise_if_abandoned
 
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
@@ -112,7 +111,8 @@ def local_copy(path: str) -> Iterator[str]:
         raise FileNotFoundError("there is no such object")
     with tempfile.TemporaryDirectory(prefix="shardwin-") as folder:
         copy = os.path.join(folder, os.path.basename(path))
-        _download(path.storage, {copy + each["path"][len(path.key) :]: each for each in objects})
+        pieces = _ranges({copy + each["path"][len(path.key) :]: each for each in objects})
+        side_by_side(lambda piece: _fetch(path.storage, *piece), pieces, _RANGES_IN_FLIGHT)
         _copies[name] = copy
         try:
             yield copy
@@ -142,18 +142,6 @@ def _matches(names: Sequence[str], pattern: Sequence[str]) -> bool:
         return deeper or _matches(names, pattern[1:])
     hidden = names[0].startswith(".") and not pattern[0].startswith(".")
     return not hidden and fnmatchcase(names[0], pattern[0]) and _matches(names[1:], pattern[1:])
-
-
-def _download(storage: RemoteStorage, objects: Mapping[str, Mapping[str, Any]]) -> None:
-    ended = threading.Event()
-    with ThreadPoolExecutor(_RANGES_IN_FLIGHT, "shardwin-download", adopt_thread, (ended,)) as pool:
-        try:
-            for fetch in [pool.submit(_fetch, storage, *piece) for piece in _ranges(objects)]:
-                while not wait([fetch], 0.1).done:
-                    raise_if_abandoned()
-                fetch.result()
-        finally:
-            ended.set()
 
 
 def _ranges(objects: Mapping[str, Mapping[str, Any]]) -> Iterable[tuple[str, Mapping[str, Any], int]]:

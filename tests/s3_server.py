@@ -33,11 +33,11 @@ def foreign_variables():
     return [name for name in os.environ if name.startswith(prefixes) or name.lower().endswith("_proxy")]
 
 
-def bucket_at(endpoint):
-    """A plain client, which shares no code with the package."""
+def bucket_at(endpoint, retries=8):
+    """A plain client, which shares no code with the package. A new server may answer 500 to a first write."""
     from obstore.store import S3Store
 
-    settings = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
+    settings = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": retries}}
     return S3Store(BUCKET, endpoint=endpoint, **KEYS, **settings)
 
 
@@ -101,7 +101,7 @@ def _free_ports(count):
 
 def _await(server, endpoint, log):
     """The first write makes the bucket."""
-    deadline, bucket = time.monotonic() + 90, bucket_at(endpoint)
+    deadline, bucket = time.monotonic() + 90, bucket_at(endpoint, 0)
     while server.poll() is None and time.monotonic() < deadline:
         try:
             bucket.put("ready", b"yes")

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwin.errors import DamagedStoreError
+from shardwin.errors import DamagedStoreError, ShardwinError, printable
+from shardwin.store.bucket import Unanswered
 from shardwin.store.checksum import crc32c
 from shardwin.store.commit import root_files
 from shardwin.store.index import LabelCounter, PartIndex
@@ -82,5 +83,7 @@ def _audit_metadata(array: ShardedArray) -> str | None:
 def _json(storage: Storage, key: str) -> dict[str, Any]:
     try:
         return dict(json.loads(storage.read(key)))
+    except Unanswered as error:  # It says nothing about the file.
+        raise ShardwinError(f"Cannot read {key} of {printable(storage.url)}: {error}.") from error
     except (OSError, ValueError, TypeError, RecursionError):
         return {}

@@ -17,6 +17,8 @@ from shardwin.threads import raise_if_abandoned
 
 T = TypeVar("T")
 
+PIECE_BYTES = 2**23
+
 _SLOWEST_BYTES_PER_SECOND = 2**16
 _FIRST_CONTACT_SECONDS = 2.0
 _STATUS = re.compile(r"status code: ((\d{3})[^:]*)")
@@ -41,13 +43,13 @@ class Unanswered(OSError):
 class Bucket:
     """Failures are OSErrors whose text holds no credentials, and that are chained to nothing that does."""
 
-    def __init__(self, url: str, access: Access) -> None:
+    def __init__(self, url: str, access: Access, proven: bool) -> None:
         self._url, self._access, self.library = url, access, library.obstore()
         self.timeout, self._retry_seconds = access.setting("timeout"), access.setting("retry_seconds")
-        self.store = self._connect({"max_retries": 0})
+        self.store = self._connect({"max_retries": 0}, self.timeout)
         self._patient_store: Any = None
         self._jitter = random.Random()
-        self._answering, self._usual_seconds = False, 0.25
+        self._answering, self._usual_seconds = proven, 0.25
 
     @property
     def endpoint(self) -> str:
@@ -58,12 +60,13 @@ class Bucket:
 
     @property
     def patient_store(self) -> Any:
-        """For uploads in several requests, which only the library can repeat singly."""
+        """For large uploads: only the library can repeat a single piece, and it counts sending as silence."""
         if self._patient_store is None:
             backoff = {"max_backoff": timedelta(seconds=5)}
             seconds = timedelta(seconds=self._retry_seconds)
             self._patient_store = self._connect(
-                {"max_retries": 1000, "retry_timeout": seconds, "backoff": backoff}
+                {"max_retries": 1000, "retry_timeout": seconds, "backoff": backoff},
+                self.allowance(PIECE_BYTES),
             )
         return self._patient_store
 
@@ -148,8 +151,8 @@ class Bucket:
             self._usual_seconds += (time.monotonic() - began - self._usual_seconds) / 16
         return outcome or (None, TimeoutError())
 
-    def _connect(self, retries: dict[str, Any]) -> Any:
-        options, silence = self._access.library_options, timedelta(seconds=self.timeout)
+    def _connect(self, retries: dict[str, Any], timeout: float) -> Any:
+        options, silence = self._access.library_options, timedelta(seconds=timeout)
         _require_credentials(self._url, options)
         try:
             endpoints = (v for name, v in {**os.environ, **options}.items() if _names_endpoint(name))
@@ -191,11 +194,14 @@ _buckets: dict[tuple[str, str, int], Bucket] = {}
 _lock = threading.Lock()
 
 
-def connect(url: str, access: Access, environment: int) -> Bucket:
-    """Connections are shared within a process, as far as they were asked for in the same `environment`."""
+def connect(url: str, access: Access, environment: int, proven: bool) -> Bucket:
+    """Connections are shared within a process, as far as they were asked for in the same `environment`.
+
+    `proven`: another process has opened the store, so a server that does not answer is worth waiting for.
+    """
     with _lock:
         if (name := (url, access.token, environment)) not in _buckets:
-            _buckets[name] = Bucket(url, access)
+            _buckets[name] = Bucket(url, access, proven)
         return _buckets[name]
 
 

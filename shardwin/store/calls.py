@@ -8,16 +8,21 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
-from shardwin.threads import raise_if_abandoned
+from shardwin.threads import abandoned_by, adopt_thread, raise_if_abandoned
+
+T = TypeVar("T")
 
 Outcome = tuple[Any, BaseException | None]
 Inbox = queue.SimpleQueue[Outcome]
 
 _POLL_SECONDS = 0.1
 _IDLE_SECONDS = 2.0
+_TIDYING_SECONDS = 3.0
 
 
 class _Threads:
@@ -73,3 +78,32 @@ def wait(inbox: Inbox, seconds: float) -> Outcome | None:
 
 def pause(seconds: float) -> None:
     wait(Inbox(), seconds)
+
+
+def side_by_side(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
+    """`function` of each item. After an error or an interruption the others are abandoned."""
+    ended, results = threading.Event(), []
+    with futures.ThreadPoolExecutor(threads, "shardwin-side", adopt_thread, (ended,)) as pool:
+        try:
+            for future in [pool.submit(function, item) for item in items]:
+                while not futures.wait([future], _POLL_SECONDS).done:
+                    raise_if_abandoned()
+                results.append(future.result())
+        finally:
+            ended.set()
+            pool.shutdown(cancel_futures=True)
+    return results
+
+
+@contextmanager
+def briefly() -> Iterator[None]:
+    """For tidying up that can be done without: the block is left if a server keeps it waiting."""
+    over = threading.Event()
+    timer = threading.Timer(_TIDYING_SECONDS, over.set)
+    timer.start()
+    try:
+        with suppress(futures.CancelledError), abandoned_by(over):
+            yield
+    finally:
+        timer.cancel()
+        timer.join()

@@ -16,6 +16,7 @@ from typing import Any
 
 from shardwin.errors import ShardwinError, printable
 from shardwin.store.bucket import Conflict
+from shardwin.store.calls import briefly
 from shardwin.store.remote import LOCK, RemoteStorage
 from shardwin.threads import abandoned_by
 
@@ -36,7 +37,7 @@ def leased(storage: RemoteStorage) -> Iterator[None]:
         ended.set()
         heart.join()
         storage.guard = bool
-        with suppress(OSError, ShardwinError):  # It then runs out by itself.
+        with suppress(OSError, ShardwinError), briefly():  # It then runs out by itself.
             lease.renew()
             storage.remove([storage.path(LOCK)])
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -34,7 +35,10 @@ class RemoteStorage:
         self._bucket_url, self._prefix = split_url(url)
         self.url = f"{self._bucket_url}/{self._prefix}".rstrip("/")
         self._access = options if isinstance(options, Access) else Access.of(options)
-        self._environment = _environment()
+        self._environment, self._pid = _environment(), os.getpid()
+        self._identity = (
+            uuid.uuid4().hex
+        )  # What is remembered of one opening must not hide damage from the next.
         self.concurrency = int(self._access.setting("concurrency"))
         self.cache: DiskCache | None = None
         self.guard: Callable[[], object] = bool
@@ -52,12 +56,8 @@ class RemoteStorage:
         return f"<RemoteStorage {printable(self.url)}>"
 
     @property
-    def _identity(self) -> tuple[object, ...]:
-        return self.url, self._access.token, self._environment, self.cache
-
-    @property
     def bucket(self) -> Bucket:
-        return connect(self._bucket_url, self._access, self._environment)
+        return connect(self._bucket_url, self._access, self._environment, self._pid != os.getpid())
 
     def path(self, key: str) -> str:
         return f"{self._prefix}/{key}".strip("/")

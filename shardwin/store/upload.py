@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from shardwin.store import calls
-from shardwin.store.bucket import Bucket
+from shardwin.store.bucket import PIECE_BYTES, Bucket
 from shardwin.threads import raise_if_abandoned
 
-PIECE_BYTES = 2**23
+_QUICK_BYTES = 2**20
 _PIECES_IN_FLIGHT = 3
 _ABORT_SECONDS = 1.0
 
@@ -37,7 +37,8 @@ class Upload:
         bucket, key = self._bucket, self._key
         if not self._sent:
             data = b"".join(self._held)
-            bucket.request(lambda store: store.put(key, data, use_multipart=False), len(data))
+            store = bucket.store if len(data) < _QUICK_BYTES else bucket.patient_store
+            bucket.request(lambda _: store.put(key, data, use_multipart=False), len(data))
             return
         if self._held:
             self._send_held()

@@ -1,13 +1,13 @@
 """A store in the hands of its one writer: new versions, and clearing away what a dead writer left."""
 
 import re
-import threading
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from shardwin.errors import DamagedStoreError, ShardwinError, listing, printable
+from shardwin.store.calls import briefly, side_by_side
 from shardwin.store.commit import FOLDERS, commit, ensure, mend_root, write_segment
 from shardwin.store.index import PartIndex
 from shardwin.store.lock import writer_lock
@@ -22,7 +22,6 @@ from shardwin.store.manifest import (
 from shardwin.store.part_writer import part_metadata
 from shardwin.store.schema import FEATURES, Schema
 from shardwin.store.storage import Storage
-from shardwin.threads import adopt_thread
 
 _FEW_SEGMENTS = 3
 _PART = re.compile(r"[0-9a-f]{16}")
@@ -92,7 +91,10 @@ class StoreWriter:
             if _PART.fullmatch(name) and f"parts/{name}" not in kept:
                 storage.delete(f"parts/{name}")
         folders = ("", *FOLDERS, f"versions/{version}", *self.parts)
-        for folder, names in zip(folders, _listings(storage, folders), strict=True):
+        listings = side_by_side(
+            storage.list, folders, storage.concurrency
+        )  # In a bucket each is a round trip.
+        for folder, names in zip(folders, listings, strict=True):
             for name in names:
                 # Segments and later label arrays carry the version that they were written for.
                 match = _FOR_VERSION.fullmatch(name) if folder not in ("", "parts") else None
@@ -156,19 +158,9 @@ def open_writer(storage: Storage, *, read_only: bool = False, recover: bool = Fa
         ) from error
 
 
-def _listings(storage: Storage, folders: Sequence[str]) -> list[Sequence[str]]:
-    """Side by side, since in a bucket each is a round trip, and there is one for every part."""
-    ended = threading.Event()
-    with ThreadPoolExecutor(storage.concurrency, "shardwin-list", adopt_thread, (ended,)) as pool:
-        try:
-            return list(pool.map(storage.list, folders))
-        finally:
-            ended.set()
-
-
 def _sweep_after(writer: StoreWriter) -> None:
     """After an error in a commit, only the store itself knows whether that commit took place."""
-    with suppress(OSError, ShardwinError):
+    with suppress(OSError, ShardwinError), briefly() if sys.exception() else nullcontext():
         current = _current(writer.storage, False)
         same = (current and current.version) == (writer.manifest and writer.manifest.version)
         if same:

@@ -10,7 +10,6 @@ import pytest
 
 import shardwin as sw
 from shardwin.store import cache as cache_module
-from shardwin.store import shard_index
 from tests.store.remote_tools import epoch, feature_bytes, launch, output_of
 from tests.stores import positions, write_store
 
@@ -35,7 +34,6 @@ def disk_bytes(cache):
 @pytest.fixture
 def cached(s3, tmp_path):
     def open_(url, size="1GB"):
-        shard_index._indexes.clear()  # As in a new process.
         return sw.open(url, storage_options=s3.options, cache=tmp_path / "cache", cache_size=size)
 
     return open_

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 import warnings
 
@@ -12,7 +13,7 @@ import zarr
 import shardwin as sw
 from shardwin.cli import main
 from shardwin.ingest import ingest, relabel, verify
-from shardwin.store import lease
+from shardwin.store import calls, lease
 from shardwin.store.storage import open_storage
 from shardwin.store.upload import PIECE_BYTES
 from shardwin.store.writer import open_writer
@@ -114,26 +115,61 @@ def test_a_server_that_dies_in_an_upload_is_an_error(s3):
         file.write(bytes(2 * PIECE_BYTES))
 
 
-@pytest.mark.parametrize("step", [2, 5, 9, 14, 18, 21, 24, 27, 30])
-def test_a_writer_cut_off_at_any_write_leaves_a_whole_version_and_a_rerun_finishes(
-    s3, s3_endpoint, raw, step, monkeypatch
+@pytest.mark.parametrize(
+    "last",
+    [
+        "/writer.lock",
+        "/features/c/0/0",
+        r"/index/.*/c/0",
+        r"/versions/\d+/zarr.json",
+        "/[0-9a-f]{32}/zarr.json",
+    ],
+)
+def test_a_writer_cut_off_after_a_write_leaves_a_whole_version_and_a_rerun_finishes(
+    s3, s3_endpoint, raw, last, monkeypatch
 ):
     put(s3, raw / "0.npy")
 
     def fault(request):
-        writes = sum(each.method == "PUT" for each in doomed.requests)
-        return None if writes < step else "drop" if doomed.faults else "lose"
+        if doomed.faults:
+            return "drop"
+        return "lose" if request.method == "PUT" and re.search(f"{last}$", request.path) else None
 
-    with Proxy(s3_endpoint, fault=fault) as doomed, warnings.catch_warnings(action="ignore"):
-        try:
-            put(s3, raw, storage_options=s3.options | {"endpoint": doomed.endpoint, "retry_seconds": 0})
-        except sw.ShardwinError:
-            assert doomed.faults
-        assert sw.open(s3.url, storage_options=s3.options).rows in (500, 1500)
+    with (
+        Proxy(s3_endpoint, fault=fault) as doomed,
+        pytest.raises(sw.ShardwinError, match="no complete answer"),
+    ):
+        put(s3, raw, storage_options=s3.options | {"endpoint": doomed.endpoint, "retry_seconds": 0})
+    with warnings.catch_warnings(action="ignore"):  # That it is incomplete.
+        assert sw.open(s3.url, storage_options=s3.options).rows == (1500 if "{32}" in last else 500)
     monkeypatch.setattr(lease, "_has_ended", lambda holder: True)
     put(s3, raw)
     assert_holds(s3, 3)
     assert len({key.split("/")[1] for key in objects(s3) if "/features/" in key}) == 2
+
+
+@pytest.mark.timeout(60)
+def test_ctrl_c_does_not_wait_to_tidy_up_on_a_dead_server(s3, monkeypatch):
+    monkeypatch.setattr(calls, "_TIDYING_SECONDS", 0.1)
+    storage = open_storage(s3.url, s3.options | {"retry_seconds": 3600})
+    with pytest.raises(KeyboardInterrupt), open_writer(storage):
+        s3.fault = lambda request: "fail"
+        raise KeyboardInterrupt
+    assert objects(s3) == ["writer.lock"]
+
+
+def test_verify_tells_new_damage_from_a_silent_server(s3, raw):
+    put(s3, raw)
+    assert_holds(s3, 3)
+    s3.fault = lambda request: "fail" if request.path.endswith("features/zarr.json") else None
+    with pytest.raises(sw.ShardwinError, match=r"Cannot read.*503"):
+        verify(s3.url, storage_options=s3.options | {"retry_seconds": 0}, quiet=True)
+    s3.fault = lambda request: None
+    s3.bucket.delete(next(f"{s3.prefix}/{key}" for key in objects(s3) if "/features/c/" in key))
+    with pytest.raises(sw.ShardwinError, match="is missing"):
+        verify(s3.url, storage_options=s3.options, quiet=True)
+    assert put(s3, raw, repair=True).ingested
+    assert_holds(s3, 3)
 
 
 def test_a_second_writer_is_refused_and_a_killed_one_is_succeeded(s3, raw):
