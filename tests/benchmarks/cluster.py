@@ -1,10 +1,11 @@
 """An epoch read by local threads, and by Dask workers in other processes: `python -m tests.benchmarks.cluster FOLDER`.
 
 The workers share this machine's cores, so the wall time shows what a cluster costs. The trainer's own CPU time
-shows what workers on other machines would take off it.
+shows what workers on other machines would take off it. The time that a resume takes is measured first, on the same data.
 """
 
 import argparse
+import itertools
 import time
 from pathlib import Path
 from unittest import mock
@@ -46,6 +47,29 @@ def epoch(data):
         return time.perf_counter() - began, time.process_time() - cpu, sum(received)
 
 
+def resume_times(path, memory):
+    """Seconds and bytes to the first batch after loading a state, early and late in the epoch."""
+
+    def make(batch_size):
+        return sw.WindowDataset(sw.open(path), 16, batch_size, memory=memory)
+
+    with make(256) as data:
+        states = [data.state_dict() for _ in data]
+    for batch_size, percent in itertools.product((256, 200), (1, 50, 99)):
+        figures = []
+        for _ in range(3):
+            with make(batch_size) as data:
+                began = time.perf_counter()
+                data.load_state_dict(states[len(states) * percent // 100])
+                next(batches := iter(data))
+                figures.append((time.perf_counter() - began, data.report(quiet=True)["bytes_read"]))
+                batches.close()
+        seconds, read = np.median(figures, axis=0)
+        print(
+            f"Resume at {percent}% with batches of {batch_size}: {seconds:.2f} s, {read / 1e6:,.0f} MB read"
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the two stores are made and kept")
@@ -53,6 +77,7 @@ def main():
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
     paths = {codec: store(arguments.folder, codec, arguments.gigabytes) for codec in ("none", "zstd")}
+    resume_times(paths["none"], int(arguments.gigabytes * 1e9 / 4))
     loopback = {
         "host": "127.0.0.1",
         "dashboard_address": "127.0.0.1:0",
