@@ -118,7 +118,7 @@ class EpochPlan:
         # For dealing, groups with much of other classes as well are a kind apart.
         mixed = 5 * (self._strata >> 16) < 4 * self.left
         self._strata &= 2**16 - 1
-        self._kinds = (self._strata << 1 | mixed).astype(np.int32)
+        self._kinds = self._strata << 1 | mixed
         self._earlier: tuple[Taken, ...] = ()
         for leg in earlier:
             taken = self._taken_globally(leg) if leg.lanes == GLOBAL else self._taken_in_lanes(leg)

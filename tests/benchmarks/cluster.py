@@ -1,7 +1,7 @@
 """An epoch read by local threads, and by Dask workers in other processes: `python -m tests.benchmarks.cluster FOLDER`.
 
 The workers share this machine's cores, so the wall time shows what a cluster costs. The trainer's own CPU time
-shows what workers on other machines would take off it. The time that a resume takes is measured first, on the same data.
+shows what workers on other machines would take off it. Resume times are measured first, on the same data.
 """
 
 import argparse
