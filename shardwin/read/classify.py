@@ -44,10 +44,13 @@ def classify(rule: Rule, sites: Sites, cost: ReadCost, at_anchor: bool = False) 
     ends = sites.anchors.rows(np.stack([bounds[:-1], bounds[1:] - 1])) - (
         sites.origins + rule.geometry.anchor
     )
+    # Only within one run are anchors evenly spaced: after an edge or a gap the stride begins anew.
+    runs = sites.anchors.moved.run_of(np.stack([bounds[:-1], bounds[1:] - 1]))
+    even = (runs[0] == runs[1]).tolist()
     for site in np.flatnonzero(read).tolist():
         (begin, end), (first, last) = bounds[site : site + 2].tolist(), ends[:, site].tolist()
         places: Ints | slice = slice(0, last - first + 1, rule.geometry.stride)
-        if last - first != (end - begin - 1) * rule.geometry.stride:
+        if not even[site]:
             rows = sites.anchors.rows(np.arange(begin, end))
             places = rows - rows[0]
         starts = _Starts(sites.parts[site], first, last, places, cost)

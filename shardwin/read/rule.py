@@ -124,6 +124,9 @@ def make_rule(view: View, window: Window) -> Rule:
                     f'{len(flags)} columns. Use nan="keep" or "drop".'
                 )
             flags = view.columns
+        elif len(flags) > 1 and len(flags) == len(schema.columns) != len(schema.targets):
+            # One flag for each feature. With as many targets, they may as well be theirs, and stay whole.
+            flags = view.columns
         outputs["mask"] = Output(
             geometry.x, (Tap(MASK, flags, tuple(range(len(flags)))),), not schema.mask_shape
         )

@@ -267,3 +267,43 @@ def test_lookup_says_why_there_is_no_window(rich, series, start, message):
     view = rich.split(0.3, 0.7, by="within")[1]
     with pytest.raises(sw.ShardwinError, match=message):
         sw.WindowDataset(view, sw.Window(5, stride=2, nan="drop", max_gap=3), 8).lookup(series, start)
+
+
+@pytest.mark.parametrize("nan", ["error", "mask"])
+@pytest.mark.parametrize("columns", [[2, 0, 1], [1]])
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_mask_of_the_features_follows_their_selection(tmp_path, stored, columns, nan):
+    x = np.random.default_rng(0).standard_normal((50, 3))
+    corpus = sw.from_arrays(x, mask=x > 0)
+    if stored:
+        np.savez(tmp_path / "a.npz", x=x, m=x > 0)
+        ingest(tmp_path / "a.npz", tmp_path / "store", mask="m", quiet=True)
+        corpus = sw.open(tmp_path / "store")
+    got, info = one_pass(
+        sw.WindowDataset(corpus.select(columns=columns), sw.Window(4, nan=nan), 8, info=True)
+    )
+    assert torch.equal(info.mask, got > 0)
+
+
+def test_a_mask_that_may_be_of_the_targets_stays_whole():
+    x, targets = np.random.default_rng(0).standard_normal((2, 50, 3))
+    corpus = sw.from_arrays(x, targets=targets, mask=targets > 0).select(columns=[1])
+    window = sw.Window(4, target=sw.Values(ahead=0, steps="each"))
+    _, y, info = one_pass(sw.WindowDataset(corpus, window, 8, info=True))
+    assert torch.equal(info.mask, y > 0)
+
+
+@pytest.mark.parametrize("cut_by", ["series", "gaps"])
+def test_strides_that_begin_anew_and_add_up_to_even_ones(tmp_path, cut_by):
+    """The starts are 0, 3; 5, 8; 12, 15. The first and the last lie where even steps of 3 would put them."""
+    lengths = [5, 7, 5]
+    x, labels = np.arange(17.0)[:, None], np.arange(17)
+    x[5] = np.nan
+    times = np.arange(17) + 100 * np.repeat(np.arange(3), lengths)
+    cuts = np.cumsum(lengths)[:-1] if cut_by == "series" else []
+    for i, rows in enumerate(np.split(np.arange(17), cuts)):
+        np.savez(tmp_path / f"{i}.npz", x=x[rows], y=labels[rows], t=times[rows])
+    ingest(tmp_path / "*.npz", tmp_path / "store", label="y", time="t", quiet=True)
+    window = sw.Window(2, stride=3, target=sw.Label("first"), max_gap=10, nan="drop")
+    got, y = one_pass(sw.WindowDataset(sw.open(tmp_path / "store"), window, 8, shuffle=False))
+    assert got[:, 0, 0].tolist() == y.tolist() == [0, 3, 8, 12, 15]
