@@ -21,6 +21,8 @@ from shardwin.store.schema import DEFAULT_LABELS, FEATURES, MASK, TARGETS, TIME,
 
 Fields = dict[str, NDArray[Any]]
 
+_LONG = frozenset({"int64", "uint64"})
+
 
 @dataclass(frozen=True)
 class Block:
@@ -117,8 +119,21 @@ class Reader:
         return np.array(names, object)[codes]
 
     def numbers(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:
+        kinds = [self.table.columns[column].dtype for column in columns]
+        if _LONG.isdisjoint(kinds) or len(set(kinds)) == 1:
+            return self._cast(batch, columns, dtype)
+        # Together they would pass through float64, which rounds 64-bit integers before any check.
+        stored = np.empty((batch.rows, len(columns)), dtype)
+        for kind in dict.fromkeys(kinds):
+            places = [place for place, other in enumerate(kinds) if other == kind]
+            stored[:, places] = self._cast(batch, [columns[place] for place in places], dtype)
+        return stored
+
+    def _cast(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:
         with self.at(columns):
             values = batch.numbers(columns)
+            if self.table.is_text and dtype in (*_LONG, "float64"):
+                self._check_digits(values, columns, dtype)
             if values.dtype == dtype:
                 return values
             with np.errstate(over="ignore", invalid="ignore"):
@@ -136,6 +151,19 @@ class Reader:
             column = columns[error.column]
             name = "" if column is None else f", column {self.table.columns[column].name!r}"
             raise SourceError(f"data row {self.first + error.row} (from 0){name}: {error}") from None
+
+    def _check_digits(self, values: NDArray[Any], columns: Sequence[int], dtype: str) -> None:
+        """Text is parsed as float64, so longer whole numbers come rounded, and no cast shows it."""
+        long = (np.abs(values) >= 2.0**53) & (np.abs(values) <= 2.0**64)
+        if dtype in _LONG and long.any():
+            row, place = np.unravel_index(first_true(long), long.shape)
+            problem = "in text, whole numbers from 2^53 on lose digits. Save the file as Parquet or .npy."
+            raise CellError(int(row), problem, int(place))
+        for place in np.flatnonzero(long.any(0))[:5]:
+            self.warnings.add(
+                f"Whole numbers in column {self.table.columns[columns[place]].name!r} may lose digits in "
+                "float64. Pass --time or --drop if it is no feature."
+            )
 
     def _check_cast(self, values: NDArray[Any], stored: NDArray[Any], columns: Sequence[int]) -> None:
         if stored.dtype.kind == "f" and (self.table.is_text or self._options.dtype):

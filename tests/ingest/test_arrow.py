@@ -63,3 +63,12 @@ def test_columns_that_are_not_numbers_need_a_role(tmp_path, out):
     assert "'state' holds text" in refusal(path, out, time="t")
     parquet.write_table(pa.table({"v": [[1.0], [2.0, 3.0]]}), path)
     assert "not all 1 long" in refusal(path, out)
+
+
+def test_long_integers_beside_other_types_are_not_rounded_unseen(tmp_path):
+    long, source = 2**53 + 1, tmp_path / "a.parquet"
+    parquet.write_table(
+        pa.table({"f": [1.0, 2.0], "i": [3, long], "u": pa.array([5, 6], pa.uint64())}), source
+    )
+    assert f"row 1 (from 0), column 'i': {long} does not fit" in refusal(source, tmp_path / "default")
+    assert ingested(source, tmp_path / "whole", dtype="int64").x.tolist() == [[1, 3, 5], [2, long, 6]]

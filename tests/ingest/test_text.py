@@ -249,3 +249,10 @@ def test_ten_thousand_columns(tmp_path, out, monkeypatch):
         tmp_path / "a.csv", x, "%.2f", ",", header=",".join(f"c{i}" for i in range(10_000)), comments=""
     )
     np.testing.assert_array_equal(ingested(tmp_path / "a.csv", out).x, x)
+
+
+def test_whole_numbers_too_long_for_the_parser_are_not_rounded_unseen(tmp_path):
+    source = write(tmp_path / "a.csv", f"a,b\n1,2\n3,{2**53 + 1}\n")
+    assert "row 1 (from 0), column 'b': in text" in refusal(source, tmp_path / "whole", dtype="int64")
+    with pytest.warns(ShardwinWarning, match="'b' may lose digits"):
+        ingested(source, tmp_path / "double", dtype="float64")
