@@ -67,7 +67,7 @@ def instant(name: str, value: Any, axis: TimeAxis) -> int | float:
         if not _YEAR.match(text):  # To NumPy, "20240517" is a year.
             raise ValueError(text)
         offset = _OFFSET.search(text)
-        local = _nanoseconds(np.datetime64(text[: offset.start(1)] if offset else text))
+        local = _nanoseconds(np.datetime64(text[: offset.start(1)].rstrip() if offset else text))
         zone = _zone(offset[1] if offset else axis.zone)
     except (ValueError, AttributeError, TypeError):
         raise ShardwinError(

@@ -74,6 +74,7 @@ def test_dates_are_read_in_the_zone_of_the_corpus():
     aware = datetime.datetime(2024, 7, 1, 10, tzinfo=datetime.UTC)
     for value in ("2024-07-01 12:00", "2024-07-01T11:00+01:00", aware, np.datetime64("2024-07-01T10")):
         assert instant("start", value, axis) == noon
+    assert instant("start", "2024-07-01 11:00 +01:00", axis) == noon
     assert instant("stop", "9999-01-01", axis) > noon
     for value in ("1.5min", datetime.timedelta(seconds=90), np.timedelta64(90, "s")):
         assert duration("gap", value, axis) == 90 * 10**9
