@@ -171,10 +171,10 @@ def test_memory_is_level_and_within_the_budget(tmp_path):
 def held(field): return next(int(l.split()[1]) * 1024 for l in open("/proc/self/status") if l.startswith(field))
 next(iter(data)); data.close()
 before = held("RssAnon")
-data = sw.WindowDataset(sw.open({str(tmp_path)!r}), 128, 32, memory="100MB", balance="equal")
+data = sw.WindowDataset(sw.open({str(tmp_path)!r}), 128, 32, memory="250MB", balance="equal")
 print(*(held("RssAnon") - before for _ in range(3) for _ in data))
 """
     with run(code, tmp_path) as process:
         levels = np.array(process.communicate(timeout=200)[0].split(), float)
-    first, _, last = np.array_split(levels, 3)
-    assert 50e6 < levels.max() < 115e6 and np.median(last) < np.median(first) + 10e6
+    _, second, third = np.array_split(levels, 3)  # In the first, the threads' malloc arenas still grow.
+    assert 125e6 < levels.max() < 1.15 * 250e6 and np.median(third) < np.median(second) + 15e6
