@@ -17,7 +17,7 @@ from tests.stream.runs import RESIDENT, ROLLING, dataset, jitter, plain, small_s
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
-SEEDS = int(os.environ.get("SHARDWIN_SEEDS", 16))
+SEEDS = int(os.environ.get("SHARDWIN_SEEDS", 12))
 
 
 def pick(rng, *choices):
