@@ -27,6 +27,7 @@ def test_the_page_runs(s3, tmp_path, monkeypatch, capsys):
         if language == "python":
             exec(code, names)
         else:
-            assert not any(main(shlex.split(line)[1:]) for line in code.splitlines())
+            commands = [shlex.split(line) for line in code.splitlines() if line.startswith("shardwin ")]
+            assert not any(main(command[1:]) for command in commands)
     assert names["x"].shape == (256, 512, 3) and list(Path("cache").rglob("parts~*"))
     assert "1,023" in capsys.readouterr().out
