@@ -1,6 +1,7 @@
 """How `memory` is spent. The order of windows depends on this, so nothing here looks at the machine."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from shardwin.errors import ShardwinError
 from shardwin.units import format_bytes
@@ -77,15 +78,32 @@ class Budget:
 
 
 def group_length(demand: Demand, memory: int) -> int:
-    """Chunks in a group. Long groups reread less overlap, and short ones leave room for more lanes.
+    """Chunks in a group: as preferred, or else as takes least memory, so that more memory never fits worse."""
+    rolling, resident = _leanest_groups(demand)
+    for chunks in (_preferred_group(demand, memory), rolling):
+        if _fit(demand, demand.anchors, memory, chunks):
+            return chunks
+    return resident
+
+
+def _longest_group(demand: Demand) -> int:
+    return max(16 * demand.overlap_chunks, min(-(-(2**18) // (demand.chunk_rows * demand.raw_row_bytes)), 32))
+
+
+@lru_cache(maxsize=8)
+def _leanest_groups(demand: Demand) -> tuple[int, int]:
+    """The lengths that need least memory with two slots, and with none."""
+    fixed = {n: demand.reader_bytes(n) + demand.plan_bytes(n) for n in range(1, _longest_group(demand) + 1)}
+    return min(fixed, key=lambda n: fixed[n] + 2 * demand.slot_bytes(n)), min(fixed, key=fixed.__getitem__)
+
+
+def _preferred_group(demand: Demand, memory: int) -> int:
+    """Long groups reread less overlap, and short ones leave room for more lanes.
 
     Five times the overlap reads 1.2 times the corpus. Groups grow beyond that while lanes are plenty,
     and shrink below it only to keep a few dozen.
     """
-    usual = max(5 * demand.overlap_chunks, 1)
-    longest = max(
-        16 * demand.overlap_chunks, min(-(-(2**18) // (demand.chunk_rows * demand.raw_row_bytes)), 32)
-    )
+    usual, longest = max(5 * demand.overlap_chunks, 1), _longest_group(demand)
     room = (memory - min(3 * demand.batch_size * demand.window_bytes, memory // 2)) * 3 // 4
     per_chunk = demand.slot_bytes(1) - demand.slot_bytes(0)
 
@@ -123,13 +141,20 @@ def spend(demand: Demand, draws: int, memory: int, workers: int, group_chunks: i
 
 
 def _fit(demand: Demand, draws: int, memory: int, group_chunks: int) -> Budget | None:
+    return _divide(demand, draws, memory, group_chunks, memory) or _divide(
+        demand, draws, memory, group_chunks, 0
+    )
+
+
+def _divide(demand: Demand, draws: int, memory: int, group_chunks: int, ample: int) -> Budget | None:
+    """Batches, reads and tiles get their shares of `ample`, and at least what they cannot do without."""
     batch = demand.batch_size * demand.window_bytes
-    bundle_batches = min(max(min(memory // 64, 2**22) // batch, 1), 1024)
-    ahead = 2 if 6 * batch <= memory else 1
+    bundle_batches = min(max(min(ample // 64, 2**22) // batch, 1), 1024)
+    ahead = 2 if 6 * batch <= ample else 1
     # One more than those that wait: the memory of a batch that the caller has let go of, ready for reuse.
     batches = (ahead + 1) * bundle_batches * batch
-    readers = max(demand.reader_bytes(group_chunks), min(memory // 12, 2**28))
-    tile_windows = min(max(memory // 64 // TILE_BYTES, 1), 2**16)
+    readers = max(demand.reader_bytes(group_chunks), min(ample // 12, 2**28))
+    tile_windows = min(max(ample // 64 // TILE_BYTES, min(demand.batch_size, 16)), 2**16)
     plan = demand.plan_bytes(group_chunks) + tile_windows * TILE_BYTES
     room, slot = memory - batches - readers - plan, demand.slot_bytes(group_chunks)
     whole = 0 if demand.borrowed else demand.view_chunks * demand.chunk_rows * demand.row_bytes
