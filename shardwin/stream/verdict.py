@@ -136,7 +136,7 @@ _REMEDIES = {
     "convert": 'Ingest with the --dtype that you train in and leave normalize out, or use buffer="device".',
     "index": "Raise memory, which makes read tasks larger and fewer; or use more cores.",
     "queue": "Leave client= out; or if all its threads are busy, give it more threads: sw.dashboard(threads=64).",
-    "transfer": 'Send each row once with buffer="device", or half the bytes with dtype=torch.bfloat16.',
+    "transfer": 'Send each row once with buffer="device", or halve the bytes with dtype=torch.bfloat16.',
     "upload": f"{_READ_LESS}, or ingest with --dtype float16.",
     "network": "Leave client= out, or pass that of sw.dashboard(), to read in this process.",
     "processes": "Use num_workers=0, which copies nothing.",
@@ -144,8 +144,8 @@ _REMEDIES = {
 }
 
 _GATHER_REMEDIES = {
-    "host": 'Cut windows on a GPU with device="cuda", or half the bytes with dtype=torch.bfloat16; '
+    "host": 'Cut windows on a GPU with device="cuda", or halve the bytes with dtype=torch.bfloat16; '
     "if batches are small, raise batch_size.",
-    "batches": 'Cut windows on the GPU with buffer="device", or half the bytes with dtype=torch.bfloat16.',
+    "batches": 'Cut windows on the GPU with buffer="device", or halve the bytes with dtype=torch.bfloat16.',
     "rows": "Raise batch_size: the GPU cuts the windows, and the time goes to launching that for each batch.",
 }

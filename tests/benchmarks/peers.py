@@ -34,6 +34,7 @@ def slicer(arrays, length):
 
 
 def loader_of(work, windows, workers, open_reader, **options):
+    options["multiprocessing_context"] = "fork" if workers else None
     return lambda: DataLoader(Windows(windows, open_reader), work.batch, num_workers=workers, **options)
 
 
