@@ -175,9 +175,12 @@ class Planner:
     def _quotas(self) -> Ints:
         census, balance, labels = self.census, self.settings.balance, self.rule.labels
         if not self.available.any():
+            causes = (
+                (census.nonfinite.sum(), 'hold a NaN. Try nan="mask", select(columns=) or a shorter window.'),
+                (census.unlabeled, "have no label. Label their rows, or pass target=None for no y."),
+            )
             raise ShardwinError(
-                f"No window is usable: {census.nonfinite.sum():,} hold a NaN and {census.unlabeled:,} have no "
-                'label. Try nan="mask", select(columns=) or a shorter window; or target=None for no y.'
+                "No window is usable: " + " ".join(f"{count:,} {why}" for count, why in causes if count)
             )
         draws = quotas(balance, labels.classes, self.available) if balance and labels else self.available
         if not self.settings.shuffle and (draws > self.available).any():

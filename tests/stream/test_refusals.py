@@ -66,7 +66,14 @@ def make(corpus=LABELLED, window=4, batch_size=8, **options):
             lambda: make(SPOILT),
             "4 windows hold a NaN or an infinity. One is in series '0', row 42, column 'a'",
         ),
-        (lambda: make(SPOILT, Window(90, nan="drop")), "No window is usable: 11 hold a NaN"),
+        (
+            lambda: make(SPOILT, Window(90, nan="drop")),
+            "No window is usable: 11 hold a NaN.*shorter window.$",
+        ),
+        (
+            lambda: make(sw.from_arrays(X, np.where(ROWS < 3, 0, np.nan))),
+            "No window is usable: 97 have no label",
+        ),
         (lambda: make(SPOILT, Window(4, nan="mask")), "info=True"),
         (
             lambda: make(sw.from_arrays(X, mask=np.ones((100, 3))), Window(4, nan="mask"), info=True),
