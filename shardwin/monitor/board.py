@@ -31,7 +31,7 @@ def add_page(client: Any) -> None:
         try:
             from shardwin.monitor.board import install_on
         except ImportError as error:
-            return f"The scheduler cannot show the page ({error}). There: pip install 'shardwin[dashboard]'."
+            return f"The scheduler cannot show the page ({error}). Install shardwin there, with its dashboard extra."
         return install_on(dask_scheduler)
 
     if problem := client.run_on_scheduler(install):
