@@ -91,9 +91,10 @@ class Cutter:
             self._counters.spent("gather", began)
             done += len(picks.starts)
             seen.append(picks)
-        cut: dict[str, Any] = {
-            name: whole.view(count, *self._final_shapes[name]) for name, whole in out.items()
-        }
+        cut: dict[str, Any] = dict(out)
+        for name, shape in self._final_shapes.items():
+            if shape != self._cut_shapes[name]:  # Even a view that changes nothing gives the GIL away.
+                cut[name] = out[name].view(count, *shape)
         if "finite" in cut:
             cut["mask"] = cut.pop("finite")
         return cut | self._describe(seen)

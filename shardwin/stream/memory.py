@@ -6,6 +6,7 @@ import mmap
 import weakref
 from collections import deque
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,15 @@ def pages(size: int) -> NDArray[np.uint8]:
 
 
 def typed(block: NDArray[np.uint8], shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.from_numpy(block[: math.prod(shape) * dtype.itemsize]).view(dtype).view(shape)
+    """Shaped by NumPy, because each of torch's views gives the GIL away."""
+    array = block[: math.prod(shape) * dtype.itemsize].view(_numpy_type(dtype)).reshape(shape)
+    tensor = torch.from_numpy(array)
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
+
+
+@cache
+def _numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    return as_array(torch.empty(0, dtype=dtype, device="cpu")).dtype
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
