@@ -1,27 +1,28 @@
 """What the loader costs a training loop: the slowing of a pure-Python step, and the time spent waiting."""
 
-import statistics
 import time
 
+import numpy as np
 import pytest
 
 from tests.benchmarks.work import WORKLOADS, Work, rate, set_cache
 from tests.stream.stream_model import Model
 
 WARM_UP = 20
+FED_STEPS, TRAILING_STEPS, TURNS = 8, 4, 20
 
 
-def python_step(count):
+def python_step(count=1_000_000):
     total = 0
     for number in range(count):
         total += number * number
     return total
 
 
-def loop(batches, step, steps):
+def loop(batches, step, count):
     """Mean seconds of a step and of the wait before it, once the buffer has filled."""
     stepping = waiting = 0.0
-    for number in range(-WARM_UP, steps):
+    for number in range(-WARM_UP, count):
         asked = time.perf_counter()
         batch = next(batches)
         given = time.perf_counter()
@@ -29,7 +30,34 @@ def loop(batches, step, steps):
         del batch
         if number >= 0:
             waiting, stepping = waiting + given - asked, stepping + time.perf_counter() - given
-    return stepping / steps, waiting / steps
+    return stepping / count, waiting / count
+
+
+def steps(batches, fed):
+    """Seconds in steps, the thread's CPU seconds in them, and seconds of waiting. `fed` steps take a batch."""
+    seconds = np.zeros(3)
+    for number in range(FED_STEPS + TRAILING_STEPS):
+        asked = time.perf_counter()
+        batch = next(batches) if number < fed else None
+        given, running = time.perf_counter(), time.thread_time()
+        python_step()
+        del batch
+        seconds += time.perf_counter() - given, time.thread_time() - running, given - asked
+    return seconds
+
+
+def beside_python(batches):
+    """A step's seconds, its slowing, the part of that off the CPU, and the share of waiting.
+
+    The machine's speed drifts, so short turns with and without batches alternate. The trailing steps of a
+    turn bear the reads that its batches set off, and all the extra time is charged to the fed steps.
+    """
+    loop(batches, python_step, 1)
+    steps(batches, 0)
+    beside, alone = np.sum([(steps(batches, FED_STEPS), steps(batches, 0)) for _ in range(TURNS)], axis=0)
+    step = alone[0] / TURNS / (FED_STEPS + TRAILING_STEPS)
+    slowing, running, waiting = (beside - alone) / (step * TURNS * FED_STEPS)
+    return step, slowing, slowing - running, waiting
 
 
 def rows_route_saving(folder):
@@ -50,20 +78,17 @@ def measure(folder):
     set_cache([files.store()], warm=True)
     with work.dataset(files) as data:
         need = work.batch / rate(lambda: data)
-        ratios, waits = [], []
+        rounds = np.zeros((5, 4))
         for epoch in range(5):
-            data.close()
-            alone, _ = loop(iter(range(99)), lambda: python_step(1_000_000), 30)
-            data.set_epoch(epoch)
-            beside, waited = loop(iter(data), lambda: python_step(1_000_000), 30)
-            ratios.append(beside / alone)
-            waits.append(waited / (beside + waited))
+            rounds[epoch] = beside_python(iter(data))
+            data.set_epoch(epoch + 1)
         stepping, waiting = loop(iter(data), lambda: time.sleep(2 * need), 500)
     return {
         "loader ms per batch": need * 1e3,
-        "python step ms": alone * 1e3,
-        "python step slowed by": statistics.median(ratios) - 1,
-        "share waiting beside the python step": statistics.median(waits),
+        "python step ms": np.median(rounds[:, 0]) * 1e3,
+        "python step slowed by, in five rounds": sorted(rounds[:, 1].round(3).tolist()),
+        "of that, not running": np.median(rounds[:, 2]),
+        "share waiting beside the python step": np.median(rounds[:, 3]),
         "share waiting beside an idle step twice the loader's time": waiting / (stepping + waiting),
         "batch bytes / bytes sent by the rows route": rows_route_saving(folder),
     }
