@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 Moments = NDArray[np.float64]
 """(5, columns), over the finite values. A column without one has 0, 0, 0, +inf, -inf."""
 
-_SLAB_VALUES = 2**16
+_SLAB_VALUES = 2**18  # With smaller slabs, threads spend their time handing the GIL over.
 
 
 def no_moments(columns: int) -> Moments:
