@@ -73,7 +73,7 @@ _temporary = ExitStack()
 
 
 def _copy(path: str) -> str:
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):  # Only on Linux, and not in every build there, such as conda's.
         # In memory, since /tmp may forbid execution. It stays open: the loader tells libraries apart by name.
         copy = f"/proc/self/fd/{os.memfd_create('obstore')}"
     else:

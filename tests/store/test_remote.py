@@ -179,9 +179,12 @@ def test_workers_read_after_the_parent_has_and_it_goes_on(s3, s3_twins, context)
     assert epoch(corpus) == epoch(local)
 
 
-def test_a_fork_of_a_fork_reads_too(s3, s3_twins):
+@pytest.mark.parametrize("python", ["as built", "without memfd_create"])
+def test_a_fork_of_a_fork_reads_too(s3, s3_twins, python):
     code = """
 import os, signal
+if arguments[2] == "without memfd_create":
+    vars(os).pop("memfd_create", None)
 corpus = sw.open(arguments[0], storage_options=arguments[1])
 def generations(left):
     signal.alarm(60)
@@ -194,7 +197,8 @@ def generations(left):
     print(int(corpus.read(left)[0, 0]), flush=True)
 generations(2)
 """
-    assert output_of(launch(code, s3_twins["none"][1], s3.options)).split() == ["0", "100000", "200000"]
+    process = launch(code, s3_twins["none"][1], s3.options, python)
+    assert output_of(process).split() == ["0", "100000", "200000"]
 
 
 def test_what_is_not_there_is_named(s3):
