@@ -22,8 +22,8 @@ def write_logs(folder):
     folder.mkdir(parents=True)
     rng = np.random.default_rng(0)
     for name, rows in (("north", 500), ("south", 300)):
-        times = np.datetime64("2024-05-17T08:00:00") + np.arange(rows)
-        times[-40:] += 3600
+        times = np.datetime64("2024-05-17T08:00:00") + np.arange(rows).astype("timedelta64[s]")
+        times[-40:] += np.timedelta64(1, "h")
         lines = [f"{time},{load:.3f}" for time, load in zip(times, rng.random(rows), strict=True)]
         (folder / f"{name}.csv").write_text("\n".join(["time,load", *lines, ""]))
 
