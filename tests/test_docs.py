@@ -1,7 +1,6 @@
 """The code in the README and the docs runs, and their links lead somewhere."""
 
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,21 +10,12 @@ import pytest
 import torch
 
 from shardwin import cli
+from tests.pages import blocks, commands
 from tests.stores import bursts, write_store
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_A_SERVER = {"object-storage.md"}  # Its blocks run in tests/store, beside the S3 server.
-
-
-def blocks(page, language):
-    fenced = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [code for name, code in fenced if name == language]
-
-
-def commands(page):
-    lines = "".join(blocks(page, "") + blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"shardwin \w+ ", line)]
 
 
 def prepare(page, folder):
@@ -39,22 +29,24 @@ def prepare(page, folder):
     (folder / "raw").mkdir()
     for number, (some, y) in enumerate(zip(x, labels, strict=True)):
         torch.save(torch.from_numpy(np.c_[some, y].astype(np.float32)), folder / "raw" / f"{number}.pth")
-    for command in commands(page):
+    for command in commands(page.read_text()):
         subprocess.run([sys.executable, "-m", "shardwin", *command], cwd=folder, check=True)
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") and p.name not in NEEDS_A_SERVER], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES if blocks(p.read_text(), "python") and p.name not in NEEDS_A_SERVER],
+    ids=lambda p: p.name,
 )
 def test_the_python_of_a_page_runs(page, tmp_path):
     prepare(page, tmp_path)
-    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    (tmp_path / "page.py").write_text("\n".join(blocks(page.read_text(), "python")))
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "ShardwinWarning" not in done.stderr, done.stderr
 
 
 def test_the_commands_of_all_pages_parse():
-    found = [command for page in PAGES for command in commands(page)]
+    found = [command for page in PAGES for command in commands(page.read_text())]
     assert {cli._parser().parse_args(command).run.__module__ for command in found} >= {
         "shardwin.cli.ingest",
         "shardwin.cli.plan",

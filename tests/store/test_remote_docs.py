@@ -1,12 +1,11 @@
 """The code of docs/object-storage.md."""
 
-import re
-import shlex
 from pathlib import Path
 
 import numpy as np
 
 from shardwin.cli import main
+from tests.pages import blocks, commands
 from tests.s3_server import KEYS
 from tests.stores import positions
 
@@ -20,14 +19,8 @@ def test_the_page_runs(s3, tmp_path, monkeypatch, capsys):
     np.save("0.npy", np.c_[positions(0, 1023), np.arange(1023) % 2])
     s3.bucket.put(f"{s3.prefix}/raw/0.npy", Path("0.npy"))
     Path("options.json").write_text("{}")
-    names = {}
-    for language, code in re.findall(
-        r"^```(\w*)\n(.*?)^```", PAGE.replace("s3://bucket", s3.url), re.M | re.S
-    ):
-        if language == "python":
-            exec(code, names)
-        else:
-            commands = [shlex.split(line) for line in code.splitlines() if line.startswith("shardwin ")]
-            assert not any(main(command[1:]) for command in commands)
+    page, names = PAGE.replace("s3://bucket", s3.url), {}
+    exec("\n".join(blocks(page, "python")), names)
+    assert not any(main(command) for command in commands(page))
     assert names["x"].shape == (256, 512, 3) and list(Path("cache").rglob("parts~*"))
     assert "1,023" in capsys.readouterr().out
