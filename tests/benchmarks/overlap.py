@@ -12,9 +12,9 @@ WARM_UP = 20
 FED_STEPS, TRAILING_STEPS, TURNS = 8, 4, 20
 
 
-def python_step(count=1_000_000):
+def python_step():
     total = 0
-    for number in range(count):
+    for number in range(1_000_000):
         total += number * number
     return total
 
