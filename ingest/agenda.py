@@ -13,10 +13,10 @@ from shardwin.ingest.ranges import with_ranges
 from shardwin.ingest.report import IngestReport, Voice
 from shardwin.ingest.tasks import Pack
 from shardwin.ingest.verification import damaged_parts
-from shardwin.read.runner import Runner
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import DEFAULT_LABELS, Schema
-from shardwin.store.writer import StoreWriter, part_path
+from shardwin.store.write.writer import StoreWriter, part_path
+from shardwin.tasks.runner import Runner
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from shardwin.ingest.options import Options, Selector
 from shardwin.ingest.report import IngestError, IngestReport, Voice, counted
 from shardwin.ingest.run import Run
 from shardwin.ingest.watch import open_runner
-from shardwin.store.access import is_url
+from shardwin.storage.access import is_url
+from shardwin.storage.local import open_storage
 from shardwin.store.schema import ClassName
-from shardwin.store.storage import open_storage
-from shardwin.store.writer import open_writer
+from shardwin.store.write.writer import open_writer
 
 Selectors = Selector | Sequence[Selector] | None
 

@@ -14,7 +14,7 @@ from shardwin.ingest.options import Options
 from shardwin.ingest.tasks import Pack
 from shardwin.ingest.urls import as_path, locate
 from shardwin.store.index import PartIndex
-from shardwin.store.writer import part_path
+from shardwin.store.write.writer import part_path
 
 ALONE_FROM_BYTES = 2**24
 PACK_BYTES = 2**26

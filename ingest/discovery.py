@@ -12,7 +12,7 @@ from shardwin.errors import ShardwinError, listing, printable
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources import is_source_name, is_zarr, split_suffix
 from shardwin.ingest.urls import Url, as_path, expand, local_copy, locate, stamp_of
-from shardwin.store.access import Access, is_url
+from shardwin.storage.access import Access, is_url
 from shardwin.store.checksum import crc32c
 
 if TYPE_CHECKING:

@@ -24,14 +24,14 @@ from shardwin.ingest.roles import Finder
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import CellError, SourceError
 from shardwin.ingest.watch import Watch, open_runner, run_all
-from shardwin.store.access import is_url
+from shardwin.parts.snapshot import StoredPart
+from shardwin.storage.access import is_url
+from shardwin.storage.local import Storage, open_storage
 from shardwin.store.index import PartIndex
-from shardwin.store.label_writer import BLOCK_ROWS, with_labels
 from shardwin.store.manifest import read_manifest
 from shardwin.store.schema import FEATURES, TARGETS, TIME, ClassName, LabelSet, Schema
-from shardwin.store.snapshot import StoredPart
-from shardwin.store.storage import Storage, open_storage
-from shardwin.store.writer import open_writer, part_path
+from shardwin.store.write.label_writer import BLOCK_ROWS, with_labels
+from shardwin.store.write.writer import open_writer, part_path
 
 
 @dataclass(frozen=True)

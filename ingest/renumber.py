@@ -8,11 +8,11 @@ import numpy as np
 
 from shardwin.ingest.classes import Numbering
 from shardwin.ingest.watch import Watch, run_all
-from shardwin.read.runner import Runner
+from shardwin.storage.local import Storage
 from shardwin.store.index import PartIndex
-from shardwin.store.label_writer import stored_blocks, with_labels
 from shardwin.store.schema import MAX_CLASSES, UNLABELED, ClassName, Schema, label_field
-from shardwin.store.storage import Storage
+from shardwin.store.write.label_writer import stored_blocks, with_labels
+from shardwin.tasks.runner import Runner
 
 Names = Mapping[int, ClassName] | Sequence[ClassName]
 """The label that each id of a part stands for."""

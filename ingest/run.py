@@ -20,11 +20,11 @@ from shardwin.ingest.renumber import Names, labels_in, renumbered
 from shardwin.ingest.report import IngestReport, Voice, classes_line, counted, schema_lines
 from shardwin.ingest.tasks import Outcome, Pack, PartTask
 from shardwin.ingest.watch import Watch, run_all
-from shardwin.read.runner import Runner
 from shardwin.store.index import PartIndex
-from shardwin.store.label_writer import carry_labels
 from shardwin.store.schema import DEFAULT_LABELS, Schema
-from shardwin.store.writer import StoreWriter, part_path
+from shardwin.store.write.label_writer import carry_labels
+from shardwin.store.write.writer import StoreWriter, part_path
+from shardwin.tasks.runner import Runner
 from shardwin.units import format_bytes
 
 T = TypeVar("T")

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.store.access import Access, is_url, split_url
-from shardwin.store.bucket import Conflict
-from shardwin.store.calls import side_by_side
+from shardwin.storage.access import Access, is_url, split_url
+from shardwin.storage.bucket import Conflict
+from shardwin.storage.calls import side_by_side
+from shardwin.storage.remote import RemoteStorage
 from shardwin.store.checksum import crc32c
-from shardwin.store.remote import RemoteStorage
 
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 

@@ -10,12 +10,12 @@ from typing import Any
 from shardwin.errors import DamagedStoreError, printable
 from shardwin.ingest.discovery import PathLike
 from shardwin.ingest.watch import Watch, open_runner, run_all
-from shardwin.read.runner import Runner
+from shardwin.storage.local import Storage, open_storage
 from shardwin.store.audit import audit_part, audit_root
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.schema import Schema
-from shardwin.store.storage import Storage, open_storage
+from shardwin.tasks.runner import Runner
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from shardwin.errors import ShardwinError, whole_number
-from shardwin.read.metrics import meter_bytes
-from shardwin.read.runner import Runner, in_process
+from shardwin.tasks.metrics import meter_bytes
+from shardwin.tasks.runner import Runner, in_process
 
 T = TypeVar("T")
 Item = TypeVar("Item")

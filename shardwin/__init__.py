@@ -3,17 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from shardwin.corpus.arrays import from_arrays
+from shardwin.corpus.corpus import Corpus, open
+from shardwin.corpus.stats import Stats
 from shardwin.errors import ShardwinError, ShardwinWarning
-from shardwin.monitor.dashboard import dashboard
-from shardwin.plan.balance import Balance
-from shardwin.plan.window import Label, Values, Window
-from shardwin.store.arrays import from_arrays
-from shardwin.store.corpus import Corpus, open
-from shardwin.store.stats import Stats
+from shardwin.monitor.dashboard.start import dashboard
+from shardwin.moved import keep_released_names
+from shardwin.select.balance import Balance
+from shardwin.select.window import Default, Label, Values, Window
 
 if TYPE_CHECKING:
-    from shardwin.stream.dataset import WindowDataset
-    from shardwin.stream.prefetcher import Prefetcher
+    from shardwin.dataset import WindowDataset
+    from shardwin.prefetcher import Prefetcher
 
 __all__ = [
     "Balance",
@@ -31,8 +32,10 @@ __all__ = [
     "open",
 ]
 
+keep_released_names(Balance, Default, Label, Stats, Values, Window)
+
 # Imported on first use: the command line and the read tasks of a cluster do without torch.
-_LAZY = {"WindowDataset": "shardwin.stream.dataset", "Prefetcher": "shardwin.stream.prefetcher"}
+_LAZY = {"WindowDataset": "shardwin.dataset", "Prefetcher": "shardwin.prefetcher"}
 
 
 def __getattr__(name: str) -> Any:

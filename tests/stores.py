@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwin.store.commit import commit, write_segment
+from shardwin.storage.local import LocalStorage
 from shardwin.store.manifest import Manifest
-from shardwin.store.part_writer import PartWriter
 from shardwin.store.schema import DEFAULT_LABELS, LabelSet, Schema, TimeAxis, label_field
-from shardwin.store.storage import LocalStorage
+from shardwin.store.write.commit import commit, write_segment
+from shardwin.store.write.part_writer import PartWriter
 
 
 class _Unsynced(LocalStorage):

@@ -15,7 +15,7 @@ from tests.stores import bursts, write_store
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NEEDS_A_SERVER = {"object-storage.md"}  # Its blocks run in tests/store, beside the S3 server.
+NEEDS_A_SERVER = {"object-storage.md"}  # Its blocks run in tests/storage, beside the S3 server.
 
 
 def prepare(page, folder):

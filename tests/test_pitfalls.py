@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.stream.runs import small_store
+from tests.runs import small_store
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from shardwin.cli.windows import add_dataset_flags, dataset_of
-from shardwin.monitor.dashboard import dashboard
+from shardwin.monitor.dashboard.start import dashboard
 from shardwin.units import format_bytes
 
 EXAMPLE = """\
@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import torch
 
+    from shardwin.dataset import WindowDataset
     from shardwin.monitor.bench import bench
-    from shardwin.stream.dataset import WindowDataset
 
     corpus, keywords = dataset_of(arguments)
     keywords |= {

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.monitor.dashboard import dashboard
+from shardwin.monitor.dashboard.start import dashboard
 
 _CONNECT_SECONDS = 15
 

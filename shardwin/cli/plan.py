@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from shardwin.monitor.plot import check_plot, save_plot
     from shardwin.monitor.preview import preview
-    from shardwin.read.planner import Settings
+    from shardwin.planner import Settings
 
     if arguments.plot is not None:
         check_plot(arguments.plot)

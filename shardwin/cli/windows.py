@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from shardwin.cli.flags import add_several, add_storage_flag, storage_options
+from shardwin.corpus.corpus import Corpus
+from shardwin.corpus.corpus import open as open_corpus
 from shardwin.errors import ShardwinError, listing
-from shardwin.plan.balance import Balance
-from shardwin.plan.window import Default, Label, Values, Window
-from shardwin.store.corpus import Corpus
-from shardwin.store.corpus import open as open_corpus
+from shardwin.select.balance import Balance
+from shardwin.select.window import Default, Label, Values, Window
 
 ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 

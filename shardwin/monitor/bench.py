@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from shardwin.dataset import WindowDataset
 from shardwin.errors import ShardwinError
+from shardwin.monitor.forecast import forecast
 from shardwin.monitor.limits import avoids_page_cache, copy_rate, disk_rate, may_be_cached
-from shardwin.read.forecast import forecast
-from shardwin.stream.dataset import WindowDataset
 
 
 def bench(data: WindowDataset, device: torch.device, ranks: int, seconds: float) -> dict[str, Any]:

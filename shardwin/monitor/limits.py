@@ -9,10 +9,10 @@ from time import perf_counter
 import numpy as np
 
 from shardwin.errors import ShardwinError, printable
+from shardwin.parts.snapshot import Snapshot, StoredPart
+from shardwin.storage.local import LocalStorage
 from shardwin.store.schema import FEATURES
 from shardwin.store.shards import shard_key
-from shardwin.store.snapshot import Snapshot, StoredPart
-from shardwin.store.storage import LocalStorage
 
 _READ_BYTES = 2**22
 _COPY_BYTES = 2**28

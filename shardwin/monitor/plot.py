@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.monitor.extras import require
+from shardwin.extras import require
 from shardwin.monitor.preview import Preview
-from shardwin.read.planner import Planner
+from shardwin.planner import Planner
 
 FORMATS = (".png", ".svg", ".pdf")
 

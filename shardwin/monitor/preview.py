@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from shardwin.corpus.corpus import View
 from shardwin.errors import listing, whole_number
-from shardwin.read.forecast import Forecast, forecast
-from shardwin.read.planner import Planner, Settings, WindowCounts
-from shardwin.read.runner import Runner
-from shardwin.store.corpus import View
+from shardwin.monitor.forecast import Forecast, forecast
+from shardwin.planner import Planner, Settings, WindowCounts
+from shardwin.tasks.runner import Runner
 from shardwin.units import format_bytes, parse_bytes
 
 POOR_MIXING = 0.7

@@ -1,1 +1,1 @@
-"""Dask tasks that scan labels and read groups, and where they run."""
+"""Reading the rows that an order needs into the buffer."""

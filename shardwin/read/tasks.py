@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.plan.arithmetic import Ints
-from shardwin.plan.epoch import Order
-from shardwin.read.classify import Sites, classify, window_times
-from shardwin.read.landing import Load, Parcel, deliver
-from shardwin.read.rule import Fetch, Rule
+from shardwin.arithmetic import Ints
+from shardwin.order.epoch import Order
+from shardwin.read.destination import Load, Parcel, deliver
+from shardwin.select.classify import Sites, classify, window_times
+from shardwin.select.rule import Fetch, Rule
 from shardwin.store.shards import ReadCost
 
 

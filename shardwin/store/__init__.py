@@ -1,1 +1,1 @@
-"""The format: manifest, shards, index, and views of a corpus."""
+"""The store's format: manifest, index, shards and checksums."""

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from shardwin.errors import DamagedStoreError, ShardwinError, printable
-from shardwin.store.bucket import Unanswered
+from shardwin.parts.snapshot import StoredPart
+from shardwin.storage.bucket import Unanswered
+from shardwin.storage.local import Storage
 from shardwin.store.checksum import crc32c
-from shardwin.store.commit import root_files
 from shardwin.store.index import LabelCounter, PartIndex
 from shardwin.store.manifest import Manifest
 from shardwin.store.schema import Schema, label_field
-from shardwin.store.shard_writer import array_metadata
 from shardwin.store.shards import ShardedArray
-from shardwin.store.snapshot import StoredPart
-from shardwin.store.storage import Storage
-from shardwin.store.writer import part_path
+from shardwin.store.write.commit import root_files
+from shardwin.store.write.shard_writer import array_metadata
+from shardwin.store.write.writer import part_path
 
 _READ_BYTES = 2**23
 

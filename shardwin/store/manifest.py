@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from shardwin.errors import DamagedStoreError, ShardwinError, printable
+from shardwin.storage.local import Storage
 from shardwin.store.checksum import crc32c
 from shardwin.store.codecs import CODECS
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import MAX_CHUNK_ROWS, LabelSet, Schema, TimeAxis
 from shardwin.store.segment import decode_segment
-from shardwin.store.storage import Storage
 
 FORMAT_VERSION = 1
 

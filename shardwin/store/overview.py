@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from shardwin.storage.local import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.schema import LabelSet, TimeAxis
-from shardwin.store.storage import Storage
 
 
 def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:

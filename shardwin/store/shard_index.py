@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.storage.local import Storage
+from shardwin.storage.recent import Recent
 from shardwin.store.checksum import crc32c
-from shardwin.store.recent import Recent
-from shardwin.store.storage import Storage
 
 CACHED_BYTES = 2**24
 _ENTRY_BYTES = 500

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from shardwin.errors import DamagedStoreError, ShardwinError, printable
+from shardwin.storage.local import Storage
 from shardwin.store import shard_index
 from shardwin.store.checksum import crc32c, joined_crc
 from shardwin.store.codecs import decode
 from shardwin.store.schema import ArraySpec
-from shardwin.store.storage import Storage
 
 ABSENT = 2**64 - 1
 PAGE = 4096

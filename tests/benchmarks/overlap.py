@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.benchmarks.work import WORKLOADS, Work, rate, set_cache
-from tests.stream.stream_model import Model
+from tests.device.stream_model import Model
 
 WARM_UP = 20
 FED_STEPS, TRAILING_STEPS, TURNS = 8, 4, 20

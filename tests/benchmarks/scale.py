@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 import shardwin as sw
-from shardwin.store.commit import commit, write_segment
+from shardwin.storage.local import open_storage
 from shardwin.store.manifest import read_manifest, read_parts
-from shardwin.store.storage import open_storage
+from shardwin.store.write.commit import commit, write_segment
 from tests.benchmarks.corpora import bursty_labels
 from tests.benchmarks.work import WORKLOADS, in_new_process, set_cache
 from tests.stores import write_store

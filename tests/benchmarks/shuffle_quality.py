@@ -5,9 +5,9 @@ import tempfile
 import numpy as np
 
 import shardwin as sw
-from shardwin.read.forecast import forecast
-from shardwin.read.planner import Planner, Settings
-from shardwin.read.runner import Runner
+from shardwin.monitor.forecast import forecast
+from shardwin.planner import Planner, Settings
+from shardwin.tasks.runner import Runner
 from tests.benchmarks.corpora import bursty_labels
 
 

@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardwin as sw
-from shardwin.stream.transfer import map_tensors
-from tests.stream.cases import CASES, RESIDENT, ROLLING, dataset, make_corpora, same
+from shardwin.device.transfer import map_tensors
+from tests.cases import CASES, RESIDENT, ROLLING, dataset, make_corpora, same
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -8,8 +8,8 @@ import pytest
 
 from shardwin import ShardwinError
 from shardwin.ingest import ingest
-from shardwin.store.snapshot import open_snapshot
-from shardwin.store.storage import open_storage
+from shardwin.parts.snapshot import open_snapshot
+from shardwin.storage.local import open_storage
 
 
 def contents(store, version=None):

@@ -17,9 +17,9 @@ from distributed import Client, LocalCluster
 
 import shardwin as sw
 from shardwin.ingest import IngestError, ingest, relabel, verify
+from shardwin.storage.local import LocalStorage, open_storage
 from shardwin.store.manifest import read_manifest, read_parts
-from shardwin.store.storage import LocalStorage, open_storage
-from shardwin.store.writer import open_writer
+from shardwin.store.write.writer import open_writer
 from tests.ingest.helpers import assert_same, contents, files_of, ingested, recording, refusal, write
 
 
@@ -61,7 +61,7 @@ def test_a_kill_at_every_step(tmp_path, out, raw, small_batches, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", copying(os.fsync))
         patch.setattr(os, "replace", copying(os.replace))
-        patch.setattr("shardwin.read.runner.Runner.submit", _at_once)
+        patch.setattr("shardwin.tasks.runner.Runner.submit", _at_once)
         unbroken = ingested(raw, out, label=-1, threads=1)
     assert unbroken.classes == [-1, 0, 1] and len(moments) > 100
     states = {tuple(sorted(files_of(store))): store for store in moments}
@@ -89,7 +89,7 @@ def test_a_killed_process_leaves_no_lock(tmp_path, out, raw):
     script = f"""
 import os, signal
 from shardwin.ingest import catalog, ingest
-from shardwin.store import writer
+from shardwin.store.write import writer
 catalog.ALONE_FROM_BYTES, commit = 0, writer.commit
 def fatal(storage, manifest):
     commit(storage, manifest)

@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 
 import shardwin as sw
+from shardwin import extras
+from shardwin.batch.gather import Cutter
 from shardwin.cli import main
-from shardwin.monitor import extras, plot
+from shardwin.monitor import plot
 from shardwin.monitor.preview import preview
-from shardwin.read.planner import Settings
+from shardwin.planner import Settings
+from shardwin.storage.local import LocalStorage
 from shardwin.store.schema import DEFAULT_LABELS, LabelSet
-from shardwin.store.storage import LocalStorage
-from shardwin.stream.cutter import Cutter
 from tests.stores import bursts, positions, write_store
 
 
@@ -202,7 +203,7 @@ def test_bench_estimates_the_rest_of_an_epoch(run, store, monkeypatch):
 
 
 def test_bench_never_promises_more_than_the_disk_gives(run, store, monkeypatch):
-    monkeypatch.setattr("shardwin.store.snapshot._outgrows_page_cache", lambda size: True)
+    monkeypatch.setattr("shardwin.parts.snapshot._outgrows_page_cache", lambda size: True)
     monkeypatch.setattr("shardwin.monitor.bench.disk_rate", lambda *_: 10.0)
     facts, _ = run(
         "bench", store, "--window", 16, "--batch-size", 4, "--memory", "400kB", "--seconds", 1e-3, "--json"

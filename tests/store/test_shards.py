@@ -4,11 +4,11 @@ import xarray
 import zarr
 
 from shardwin.errors import ShardwinError
+from shardwin.storage.local import open_storage
 from shardwin.store.checksum import crc32c, joined_crc
 from shardwin.store.codecs import CODECS
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.shards import ShardedArray
-from shardwin.store.storage import open_storage
 from tests.stores import bursts, positions, write_store
 
 

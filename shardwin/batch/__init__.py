@@ -1,0 +1,1 @@
+"""From the buffer to batches: conversion, the gather and recycled memory."""

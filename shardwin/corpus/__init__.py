@@ -1,0 +1,1 @@
+"""The corpus: views, splits, times and statistics."""

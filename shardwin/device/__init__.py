@@ -1,0 +1,1 @@
+"""CUDA: the buffer on a GPU, and the transfer of batches."""

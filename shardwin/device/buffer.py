@@ -1,0 +1,158 @@
+"""The rows route: the buffer lives on the GPU, and windows are cut there.
+
+Rows go from pinned staging into the buffer on a side stream. Gathers run on the caller's current stream, so
+a batch is an ordinary tensor of that stream. Who waits for whom:
+
+- a staging block is written again only after its copy has run (a read thread sleeps on the event);
+- the side stream overwrites a slot only after the gathers queued before the slot was given up;
+- the caller's stream gathers only after the uploads of the rows that it needs;
+- a stream that the caller changes to first waits for the one before, which so passes these duties on;
+- the buffer is freed only after both streams are done with it.
+"""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from shardwin.arithmetic import Ints
+from shardwin.batch.outputs import Recipe, torch_dtype
+from shardwin.device.cuda import Gpu
+from shardwin.errors import ShardwinError
+from shardwin.native.gather import overlapping, select
+from shardwin.units import format_bytes
+
+
+def table_bytes(recipe: Recipe, rows: int) -> int:
+    return rows * sum(output.width * recipe.dtypes[name].itemsize for name, output in recipe.outputs.items())
+
+
+class DeviceBuffer:
+    """It is also the workshop of its batches. Each of `stages` staging blocks holds `stage_bytes`."""
+
+    def __init__(self, gpu: Gpu, recipe: Recipe, rows: int, stage_bytes: int, stages: int) -> None:
+        self._gpu, self._schema = gpu, recipe.rule.schema
+        self._side, self._stream = gpu.new_stream(), gpu.current_stream()
+        self._conversions = [conversion.to(gpu.device) for conversion in recipe.conversions()]
+        self._tables = self._allocate(recipe, rows)
+        self._windows = {
+            name: overlapping(table, recipe.outputs[name].rows, recipe.transposed(name))
+            for name, table in self._tables.items()
+        }
+        # One allocation, since torch rounds each pinned one up to a power of two.
+        blocks = gpu.pinned((stages, stage_bytes + -stage_bytes % 4096), torch.uint8)
+        self._stages: queue.SimpleQueue[tuple[torch.Tensor, Any]] = queue.SimpleQueue()
+        for block in blocks:
+            self._stages.put((block, None))
+        self._counting = threading.Lock()
+        self.bytes_transferred = 0
+
+    def follow(self) -> None:
+        """Call before each batch: take up the caller's current stream."""
+        if (current := self._gpu.current_stream()) != self._stream:
+            self._hand_over(current)
+            self._stream = current
+
+    def landing(self) -> "_Upload":
+        return _Upload(self, self._gpu.mark(self._stream))
+
+    def arrive(self, landing: "_Upload") -> None:
+        if landing.uploaded is not None:
+            self._stream.wait_event(landing.uploaded)
+
+    def gather(self, name: str, starts: Ints, out: torch.Tensor) -> None:
+        self._gpu.launch(select, self._windows[name], self.upload(starts), out)
+
+    def empty(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return self._gpu.empty(shape, dtype)
+
+    def apply(self, function: Callable[..., object], *tensors: torch.Tensor) -> None:
+        self._gpu.launch(function, *tensors)
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        """A small array, on the current stream. From pageable memory the copy would wait for the stream."""
+        dtype = torch_dtype(array.dtype)
+        staged, out = self._gpu.pinned(array.shape, dtype), self._gpu.empty(array.shape, dtype)
+        staged.numpy()[...] = array
+        self._gpu.copy(staged, out)
+        self._count(array.nbytes)
+        return out
+
+    def settle(self) -> None:
+        """After the read threads of a pass have stopped: let no upload outlast it."""
+        self._gpu.mark(self._side).synchronize()
+
+    @contextmanager
+    def stage(self, upload: "_Upload", field: str, row: int, count: int) -> Iterator[NDArray[Any]]:
+        """In a read thread: `Landing.place`."""
+        gpu, spec = self._gpu, self._schema.spec(field)
+        gpu.adopt()
+        block, copied = self._stages.get()
+        try:
+            if copied is not None:
+                self._await_stage(copied)
+            staged = block[: count * spec.row_bytes].view(torch_dtype(spec.dtype)).view(count, -1)
+            yield staged.numpy().reshape(count, *spec.row_shape)
+            with gpu.on(self._side):
+                self._await_gathers(upload.released)
+                self._convert(field, staged, slice(row, row + count))
+                copied = upload.uploaded = gpu.mark(self._side)
+            self._count(staged.nbytes)
+        finally:
+            self._stages.put((block, copied))
+
+    def _await_stage(self, copied: Any) -> None:
+        copied.synchronize()
+
+    def _await_gathers(self, released: Any) -> None:
+        self._side.wait_event(released)
+
+    def _hand_over(self, stream: Any) -> None:
+        stream.wait_event(self._gpu.mark(self._stream))
+        for table in self._tables.values():
+            self._gpu.share(table, stream)
+
+    def _convert(self, field: str, staged: torch.Tensor, rows: slice) -> None:
+        conversions = [conversion for conversion in self._conversions if conversion.field == field]
+        direct = next((conversion for conversion in conversions if conversion.identity), None)
+        raw = (
+            self._tables[direct.output][rows]
+            if direct
+            else self._gpu.empty(tuple(staged.shape), staged.dtype)
+        )
+        self._gpu.copy(staged, raw)
+        for conversion in conversions:
+            if conversion is not direct:
+                self._gpu.launch(conversion, raw, self._tables[conversion.output][rows])
+
+    def _count(self, size: int) -> None:
+        with self._counting:
+            self.bytes_transferred += size
+
+    def _allocate(self, recipe: Recipe, rows: int) -> dict[str, torch.Tensor]:
+        gpu = self._gpu
+        try:
+            return {
+                name: gpu.empty((rows, out.width), recipe.dtypes[name])
+                for name, out in recipe.outputs.items()
+            }
+        except torch.OutOfMemoryError as error:
+            raise ShardwinError(
+                f"The buffer needs {format_bytes(table_bytes(recipe, rows))} on {gpu.device}, where "
+                f'{format_bytes(gpu.memory()[0])} is free. Lower memory, or keep the rows in RAM with buffer="host".'
+            ) from error
+
+
+class _Upload:
+    """The landing of one read task."""
+
+    def __init__(self, buffer: DeviceBuffer, released: Any) -> None:
+        self._buffer, self.released = buffer, released
+        self.uploaded: Any = None
+
+    def place(self, field: str, row: int, count: int) -> Any:
+        return self._buffer.stage(self, field, row, count)

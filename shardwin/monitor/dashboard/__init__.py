@@ -1,0 +1,1 @@
+"""The page at /shardwin on Dask's dashboard, and the cluster that serves it."""

@@ -1,0 +1,59 @@
+"""The scheduler's side of the page: a plugin that hands the datasets' events to a `History`."""
+
+from functools import partial
+from time import time
+from typing import Any
+
+from distributed import SchedulerPlugin
+
+from shardwin.errors import ShardwinError
+from shardwin.metrics.broadcast import TOPIC
+from shardwin.monitor.dashboard.history import History
+from shardwin.monitor.dashboard.internals import mount
+
+
+class Board(SchedulerPlugin):
+    def __init__(self) -> None:
+        self.history = History()
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic == TOPIC:
+            self.history.add(time(), msg)
+
+
+def add_page(client: Any) -> None:
+    """Once for each cluster, however many ranks ask."""
+    if not hasattr(client, "run_on_scheduler") or client.status != "running":
+        raise ShardwinError(f"client must be a running distributed.Client, not {client!r}.")
+
+    # Made here, so that it travels by value: a scheduler without shardwin can then say what it lacks.
+    def install(dask_scheduler: Any) -> str | None:
+        try:
+            from shardwin.monitor.dashboard.board import install_on
+        except ImportError as error:
+            return f"The scheduler cannot show the page ({error}). Install shardwin there, with its dashboard extra."
+        return install_on(dask_scheduler)
+
+    if problem := client.run_on_scheduler(install):
+        raise ShardwinError(problem)
+
+
+def install_on(scheduler: Any) -> str | None:
+    """What went wrong, if anything. An exception would also be logged as a fault of the cluster."""
+    if TOPIC in scheduler.plugins:
+        return None
+    board = Board()
+    try:
+        mount(scheduler, "shardwin", partial(_build, board.history))
+    except ShardwinError as error:
+        return str(error)
+    for when, sample in scheduler.get_events(TOPIC):
+        board.history.add(when, sample)
+    scheduler.add_plugin(board, name=TOPIC)
+    return None
+
+
+def _build(history: History, document: Any) -> None:
+    from shardwin.monitor.dashboard.page import Page
+
+    Page(history).fill(document)

@@ -1,0 +1,46 @@
+"""`sw.dashboard()`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from urllib.parse import urljoin
+
+from shardwin.errors import ShardwinError, whole_number
+from shardwin.extras import require
+
+_THREADS = 8
+
+
+@contextmanager
+def dashboard(
+    client: Any = None, *, port: int | None = None, threads: int | None = None, quiet: bool = False
+) -> Iterator[Any]:
+    """A Dask client to pass as `client=`, whose dashboard has a live page at /shardwin. The link is printed.
+
+    The cluster lives inside this process and listens on 127.0.0.1 only: on `port`, or else on 8787 or any free
+    one. It runs `threads` tasks at a time, or 8. Given a `client`, the page is added to its cluster, which stays up.
+    """
+    require("The dashboard", "dashboard", "distributed", "bokeh")
+    from shardwin.monitor.dashboard.board import add_page
+    from shardwin.monitor.dashboard.local import local_client
+
+    with ExitStack() as stack:
+        if client is None:
+            threads = _THREADS if threads is None else threads
+            client = stack.enter_context(local_client(_checked(port), whole_number("threads", threads, 1)))
+        elif port is not None or threads is not None:
+            raise ShardwinError(
+                "port and threads are for a new cluster. Leave them out, or leave client out."
+            )
+        add_page(client)
+        if not quiet:
+            link = client.dashboard_link
+            print(f"Dashboard: {urljoin(link, 'shardwin')} (tasks: {link})", file=sys.stderr, flush=True)
+        yield client
+
+
+def _checked(port: Any) -> int | None:
+    if port is not None and whole_number("port", port, 0) > 65_535:
+        raise ShardwinError(f"port must be at most 65535, not {port}. 0 takes any free one.")
+    return None if port is None else int(port)

@@ -1,0 +1,1 @@
+"""The gather in C, and its plain fallback."""

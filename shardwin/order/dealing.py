@@ -1,0 +1,27 @@
+"""Dealing an epoch's groups to ranks and workers, so that each gets the same mix of classes."""
+
+import numpy as np
+
+from shardwin.arithmetic import Ints, offsets, scaled, sums_by
+from shardwin.order.lanes import Pieces, interleaved
+
+_DECKS = 12
+
+
+def dealt(line: Pieces, kinds: Ints, bounds: Ints, key: int) -> Pieces:
+    """A random order in which the stretches between `bounds` hold equal shares of each kind of group.
+
+    The groups of a kind make a *deck*, which is cut to the window. Each deck costs a stretch one more piece to
+    read, so the rarest kinds share the last deck, in which they are only interleaved.
+    """
+    line = interleaved(line, kinds, key)
+    kinds = kinds[line.groups]
+    places = (-sums_by(kinds, line.sizes, int(kinds.max()) + 1)).argsort(kind="stable").argsort()
+    decks = np.minimum(places[kinds], _DECKS - 1)
+    edges = offsets(sums_by(decks, line.sizes, _DECKS))[:, None]
+    # Rounding the running totals, and not each deck's share, makes the shares add up to the bounds.
+    shares = np.diff(scaled(edges, bounds, np.zeros_like(bounds), edges[-1]), axis=0)
+    cuts = (edges[:-1] + np.maximum.accumulate(shares, axis=1)).ravel()
+    line = line.take(decks.argsort(kind="stable")).cut(cuts)
+    stretches = (np.searchsorted(cuts, offsets(line.sizes)[:-1], "right") - 1) % len(bounds)
+    return line.take(stretches.argsort(kind="stable"))

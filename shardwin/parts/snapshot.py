@@ -1,0 +1,140 @@
+"""One version of a store, or some arrays: parts laid end to end, and what is known of them.
+
+A *corpus row* is a row's place in that whole; a *part row* and a *series row* count from their own start.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.errors import ShardwinError, listing
+from shardwin.storage.local import Storage
+from shardwin.store.index import ArrayRecord, LabelIndex
+from shardwin.store.manifest import read_manifest, read_parts
+from shardwin.store.moments import Moments
+from shardwin.store.schema import MOMENTS, LabelSet, Schema
+from shardwin.store.shards import ReadCost, ShardedArray
+
+
+class Part(Protocol):
+    """The rows of one part, by field and part row."""
+
+    @property
+    def rows(self) -> int: ...
+
+    def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
+        """Rows that the caller must not change. Those of MOMENTS are blocks."""
+
+    def read_chunks(self, field: str, first: int, stop: int, out: NDArray[Any], cost: ReadCost) -> object:
+        """Put whole chunks in `out`. What lies past the part's last row is unspecified."""
+
+
+class Summary(Protocol):
+    """What planning needs of `PartIndex`. For arrays, each is worked out when first asked for."""
+
+    @property
+    def series_names(self) -> Sequence[str]: ...
+    @property
+    def series_rows(self) -> NDArray[np.int64]: ...
+    @property
+    def arrays(self) -> Mapping[str, ArrayRecord]: ...
+    @property
+    def labels(self) -> Mapping[str, LabelIndex]: ...
+    @property
+    def nonfinite_chunks(self) -> NDArray[np.int64]: ...
+    @property
+    def times(self) -> NDArray[Any]: ...
+    @property
+    def moments(self) -> Moments: ...
+
+
+@dataclass(frozen=True)
+class StoredPart:
+    """Small enough to travel with a task."""
+
+    storage: Storage
+    schema: Schema
+    arrays: Mapping[str, ArrayRecord]
+    rows: int
+    origin: str = ""
+    once: bool = False
+
+    def array(self, field: str) -> ShardedArray:
+        schema, path = self.schema, self.arrays[field].path
+        rows = -(-self.rows // schema.block_rows) if field == MOMENTS else self.rows
+        spec = schema.spec(field)
+        return ShardedArray(self.storage, path, spec, rows, schema.chunks_per_shard, self.origin, self.once)
+
+    def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
+        return self.array(field).read(start, stop, cost)
+
+    def read_chunks(self, field: str, first: int, stop: int, out: NDArray[Any], cost: ReadCost) -> object:
+        return self.array(field).read_chunks(first, stop, out, cost)
+
+
+class Snapshot:
+    """`storage` and `version` are None for arrays. The `_starts` are corpus rows, closed by the total."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        parts: Sequence[Part],
+        summaries: Sequence[Summary],
+        storage: Storage | None = None,
+        version: int | None = None,
+        complete: bool = True,
+    ) -> None:
+        self.schema, self.parts, self.summaries = schema, parts, summaries
+        self.storage, self.version, self.complete = storage, version, complete
+        self.series_names = [name for summary in summaries for name in summary.series_names]
+        self.series_starts = np.cumsum(np.concatenate([[0], *(s.series_rows for s in summaries)]))
+        self.part_starts = np.cumsum([0, *(part.rows for part in parts)])
+
+    @property
+    def concurrency(self) -> int:
+        return self.storage.concurrency if self.storage else 2
+
+    def part_at(self, rows: Any) -> Any:
+        """The part that holds each corpus row."""
+        return np.searchsorted(self.part_starts, rows, "right") - 1
+
+    def series_at(self, rows: Any) -> Any:
+        return np.searchsorted(self.series_starts, rows, "right") - 1
+
+    def read(self, field: str, start: int, stop: int) -> NDArray[Any]:
+        """Corpus rows that lie in one part."""
+        if start >= stop:
+            return self.schema.spec(field).empty(0)
+        part = self.part_at(start)
+        origin = int(self.part_starts[part])
+        return self.parts[int(part)].read(field, start - origin, stop - origin)
+
+    def label_set(self, name: str | None) -> LabelSet:
+        sets = self.schema.label_sets
+        if not sets:
+            raise ShardwinError(
+                "The corpus has no labels. Give --label to ingest, or labels= to from_arrays."
+            )
+        for labels in sets:
+            if name in (None, labels.name):
+                return labels
+        raise ShardwinError(f"There is no label set {name!r}; there are {listing(s.name for s in sets)}.")
+
+
+def open_snapshot(storage: Storage, version: int | None = None) -> Snapshot:
+    manifest = read_manifest(storage, version)
+    indexes = read_parts(storage, manifest)
+    once = _outgrows_page_cache(sum(array.bytes for index in indexes for array in index.arrays.values()))
+    parts = [
+        StoredPart(storage, manifest.schema, index.arrays, index.rows, listing(index.series_names, 3), once)
+        for index in indexes
+    ]
+    return Snapshot(manifest.schema, parts, indexes, storage, manifest.version, manifest.complete)
+
+
+def _outgrows_page_cache(stored_bytes: int) -> bool:
+    return stored_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

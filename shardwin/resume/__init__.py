@@ -1,0 +1,1 @@
+"""The position in an epoch: its owner, its saved state, DataLoader workers and frameworks."""

@@ -1,0 +1,1 @@
+"""Which windows there are, and which an epoch keeps: window rules, counts and balance."""

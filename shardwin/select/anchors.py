@@ -1,0 +1,127 @@
+"""Where windows can be, as runs of anchor rows. No list of all windows is ever made."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.arithmetic import Ints, offsets, ranges
+from shardwin.select.window import Geometry
+
+
+@dataclass(frozen=True)
+class Anchors:
+    """Run i is `counts[i]` corpus rows, `stride` apart, from `firsts[i]` on. Runs rise, and none is empty.
+
+    Anchors are *numbered* from 0 in corpus order.
+    """
+
+    firsts: Ints
+    counts: Ints
+    stride: int
+
+    @cached_property
+    def _numbers(self) -> Ints:
+        return offsets(self.counts)
+
+    @property
+    def total(self) -> int:
+        return int(self._numbers[-1])
+
+    @property
+    def lasts(self) -> Ints:
+        return self.firsts + (self.counts - 1) * self.stride
+
+    def before(self, rows: Ints) -> Ints:
+        """How many anchors lie before each row."""
+        if not self.total:
+            return np.zeros_like(rows)
+        run = np.maximum(np.searchsorted(self.firsts, rows, "right") - 1, 0)
+        inside: Ints = np.clip(-((self.firsts[run] - rows) // self.stride), 0, self.counts[run])
+        return self._numbers[run] + inside
+
+    def run_of(self, numbers: Ints) -> Ints:
+        return np.searchsorted(self._numbers, numbers, "right") - 1
+
+    def rows(self, numbers: Ints, runs: Ints | None = None) -> Ints:
+        runs = self.run_of(numbers) if runs is None else runs
+        return self.firsts[runs] + (numbers - self._numbers[runs]) * self.stride
+
+    def within(self, starts: Ints, stops: Ints, pitch: int) -> "Excerpt":
+        """The anchors in each of some ranges of rows, none of which is longer than `pitch`."""
+        low, high = self.before(starts), self.before(stops)
+        first = self.run_of(low)
+        run_counts = np.where(high > low, self.run_of(high - 1) - first + 1, 0)
+        runs = ranges(first, run_counts)
+        begin = np.maximum(self._numbers[runs], np.repeat(low, run_counts))
+        end = np.minimum(self._numbers[runs + 1], np.repeat(high, run_counts))
+        shifts = starts - np.arange(len(starts)) * pitch
+        moved = Anchors(self.rows(begin, runs) - np.repeat(shifts, run_counts), end - begin, self.stride)
+        return Excerpt(moved, high - low, shifts, pitch)
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The anchors of some groups, `sizes` of them in each, numbered group after group. It travels with a task.
+
+    In `moved`, group i begins at row i * pitch; `shifts` lead back to corpus rows.
+    """
+
+    moved: Anchors
+    sizes: Ints
+    shifts: Ints
+    pitch: int
+
+    def rows(self, numbers: Ints) -> Ints:
+        return self.corpus_rows(self.moved.rows(numbers))
+
+    def corpus_rows(self, moved_rows: Ints) -> Ints:
+        return moved_rows + self.shifts[moved_rows // self.pitch]
+
+
+@dataclass(frozen=True)
+class Streaks:
+    """The classes of an excerpt's anchors: `classes[i]` from number `begins[i]` up to the next."""
+
+    begins: Ints
+    classes: Ints
+
+    @classmethod
+    def of(cls, classes: NDArray[Any], first: int = 0) -> "Streaks":
+        begins = np.append(0, np.flatnonzero(classes[1:] != classes[:-1]) + 1)
+        return cls(begins + first, classes[begins].astype(np.int64))
+
+    def at(self, numbers: Ints) -> Ints:
+        return self.classes[np.searchsorted(self.begins, numbers, "right") - 1]
+
+    def lengths(self, total: int) -> Ints:
+        return np.diff(self.begins, append=total)
+
+
+def find_anchors(
+    starts: Ints, stops: Ints, gaps: Ints, geometry: Geometry
+) -> tuple[Anchors, Anchors, Anchors]:
+    """The anchors of whole windows; of those that an edge of the view cuts off; and of those that a gap does.
+
+    `starts` and `stops` bound the view's series, and a new stretch begins at each of the rows `gaps`.
+    """
+    stride = geometry.stride
+    begins = np.union1d(starts, gaps)
+    span = np.searchsorted(starts, begins, "right") - 1
+    ends = np.minimum(np.append(begins[1:], stops[-1:]), stops[span])
+    # Each stretch falls into five ranges, any of which may be empty: edge, gap, whole, gap, edge.
+    inner_begin = np.clip(starts[span] + geometry.anchor, begins, ends)
+    inner_end = np.clip(stops[span] - geometry.after, inner_begin, ends)
+    whole_begin = np.clip(begins + geometry.anchor, inner_begin, inner_end)
+    whole_end = np.clip(ends - geometry.after, whole_begin, inner_end)
+    bounds = np.stack([begins, inner_begin, whole_begin, whole_end, inner_end, ends], axis=1)
+    origin = (begins + geometry.anchor)[:, None]
+    steps = -((origin - bounds) // stride)
+
+    def runs(columns: list[int]) -> Anchors:
+        firsts, counts = (origin + steps[:, columns] * stride).ravel(), np.diff(steps)[:, columns].ravel()
+        return Anchors(firsts[counts > 0], counts[counts > 0], stride)
+
+    return runs([2]), runs([0, 4]), runs([1, 3])

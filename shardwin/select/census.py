@@ -1,0 +1,139 @@
+"""Counting each group's windows by class: from the index where that tells, and by a scan where not."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.arithmetic import Ints, offsets, sums_by
+from shardwin.corpus.corpus import View
+from shardwin.errors import ShardwinError
+from shardwin.select.anchors import Anchors
+from shardwin.select.classify import Sites, classify, count_windows, first_nonfinite
+from shardwin.select.groups import MIXED, NO_LABEL, NONFINITE, Cells, Groups
+from shardwin.select.rule import Rule
+from shardwin.store.shards import ReadCost
+from shardwin.tasks.runner import Runner
+
+_ANCHORS_PER_SCAN = 2**16
+
+
+class Census:
+    """`cells` counts the usable windows; `nonfinite` and `unlabeled` are the whole windows that are not."""
+
+    def __init__(self, view: View, rule: Rule, anchors: Anchors, group_chunks: int, runner: Runner) -> None:
+        self.view, self.rule, self.anchors = view, rule, anchors
+        self.groups = Groups(view.snapshot.part_starts, rule.schema.chunk_rows, group_chunks)
+        found = self._count(anchors, runner, at_anchor=False)
+        spoilt = found.take(found.classes < NO_LABEL)
+        self.cells = found.take(found.classes >= 0)
+        self.nonfinite = sums_by(spoilt.classes - NONFINITE, spoilt.counts, rule.classes)
+        self.unlabeled = int(found.counts[found.classes == NO_LABEL].sum())
+        # From here on a group whose windows all have one class needs no labels read.
+        labelled = Cells.tally(
+            found.groups, found.classes - NONFINITE * (found.classes < NO_LABEL), found.counts
+        )
+        self._only = _only_class(labelled, len(self.groups))
+        sizes, commonest = sums_by(found.groups, found.counts, len(self.groups)), np.zeros_like(self._only)
+        np.maximum.at(commonest, found.groups, found.counts)
+        self.streaks = np.minimum(2 * (sizes - commonest) + 1, sizes)
+        """By group, the most streaks that its anchors can fall into."""
+        self._suspect = np.zeros(len(self.groups), bool)
+        self._suspect[spoilt.groups] = True
+        if rule.window.nan == "error" and len(spoilt.groups):
+            raise self._nonfinite_error(spoilt.groups[:1])
+
+    def sites(self, groups: Ints) -> Sites:
+        return self._sites(groups, self.anchors, self._only, self._suspect)
+
+    def lost(self, anchors: Anchors, runner: Runner) -> Ints:
+        """Windows that would be at `anchors`, by the class of that row."""
+        cells = self._count(anchors, runner, at_anchor=True)
+        return cells.take(cells.classes >= 0).by_class(self.rule.classes)
+
+    def slabs(self, groups: Ints, anchors: int) -> Iterator[Ints]:
+        """`groups` in runs that have about `anchors` anchors, and a bounded number of rows."""
+        weight = max(self.groups.rows // self.anchors.stride, 64)
+        step = max(anchors // weight, 1)
+        return (groups[first : first + step] for first in range(0, len(groups), step))
+
+    def _count(self, anchors: Anchors, runner: Runner, at_anchor: bool) -> Cells:
+        bounds, rows = self.groups.bounds, self._rows_by_class()
+        sizes, only = np.diff(anchors.before(bounds)), _only_class(rows, len(self.groups))
+        suspect = np.zeros(len(sizes), bool) if at_anchor else self._near_nonfinite()
+        indexed = (sizes == np.diff(bounds)) & ~suspect
+        if self.rule.at in ("max", "majority") and not at_anchor:
+            stretch = offsets(only[1:] != only[:-1])
+            earliest = self.groups.holding(np.maximum(bounds[:-1] - self.rule.geometry.x.last, 0))
+            only[stretch[earliest] != stretch] = MIXED
+            indexed[:] = False
+        plain = (only != MIXED) & ~suspect & ~indexed
+        tables = [rows.take(indexed[rows.groups]), Cells(np.flatnonzero(plain), only[plain], sizes[plain])]
+
+        def scan(groups: Ints) -> Cells:
+            sites = self._sites(groups, anchors, only, suspect)
+            return runner.run("shardwin-scan", count_windows, self.rule, sites, groups, at_anchor)
+
+        unknown = np.flatnonzero(~indexed & ~plain & (sizes > 0))
+        scans = [runner.spawn(scan, groups) for groups in self.slabs(unknown, _ANCHORS_PER_SCAN)]
+        return Cells.merge([*tables, *(future.result() for future in scans)])
+
+    def _rows_by_class(self) -> Cells:
+        """The label index, summed by group."""
+        groups, labels = self.groups, self.rule.labels
+        everyone, rest = np.arange(len(groups)), np.diff(groups.bounds)
+        if labels is None:
+            return Cells(everyone, np.zeros_like(everyone), rest)
+        tables, backgrounds = [], []
+        for first, summary in zip(groups.firsts.tolist(), self.view.snapshot.summaries, strict=False):
+            index = summary.labels[labels.name]
+            backgrounds.append(index.background)
+            if len(index.entries):
+                chunks, classes, counts = index.entries.T.astype(np.int64)
+                tables.append(Cells.tally(first + chunks // groups.chunks, classes, counts))
+                np.subtract.at(rest, tables[-1].groups, tables[-1].counts)
+        return Cells.merge([*tables, Cells(everyone, np.repeat(backgrounds, np.diff(groups.firsts)), rest)])
+
+    def _near_nonfinite(self) -> NDArray[np.bool_]:
+        """The groups whose windows may meet a chunk with a value that is not finite."""
+        groups, snapshot, geometry = self.groups, self.view.snapshot, self.rule.geometry
+        columns = [column for check in self.rule.checks for column in check.columns]
+        marks = np.zeros(len(groups) + 1, np.int64)
+        for part, _, _ in self.view.spans.by_part(snapshot) if columns else ():
+            summary, rows = snapshot.summaries[part], snapshot.parts[part].rows
+            if len(summary.nonfinite_chunks) and (summary.moments[0, columns] < rows).any():
+                starts = summary.nonfinite_chunks * groups.chunk_rows
+                first = np.maximum(starts - geometry.after, 0)
+                last = np.minimum(starts + groups.chunk_rows + geometry.anchor, rows) - 1
+                np.add.at(marks, groups.firsts[part] + first // groups.rows, 1)
+                np.add.at(marks, groups.firsts[part] + last // groups.rows + 1, -1)
+        return marks.cumsum()[:-1] > 0
+
+    def _sites(self, groups: Ints, anchors: Anchors, only: Ints, suspect: NDArray[np.bool_]) -> Sites:
+        snapshot, bounds, numbers = self.view.snapshot, self.groups.bounds, self.groups.part_of(groups)
+        parts = [snapshot.parts[part] for part in numbers.tolist()]
+        excerpt = anchors.within(bounds[groups], bounds[groups + 1], self.groups.rows)
+        return Sites(
+            parts, snapshot.part_starts[numbers], bounds[groups], only[groups], suspect[groups], excerpt
+        )
+
+    def _nonfinite_error(self, group: Ints) -> ShardwinError:
+        rule, snapshot, sites = self.rule, self.view.snapshot, self.sites(group)
+        streaks = classify(rule, sites, ReadCost())
+        origin = int(sites.origins[0])
+        start = int(sites.anchors.rows(streaks.begins[streaks.classes < NO_LABEL])[0]) - rule.geometry.anchor
+        row, column = first_nonfinite(rule, sites.parts[0], start - origin)
+        series = int(snapshot.series_at(start))
+        return ShardwinError(
+            f"{self.nonfinite.sum():,} windows hold a NaN or an infinity. One is in series "
+            f"{snapshot.series_names[series]!r}, row {origin + row - snapshot.series_starts[series]}, column "
+            f"{(*rule.schema.columns, *rule.schema.targets)[column]!r}. Choose what should happen: "
+            'Window(length, nan="drop"), nan="mask" or nan="keep".'
+        )
+
+
+def _only_class(cells: Cells, groups: int) -> Ints:
+    only = np.full(groups, MIXED)
+    only[cells.groups] = cells.classes
+    only[cells.groups[1:][cells.groups[1:] == cells.groups[:-1]]] = MIXED
+    return only

@@ -1,0 +1,139 @@
+"""The class of every window of some groups, from their labels and their flags of non-finite values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.arithmetic import Ints, offsets
+from shardwin.parts.snapshot import Part
+from shardwin.select.anchors import Excerpt, Streaks
+from shardwin.select.groups import MIXED, NO_LABEL, NONFINITE, Cells
+from shardwin.select.rule import Check, Rule
+from shardwin.select.window import Rows
+from shardwin.store import schema as fields
+from shardwin.store.shards import ReadCost
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Some groups that have anchors, with all that a task needs to know of them.
+
+    For each: its part and that part's first corpus row, its own first row, the one class of all its
+    windows or MIXED, and whether a value near it may not be finite.
+    """
+
+    parts: Sequence[Part]
+    origins: Ints
+    starts: Ints
+    only: Ints
+    suspect: NDArray[np.bool_]
+    anchors: Excerpt
+
+
+def classify(rule: Rule, sites: Sites, cost: ReadCost, at_anchor: bool = False) -> Streaks:
+    """The class of each anchor, with a new streak at each site. Those of unusable windows are negative.
+
+    With `at_anchor` the class is that of the anchor's own row, whatever the label rule.
+    """
+    bounds = offsets(sites.anchors.sizes)
+    read = (sites.only == MIXED) | sites.suspect
+    found = [Streaks(bounds[:-1][~read], sites.only[~read])]
+    ends = sites.anchors.rows(np.stack([bounds[:-1], bounds[1:] - 1])) - (
+        sites.origins + rule.geometry.anchor
+    )
+    # Only within one run are anchors evenly spaced: after an edge or a gap the stride begins anew.
+    runs = sites.anchors.moved.run_of(np.stack([bounds[:-1], bounds[1:] - 1]))
+    even = (runs[0] == runs[1]).tolist()
+    for site in np.flatnonzero(read).tolist():
+        (begin, end), (first, last) = bounds[site : site + 2].tolist(), ends[:, site].tolist()
+        places: Ints | slice = slice(0, last - first + 1, rule.geometry.stride)
+        if not even[site]:
+            rows = sites.anchors.rows(np.arange(begin, end))
+            places = rows - rows[0]
+        starts = _Starts(sites.parts[site], first, last, places, cost)
+        only = int(sites.only[site])
+        classes = _labels(rule, starts, at_anchor) if only == MIXED else np.full(end - begin, only)
+        if sites.suspect[site]:
+            spoilt = np.any([_spoilt(check, starts) for check in rule.checks], axis=0)
+            classes = classes + NONFINITE * (spoilt & (classes >= 0))
+        found.append(Streaks.of(classes, begin))
+    begins, classes = np.concatenate([f.begins for f in found]), np.concatenate([f.classes for f in found])
+    order = begins.argsort(kind="stable")
+    return Streaks(begins[order], classes[order])
+
+
+def count_windows(rule: Rule, sites: Sites, groups: Ints, at_anchor: bool) -> Cells:
+    """The scan task."""
+    streaks, bounds = classify(rule, sites, ReadCost(), at_anchor), offsets(sites.anchors.sizes)
+    own = np.searchsorted(bounds, streaks.begins, "right") - 1
+    return Cells.tally(groups[own], streaks.classes, streaks.lengths(int(bounds[-1])))
+
+
+def window_times(rule: Rule, sites: Sites, rows: Ints, sizes: Ints, cost: ReadCost) -> NDArray[Any]:
+    """The time of the last row of the windows anchored at `rows`, of which each site has `sizes`."""
+    times, bounds = rule.schema.spec(fields.TIME).empty(len(rows)), offsets(sizes)
+    for site in np.flatnonzero(sizes).tolist():
+        own = slice(bounds[site], bounds[site + 1])
+        lasts = rows[own] + (rule.geometry.x.last - rule.geometry.anchor - sites.origins[site])
+        first = int(lasts.min())
+        times[own] = sites.parts[site].read(fields.TIME, first, int(lasts.max()) + 1, cost)[lasts - first]
+    return times
+
+
+def first_nonfinite(rule: Rule, part: Part, start: int) -> tuple[int, int]:
+    """The part row and the value column of a non-finite value in the window at the part row `start`."""
+    for check in rule.checks:
+        rows = check.rows
+        bits = part.read(fields.NONFINITE, start + rows.first, start + rows.last + 1)[:: rows.step]
+        flags = np.unpackbits(bits & np.frombuffer(check.bits, np.uint8), axis=1, bitorder="little")
+        if flags.any():
+            row, column = np.argwhere(flags)[0].tolist()
+            return start + rows.first + row * rows.step, column
+    raise AssertionError("the window is finite")
+
+
+@dataclass(frozen=True)
+class _Starts:
+    """The windows of one site start at part rows from `first` to `last`: at `places` after the first."""
+
+    part: Part
+    first: int
+    last: int
+    places: Ints | slice
+    cost: ReadCost
+
+    def read(self, field: str, rows: Rows) -> NDArray[Any]:
+        """From the first of the first window's `rows` to the last of the last window's."""
+        return self.part.read(field, self.first + rows.first, self.last + rows.last + 1, self.cost)
+
+    def sums(self, flags: Any, rows: Rows) -> Ints:
+        """How many of each window's `rows` are flagged, given flags for what `read` returned."""
+        running = np.zeros((len(flags) // rows.step + 2, rows.step), np.int64)
+        running.ravel()[rows.step : rows.step + len(flags)] = flags
+        totals = running.cumsum(0).ravel()
+        sums: Ints = totals[rows.count * rows.step :][self.places] - totals[self.places]
+        return sums
+
+
+def _labels(rule: Rule, starts: _Starts, at_anchor: bool) -> NDArray[Any]:
+    assert rule.labels is not None and rule.geometry.y is not None
+    field, rows = fields.label_field(rule.labels.name), rule.geometry.y
+    if at_anchor or rule.at not in ("max", "majority"):
+        return starts.read(field, Rows(rule.geometry.anchor))[starts.places]
+    labels = starts.read(field, rows)
+    best = np.full(len(labels[starts.places]), NO_LABEL)
+    most = np.ones_like(best)
+    for label in np.unique(labels[labels >= 0]).tolist():
+        counts = starts.sums(labels == label, rows)
+        best[counts >= most] = label
+        if rule.at == "majority":
+            np.maximum(most, counts, out=most)
+    return best
+
+
+def _spoilt(check: Check, starts: _Starts) -> NDArray[np.bool_]:
+    bits = starts.read(fields.NONFINITE, check.rows)
+    return starts.sums(np.any(bits & np.frombuffer(check.bits, np.uint8), axis=1), check.rows) > 0

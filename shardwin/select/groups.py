@@ -1,0 +1,85 @@
+"""Chunk groups, and how many windows of each class they own."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from shardwin.arithmetic import Ints, offsets, owners, ranges, sums_by
+
+NO_LABEL = -1
+"""In place of a class: the window has no label."""
+NONFINITE = -(2**20)
+"""Added to a class: the window holds a value that is not finite."""
+MIXED = -2
+"""In place of a group's one class: its windows may differ."""
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Each part cut into runs of `chunks` chunks. A group owns the windows whose anchors lie in it."""
+
+    part_starts: Ints
+    chunk_rows: int
+    chunks: int
+
+    @property
+    def rows(self) -> int:
+        return self.chunks * self.chunk_rows
+
+    @cached_property
+    def firsts(self) -> Ints:
+        """Each part's first group, and then the number of groups."""
+        return offsets(-(-np.diff(self.part_starts) // self.rows))
+
+    @cached_property
+    def bounds(self) -> Ints:
+        """Each group's first corpus row, and then the number of rows."""
+        starts = ranges(self.part_starts[:-1], np.diff(self.firsts), self.rows)
+        return np.append(starts, self.part_starts[-1])
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def part_of(self, groups: Ints) -> Ints:
+        return np.searchsorted(self.firsts, groups, "right") - 1
+
+    def holding(self, rows: Ints) -> Ints:
+        return np.searchsorted(self.bounds, rows, "right") - 1
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A sparse table of counts, sorted by group and then by class, with no zero in it."""
+
+    groups: Ints
+    classes: Ints
+    counts: Ints
+
+    @classmethod
+    def tally(cls, groups: Ints, classes: Ints, counts: Ints) -> "Cells":
+        """Add up entries that come in any order."""
+        keys = (groups << 22) + (classes + 2**21)
+        order = keys.argsort(kind="stable")  # The entries come in a few sorted runs, which this sort merges.
+        keys = keys[order]
+        starts = np.flatnonzero(np.diff(keys, prepend=-1))
+        totals = np.add.reduceat(counts[order], starts)
+        keys = keys[starts][totals > 0]
+        return cls(keys >> 22, (keys & 2**22 - 1) - 2**21, totals[totals > 0])
+
+    @classmethod
+    def merge(cls, tables: list["Cells"]) -> "Cells":
+        columns = zip(*((table.groups, table.classes, table.counts) for table in tables), strict=True)
+        return cls.tally(*map(np.concatenate, columns))
+
+    def take(self, which: Ints | np.ndarray[tuple[int, ...], np.dtype[np.bool_]]) -> "Cells":
+        return Cells(self.groups[which], self.classes[which], self.counts[which])
+
+    def of(self, groups: Ints) -> tuple[Ints, Ints]:
+        """The cells of each of `groups` in turn, and for each cell its group's place among them."""
+        first = np.searchsorted(self.groups, groups)
+        counts = np.searchsorted(self.groups, groups, "right") - first
+        return ranges(first, counts), owners(counts)
+
+    def by_class(self, classes: int) -> Ints:
+        return sums_by(self.classes, self.counts, classes)

@@ -1,0 +1,168 @@
+"""Which windows an epoch draws: exact counts by class, from counts alone.
+
+The windows of a class are numbered through the corpus, shuffled inside each chunk by the seed. To draw n
+times from N, window r is drawn Q(r + 1) - Q(r) times, with Q(r) = (r * n + phase) // N. A range of windows
+then gets Q(b) - Q(a) draws without being listed. Each epoch moves the numbering on by one, so ceil(N / n)
+epochs in a row cover the class.
+"""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from shardwin.arithmetic import Ints, hashed, key_of, offsets, owners, permuted, ranges, scaled, sums_by
+from shardwin.errors import ShardwinError
+from shardwin.select.anchors import Excerpt, Streaks
+from shardwin.select.groups import Cells
+
+
+@dataclass(frozen=True)
+class Comb:
+    """For each of some cells, the circle of `size` windows that it lies on, from place `first`.
+
+    The `draws` fall evenly on the first `arc` places of the circle.
+    """
+
+    first: Ints
+    size: Ints
+    arc: Ints
+    draws: Ints
+    phase: Ints
+
+    def take(self, which: Ints) -> "Comb":
+        return Comb(*(getattr(self, field.name)[which] for field in fields(self)))
+
+    def draws_before(self, places: Ints) -> Ints:
+        laps, places = np.divmod(places, self.size)
+        return laps * self.draws + scaled(np.minimum(places, self.arc), self.draws, self.phase, self.arc)
+
+    def place_of(self, draws: Ints) -> Ints:
+        laps, draws = np.divmod(draws, self.draws)
+        return laps * self.size + scaled(draws + 1, self.arc, -self.phase - 1, self.draws)
+
+
+class Thinning:
+    """One epoch's draws from each cell of the census."""
+
+    def __init__(self, cells: Cells, quotas: Ints, read_fraction: float, seed: int, epoch: int) -> None:
+        self.cells, self._seed = cells, seed
+        available = cells.by_class(len(quotas))
+        self.keeps_all = bool((quotas == available).all())
+        if self.keeps_all:
+            self.draws = cells.counts
+            return
+        sizes = np.maximum(available, 1)
+        phases = _below(key_of("phase", seed), sizes)
+        # Each class has two circles, at 2 * class and the next place. The second is for skipping groups.
+        self._circles = Comb(*np.repeat([-(epoch + 1) % sizes, sizes, sizes, quotas, phases], 2, axis=1))
+        self._circle_of = cells.classes * 2
+        order = np.arange(len(cells.counts))
+        if read_fraction < 1:
+            order = self._skip_groups(available, quotas, read_fraction, epoch)
+        self._places = _places(self._circle_of, cells.counts, order)
+        self.draws = np.empty_like(cells.counts)
+        for start in range(0, len(order), 2**16):
+            some = np.arange(start, min(start + 2**16, len(order)))
+            comb = self._comb(some)
+            self.draws[some] = comb.draws_before(comb.first + cells.counts[some]) - comb.draws_before(
+                comb.first
+            )
+
+    def sieve(self, groups: Ints) -> "Sieve":
+        which, entries = self.cells.of(groups)
+        order = self.cells.classes[which].argsort(kind="stable")
+        which = which[order]
+        cells = Cells(entries[order], self.cells.classes[which], self.cells.counts[which])
+        return Sieve(cells, self.draws[which], None if self.keeps_all else self._comb(which), self._seed)
+
+    def _comb(self, which: Ints) -> Comb:
+        comb = self._circles.take(self._circle_of[which])
+        return Comb(
+            (comb.first + self._places[which]) % comb.size, comb.size, comb.arc, comb.draws, comb.phase
+        )
+
+    def _skip_groups(self, available: Ints, quotas: Ints, fraction: float, epoch: int) -> Ints:
+        """Put the groups that hold only thinned classes on the second circles, and return the cells' order.
+
+        These groups take one random order, and each class draws from an arc that starts at the same point of
+        it, so their arcs cover much the same groups. The point is uniform, so all windows are equally likely.
+        """
+        cells, circles, key = self.cells, self._circles, key_of("skip", self._seed, epoch)
+        needed = np.unique(cells.groups[(quotas >= available)[cells.classes]])
+        self._circle_of += ~np.isin(cells.groups, needed)
+        sizes = sums_by(self._circle_of, cells.counts, len(circles.size))
+        whole = np.maximum(available, 1)
+        circles.draws[::2] = scaled(sizes[::2], quotas, _below(key_of(key, "share"), whole), whole)
+        circles.draws[1::2] = quotas - circles.draws[::2]
+        circles.size[:] = circles.arc[:] = np.maximum(sizes, 1)
+        circles.arc[1::2] = np.maximum(np.ceil(circles.size[1::2] * fraction), circles.draws[1::2])
+        circles.phase[:] = _below(key_of(key, "phase"), circles.arc)
+        circles.first[:] = circles.size * (key_of(key, "point") / 2**64)
+        return hashed(key, cells.groups).argsort(kind="stable")
+
+
+@dataclass(frozen=True)
+class Sieve:
+    """Picks the drawn windows of some groups. `cells` are by class, and name groups by their place here."""
+
+    cells: Cells
+    draws: Ints
+    comb: Comb | None
+    seed: int
+
+    def drawn(self, excerpt: Excerpt, streaks: Streaks, chunk_rows: int) -> Ints:
+        """The numbers of the drawn anchors, rising, and repeated for a window that is drawn again.
+
+        It works on *segments*, the anchors in a row that share a chunk and a class, so that the cost follows
+        the draws and not the rows.
+        """
+        chunk_starts = np.arange(0, len(excerpt.sizes) * excerpt.pitch, chunk_rows)
+        chunk_begins, total = excerpt.moved.before(chunk_starts), excerpt.moved.total
+        begins = np.union1d(streaks.begins, chunk_begins[chunk_begins < total])
+        lengths, classes = np.diff(begins, append=total), streaks.at(begins)
+        usable = np.flatnonzero(classes >= 0)
+        order = usable[classes[usable].argsort(kind="stable")]
+        rows = chunk_starts[np.searchsorted(chunk_begins, begins[order], "right") - 1]
+        self._verify(classes[order], rows // excerpt.pitch, lengths[order])
+        if self.comb is None:
+            return ranges(begins[usable], lengths[usable])
+        bounds, classes = offsets(lengths[order]), classes[order]
+        # The windows of one class in one chunk are shuffled among themselves.
+        heads = np.flatnonzero(np.diff(rows, prepend=-1) | np.diff(classes, prepend=-1))
+        keys = hashed(key_of("number", self.seed), excerpt.corpus_rows(rows[heads]) << 16 | classes[heads])
+        sets, places = np.append(bounds[heads], bounds[-1]), self._places()
+        own = np.searchsorted(sets, places, "right") - 1
+        places = np.sort(sets[own] + permuted(keys[own], places - sets[own], np.diff(sets)[own]))
+        segments = np.searchsorted(bounds, places, "right") - 1
+        return np.sort(begins[order][segments] + places - bounds[segments])
+
+    def _places(self) -> Ints:
+        """Of each draw, when the cells' windows are laid end to end."""
+        assert self.comb is not None
+        cells = owners(self.draws)
+        places = self.comb.take(cells).place_of(ranges(self.comb.draws_before(self.comb.first), self.draws))
+        return places + (offsets(self.cells.counts)[:-1] - self.comb.first)[cells]
+
+    def _verify(self, classes: Ints, groups: Ints, lengths: Ints) -> None:
+        heads = np.flatnonzero(np.diff(groups, prepend=-1) | np.diff(classes, prepend=-1))
+        found, cells = (groups[heads], classes[heads], np.add.reduceat(lengths, heads)), self.cells
+        if not np.array_equal(found, (cells.groups, cells.classes, cells.counts)):
+            raise ShardwinError(
+                "The labels or the missing values that were read differ from those that were counted. If the "
+                "corpus is of arrays that have changed, call from_arrays again; if it is a store, run "
+                "`shardwin verify` on it."
+            )
+
+
+def _places(circles: Ints, counts: Ints, order: Ints) -> Ints:
+    """Where each cell begins on its circle, when the cells are laid down in `order`."""
+    narrow = np.uint16 if circles.max() < 2**16 else np.int64  # NumPy sorts 16 bits in linear time.
+    order = order[circles[order].astype(narrow).argsort(kind="stable")]
+    begins = offsets(sums_by(circles, counts, int(circles.max()) + 1))
+    places = np.empty_like(counts)
+    places[order] = offsets(counts[order])[:-1]
+    return places - begins[circles]
+
+
+def _below(key: int, bounds: Ints) -> Ints:
+    return (hashed(key, np.arange(len(bounds))) >> np.uint64(1)).view(np.int64) % bounds

@@ -1,0 +1,214 @@
+"""One process's connection to a bucket: time-outs, retries, and errors that are safe to show."""
+
+import errno
+import os
+import random
+import re
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from shardwin.errors import ShardwinError
+from shardwin.storage import calls, library
+from shardwin.storage.access import Access
+from shardwin.threads import raise_if_abandoned
+
+T = TypeVar("T")
+
+PIECE_BYTES = 2**23
+
+_SLOWEST_BYTES_PER_SECOND = 2**16
+_FIRST_CONTACT_SECONDS = 2.0
+_STATUS = re.compile(r"status code: ((\d{3})[^:]*)")
+_CODE = re.compile(r"<Code>(\w{1,60})</Code>")
+_CAUSE = re.compile(r'message: "([^"]*)"|\b(TimedOut|InvalidCertificate)\b')
+_SERVER = re.compile(r"https?://[^/\s]+")
+_S3_CREDENTIALS = re.compile(r"access_key_id|skip_signature|credential|web_identity", re.IGNORECASE)
+
+
+class Conflict(OSError):
+    """A conditional write found another object than it expected."""
+
+
+class PastTheEnd(OSError):
+    """A range begins beyond the end of its object."""
+
+
+class Unanswered(OSError):
+    """A failure that may pass. The request may or may not have taken effect."""
+
+
+class Bucket:
+    """Failures are OSErrors whose text holds no credentials, and that are chained to nothing that does."""
+
+    def __init__(self, url: str, access: Access, proven: bool) -> None:
+        self._url, self._access, self.library = url, access, library.obstore()
+        self.timeout, self._retry_seconds = access.setting("timeout"), access.setting("retry_seconds")
+        self.store = self._connect({"max_retries": 0}, self.timeout)
+        self._patient_store: Any = None
+        self._jitter = random.Random()
+        self._answering, self._usual_seconds = proven, 0.25
+
+    @property
+    def endpoint(self) -> str:
+        """What tells this bucket from another of the same name."""
+        names = ("endpoint", "endpoint_url", "endpoint_url_s3", "account_name")
+        settings = {**self.store.config, **os.environ}
+        return repr(sorted(str(value) for name, value in settings.items() if name.lower().endswith(names)))
+
+    @property
+    def patient_store(self) -> Any:
+        """For large uploads: only the library can repeat a single piece, and it counts sending as silence."""
+        if self._patient_store is None:
+            backoff = {"max_backoff": timedelta(seconds=5)}
+            seconds = timedelta(seconds=self._retry_seconds)
+            self._patient_store = self._connect(
+                {"max_retries": 1000, "retry_timeout": seconds, "backoff": backoff},
+                self.allowance(PIECE_BYTES),
+            )
+        return self._patient_store
+
+    def request(self, call: Callable[[Any], T], size: int = 0, *, hedge: bool = False) -> T:
+        """`call(store)`, which moves about `size` bytes, repeated while it fails in a way that may pass.
+
+        With `hedge`, a call that takes unusually long is made a second time, and the first answer counts.
+        """
+        # A server that has never answered is more likely mistyped than restarting.
+        patience = (
+            self._retry_seconds if self._answering else min(self._retry_seconds, _FIRST_CONTACT_SECONDS)
+        )
+        deadline, attempts, began = None, 0, time.monotonic()
+        while True:
+            result, error = self._attempt(call, size, hedge)
+            failure, attempts = error and self.explain(error), attempts + 1
+            del error
+            if not isinstance(failure, Unanswered):
+                break
+            deadline = deadline or time.monotonic() + patience
+            if (left := deadline - time.monotonic()) <= 0:
+                self._answering = False
+                raise Unanswered(
+                    f"{failure}, {attempts} times in {time.monotonic() - began:.0f} s. Check the server and the "
+                    "endpoint, or wait longer with the storage option retry_seconds"
+                )
+            calls.pause(min(0.01 * 3 ** min(attempts - 1, 6) * self._jitter.uniform(0.5, 1), left))
+        self._answering = True
+        if failure:
+            raise failure
+        value: T = result
+        return value
+
+    def explain(self, error: BaseException) -> OSError:
+        """Of a server's answer only the status and the code are kept, since S3 quotes keys and tokens back."""
+        text, kind = str(error), type(error).__name__
+        status, code, server = _STATUS.search(text), _CODE.search(text), _SERVER.search(text)
+        who = self._access.scrub(server[0]) if server else "the server"
+        said = f"{who} answers {status[1] if status else kind}" + (f" ({code[1]})" if code else "")
+        number = int(status[2]) if status else 0
+        if number == 404 and code and code[1] in ("NoSuchBucket", "ContainerNotFound"):
+            return OSError(f"{said}. Check the bucket's name, or create the bucket")
+        if isinstance(error, FileNotFoundError):
+            return FileNotFoundError(errno.ENOENT, said)
+        if number == 409 and code and code[1] == "ConditionalRequestConflict":
+            return Unanswered(said)
+        if kind in ("PreconditionError", "AlreadyExistsError"):
+            return Conflict(said)
+        if number == 416:
+            return PastTheEnd(said)
+        if number in (401, 403):
+            return PermissionError(f"{said}. Check the credentials and their rights")
+        if (
+            number in (408, 429)
+            or (number >= 500 and number != 501)
+            or (code and code[1] == "RequestTimeout")
+        ):
+            return Unanswered(said)
+        if number:
+            return OSError(f"{said}. Check the region, the endpoint and the other storage_options")
+        if isinstance(error, TimeoutError) or "HttpError" in text:
+            cause = _CAUSE.search(text)
+            why = f" ({self._access.scrub(cause[1] or cause[2])})" if cause else ""
+            return Unanswered(f"{who} gives no complete answer{why}")
+        return OSError(f"{kind}: {self._access.scrub(text.partition(chr(10))[0])[:300]}")
+
+    def allowance(self, size: int) -> float:
+        """Seconds after which a transfer is given up although it has never been silent for `timeout`."""
+        return 2 * self.timeout + size / _SLOWEST_BYTES_PER_SECOND
+
+    def _attempt(self, call: Callable[[Any], Any], size: int, hedge: bool) -> calls.Outcome:
+        raise_if_abandoned()
+        inbox, began, most = calls.Inbox(), time.monotonic(), self.allowance(size)
+        calls.start(lambda: call(self.store), inbox)
+        outcome = calls.wait(inbox, min(max(4 * self._usual_seconds, 0.25), most) if hedge else most)
+        if hedge and outcome is None:
+            calls.start(lambda: call(self.store), inbox)
+            outcome = calls.wait(inbox, most)
+            if outcome and outcome[1]:
+                outcome = calls.wait(inbox, most) or outcome
+        if hedge and outcome and not outcome[1]:
+            self._usual_seconds += (time.monotonic() - began - self._usual_seconds) / 16
+        return outcome or (None, TimeoutError())
+
+    def _connect(self, retries: dict[str, Any], timeout: float) -> Any:
+        options, silence = self._access.library_options, timedelta(seconds=timeout)
+        _require_credentials(self._url, options)
+        try:
+            endpoints = (v for name, v in {**os.environ, **options}.items() if _names_endpoint(name))
+            client = {
+                "allow_http": any(str(endpoint).startswith("http://") for endpoint in endpoints),
+                "connect_timeout": min(silence, timedelta(seconds=5)),
+                "read_timeout": silence,
+                "timeout": timedelta(hours=1),
+                **options.pop("client_options", {}),
+            }
+            return self.library.store.from_url(
+                self._url, client_options=client, retry_config=retries, **options
+            )
+        except Exception as error:
+            problem = self._access.scrub(str(error).partition("\n")[0]).rstrip(".")
+        raise ShardwinError(
+            f"The storage_options do not suit {self._url}: {problem}. They are those of obstore, such as "
+            "endpoint, region, access_key_id, secret_access_key and skip_signature."
+        )
+
+
+def _names_endpoint(name: str) -> bool:
+    return bool(re.fullmatch(r"(aws_|azure_(storage_)?)?endpoint(_url(_s3)?)?", name, re.IGNORECASE))
+
+
+def _require_credentials(url: str, options: dict[str, Any]) -> None:
+    """Unlike AWS's own libraries, obstore would ask the metadata service although told not to."""
+    if url.startswith("s3") and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
+        variables = [name for name in os.environ if name.startswith("AWS_") and not name.endswith("S_FILE")]
+        given = [name for name, value in {**options, **options.get("config", {})}.items() if value]
+        if not any(_S3_CREDENTIALS.search(name) for name in (*variables, *given)):
+            raise ShardwinError(
+                f"There are no credentials for {url}, and AWS_EC2_METADATA_DISABLED is set. Give the storage "
+                "options access_key_id and secret_access_key, or skip_signature=True for a public bucket."
+            )
+
+
+_buckets: dict[tuple[str, str, int], Bucket] = {}
+_lock = threading.Lock()
+
+
+def connect(url: str, access: Access, environment: int, proven: bool) -> Bucket:
+    """Connections are shared within a process, as far as they were asked for in the same `environment`.
+
+    `proven`: another process has opened the store, so a server that does not answer is worth waiting for.
+    """
+    with _lock:
+        if (name := (url, access.token, environment)) not in _buckets:
+            _buckets[name] = Bucket(url, access, proven)
+        return _buckets[name]
+
+
+def _after_fork() -> None:
+    global _buckets, _lock
+    library.keep(_buckets)
+    _buckets, _lock = {}, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

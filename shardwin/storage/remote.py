@@ -1,0 +1,226 @@
+"""A store in a bucket."""
+
+import copy
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from shardwin.errors import ShardwinError, printable
+from shardwin.storage.access import Access, is_url, split_url
+from shardwin.storage.bucket import Bucket, Conflict, PastTheEnd, connect
+from shardwin.storage.cache import DiskCache
+from shardwin.storage.local import Sink, Storage
+from shardwin.storage.recent import Recent
+from shardwin.storage.upload import Upload
+from shardwin.units import parse_bytes
+
+LOCK = "writer.lock"
+SMALL_FILE_BYTES = 2**17
+SMALL_FILES_BYTES = 2**25
+_SMALLEST_CACHE = 10**5
+
+_environments: list[dict[str, str]] = []
+_small_files = Recent[bytes](SMALL_FILES_BYTES)
+
+
+class RemoteStorage:
+    """Only names and settings: the connection belongs to the process. Copies of one storage are equal.
+
+    `guard` is called before anything is replaced or deleted, and raises if that is no longer allowed.
+    """
+
+    def __init__(self, url: str, options: Mapping[str, Any] | Access | None = None) -> None:
+        self._bucket_url, self._prefix = split_url(url)
+        self.url = f"{self._bucket_url}/{self._prefix}".rstrip("/")
+        self._access = options if isinstance(options, Access) else Access.of(options)
+        self._environment, self._pid = _environment(), os.getpid()
+        self._identity = (
+            uuid.uuid4().hex
+        )  # What is remembered of one opening must not hide damage from the next.
+        self.concurrency = int(self._access.setting("concurrency"))
+        self.cache: DiskCache | None = None
+        self.guard: Callable[[], object] = bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"guard": bool}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RemoteStorage) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        return f"<RemoteStorage {printable(self.url)}>"
+
+    @property
+    def bucket(self) -> Bucket:
+        return connect(self._bucket_url, self._access, self._environment, self._pid != os.getpid())
+
+    def path(self, key: str) -> str:
+        return f"{self._prefix}/{key}".strip("/")
+
+    def read(self, key: str) -> bytes:
+        path = self.path(key)
+        return bytes(self.bucket.request(lambda store: store.get(path).bytes(), 2**26))
+
+    def read_tail(self, key: str, size: int) -> tuple[bytes, int]:
+        """Shards of labels are often so small that they come whole with their index, and are then kept."""
+        path, wanted = self.path(key), max(size, SMALL_FILE_BYTES)
+
+        def get(store: Any) -> tuple[Any, int]:
+            span: Any = {"suffix": wanted}
+            if not self.url.startswith(("s3", "gs")):  # Azure has no ranges from the end.
+                span = {"offset": max(store.head(path)["size"] - wanted, 0)}
+            answer = store.get(path, options={"range": span})
+            total = answer.meta["size"]
+            return answer.bytes(), total
+
+        try:
+            tail, total = self.bucket.request(get, wanted, hedge=True)
+        except PastTheEnd:
+            return b"", 0
+        if len(tail) == total:
+            _small_files.put((self, key), bytes(tail), total + 500)
+        return bytes(memoryview(tail)[-size:]), total
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview], *, once: bool = False) -> int:
+        path, size = self.path(key), sum(map(len, buffers))
+        if whole := _small_files.get((self, key)):
+            return _scatter(memoryview(whole)[offset : offset + size], buffers)
+        try:
+            data = self.bucket.request(
+                lambda store: store.get_range(path, start=offset, length=size), size, hedge=True
+            )
+        except PastTheEnd:
+            return 0
+        return _scatter(memoryview(data), buffers)
+
+    def forget(self, key: str) -> bool:
+        _small_files.discard((self, key))
+        if self.cache:
+            self.cache.drop(key)
+        return True
+
+    @contextmanager
+    def create(self, key: str) -> Iterator[Sink]:
+        upload = Upload(self.bucket, self.path(key))
+        try:
+            yield upload
+            upload.finish()
+        except BaseException:
+            upload.abort()
+            raise
+
+    def replace(self, key: str, data: bytes) -> None:
+        """The object's tag is taken before the guard is asked, so a writer that stalls after that fails."""
+        head = self.head(key)
+        self.guard()
+        try:
+            self.swap(key, data, head)
+        except Conflict:
+            raise ShardwinError(f"Another process has written to {printable(self.url)}. Run again.") from None
+
+    def swap(self, key: str, data: bytes, seen: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        """Write if the object is still as `seen`, or with None still absent; else raise Conflict."""
+        path = self.path(key)
+        mode = {name: seen[name] for name in ("e_tag", "version") if seen[name]} if seen else "create"
+        try:
+            return dict(
+                self.bucket.request(lambda s: s.put(path, data, mode=mode, use_multipart=False), len(data))
+            )
+        except (Conflict, FileNotFoundError):
+            # An earlier attempt may have succeeded, with only its answer lost.
+            found = self.fetch(key)
+            if found is None or found[0] != data:
+                raise Conflict(f"{key} has changed") from None
+            return found[1]
+
+    def fetch(self, key: str) -> tuple[bytes, Mapping[str, Any]] | None:
+        """A small object and its metadata, if it is there."""
+
+        def get(store: Any) -> tuple[bytes, Mapping[str, Any]]:
+            answer = store.get(self.path(key))
+            meta = answer.meta
+            return bytes(answer.bytes()), meta
+
+        with suppress(FileNotFoundError):
+            return self.bucket.request(get)
+        return None
+
+    def head(self, key: str) -> Mapping[str, Any] | None:
+        with suppress(FileNotFoundError):
+            return dict(self.bucket.request(lambda store: store.head(self.path(key))))
+        return None
+
+    def walk(self, folder: str) -> Sequence[Mapping[str, Any]]:
+        """The metadata of every object below `folder`."""
+        path = self.path(folder) or None
+        return tuple(self.bucket.request(lambda store: store.list(path).collect(), 2**26))
+
+    def list(self, folder: str) -> Sequence[str]:
+        path = self.path(folder) or None
+        found = self.bucket.request(lambda store: store.list_with_delimiter(path), 2**24)
+        folders = found["common_prefixes"]
+        if not folder:  # Some servers go on listing a folder that has been emptied.
+            folders = [each for each in folders[:16] if self._holds_objects(each)] + folders[16:]
+        paths = {*folders, *(each["path"] for each in found["objects"])} - {path}
+        names = (each.rpartition("/")[2] for each in paths)
+        return sorted(name for name in names if folder or not name.startswith(LOCK))
+
+    def delete(self, key: str) -> None:
+        paths = [each["path"] for each in self.walk(key)] or [self.path(key)]
+        for first in range(0, len(paths), 500):
+            self.guard()
+            self.remove(paths[first : first + 500])
+
+    def remove(self, paths: Sequence[str]) -> None:
+        def remove(store: Any) -> None:
+            try:
+                store.delete(paths)
+            except FileNotFoundError:  # Not from S3, but from the others, which then stop.
+                for path in paths:
+                    with suppress(FileNotFoundError):
+                        store.delete(path)
+
+        self.bucket.request(remove, 2**12 * len(paths))
+
+    def _holds_objects(self, path: str) -> bool:
+        return bool(self.bucket.request(lambda store: next(iter(store.list(path, chunk_size=1)), None)))
+
+
+def with_cache(storage: Storage, directory: object, size: object) -> Storage:
+    if not isinstance(storage, RemoteStorage):
+        raise ShardwinError(
+            f"cache= is for URLs, but {printable(storage.url)} is a local path. Leave it out."
+        )
+    if not isinstance(directory, str | os.PathLike) or is_url(directory) or size is None:
+        raise ShardwinError(
+            'A cache needs a local folder and a limit, as in cache="/scratch", cache_size="500GB".'
+        )
+    if (limit := parse_bytes("cache_size", size)) < _SMALLEST_CACHE:
+        raise ShardwinError(
+            f'cache_size={size!r} is too small. A number counts bytes; write a size like "500GB".'
+        )
+    cached = copy.copy(storage)
+    cached.cache = DiskCache.open(directory, limit, storage.bucket.endpoint + storage.url)
+    return cached
+
+
+def _environment() -> int:
+    """Differs after the variables that configure obstore have changed. A count, so that it tells nothing."""
+    variables = {name: v for name, v in os.environ.items() if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
+    if variables not in _environments:
+        _environments.append(variables)
+    return _environments.index(variables)
+
+
+def _scatter(data: memoryview, buffers: Sequence[memoryview]) -> int:
+    data, done = data.cast("B"), 0
+    for buffer in buffers:
+        some = data[done : done + len(buffer)]
+        buffer[: len(some)] = some
+        done += len(some)
+    return done

@@ -1,0 +1,1 @@
+"""Writing parts, and committing them as a new version of a store."""

@@ -1,0 +1,75 @@
+"""Giving a written part another label array. The old one stays, for the versions that list it."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.errors import DamagedStoreError
+from shardwin.parts.snapshot import StoredPart
+from shardwin.storage.local import Storage
+from shardwin.store.index import LabelCounter, PartIndex
+from shardwin.store.schema import UNLABELED, Schema, label_field
+from shardwin.store.write.shard_writer import ShardWriter
+from shardwin.store.write.writer import part_path
+
+BLOCK_ROWS = 2**18
+
+
+def with_labels(
+    storage: Storage, schema: Schema, version: int, part: PartIndex, name: str, ids: Iterable[NDArray[Any]]
+) -> PartIndex:
+    """The part with `ids` as its label set `name`, to be committed as `version`."""
+    field, path = label_field(name), f"{part_path(part)}/labels-{version}-{uuid.uuid4().hex[:8]}"
+    counter, rows = LabelCounter(schema.chunk_rows), 0
+    with ShardWriter(storage, path, schema.spec(field), schema.chunks_per_shard) as writer:
+        for some in ids:
+            writer.append(some)
+            counter.add(some)
+            rows += len(some)
+        if rows != part.rows:
+            raise AssertionError(f"{rows} labels for a part of {part.rows} rows")
+        record = writer.finish()
+    return replace(
+        part, arrays={**part.arrays, field: record}, labels={**part.labels, name: counter.finish()}
+    )
+
+
+def stored_blocks(
+    storage: Storage, schema: Schema, part: PartIndex, field: str, start: int = 0, stop: int | None = None
+) -> Iterator[NDArray[Any]]:
+    stored, stop = StoredPart(storage, schema, part.arrays, part.rows), part.rows if stop is None else stop
+    for first in range(start, stop, BLOCK_ROWS):
+        yield stored.read(field, first, min(first + BLOCK_ROWS, stop))
+
+
+def carry_labels(
+    storage: Storage, schema: Schema, version: int, old: PartIndex, new: PartIndex, name: str
+) -> tuple[PartIndex, bool]:
+    """`new` with the labels that `old` has for its unchanged sources, and whether that was all of them."""
+    before, after = _source_rows(old), _source_rows(new)
+
+    def ids() -> Iterator[NDArray[Any]]:
+        for source, (start, stop) in after.items():
+            if source in before:
+                yield from stored_blocks(storage, schema, old, label_field(name), *before[source])
+            else:
+                for first in range(start, stop, BLOCK_ROWS):
+                    yield np.full(min(BLOCK_ROWS, stop - first), UNLABELED, np.int32)
+
+    try:
+        return with_labels(storage, schema, version, new, name, ids()), set(after) <= set(before)
+    except DamagedStoreError:
+        return new, False
+
+
+def _source_rows(part: PartIndex) -> dict[tuple[Any, ...], tuple[int, int]]:
+    series = np.cumsum([0, *(record["series"] for record in part.sources)])
+    edges = np.cumsum([0, *part.series_rows])[series].tolist()
+    return {
+        (record["name"], record["size"], record["digest"], record["meaning"], stop - start): (start, stop)
+        for record, start, stop in zip(part.sources, edges, edges[1:], strict=False)
+    }

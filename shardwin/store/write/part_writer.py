@@ -1,0 +1,155 @@
+"""Writing one immutable part, and summing up its index on the way."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.storage.local import Storage
+from shardwin.store.index import LabelCounter, PartIndex, TimeRanges, grid_slices, nonfinite_bits
+from shardwin.store.moments import merged, moments_of, no_moments
+from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, TIME, Schema, label_field
+from shardwin.store.write.shard_writer import ShardWriter, group_metadata
+
+# Summing up costs as much for a few rows as for thousands, so those of small series are joined first.
+_SMALL_BYTES = 2**15
+_HELD_APPENDS = 128
+
+
+def part_metadata(part: PartIndex) -> bytes:
+    """The part's group. `labels` tells other Zarr readers which array holds each label set."""
+    labels = {name: part.arrays[label_field(name)].path.rpartition("/")[2] for name in part.labels}
+    rows = part.series_rows.tolist()
+    return group_metadata({"series": list(part.series_names), "series_rows": rows, "labels": labels})
+
+
+class PartWriter:
+    """Takes checked rows: in the schema's dtypes, labels as class ids, times that never fall in a series.
+
+    The folder's name is new every time, so a task that runs twice never touches another's files.
+    """
+
+    def __init__(self, storage: Storage, schema: Schema) -> None:
+        self.path = f"parts/{uuid.uuid4().hex[:16]}"
+        self._storage, self._schema = storage, schema
+        self._open = ExitStack()
+        self._writers: dict[str, ShardWriter] = {}
+        for field in [*schema.fields, MOMENTS]:
+            self._add_writer(field)
+        self._counters = {labels.name: LabelCounter(schema.chunk_rows) for labels in schema.label_sets}
+        self._times = TimeRanges(schema.block_rows, schema.time.dtype if schema.time else "int64")
+        self._held: list[dict[str, NDArray[Any]]] = []
+        self._names: list[str] = []
+        self._series_rows: list[int] = []
+        self._rows = 0
+        self._nonfinite: set[int] = set()
+        self._block = self._moments = no_moments(schema.value_count)
+
+    def __enter__(self) -> "PartWriter":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.__exit__(*error)
+
+    def begin_series(self, name: str) -> None:
+        self._names.append(name)
+        self._series_rows.append(0)
+        self._times.begin_series()
+
+    def append(self, rows: Mapping[str, NDArray[Any]]) -> None:
+        """More rows of the current series: an array for each of `Schema.fields`."""
+        if self._schema.time:
+            self._times.add(rows[TIME])
+        self._series_rows[-1] += len(rows[FEATURES])
+        if rows[FEATURES].nbytes < _SMALL_BYTES:
+            self._held.append({field: np.array(rows[field]) for field in self._schema.fields})
+            if len(self._held) == _HELD_APPENDS:
+                self._write_held()
+        else:
+            self._write_held()
+            self._write(rows)
+
+    def finish(self, order: tuple[int, ...], sources: Sequence[Mapping[str, Any]] = ()) -> PartIndex:
+        """Make the part durable. It belongs to the store once its index is committed."""
+        self._write_held()
+        if self._rows % self._schema.block_rows:
+            self._close_block()
+        arrays = {field: writer.finish(self._attributes(field)) for field, writer in self._writers.items()}
+        part = PartIndex(
+            order=order,
+            series_names=self._names,
+            series_rows=np.array(self._series_rows, np.int64),
+            arrays=arrays,
+            labels={name: counter.finish() for name, counter in self._counters.items()},
+            nonfinite_chunks=np.array(sorted(self._nonfinite), np.int64),
+            times=self._times.finish(),
+            moments=self._moments,
+            sources=sources,
+        )
+        with self._storage.create(f"{self.path}/zarr.json") as file:
+            file.write(part_metadata(part))
+        return part
+
+    def _write_held(self) -> None:
+        if self._held:
+            self._write(
+                {field: np.concatenate([rows[field] for rows in self._held]) for field in self._held[0]}
+            )
+            self._held = []
+
+    def _write(self, rows: Mapping[str, NDArray[Any]]) -> None:
+        for field in self._schema.fields:
+            self._writers[field].append(rows[field])
+        for name, counter in self._counters.items():
+            counter.add(rows[label_field(name)])
+        for _, some in grid_slices(self._rows, len(rows[FEATURES]), self._schema.block_rows):
+            self._sum_up([rows[field][some] for field in (FEATURES, TARGETS) if field in self._writers])
+
+    def _add_writer(self, field: str) -> None:
+        labels = [label_field(labels.name) for labels in self._schema.label_sets]
+        # The names of label sets are the user's, and never become paths.
+        name = f"labels{labels.index(field) or ''}" if field in labels else field
+        spec, per_shard = self._schema.spec(field), self._schema.chunks_per_shard
+        writer = ShardWriter(self._storage, f"{self.path}/{name}", spec, per_shard)
+        self._writers[field] = self._open.enter_context(writer)
+
+    def _sum_up(self, values: list[NDArray[Any]]) -> None:
+        """Account for features and targets that lie in one block."""
+        count = len(values[0])
+        moments = np.hstack([moments_of(some) for some in values])
+        if (moments[0] < count).any():
+            self._flag(nonfinite_bits(*values))
+        elif NONFINITE in self._writers:
+            self._flag_none(count)
+        self._block = merged(np.stack([self._block, moments]))
+        self._rows += count
+        if self._rows % self._schema.block_rows == 0:
+            self._close_block()
+
+    def _flag(self, bits: NDArray[np.uint8]) -> None:
+        if NONFINITE not in self._writers:
+            self._add_writer(NONFINITE)
+            self._flag_none(self._rows)
+        self._writers[NONFINITE].append(bits)
+        chunks = (self._rows + np.flatnonzero(bits.any(1))) // self._schema.chunk_rows
+        self._nonfinite.update(np.unique(chunks).tolist())
+
+    def _flag_none(self, rows: int) -> None:
+        shape = (rows, *self._schema.spec(NONFINITE).row_shape)
+        self._writers[NONFINITE].append(np.broadcast_to(np.uint8(0), shape))
+
+    def _close_block(self) -> None:
+        self._writers[MOMENTS].append(self._block[None])
+        self._moments = merged(np.stack([self._moments, self._block]))
+        self._block = no_moments(self._schema.value_count)
+
+    def _attributes(self, field: str) -> dict[str, Any]:
+        """What other Zarr readers would want to know."""
+        time = self._schema.time
+        if field == TIME and time and time.kind == "datetime":
+            return {"units": "nanoseconds since 1970-01-01", "calendar": "proleptic_gregorian"}
+        names = {FEATURES: self._schema.columns, TARGETS: self._schema.targets}
+        return {"columns": list(names[field])} if field in names else {}

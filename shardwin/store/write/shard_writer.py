@@ -1,0 +1,121 @@
+"""Streaming rows into one sharded Zarr array, in constant memory and without knowing their number."""
+
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.storage.local import Sink, Storage
+from shardwin.store.checksum import crc32c
+from shardwin.store.codecs import LEVELS, encode
+from shardwin.store.index import ArrayRecord
+from shardwin.store.schema import ArraySpec
+from shardwin.store.shards import ABSENT, PAGE, shard_key
+
+_ALIGN_FROM_BYTES = 2**18
+
+
+class ShardWriter:
+    """Use it as a context manager, so that an open shard is let go of after an error."""
+
+    def __init__(self, storage: Storage, path: str, spec: ArraySpec, chunks_per_shard: int) -> None:
+        self._storage, self._path, self._spec = storage, path, spec
+        self._chunks_per_shard = chunks_per_shard
+        # Large raw chunks start on page boundaries, so that direct I/O can put them straight into the buffer.
+        self._alignment = PAGE if spec.codec == "none" and spec.chunk_bytes >= _ALIGN_FROM_BYTES else 1
+        self._open = ExitStack()
+        self._sink: Sink | None = None
+        self._entries: list[tuple[int, int]] = []
+        self._partial = spec.empty(spec.chunk_rows)
+        self._rows = self._shards = self._offset = self._bytes = self._digest = 0
+
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.__exit__(*error)
+
+    def append(self, rows: NDArray[Any]) -> None:
+        size, done = self._spec.chunk_rows, 0
+        while done < len(rows):
+            held = self._rows % size
+            some = rows[done : done + size - held]
+            if len(some) == size:
+                self._write_chunk(np.ascontiguousarray(some, self._spec.dtype))
+            else:
+                self._partial[held : held + len(some)] = some
+                if held + len(some) == size:
+                    self._write_chunk(self._partial)
+            self._rows += len(some)
+            done += len(some)
+
+    def finish(self, attributes: Mapping[str, Any] | None = None) -> ArrayRecord:
+        if held := self._rows % self._spec.chunk_rows:
+            self._partial[held:] = 0
+            self._write_chunk(self._partial)
+        per_shard = self._chunks_per_shard if self._shards else max(len(self._entries), 1)
+        if self._entries:
+            self._close_shard(per_shard)
+        with self._storage.create(f"{self._path}/zarr.json") as file:
+            file.write(array_metadata(self._spec, self._rows, per_shard, attributes))
+        return ArrayRecord(self._path, self._bytes, self._digest)
+
+    def _write_chunk(self, rows: NDArray[Any]) -> None:
+        if self._sink is None:
+            key = shard_key(self._path, self._shards, self._spec)
+            self._sink = self._open.enter_context(self._storage.create(key))
+        encoded = encode(self._spec.codec, rows)
+        checksum = crc32c(encoded).to_bytes(4, "little")
+        size = len(encoded) + 4
+        padding = -size % self._alignment
+        self._sink.write(encoded)
+        self._sink.write(checksum + bytes(padding))
+        self._entries.append((self._offset, size))
+        self._offset += size + padding
+        self._digest = crc32c(checksum, self._digest)
+        if len(self._entries) == self._chunks_per_shard:
+            self._close_shard(self._chunks_per_shard)
+
+    def _close_shard(self, per_shard: int) -> None:
+        assert self._sink is not None
+        table = np.full((per_shard, 2), ABSENT, "<u8")
+        table[: len(self._entries)] = self._entries
+        index = table.tobytes()
+        self._sink.write(index + crc32c(index).to_bytes(4, "little"))
+        self._open.close()
+        self._bytes += self._offset + len(index) + 4
+        self._shards += 1
+        self._sink, self._entries, self._offset = None, [], 0
+
+
+def array_metadata(
+    spec: ArraySpec, rows: int, chunks_per_shard: int | None, attributes: Mapping[str, Any] | None = None
+) -> bytes:
+    """The zarr.json of an array, as zarr-python writes it. Without `chunks_per_shard` it is not sharded."""
+    import zarr  # Slow to import, and only writers need it.
+
+    compressors: list[Any] = [{"name": "crc32c"}]
+    if spec.codec != "none":
+        settings = {"cname": spec.codec, "clevel": LEVELS[spec.codec], "shuffle": "shuffle", "blocksize": 0}
+        itemsize = np.dtype(spec.dtype).itemsize
+        compressors.insert(0, {"name": "blosc", "configuration": {**settings, "typesize": itemsize}})
+    files: dict[str, Any] = {}
+    zarr.create_array(
+        zarr.storage.MemoryStore(files),
+        shape=(rows, *spec.row_shape),
+        dtype=spec.dtype,
+        chunks=(spec.chunk_rows, *spec.row_shape),
+        shards=(spec.chunk_rows * chunks_per_shard, *spec.row_shape) if chunks_per_shard else None,
+        compressors=compressors,
+        dimension_names=spec.dimensions,
+        attributes=dict(attributes or {}),
+    )
+    return bytes(files["zarr.json"].to_bytes())
+
+
+def group_metadata(attributes: Mapping[str, Any] | None = None) -> bytes:
+    document = {"zarr_format": 3, "node_type": "group", "attributes": dict(attributes or {})}
+    return json.dumps(document, allow_nan=False).encode()

@@ -1,1 +1,0 @@
-"""Rows to batches: the buffer, the gather, CUDA streams and the dataset."""

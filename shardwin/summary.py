@@ -1,0 +1,34 @@
+"""A dataset in a line, and in a table for notebooks."""
+
+from shardwin.display import html_card
+from shardwin.planner import Planner
+from shardwin.units import format_bytes
+
+
+def in_a_line(planner: Planner, shape: tuple[int, ...]) -> str:
+    settings = planner.settings
+    return (
+        f"<WindowDataset: {planner.windows:,} of {planner.available.sum():,} windows {shape} per epoch, "
+        f"{'shuffled' if settings.shuffle else 'in order'}, in batches of {settings.batch_size}>"
+    )
+
+
+def in_html(planner: Planner, shape: tuple[int, ...]) -> str:
+    settings, budget, labels = planner.settings, planner.budget(1), planner.rule.labels
+    rolling = f"{budget.lanes:,} groups of {planner.census.groups.rows:,} rows at a time"
+    facts = {
+        "windows": f"{planner.windows:,} of {planner.available.sum():,} per epoch, each {shape}",
+        "target": repr(planner.rule.window.target),
+        "batches": f"of {settings.batch_size:,}, "
+        + (f"shuffled with seed {settings.seed}" if settings.shuffle else "in order"),
+        "memory": f"{format_bytes(settings.memory)}, which holds {'all rows' if budget.resident else rolling}",
+    }
+    counts = zip(
+        labels.classes if labels else (), planner.available.tolist(), planner.quotas.tolist(), strict=False
+    )
+    rows = (
+        (repr(label), available, kept, f"{kept / planner.windows:.2%}")
+        for label, available, kept in counts
+        if available
+    )
+    return html_card("WindowDataset", facts, ("class", "available", "kept", "share"), rows)

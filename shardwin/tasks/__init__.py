@@ -1,0 +1,1 @@
+"""Running Dask tasks: in threads of this process, or on a cluster."""

@@ -1,0 +1,60 @@
+"""Datasets that the CUDA routes must serve exactly as the CPU does, on the model and on a real GPU."""
+
+import numpy as np
+import torch
+
+import shardwin as sw
+from shardwin.device.transfer import map_tensors
+from tests.stores import bursts, write_store
+
+ROLLING, RESIDENT = "260kB", "50MB"
+
+
+def make_corpora(folder):
+    rng = np.random.default_rng(0)
+    x = [(100 + rng.standard_normal((rows, 24))).astype(np.float32) for rows in (1500, 40, 1200)]
+    x[0][700, 3] = np.nan
+    labels = [bursts(rng, len(some), (0.1, 0.05)) for some in x]
+    time, mask = [np.arange(len(some)) * 3 for some in x], [rng.random(len(some)) < 0.9 for some in x]
+    targets = [rng.standard_normal((len(some), 2)) for some in x]
+    store = sw.open(write_store(folder, x, labels, time, targets, mask, codec="lz4"))
+    return {"store": store, "arrays": sw.from_arrays(x, labels, targets, mask, time, store.columns)}
+
+
+def plain(corpus):
+    return corpus, sw.Window(12, nan="drop"), {"balance": "equal", "info": True}
+
+
+def scaled(corpus):
+    window = sw.Window(6, dilation=2, stride=5, layout="channels", nan="mask", target=sw.Label("each"))
+    options = {"dtype": torch.bfloat16, "normalize": corpus.stats(), "info": True}
+    return corpus.select(columns=[5, 3, 0, *range(8, 24)]), window, options
+
+
+def forecasting(corpus):
+    window = sw.Window(
+        9, stride=7, layout="flat", nan="keep", target=sw.Values(["c7", "c1"], ahead=2, steps=3)
+    )
+    return corpus, window, {"shuffle": False, "dtype": torch.float16}
+
+
+CASES = {"plain": plain, "scaled": scaled, "forecasting": forecasting}
+
+
+def dataset(case, corpus, memory, batch_size=16, **more):
+    view, window, options = CASES[case](corpus)
+    return sw.WindowDataset(view, window, batch_size, memory=memory, **options, **more)
+
+
+def same(got, expected):
+    """Whether two lists of batches hold the same bits in the same shapes and dtypes."""
+
+    def flat(batches):
+        found = []
+        map_tensors(
+            lambda t: found.append((t.dtype, t.shape, t.reshape(-1).view(torch.uint8).numpy().tobytes())),
+            batches,
+        )
+        return found
+
+    return flat(got) == flat(expected)

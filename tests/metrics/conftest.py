@@ -1,0 +1,1 @@
+from tests.monitor.conftest import corpus, store  # noqa: F401

@@ -1,0 +1,291 @@
+"""`sw.dashboard()`: what it opens, what Dask shows of the tasks, and the page's server side."""
+
+import multiprocessing
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from concurrent.futures import CancelledError
+
+import dask
+import distributed
+import numpy as np
+import pytest
+import torch
+from bokeh.document import Document
+from torch.utils.data import DataLoader
+
+import shardwin as sw
+from shardwin import extras
+from shardwin.cli import main
+from shardwin.ingest import ingest, verify
+from shardwin.monitor.dashboard.history import History
+from shardwin.monitor.dashboard.page import Page
+from shardwin.tasks.runner import Runner
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning"),
+    pytest.mark.filterwarnings("ignore:This DataLoader will create:UserWarning"),
+]
+
+SCRIPT = """
+import sys, psutil, shardwin as sw
+
+def listening():
+    return [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+
+def guard(event, args):
+    if event in ("socket.connect", "socket.bind", "socket.sendto") and isinstance(args[1], tuple):
+        if args[1][0] not in ("127.0.0.1", "::1"):
+            strays.append(args[1])
+            raise OSError("not loopback")
+
+strays = []
+sys.addaudithook(guard)
+for _ in sw.WindowDataset(sw.open(sys.argv[1]), 16, 512, memory="2MB"):
+    assert not psutil.Process().net_connections()
+assert "distributed" not in sys.modules and "bokeh" not in sys.modules
+with sw.dashboard(port=0) as client:
+    assert sum(1 for _ in sw.WindowDataset(sw.open(sys.argv[1]), 16, 512, memory="2MB", client=client))
+    assert set(listening()) == {"127.0.0.1"}, listening()
+    assert not psutil.Process().children()
+assert not strays and not listening(), strays
+"""
+
+
+@pytest.fixture(scope="module")
+def client():
+    with sw.dashboard(port=0, quiet=True) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def own_client():
+    """A user's cluster, which other processes can reach."""
+    addresses = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(
+            n_workers=1,
+            processes=False,
+            protocol="tcp",
+            host="127.0.0.1",
+            memory_limit=0,
+            scheduler_kwargs={"http_prefix": "/under"},
+            **addresses,
+        ) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def eventually(check):
+    deadline = time.monotonic() + 60
+    while not (value := check()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return value
+
+
+def metric(client, task, activity, unit):
+    return client.cluster.scheduler.cumulative_worker_metrics.get(("execute", task, activity, unit), 0)
+
+
+def fetch(client, path):
+    port = client.scheduler_info()["services"]["dashboard"]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}{path}") as response:
+        return response.read().decode()
+
+
+def latest(client):
+    sources = list(client.cluster.scheduler.plugins["shardwin"].history.sources.values())
+    return {source.latest["rank"]: source.latest for source in sources}
+
+
+def test_a_script_without_a_guard_stays_on_loopback_and_opens_nothing_unwatched(store, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    done = subprocess.run([sys.executable, tmp_path / "train.py", store], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("Dashboard: http://127.0.0.1:") and "/shardwin " in line
+
+
+def test_dask_is_left_as_it_was(client):
+    assert dask.config.get("scheduler", None) is None
+    assert dask.config.get("distributed.worker.profile.enabled")
+    assert dask.base.get_scheduler() is None
+
+
+def test_reads_are_named_and_metered_and_change_no_batch(corpus, client):
+    plain, watched = (sw.WindowDataset(corpus, 16, 256, memory="1MB", client=c) for c in (None, client))
+    before = metric(client, "shardwin-read", "shardwin-fetch", "bytes")
+    for ours, theirs in zip(plain, watched, strict=True):
+        assert torch.equal(ours[0], theirs[0]) and torch.equal(ours[1], theirs[1])
+    report = watched.report(quiet=True)
+    eventually(
+        lambda: metric(client, "shardwin-read", "shardwin-fetch", "bytes") == before + report["bytes_read"]
+    )
+    assert metric(client, "shardwin-read", "shardwin-fetch", "seconds") > 0
+    assert metric(client, "shardwin-read", "shardwin-decode", "seconds") > 0
+    assert latest(client)[0].items() >= report.items()
+
+
+def test_ingest_and_verify_are_named_and_metered(client, tmp_path):
+    for name in "ab":
+        np.save(tmp_path / f"{name}.npy", np.random.default_rng(0).random((500, 4)))
+    sources = sorted(tmp_path.glob("*.npy"))
+    with distributed.get_task_stream(client) as stream:
+        ingest(sources, tmp_path / "out.zarr", client=client, quiet=True)
+        verify(tmp_path / "out.zarr", client=client, quiet=True)
+        size = sum(source.stat().st_size for source in sources)
+        eventually(
+            lambda: metric(client, "shardwin-ingest", "shardwin-fetch", "bytes") == pytest.approx(size)
+        )
+        eventually(lambda: metric(client, "shardwin-verify", "shardwin-fetch", "bytes"))
+    assert {"shardwin-ingest", "shardwin-verify"} <= {
+        dask.utils.key_split(task["key"]) for task in stream.data
+    }
+
+
+@pytest.mark.parametrize("command", ["ingest", "verify", "bench"])
+def test_the_flag(command, store, tmp_path, monkeypatch, capsys):
+    np.save(tmp_path / "a.npy", np.ones((100, 2)))
+    words = {
+        "ingest": [tmp_path / "a.npy", "-o", tmp_path / "out.zarr"],
+        "verify": [store],
+        "bench": [store, "--seconds", 0.05, "--window", 16],
+    }
+    keys, submit = [], distributed.Client.submit
+    monkeypatch.setattr(
+        distributed.Client, "submit", lambda *a, **k: keys.append(k["key"]) or submit(*a, **k)
+    )
+    assert main([command, *map(str, words[command]), "--dashboard"]) == 0
+    assert "Dashboard: http://127.0.0.1:" in capsys.readouterr().err
+    assert f"shardwin-{command.replace('bench', 'read')}" in map(dask.utils.key_split, keys)
+
+
+def test_calls_share_tasks_and_keep_their_own_results_and_errors(client, monkeypatch):
+    monkeypatch.setattr("shardwin.tasks.shifts._LINGER_SECONDS", 60)
+    monkeypatch.setattr("shardwin.tasks.shifts._SHIFT_SECONDS", 60)
+    with Runner(3, client) as runner:
+        futures = [
+            runner.submit("shardwin-test", lambda n: (1 / n, distributed.get_worker().get_current_task()), n)
+            for n in range(200)
+        ]
+        with pytest.raises(ZeroDivisionError):
+            futures[0].result()
+        values, tasks = zip(*(future.result() for future in futures[1:]), strict=True)
+    assert list(values) == [1 / n for n in range(1, 200)] and len(set(tasks)) <= 3
+
+
+def test_closing_drops_waiting_calls_and_waits_for_running_ones():
+    began, go, done = threading.Event(), threading.Event(), []
+    with sw.dashboard(port=0, threads=1, quiet=True) as client:
+        with Runner(2, client) as runner:
+            running = runner.submit("shardwin-test", lambda: (began.set(), go.wait(60), done.append(1)))
+            assert began.wait(60)
+            waiting = runner.submit("shardwin-test", done.append, 2)
+            waiting.add_done_callback(lambda _: go.set())
+        assert running.done() and done == [1]
+        with pytest.raises(CancelledError):
+            waiting.result()
+
+
+def test_a_dataset_that_outlives_its_dashboard_says_so(corpus):
+    with sw.dashboard(port=0, quiet=True) as client:
+        data = sw.WindowDataset(corpus, 16, 64, memory="400kB", client=client)
+        running = iter(data)
+        next(running)
+    for batches in (running, data):
+        with pytest.raises(sw.ShardwinError, match="closed"):
+            list(batches)
+
+
+def test_the_page_joins_a_cluster_of_the_user_with_its_ranks_and_workers(corpus, own_client):
+    ranks = [sw.WindowDataset(corpus, 16, 512, rank=r, world_size=3, client=own_client) for r in range(3)]
+    list(ranks[0])
+    for _ in range(2):
+        with sw.dashboard(own_client, quiet=True) as same:
+            assert same is own_client
+    assert own_client.status == "running"
+    assert "Bokeh.embed" in fetch(own_client, "/under/shardwin")
+    assert fetch(own_client, "/under/status").count('href="shardwin"') == 1
+    list(DataLoader(ranks[1], batch_size=None, num_workers=1, multiprocessing_context="fork"))
+    rank = multiprocessing.get_context("fork").Process(target=list, args=(ranks[2],))
+    rank.start()
+    rank.join()
+    eventually(lambda: [latest(own_client).get(r, {}).get("progress") for r in range(3)] == [1, 1, 1])
+    assert [latest(own_client)[r]["workers"] for r in range(3)] == [0, 1, 0]
+    eventually(lambda: metric(own_client, "shardwin-read", "shardwin-fetch", "bytes"))
+
+
+def test_bad_arguments(client):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for keywords, words in [
+            ({"port": taken.getsockname()[1]}, "is taken"),
+            ({"port": 70_000}, "at most 65535"),
+            ({"threads": 0}, "threads must be"),
+            ({"client": client, "port": 0}, "for a new cluster"),
+            ({"client": "tcp://127.0.0.1:1"}, "running distributed.Client"),
+        ]:
+            with pytest.raises(sw.ShardwinError, match=words), sw.dashboard(**keywords):
+                pass
+
+
+def test_a_cluster_without_a_dashboard():
+    options = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
+    with (
+        distributed.LocalCluster(n_workers=0, host="127.0.0.1", **options) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+        pytest.raises(sw.ShardwinError, match="no dashboard"),
+        sw.dashboard(client),
+    ):
+        pass
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr(extras, "find_spec", lambda name: None if name == "bokeh" else name)
+    with pytest.raises(sw.ShardwinError, match=r"needs bokeh: .*shardwin\[dashboard\]"), sw.dashboard():
+        pass
+
+
+def sample(source="a", began=0, seconds=1, **figures):
+    plain = dict.fromkeys(
+        ("rank", "epoch", "bytes_read", "windows", "wait_seconds", "buffer_fill", "progress"), 0
+    )
+    return (
+        plain
+        | {"source": source, "began": began, "seconds": seconds, "total_batches": 9, "verdict": ""}
+        | figures
+    )
+
+
+def test_rates_are_those_since_the_last_point_of_the_same_pass():
+    history = History()
+    history.add(100, sample(seconds=2, bytes_read=8e6, windows=100, wait_seconds=2))
+    history.add(101, sample(seconds=2.01, bytes_read=9e6, windows=110, wait_seconds=2))
+    history.add(102, sample(seconds=4, bytes_read=10e6, windows=500, wait_seconds=2.5))
+    history.add(103, sample(seconds=3, bytes_read=9e6, windows=300, wait_seconds=2))
+    history.add(104, sample(began=5, seconds=1, windows=30))
+    points = history.sources["a"].points
+    rates = [(p.time, p.read_mb_per_second, p.windows_per_second, p.wait_share) for p in points]
+    assert rates == [(0, 4, 50, 1), (2, 1, 200, 0.25), (4, 0, 30, 0)]
+
+
+def test_the_page_follows_the_history_and_stays_bounded(monkeypatch):
+    monkeypatch.setattr("shardwin.monitor.dashboard.history._SOURCES_KEPT", 2)
+    history, document = History(), Document()
+    page = Page(history)
+    page.fill(document)
+    assert "No dataset" in document.get_model_by_name("summary").text
+    shares = {f"class_share/{label}": label / 100 for label in range(30)}
+    for when, source in enumerate("abbc"):
+        history.add(when, sample(source, seconds=when + 1, windows=10 * (when + 1), **shares))
+        page.refresh()
+    curves = document.get_model_by_name("curves").data
+    assert curves["dataset"] == ["rank 0", "rank 0, dataset 2", "rank 0, dataset 2", "rank 0"]
+    assert (curves["time_before"], curves["time"]) == ([0, 1, 1, 3], [0, 1, 2, 3])
+    assert list(history.sources) == ["b", "c"]
+    assert document.get_model_by_name("classes").data["label"] == [str(n) for n in range(18, 30)] * 2

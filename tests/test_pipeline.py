@@ -1,0 +1,180 @@
+"""Who owns a batch, how much is held, and the awkward ways out of a pass."""
+
+import gc
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+import shardwin as sw
+from shardwin.read import destination as landing
+from tests.stores import bursts, positions, write_store
+
+MEMORY = "12MB"
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    x = [positions(series, 20_000, 64) for series in range(4)]
+    labels = [bursts(np.random.default_rng(series), 20_000) for series in range(4)]
+    return write_store(tmp_path_factory.mktemp("store"), x, labels, chunk_rows=128, chunks_per_shard=64)
+
+
+def rolling(store, **options):
+    data = sw.WindowDataset(sw.open(store), 64, 32, **{"memory": MEMORY, "balance": "equal"} | options)
+    assert not data._engine.planner.budget(1).resident
+    return data
+
+
+def our_threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("shardwin")]
+
+
+KEEPERS = {
+    "tensor": (lambda x: x, lambda held: held),
+    "view": (lambda x: x[3:, ::2], lambda held: held),
+    "numpy slice": (lambda x: x.numpy()[5:], torch.from_numpy),
+    "storage": (lambda x: x.untyped_storage(), lambda held: torch.empty(0).set_(held)),
+    "dlpack": (np.from_dlpack, lambda held: torch.from_numpy(held.copy())),
+    "autograd": (lambda x: x * torch.ones(1, requires_grad=True), lambda held: held.grad_fn._saved_self),
+}
+
+
+@pytest.mark.parametrize("how", KEEPERS)
+def test_a_batch_never_changes_while_any_view_of_it_lives(store, how):
+    keep, see = KEEPERS[how]
+    kept, addresses = [], []
+    for number, (x, _) in enumerate(rolling(store)):
+        addresses.append(x.data_ptr())
+        if number % 9 == 0:
+            kept.append((keep(x), see(keep(x)).clone()))
+    assert len(set(addresses)) < len(addresses) / 2, "memory was meant to be recycled"
+    assert all(torch.equal(see(held), copy) for held, copy in kept)
+
+
+@pytest.mark.parametrize("batch_size", [None, 3, 64])
+def test_changing_a_batch_changes_nothing_else(batch_size):
+    x = positions(0, 300)
+    data, clean = (sw.WindowDataset(sw.from_arrays(x, np.arange(300) % 3), 5, batch_size) for _ in "ab")
+    for got, expected in zip([*data, *data], [*clean, *clean], strict=True):
+        for tensor, same in zip(got, expected, strict=True):
+            assert torch.equal(tensor, same) and tensor.untyped_storage().nbytes() == tensor.nbytes
+            tensor.fill_(-1)
+    np.testing.assert_array_equal(x, positions(0, 300))
+
+
+def test_no_way_out_of_a_pass_leaves_a_thread(store):
+    data = rolling(store)
+    for _ in data:
+        assert our_threads()
+        break
+    assert not our_threads()
+    data.set_epoch(1)
+    batches = iter(data)
+    assert len(list(islice(batches, len(data)))) == len(data) and not our_threads()
+    cycle = [iter(data)]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    gc.collect()
+    for thread in [thread for thread in threading.enumerate() if thread.name == "shardwin-close"]:
+        thread.join()
+    assert not our_threads()
+
+
+def test_close_frees_the_buffer_and_a_pass_can_go_on(store):
+    data, expected = rolling(store), [y for _, y in rolling(store)]
+    batches = iter(data)
+    got = [next(batches)[1]]
+    buffer = weakref.ref(data._engine._live[1].buffer)
+    data.close()
+    assert buffer() is None and not our_threads()
+    other = iter(data)
+    for (_, y), (_, same) in islice(zip(other, batches, strict=True), 3):
+        got.append(same)
+        assert torch.equal(y, got[-2])
+    assert torch.equal(torch.cat([*got, *(y for _, y in batches)]), torch.cat(expected))
+
+
+def test_it_runs_under_inference_mode(store):
+    with torch.inference_mode():
+        x, _ = next(iter(rolling(store, dtype=torch.float64)))
+    assert torch.equal(x.diff(dim=1), torch.ones(32, 63, 64, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("memory", [MEMORY, "1GB"])
+@pytest.mark.parametrize("damage", ["flip", "cut", "delete"])
+def test_damage_reaches_the_training_loop(tmp_path, damage, memory):
+    write_store(tmp_path, [positions(0, 60_000, 64)], chunk_rows=1024)
+    shard = next(tmp_path.glob("parts/*/features/c/3/0"))
+    good = shard.read_bytes()
+    shard.write_bytes({"flip": good[:999] + bytes([good[999] ^ 4]) + good[1000:]}.get(damage, good[:-9]))
+    if damage == "delete":
+        shard.unlink()
+    with pytest.raises(sw.ShardwinError, match=r"damaged: parts/\w+/features/c/3/0 .*'s0'.*shardwin verify"):
+        list(sw.WindowDataset(sw.open(tmp_path), sw.Window(8, stride=50), 32, memory=memory))
+    assert not our_threads()
+
+
+def test_groups_without_a_kept_window_are_not_read(tmp_path, monkeypatch):
+    labels = np.zeros(40_000, np.int32)
+    labels[[9000, 31_000]] = 1
+    corpus, chunks, read = sw.open(write_store(tmp_path, [positions(0, 40_000)], [labels])), [], landing._read
+    monkeypatch.setattr(
+        landing,
+        "_read",
+        lambda schema, load, *rest: (chunks.extend(range(load.first, load.stop)), read(schema, load, *rest)),
+    )
+    ((_, y),) = sw.WindowDataset(corpus, 20, 8, balance=sw.Balance(keep={0: 0}), memory="400kB")
+    assert y.tolist() == [1, 1] and sorted(chunks) == [561, 562, 1936, 1937]
+
+
+def run(code, store):
+    prelude = f"import shardwin as sw\ndata = sw.WindowDataset(sw.open({str(store)!r}), 64, 32, memory={MEMORY!r})\n"
+    return subprocess.Popen(
+        [sys.executable, "-c", prelude + code], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def test_abandoned_passes_do_not_hang_or_break_the_exit(store):
+    code = (
+        "a = iter(sw.Prefetcher(data, 'cpu')); next(a)\nimport copy; b = iter(copy.deepcopy(data)); next(b)"
+    )
+    with run(code, store) as process:
+        assert process.communicate(timeout=120) == ("", "") and process.returncode == 0
+
+
+def test_ctrl_c_ends_the_process(store):
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    with run(
+        code + "while True:\n  for n, _ in enumerate(data): n == 5 and print(flush=True)", store
+    ) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=120)[1]
+    assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_level_and_within_the_budget(tmp_path):
+    x = np.ones((50_000, 256), np.float32)
+    write_store(
+        tmp_path, [x] * 8, [bursts(np.random.default_rng(0), 50_000)] * 8, chunk_rows=256, codec="lz4"
+    )
+    code = f"""
+def held(field): return next(int(l.split()[1]) * 1024 for l in open("/proc/self/status") if l.startswith(field))
+next(iter(data)); data.close()
+before = held("RssAnon")
+data = sw.WindowDataset(sw.open({str(tmp_path)!r}), 128, 32, memory="250MB", balance="equal")
+print(*(held("RssAnon") - before for _ in range(3) for _ in data))
+"""
+    with run(code, tmp_path) as process:
+        levels = np.array(process.communicate(timeout=200)[0].split(), float)
+    _, second, third = np.array_split(levels, 3)  # In the first, the threads' malloc arenas still grow.
+    assert 125e6 < levels.max() < 1.15 * 250e6 and np.median(third) < np.median(second) + 15e6
