@@ -1,38 +1,14 @@
 """Running an iterator ahead of its consumer, in a thread."""
 
-import ctypes
 import queue
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
 from typing import Any, Generic, TypeVar
-
-import torch
 
 from shardwin.threads import adopt_thread
 
 T = TypeVar("T")
-
-_local = threading.local()
-
-
-def single_threaded() -> None:
-    """Keep torch's operations in this thread, which must be one of the loader's, from fanning out.
-
-    Each thread that did would get a team of OpenMP threads, spinning against those of the training step.
-    torch.set_num_threads would change the default for the caller's threads too.
-    """
-    if not getattr(_local, "done", False) and threading.current_thread() is not threading.main_thread():
-        _local.done = True
-        torch.get_num_threads()  # The first call in a thread sets its count, and must not come after ours.
-        with suppress(OSError, AttributeError):
-            _openmp().omp_set_num_threads(1)
-
-
-@cache
-def _openmp() -> ctypes.CDLL:
-    return ctypes.CDLL(torch._C.__file__)
 
 
 class Background(Generic[T]):
@@ -42,7 +18,6 @@ class Background(Generic[T]):
         self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._credits: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._closed = False
-        self.made = 0
         for _ in range(depth):
             self._credits.put(True)
         self._thread = threading.Thread(target=self._run, args=(items, setup), name=name, daemon=True)
@@ -83,7 +58,6 @@ class Background(Generic[T]):
             setup()
             while self._credits.get() and not self._closed:
                 self._ready.put((next(items), None))
-                self.made += 1
         except BaseException as error:
             self._ready.put((None, error))
         finally:

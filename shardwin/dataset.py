@@ -1,11 +1,11 @@
-"""The dataset: its arguments, its epochs and its state."""
+"""The dataset: its public arguments and methods."""
 
 import os
-import sys
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -18,27 +18,65 @@ from shardwin.batch.outputs import torch_dtype
 from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.stats import Stats
 from shardwin.device import cuda
-from shardwin.engine import Delivery, Engine
-from shardwin.errors import ShardwinError, one_of, whole_number
-from shardwin.metrics.passes import Journal
-from shardwin.order.batches import Course, Seat, budget_for, windows_left
-from shardwin.planner import Settings, WindowCounts
-from shardwin.resume import frameworks as callers
+from shardwin.errors import ShardwinError, whole_number
+from shardwin.metrics.counters import Counters
+from shardwin.metrics.passes import PassMetrics
+from shardwin.metrics.verdict import PassInfo
+from shardwin.pipeline import Pipeline
+from shardwin.planner import WindowCounts
+from shardwin.processes import rank_pid
+from shardwin.resume import frameworks
+from shardwin.resume.batches import WorkerBatches, WorkerId, layout_at, windows_left
+from shardwin.resume.launch import Launches
 from shardwin.resume.loader import WindowLoader
-from shardwin.resume.position import Ledger, Start
-from shardwin.resume.ranks import detect_rank, given_rank, rank_pid
-from shardwin.resume.state import Cursor, cursor_of, engine_for, to_state
-from shardwin.resume.workers import Member
+from shardwin.resume.ranks import detect_rank, given_rank
+from shardwin.resume.shared import SharedStart
+from shardwin.resume.state import Position, differences, position_of, to_state
+from shardwin.resume.tracker import Pass, Tracker
+from shardwin.resume.workers import WorkerTracker
 from shardwin.select.balance import Balance
 from shardwin.select.window import Window
+from shardwin.settings import BatchOptions, Settings
 from shardwin.tasks.cluster import Cluster
 
 
 class WindowDataset(IterableDataset[Any]):
-    """Batches of windows from `corpus`: `(x, y)`, or `x` without a target, and with `info` a named tuple more.
+    """Shuffled, class-balanced batches of windows, cut on the fly from a corpus of any size.
 
-    The order is a function of the data, the arguments, the epoch and the numbers of ranks and workers.
-    `memory` bounds all that one rank holds. A batch belongs to the caller: nothing here changes it later.
+    Each pass is one epoch, and yields whole batches: `(x, y)`, or `x` alone without a target, and with `info` a
+    named tuple more. For B windows of T rows of F features, `x` is (B, T, F) and a label `y` is (B,) int64; `Window`
+    has the other shapes. A batch belongs to the caller: nothing here changes it later. The order depends only on
+    the data, the arguments, the epoch, and the numbers of ranks and workers.
+
+    Args:
+        corpus: The rows, from `shardwin.open` or `shardwin.from_arrays`.
+        window: A `Window`, or just its length in rows.
+        batch_size: Windows in a batch. With None it yields single windows, which have no batch axis.
+        balance: How many windows of each class an epoch takes: "equal", a `Balance`, or None for all.
+        shuffle: With False each window comes once, in corpus order, the same in every pass.
+        seed: Of the order, the thinning and the transform's generator.
+        drop_last: Drop fewer than ranks x `batch_size` windows, so that all batches are full.
+        memory: The most that one rank holds, its workers included: bytes, or text such as "24GB". More shuffles
+            better, and a corpus that fits is read only once.
+        device: Where batches arrive, such as "cuda".
+        buffer: Where the rows live: in RAM ("host"), on the GPU ("device"), or there if they are few ("auto").
+        dtype: Of `x`.
+        normalize: Statistics to scale `x` by, as (x - mean) / std. Give training's to validation too.
+        transform: `transform(batch, generator)` returns what is yielded in the batch's place. Its
+            `torch.Generator` is seeded for each batch, so a resumed run draws the same.
+        info: Add a named tuple of (B,) tensors: each window's `series`, its `start` in that, its `weight`
+            (1 / expected draws), and where the corpus has them its `time` and its `mask`.
+        client: A `distributed.Client` that runs the read tasks. By default they run in threads here.
+        rank: This process's number among `world_size`. By default both come from `torch.distributed`, or else
+            from RANK and WORLD_SIZE.
+        world_size: How many processes share each epoch.
+
+    Example:
+        >>> corpus = sw.from_arrays(np.zeros((1000, 8), "float32"), labels=np.arange(1000) % 2)
+        >>> data = sw.WindowDataset(corpus, window=64, batch_size=32, balance="equal")
+        >>> x, y = next(iter(data))
+        >>> tuple(x.shape), tuple(y.shape), len(data)
+        ((32, 64, 8), (32,), 30)
     """
 
     def __init__(
@@ -66,118 +104,138 @@ class WindowDataset(IterableDataset[Any]):
             raise ShardwinError(
                 f"corpus must come from sw.open or sw.from_arrays, not be a {type(corpus).__name__}."
             )
-        view, device, dtype = corpus._view, cuda.parse_device(device), torch_dtype(dtype)
+        view = corpus._view
+        device = cuda.parse_device(device)
+        dtype = torch_dtype(dtype)
         settings = Settings.checked(
             window, batch_size, balance, shuffle, seed, drop_last, memory, dtype.itemsize
         )
-        one_of("buffer", buffer, ("auto", "host", "device"))
-        if buffer == "device" and device.type not in ("cpu", "cuda"):
-            raise ShardwinError(f'buffer="device" needs a CUDA device, not {device}. Use buffer="host".')
-        if transform is not None and not callable(transform):
-            raise ShardwinError(f"transform must be a function of (batch, generator), not {transform!r}.")
+        self._options = BatchOptions(
+            device, buffer, dtype, normalize, transform, bool(info), batch_size is None
+        )
         if client is not None and view.snapshot.storage is None:
             raise ShardwinError(
                 "client= would copy your arrays into every task. Leave it out, or ingest them."
             )
-        self._cluster = Cluster(client)
+        cluster = Cluster(client)
         self._given_rank = given_rank(rank, world_size)
         self._parent_rank: tuple[int, tuple[int, int]] | None = None
-        delivery = Delivery(
-            device, buffer, dtype, normalize, transform, bool(info), batch_size is None, self._cluster
-        )
-        self._engine = Engine(view, settings, delivery)
+        self._pipeline = Pipeline(view, settings, self._options, cluster)
         if self._given_rank:
-            self._engine.planner.shares(self._given_rank[1])
-        self._ledger = Ledger(Cursor(0, view.snapshot.version), settings.shuffle)
-        self._journal = Journal(self._cluster, self._engine.planner)
-        self._handed: tuple[Start, Course, int] | None = None
-        self._member = Member(self._ledger)
-        self._single = batch_size is None
-        self._ahead: str | None = None
+            self._pipeline.planner.shares(
+                self._given_rank[1]
+            )  # It raises if the ranks cannot share an epoch.
+        self._rank_tracker = Tracker(SharedStart(Position(0, view.snapshot.version), settings.shuffle))
+        self._worker_tracker: WorkerTracker | None = None
+        self._launches = Launches()
+        self._prepared: Pass | None = None
+        labels = self._pipeline.planner.rule.labels
+        self._metrics = PassMetrics(cluster, labels.classes if labels else ())
 
     def __len__(self) -> int:
-        """The items that this rank gets in a whole epoch."""
-        (rank, ranks), planner = self._rank(), self._at(self._ledger.start().cursor).planner
-        if planner.settings.shuffle:
-            callers.warn_if_lightning_is_blind(sys._getframe(1))
-        return planner.shares(ranks).batches(rank)
+        """The batches that this rank gets in a whole epoch."""
+        rank, ranks = self._rank()
+        planner = self._pipeline_at(self._tracker.start()).planner
+        length = planner.shares(ranks).batches(rank)
+        frameworks.check_length(self, length, planner.settings.shuffle)
+        frameworks.let_skipping_loaders_set_the_epoch(WindowDataset)
+        return length
 
     def __iter__(self) -> Iterator[Any]:
-        self._handed, worker = None, get_worker_info()
-        if not self._single and not (worker and worker.id):
-            callers.warn_if_batched_again(sys._getframe(1))
-        if worker is None:
-            return self._pass()
-        self._member.join()
-        return self._worker_pass(worker.id, worker.num_workers)
+        worker = get_worker_info()
+        if not self._options.single and not (worker and worker.id):
+            frameworks.warn_if_batched_again(self)
+        if isinstance(tracker := self._tracker, WorkerTracker):
+            tracker.join()
+        return self._serve()
 
     @property
     def epoch(self) -> int:
-        """The epoch of the current pass, or between passes of the next."""
-        return self._ledger.start().cursor.epoch
+        """The epoch of the current pass, or between passes of the next. A pass's last batch advances it."""
+        return self._tracker.epoch()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. A state that was loaded in the middle of it keeps its place."""
-        # accelerate's loaders call this on every rank before they read, so all ranks fail and none hangs.
-        if callers.in_accelerate():
-            callers.refuse_second_sharding(self._rank()[1])
-        self._member.aim(self._ledger.set_epoch(whole_number("epoch", epoch, 0)))
+        """Make the next pass this epoch. It is only needed if you leave passes early, which then start again.
+
+        Args:
+            epoch: From 0. A state that was loaded in the middle of this epoch keeps its place.
+        """
+        epoch = whole_number("epoch", epoch, 0)
+        if frameworks.in_prepared_loader():
+            frameworks.refuse_prepared_loader(self._rank()[1], self._rank_tracker.discards_loaded(epoch))
+        self._prepared = None
+        self._tracker.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed over, as plain JSON. In lockstep it is the same on all ranks."""
-        worker = get_worker_info()
-        start = self._member.start() if worker else self._ledger.start()
-        if not worker and self._ledger.astray:
+        """The position after the last batch handed over, as plain JSON. In lockstep it is the same on all ranks.
+
+        Example:
+            >>> data = sw.WindowDataset(sw.open("corpus.zarr"), window=64, batch_size=32)
+            >>> batch = next(iter(data))
+            >>> resumed = sw.WindowDataset(sw.open("corpus.zarr"), window=64, batch_size=32)
+            >>> resumed.load_state_dict(data.state_dict())
+            >>> len(list(resumed)) == len(data) - 1
+            True
+        """
+        if self._prepared and not self._prepared.finished and not frameworks.in_prepared_loader():
             raise ShardwinError(
-                "DataLoader workers run ahead of training, so the dataset cannot tell which batches were used. "
-                "Iterate over data.loader(num_workers=...) and save its state_dict()."
+                f"Batches are being taken ahead of the training loop. {frameworks.UNPREPARED}"
             )
-        cursor, turn = start.cursor, start.turn
-        if self._handed and self._handed[0].era == start.era:
-            if self._ahead and self._ahead != callers.running_ahead():
-                raise ShardwinError(f"Batches are being taken ahead of the training loop. {self._ahead}")
-            cursor = self._handed[1].after(self._handed[2])
-            turn = (worker.id + 1) % worker.num_workers if worker else 0
-        state = to_state(cursor, deepcopy(self._at(cursor).identity))
-        return state | {"turn": turn} if worker else state
+        position, turn = self._tracker.position()
+        state = to_state(position, deepcopy(self._pipeline_at(position).identity))
+        return state if turn is None else state | {"turn": turn}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from `state`, with any number of ranks and workers, any `memory` and any batch size."""
-        cursor = cursor_of(state)
-        engine = engine_for(self._engine, cursor.version, state["identity"])
-        cursor = replace(cursor, version=engine.planner.view.snapshot.version)
+        """Make the next pass go on from a saved position.
+
+        Args:
+            state: What `state_dict` returned. Ranks, workers, `memory` and the batch size may have changed since.
+                Other data, windows, balance or seed are an error that says what differs.
+        """
+        position = position_of(state)
+        pipeline = self._pipeline_like(state["identity"], position.version)
+        position = replace(position, version=pipeline.planner.view.snapshot.version)
         # Both raise if the epoch cannot be finished, which is better known now than at the first batch.
-        budget_for(engine.planner, cursor, 1)
-        windows_left(engine.planner, cursor.legs)
-        self._switch(engine)
-        self._handed = None
-        if get_worker_info():
-            self._member.restore(cursor, state.get("turn", 0))
-            return
-        self._ledger.move(cursor)
-        if cursor.legs and callers.in_lightning():
-            callers.warn_if_lightning_cuts_short(self._course(Start(cursor, 0)), len(self))
+        layout_at(pipeline.planner, position, 1)
+        windows_left(pipeline.planner, position.segments)
+        self._switch(pipeline)
+        self._prepared = None
+        self._tracker.load(position, state.get("turn", 0))
+        if position.segments and not get_worker_info() and frameworks.in_lightning():
+            frameworks.warn_if_lightning_cuts_short(self._batches(0, 1, position, 0), len(self))
 
     def loader(self, **options: Any) -> WindowLoader:
-        """A `DataLoader` of this dataset, with `state_dict` and `load_state_dict`. `options` are its own."""
+        """A `DataLoader` of this dataset that has `set_epoch`, `state_dict` and `load_state_dict`.
+
+        Args:
+            **options: Those of a `DataLoader`, such as `num_workers`; but not `batch_size` or `in_order`.
+        """
+        frameworks.let_skipping_loaders_set_the_epoch(WindowDataset)
         return WindowLoader(self, **options)
 
     def counts(self) -> WindowCounts:
         """Windows by class: available, kept per epoch over all ranks, and lost to edges, gaps and NaNs."""
-        planner = self._engine.planner
-        with self._cluster.runner(planner.view.snapshot.concurrency) as runner:
-            return planner.counts(runner)
+        pipeline = self._pipeline
+        with pipeline.cluster.runner(pipeline.planner.view.snapshot.concurrency) as runner:
+            return pipeline.planner.counts(runner)
 
     def lookup(self, series: Any, start: int) -> Any:
-        """One window as `info` names it, on the CPU and without `transform`. It need not be a kept one."""
-        return look_up(self._engine.planner, self._engine.recipe, series, start)
+        """One window, without a batch axis, on the CPU and without `transform`. It need not be a kept one.
+
+        Args:
+            series: Its series, by name or as `info.series` numbers it.
+            start: Its first row in that series, as in `info.start`.
+        """
+        return look_up(self._pipeline.planner, self._pipeline.spec, series, start)
 
     def correct_logits(self, logits: Any) -> torch.Tensor:
         """Logits of a model trained on this dataset, moved to the class shares that the corpus really has.
 
-        The last axis is classes; or it has length 1, for the log-odds of class 1 against class 0.
+        Args:
+            logits: (..., classes); or (..., 1), for the log-odds of class 1 against class 0.
         """
-        planner, logits = self._engine.planner, torch.as_tensor(logits)
+        planner = self._pipeline.planner
+        logits = torch.as_tensor(logits)
         shifts = np.log(np.where(planner.quotas > 0, planner.available / np.maximum(planner.quotas, 1), 1))
         if logits.shape[-1:] == (1,) and len(shifts) == 2:
             shifts = np.diff(shifts)
@@ -191,16 +249,19 @@ class WindowDataset(IterableDataset[Any]):
     def report(self, *, quiet: bool = False) -> dict[str, Any]:
         """This rank's figures of the current or the last pass, workers included, as a flat dict of numbers.
 
-        Two values are text: "bound", and the "verdict", which is also printed unless `quiet`.
+        Two values are text: "bound", and the "verdict", which says whether training waited and what would help.
+
+        Args:
+            quiet: Do not print the verdict.
         """
-        report = self._journal.report()
+        report = self._metrics.report()
         if not quiet:
             print(report["verdict"])
         return report
 
     def close(self) -> None:
         """Stop all threads and free the buffer. The dataset can still be used, and then starts them anew."""
-        self._engine.close()
+        self._pipeline.close()
 
     def __enter__(self) -> "WindowDataset":
         return self
@@ -210,16 +271,27 @@ class WindowDataset(IterableDataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no torch.distributed of its own to ask. A launcher that spawns ranks has no rank.
-        state = vars(self) | {"_parent_rank": None, "_handed": None}
+        state = vars(self) | {"_parent_rank": None, "_worker_tracker": None, "_prepared": None}
         with suppress(ShardwinError):
             state["_parent_rank"] = os.getpid(), self._rank()
         return state
 
     def __repr__(self) -> str:
-        return summary.in_a_line(self._engine.planner, self._engine.recipe.final_shape("x"))
+        return summary.in_a_line(self._pipeline.planner, self._pipeline.spec.final_shape("x"))
 
     def _repr_html_(self) -> str:
-        return summary.in_html(self._engine.planner, self._engine.recipe.final_shape("x"))
+        return summary.in_html(self._pipeline.planner, self._pipeline.spec.final_shape("x"))
+
+    @property
+    def _tracker(self) -> Tracker | WorkerTracker:
+        """The owner of the position in this process."""
+        if (worker := get_worker_info()) is None:
+            return self._rank_tracker
+        if self._worker_tracker is None:
+            self._worker_tracker = WorkerTracker(
+                self._rank_tracker.shared, self._launches.group_name(worker.id)
+            )
+        return self._worker_tracker
 
     def _rank(self) -> tuple[int, int]:
         """Never cached: the dataset may be made, and measured, before the process group is."""
@@ -229,61 +301,86 @@ class WindowDataset(IterableDataset[Any]):
             return self._parent_rank[1]
         return detect_rank()
 
-    def _at(self, cursor: Cursor) -> Engine:
-        """A persistent worker learns of a loaded state only through the ledger."""
-        self._switch(self._engine.at_version(cursor.version))
-        return self._engine
+    def _pipeline_at(self, position: Position) -> Pipeline:
+        """A persistent worker learns that a state of another version was loaded only from its position."""
+        self._switch(self._pipeline.at_version(position.version))
+        return self._pipeline
 
-    def _switch(self, engine: Engine) -> None:
-        if engine is not self._engine:
-            self._engine.close()
-            self._engine = engine
+    def _pipeline_like(self, saved: dict[str, Any], version: int | None) -> Pipeline:
+        """The pipeline with the `saved` identity: this one, or else one on the state's `version` of the store.
 
-    def _course(self, start: Start, worker: int = 0, workers: int = 1) -> Course:
-        seat = Seat(*self._rank(), (worker - start.turn) % workers, workers)
-        return Course(self._at(start.cursor).planner, start.cursor, seat)
+        The same data may have another version number, as when it was ingested again on another machine.
+        """
+        pipeline = self._pipeline
+        hint = ""
+        if differences(saved, pipeline.identity):
+            try:
+                pipeline = pipeline.at_version(version)
+            except ShardwinError as error:
+                hint = f" {error}"
+        if found := differences(saved, pipeline.identity):
+            raise ShardwinError(
+                f"The state is of other data or other rules: {found}. Make the dataset as it was, or leave "
+                f"the state out and start a new pass with set_epoch.{hint}"
+            )
+        return pipeline
 
-    def _pass(self) -> Generator[Any]:
-        start, self._ahead = self._ledger.begin(), callers.running_ahead()
-        yield from self._run(start, self._course(start), lambda: self._ledger.end(start))
+    def _switch(self, pipeline: Pipeline) -> None:
+        if pipeline is not self._pipeline:
+            self._pipeline.close()
+            self._pipeline = pipeline
 
-    def _worker_pass(self, worker: int, workers: int) -> Generator[Any]:
-        start, self._ahead = self._member.begin(), None
-        course = self._course(start, worker, workers)
-        if course.batches or course.busy_workers <= 0:
-            yield from self._run(start, course, lambda: self._member.end(start, course.busy_workers))
-        else:
-            self._member.end(start, None)
+    def _batches(self, worker: int, workers: int, position: Position, turn: int) -> WorkerBatches:
+        worker_id = WorkerId(*self._rank(), (worker - turn) % workers, workers)
+        return WorkerBatches(self._pipeline_at(position).planner, position, worker_id)
 
-    def _run(self, start: Start, course: Course, end: Callable[[], None]) -> Generator[Any]:
-        def handing(batch: int) -> None:
-            # Before the yield, so that a state taken on the last batch is the start of the next epoch.
-            self._handed = start, course, batch
-            if batch == course.batches[-1]:
-                end()
+    def _serve(self) -> Generator[Any]:
+        """A pass in this process, which is a rank's or a worker's. It begins at its first batch."""
+        tracker = self._tracker
+        worker = get_worker_info()
+        plan = (
+            partial(self._batches, worker.id, worker.num_workers) if worker else partial(self._batches, 0, 1)
+        )
+        with tracker.begin(plan) as current:
+            self._prepared = current if not worker and frameworks.in_prepared_loader() else None
+            info = self._pass_info(current.batches, worker is not None)
+            recording: AbstractContextManager[Counters]
+            if not isinstance(tracker, WorkerTracker):
+                recording = self._metrics.record(info)
+            elif current.numbers:
+                recording = self._metrics.record_in_worker(info, tracker.pass_id, len(current.numbers))
+            else:
+                return
+            with recording as counters:
+                yield from self._pipeline.run(current, counters)
 
-        if not course.batches:
-            end()
-        journal, crew = self._journal, self._member.crew if get_worker_info() else None
-        with journal.keep_in_worker(course, crew) if crew else journal.keep(course) as counters:
-            yield from self._engine.run(course, counters, handing)
-
-    def _take_back_end(self) -> None:
-        """For a Prefetcher that was left with batches in hand: training never got to the end of the pass."""
-        if self._handed:
-            self._ledger.take_back_end(self._handed[0])
-
-    def _lead(self, workers: int, batches: Callable[[], Iterator[Any]]) -> Generator[Any]:
+    def _lead(self, group: str, workers: int, start: Callable[[], Iterator[Any]]) -> Generator[Any]:
         """The pass of a `WindowLoader` with workers, counted here as its batches are handed over."""
-        self._handed = None
-        start, self._ahead = self._ledger.begin(led=True), callers.running_ahead()
-        course = self._course(start, 0, workers)
-        with self._journal.keep(course, led=True) as counters:
-            for number, batch in enumerate(batches(), course.leg.done):
-                counters.end_wait(course.size(number))
-                self._handed = start, course, number
-                if number + 1 == course.total:
-                    self._ledger.end(start)
+        with (
+            self._rank_tracker.begin(partial(self._batches, 0, workers), group) as current,
+            self._metrics.record(self._pass_info(current.batches, True)) as counters,
+        ):
+            self._prepared = None
+            for number, batch in enumerate(start(), current.numbers.start):
+                counters.end_wait(current.batches.size(number))
+                current.hand_over(number)
                 yield batch
                 counters.begin_wait()
-        self._ledger.end(start)
+            if not current.finished:  # A subclass may yield fewer batches than it takes.
+                current.hand_over(current.numbers[-1])
+
+    def _pass_info(self, batches: WorkerBatches, in_workers: bool) -> PassInfo:
+        snapshot = batches.planner.view.snapshot
+        cluster = self._pipeline.cluster
+        return PassInfo(
+            epoch=batches.position.epoch,
+            rank=batches.worker.rank,
+            workers=batches.worker.workers if in_workers else 0,
+            done=batches.segment.done,
+            total_batches=batches.total,
+            resident=batches.layout.resident,
+            cluster=cluster.address and ("remote" if cluster.remote else "in process"),
+            codec=snapshot.schema.codec if snapshot.storage else None,
+            # The buffer is full once a window has been taken from each of its lanes.
+            startup_batches=-(-batches.segment.lanes // batches.segment.batch_size),
+        )

@@ -18,7 +18,7 @@ MOVED = {
     "shardwin.store.spans": "shardwin.corpus.spans",
     "shardwin.store.stats": "shardwin.corpus.stats",
     "shardwin.store.storage": "shardwin.storage.local",
-    "shardwin.stream.batches": "shardwin.batch.batches",
+    "shardwin.stream.batches": "shardwin.batch.info",
 }
 
 

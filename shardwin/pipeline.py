@@ -1,172 +1,299 @@
-"""One running pass: reads, gathers and copies, with the threads that do them."""
+"""The way of every batch, and the only place that wires its stages and threads.
 
+    order -> read -> buffer -> gather -> transfer -> transform
+
+docs/architecture.md has a picture of them.
+"""
+
+import logging
 import os
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import chain, pairwise
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 
-from shardwin.background import Background, single_threaded
-from shardwin.batch.batches import assemble
-from shardwin.batch.gather import Cutter, Helpers
-from shardwin.batch.memory import separate
-from shardwin.batch.outputs import Recipe
+from shardwin.arithmetic import key_of
+from shardwin.background import Background
+from shardwin.batch.gather import Gatherer, Helpers
+from shardwin.batch.openmp import single_threaded
+from shardwin.batch.outputs import OutputSpec
+from shardwin.corpus.corpus import View
+from shardwin.device import cuda
+from shardwin.device.routes import Route, open_route
+from shardwin.errors import ShardwinError
 from shardwin.metrics.counters import Counters
-from shardwin.order.batches import Course
-from shardwin.read.reader import Feed, Reader
-from shardwin.read.resident import ResidentFeed
+from shardwin.order.choice import make_order
+from shardwin.order.layout import Layout
+from shardwin.planner import Planner
+from shardwin.read.feed import Feed, Windows
+from shardwin.read.reader import Reader
+from shardwin.read.resident import ResidentFeed, ResidentRows
 from shardwin.read.rolling import RollingFeed
-from shardwin.route import Route
+from shardwin.resume.batches import Bundle, WorkerBatches
+from shardwin.resume.state import identity
+from shardwin.resume.tracker import Pass
+from shardwin.settings import BatchOptions, Settings
 from shardwin.tasks.cluster import Cluster
-from shardwin.threads import Closer, adopt_thread
+from shardwin.threads import Closer, adopt_thread, core_count
+
+log = logging.getLogger("shardwin")
+
+_FEW_LANES = 24
+_REFILLS_BEFORE_NOTICE = 3
+
+
+@dataclass(frozen=True)
+class _Memory:
+    """What is kept from pass to pass."""
+
+    layout: Layout
+    route: Route
+    resident: ResidentRows | None
+
+
+class _Stages:
+    """The running stages of one pass, from its batch number `first` on. They own `memory` until `close`."""
+
+    def __init__(
+        self, pipeline: "Pipeline", memory: _Memory, batches: WorkerBatches, first: int, counters: Counters
+    ) -> None:
+        self._pipeline = pipeline
+        self._memory = memory
+        self._batches = batches
+        self._first = first
+        self._counters = counters
+        self._transferred = memory.route.bytes_transferred
+        self.device = memory.route.device
+        self.closed = False
+        with ExitStack() as stack:
+            stack.callback(self._let_go)
+            self._ready = chain.from_iterable(map(memory.route.receive, self._start(stack)))
+            threads = stack.pop_all()
+        threads.callback(setattr, self, "closed", True)
+        self.close = Closer(threads.close)
+
+    def __next__(self) -> Any:
+        route = self._memory.route
+        batch = next(self._ready)
+        self._counters.bytes_transferred += route.bytes_transferred - self._transferred
+        self._transferred = route.bytes_transferred
+        return batch
+
+    def _start(self, stack: ExitStack) -> Iterator[Any]:
+        """Start the threads. `stack` stops them, last first."""
+        pipeline = self._pipeline
+        layout = self._memory.layout
+        route = self._memory.route
+        stack.callback(route.settle)
+        # A cluster's tasks cost milliseconds each, so more of them in flight must not make them small.
+        most = layout.reader_bytes // max(pipeline.planner.sizes.reader_bytes(layout.group_chunks), 2**24)
+        runner = stack.enter_context(pipeline.cluster.runner(pipeline.read_threads(layout), most))
+        reader = Reader(runner, pipeline.spec.reads, self._counters, layout.reader_bytes)
+        if not route.in_background:
+            return self._bundles(reader, None, 1)
+        count = _gather_threads(self._batches.worker.workers) - 1
+        pool = stack.enter_context(ThreadPoolExecutor(max(count, 1), "shardwin-gather", _set_up_thread))
+        bundles = self._bundles(reader, Helpers(pool, count, lambda: ahead.empty()), layout.bundle_batches)
+        ahead: Background[Any] = Background(bundles, layout.bundles_ahead, "shardwin-gather", _set_up_thread)
+        stack.callback(ahead.start().close)
+        stack.callback(runner.close)  # First of all, so that the gathering thread stops waiting for reads.
+        return ahead
+
+    def _bundles(self, reader: Reader, helpers: Helpers | None, size: int) -> Iterator[Any]:
+        pipeline = self._pipeline
+        route = self._memory.route
+        route.prepare()
+        feed = self._feed(reader)
+        gatherer = Gatherer(
+            pipeline.planner, pipeline.spec, route.rows, route.allocator, self._counters, helpers
+        )
+        for bundle in self._batches.bundles(self._first, size):
+            route.prepare()
+            # No name here may hold the result, or its memory could not be recycled while this frame waits.
+            yield self._make(bundle, feed, gatherer)
+
+    def _feed(self, reader: Reader) -> Feed:
+        planner = self._pipeline.planner
+        batches = self._batches
+        memory = self._memory
+        census = planner.census_with(memory.layout.group_chunks, reader.runner)
+        epoch = planner.epoch(batches.position.epoch, census)
+        start = batches.span(self._first)[0]
+        order = make_order(epoch, batches.segments, batches.worker.rank, batches.sequence, start)
+        if memory.resident:
+            return ResidentFeed(order, epoch, census, memory.resident, memory.layout.lookahead, reader)
+        assert memory.route.buffer is not None
+        return RollingFeed(order, epoch, census, planner.sizes, memory.layout, memory.route.buffer, reader)
+
+    def _make(self, bundle: Bundle, feed: Feed, gatherer: Gatherer) -> Any:
+        """One bundle, from the order to the transfer."""
+        tensors = gatherer.allocate(bundle.cuts[-1])
+        gathered: list[Windows] = []
+        filled = 0
+        for position, stop in bundle.spans:
+            while position < stop:
+                windows = feed.wait_for(position, stop)
+                gatherer.gather(windows, tensors, filled)
+                gathered.append(windows)
+                filled += len(windows)
+                position += len(windows)
+            feed.read_ahead(position)
+        finished = gatherer.finish(tensors, gathered)
+        route = self._memory.route
+        began = time.perf_counter()
+        sent = route.send(finished, bundle.cuts)
+        self._counters.spent("transfer" if route.name == "batches" else "gather", began)
+        return sent
+
+    def _let_go(self) -> None:
+        """A pass that was left half-way still holds its stages, and must not hold the buffer with them."""
+        self._ready = chain()
+        del self._memory, self._pipeline
 
 
 class Pipeline:
-    """The batches of `course` from its own number `first` on; `single` ones have no batch axis."""
+    """A dataset's windows on one version of its store, and the memory and the threads that serve them.
 
-    def __init__(
-        self,
-        course: Course,
-        first: int,
-        recipe: Recipe,
-        route: Route,
-        cluster: Cluster,
-        counters: Counters,
-        single: bool,
-    ) -> None:
-        self._course, self._first, self._recipe, self._route = course, first, recipe, route
-        self._counters, self._single, self._moved = counters, single, route.bytes_transferred
-        self._threads = ExitStack()
-        self.close = Closer(self._threads.close)
-        self.closed = False
-        self._threads.callback(self._let_go)
+    The buffer belongs to one pass at a time, which keeps the dataset within `memory`. A pass that needs it stops
+    the stages of the other, and that one starts new stages where it was when it is next asked for a batch.
+    """
+
+    def __init__(self, view: View, settings: Settings, options: BatchOptions, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self._options = options
+        with cluster.runner(view.snapshot.concurrency) as runner:
+            self.planner = Planner(view, settings, runner)
+        self.spec = OutputSpec(view, self.planner.rule, options.dtype, options.normalize, options.info)
+        # Both are by process id, since what a fork has copied is not the child's.
+        self._turns: dict[int, threading.Lock] = {}
+        self._latest: dict[int, tuple[_Memory, _Stages]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_turns": {}, "_latest": {}}
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return identity(self.planner)
+
+    def at_version(self, version: int | None) -> "Pipeline":
+        """This pipeline, or one that makes the same view on another version of the store."""
+        view = self.planner.view
+        if version is None or view.snapshot.version in (None, version):
+            return self
         try:
-            self._batches: Iterator[Any] = self._start(cluster)
-        except BaseException:
-            self.close()
-            raise
+            return Pipeline(view.at_version(version), self.planner.settings, self._options, self.cluster)
+        except ShardwinError as error:
+            raise ShardwinError(f"The state is of version {version} of a store, and here: {error}") from error
 
-    def __next__(self) -> Any:
-        batch = next(self._batches)
-        moved, self._moved = self._moved, self._route.bytes_transferred
-        self._counters.bytes_transferred += self._moved - moved
-        return batch
+    def run(self, current: Pass, counters: Counters) -> Generator[Any]:
+        """The batches of a pass, which is told of each just before it is yielded."""
+        cuda.refuse_worker(self._options.device)
+        batches = current.batches
+        turn = self._turns.setdefault(os.getpid(), threading.Lock())
+        stages = None
+        starts = 0
+        try:
+            for number in batches.numbers:
+                counters.begin_wait()
+                batch: list[Any] = []  # In a list, so that this frame does not hold it while the caller does.
+                with turn:
+                    while not batch:
+                        if stages is None or stages.closed:
+                            stages = self._start(batches, number, counters)
+                            starts += 1
+                            _notice_refills(starts - 1)
+                        batch = _next_unless_closed(stages)
+                assert stages is not None
+                if number == batches.numbers[-1]:
+                    stages.close.now()
+                if self._options.transform:
+                    began = time.perf_counter()
+                    batch = [self._options.transform(batch.pop(), _generator(batches, number, stages.device))]
+                    counters.spent("transform", began)
+                counters.end_wait(batches.size(number))
+                current.hand_over(number)
+                yield batch.pop()
+        finally:
+            if stages is not None:
+                stages.close()
 
-    def _let_go(self) -> None:
-        """A pass that was left half-way still holds its pipeline, and must not hold the buffer with it."""
-        self.closed, self._batches = True, iter(())
-        del self._route
+    def close(self) -> None:
+        """Stop the threads and free the buffer, from any thread."""
+        if latest := self._latest.pop(os.getpid(), None):
+            latest[1].close.now()
 
-    def _start(self, cluster: Cluster) -> Iterator[Any]:
-        route, threads = self._route, self._threads
-        if route.gpu_buffer:
-            threads.callback(route.gpu_buffer.settle)
-        runner = threads.enter_context(cluster.runner(route.threads, route.cluster_threads))
-        thread_bytes = route.budget.reader_bytes // runner.threads
-        self._reader = Reader(runner, self._recipe.request, self._counters, thread_bytes, cluster.remote)
-        if route.gpu_buffer:
-            return self._cut_on_gpu()
-        helpers = _gather_threads(self._course.seat.workers) - 1
-        pool = threads.enter_context(ThreadPoolExecutor(max(helpers, 1), "shardwin-gather", _set_up_helper))
-        bundles = self._cut_on_host(self._cutter(Helpers(pool, helpers, lambda: background.empty())))
-        background: Background[Any] = Background(
-            bundles, route.budget.ahead, "shardwin-cut", self._set_up_cutter
-        )
-        threads.callback(background.start().close)
-        threads.callback(runner.close)  # First of all, so that the cutting thread stops waiting for reads.
-        if route.courier:
-            return chain.from_iterable(map(self._unbundle_sent, background))
-        return _drained(background)
+    def read_threads(self, layout: Layout) -> int:
+        fit = layout.reader_bytes // self.planner.sizes.reader_bytes(layout.group_chunks)
+        return max(min(fit, self.planner.view.snapshot.concurrency), 1)
 
-    def _cutter(self, helpers: Helpers | None = None) -> Cutter:
-        route = self._route
-        return Cutter(self._course.planner, self._recipe, route.rows, route.workshop, self._counters, helpers)
+    def _start(self, batches: WorkerBatches, first: int, counters: Counters) -> _Stages:
+        memory, previous = self._latest.pop(os.getpid(), (None, None))
+        if previous:
+            previous.close.now()
+        if memory is None or memory.layout != batches.layout:
+            memory = None  # The old buffer goes before the new one comes.
+            memory = self._allocate(batches.layout)
+        counters.restart(memory.route.name)
+        stages = _Stages(self, memory, batches, first, counters)
+        self._latest[os.getpid()] = memory, stages
+        return stages
 
-    def _feed(self) -> Feed:
-        course, route, reader = self._course, self._route, self._reader
-        census, plan = course.plan(reader.runner)
-        if route.residence:
-            return ResidentFeed(
-                route.residence, census, plan, course.shares, course.seat.rank, route.budget, reader
+    def _allocate(self, layout: Layout) -> _Memory:
+        planner = self.planner
+        batch_size = planner.settings.batch_size
+        if planner.settings.shuffle and 0 < layout.lanes < min(_FEW_LANES, batch_size):
+            log.warning(
+                f"With this memory, batches of {batch_size} are drawn from only {layout.lanes} places of the "
+                "corpus at a time, which can harm training. Raise memory, or ingest with a smaller --chunk-rows."
             )
-        assert route.buffer is not None
-        schedule = plan.schedule(course.leg, course.seat.rank, course.stream)
-        position = course.span(course.batches[self._first])[0]
-        return RollingFeed(
-            census, plan, schedule, position, course.planner.demand, route.budget, route.buffer, reader
+        with torch.inference_mode(False):  # Other threads could not write to inference tensors.
+            route = open_route(planner, self.spec, layout, self._options, self.read_threads(layout))
+        resident = ResidentRows(planner, route.buffer, self.spec.reads.times) if layout.resident else None
+        return _Memory(layout, route, resident)
+
+
+def _next_unless_closed(stages: _Stages) -> list[Any]:
+    """The next batch in a list, which is empty if another thread has closed the dataset meanwhile."""
+    try:
+        return [next(stages)]
+    except Exception:
+        if not stages.closed:
+            raise
+        return []
+
+
+def _notice_refills(refills: int) -> None:
+    if refills == _REFILLS_BEFORE_NOTICE:
+        log.warning(
+            "A pass has had to fill its buffer again three times, because another pass over the same dataset, or "
+            "close(), took it. The batches are right, but this is slow. Give each pass a dataset of its own."
         )
 
-    def _set_up_cutter(self) -> None:
-        single_threaded()
-        if self._route.courier:
-            self._route.courier.adopt()
 
-    def _cut_on_host(self, cutter: Cutter) -> Iterator[Any]:
-        feed, courier = self._feed(), self._route.courier
-        for spans, cuts in self._course.bundles(self._first, self._route.budget.bundle_batches):
-            lots = chain.from_iterable(feed.picks(*span) for span in spans)
-            # No name here may hold a bundle, or its memory could not be recycled while this frame waits.
-            yield (self._send if courier else self._unbundle)(cutter.cut(lots, cuts[-1]), cuts)
-
-    def _unbundle(self, cut: dict[str, Any], cuts: list[int]) -> list[Any]:
-        columns = [separate(whole, None if self._single else cuts) for whole in cut.values()]
-        return [assemble(dict(zip(cut, tensors, strict=True))) for tensors in zip(*columns, strict=True)]
-
-    def _send(self, cut: dict[str, Any], cuts: list[int]) -> tuple[Any, list[int]]:
-        assert self._route.courier is not None
-        began = time.perf_counter()
-        sent = self._route.courier.send(
-            {name: torch.as_tensor(whole, device="cpu") for name, whole in cut.items()}, ours=True
-        )
-        self._counters.spent("transfer", began)
-        return sent, cuts
-
-    def _unbundle_sent(self, item: tuple[Any, list[int]]) -> Iterator[Any]:
-        """Each batch is received on the stream that is current when it is taken."""
-        assert self._route.courier is not None
-        sent, cuts = item
-        for begin, end in pairwise(cuts):
-            which = begin if self._single else slice(begin, end)
-            yield assemble({name: whole[which] for name, whole in self._route.courier.receive(sent).items()})
-
-    def _cut_on_gpu(self) -> Iterator[Any]:
-        """In the caller's thread: it only queues work, on the caller's stream."""
-        buffer = self._route.gpu_buffer
-        assert buffer is not None
-        buffer.follow()
-        feed, cutter = self._feed(), self._cutter()
-        for (span,), cuts in self._course.bundles(self._first, 1):
-            buffer.follow()
-            yield self._finish_on_gpu(cutter.cut(feed.picks(*span), cuts[-1]))
-
-    def _finish_on_gpu(self, cut: dict[str, Any]) -> Any:
-        assert self._route.gpu_buffer is not None
-        upload = self._route.gpu_buffer.upload
-        tensors = {
-            name: upload(value) if isinstance(value, np.ndarray) else value for name, value in cut.items()
-        }
-        return assemble({name: tensor[0] for name, tensor in tensors.items()} if self._single else tensors)
+def _generator(batches: WorkerBatches, number: int, device: torch.device) -> torch.Generator:
+    """For the transform of one batch. A resumed run gets the same."""
+    words = (
+        batches.planner.settings.seed,
+        batches.position.epoch,
+        batches.worker.rank,
+        len(batches.segments) - 1,
+    )
+    return torch.Generator(device).manual_seed(key_of("transform", *words, number))
 
 
-def _drained(bundles: Iterator[list[Any]]) -> Iterator[Any]:
-    """The items of each list, none of which is held once it has been handed over."""
-    for bundle in bundles:
-        bundle.reverse()
-        while bundle:
-            yield bundle.pop()
-
-
-def _set_up_helper() -> None:
+def _set_up_thread() -> None:
     adopt_thread()
     single_threaded()
 
 
 def _gather_threads(workers: int) -> int:
     """A few threads already copy as fast as memory can."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = core_count()
     return max(min(cores, max(cores // 2, 2), 8) // workers, 1)

@@ -8,22 +8,35 @@ from typing import Any
 from shardwin.background import Background
 from shardwin.dataset import WindowDataset
 from shardwin.device import cuda
-from shardwin.device.transfer import Courier, courier_to
+from shardwin.device.transfer import Transfer, transfer_to
 from shardwin.errors import ShardwinError, whole_number
+from shardwin.resume.tracker import Pass
 from shardwin.threads import closing_at_exit
 
 _PATIENCE_SECONDS = 10
 
 
 class Prefetcher:
-    """Keeps `depth` batches of `loader` ready on `device`: tensors, or tuples, lists and dicts of them.
+    """Runs any loader ahead of the training loop, in a thread, and moves its batches to a device.
 
     On CUDA the copies run on a side stream, and each batch is safe to use on the stream that is current when
     it is taken. On "cpu" the loader only runs in the background; to other devices copies are plain.
+
+    Args:
+        loader: An iterable of tensors, or of tuples, lists and dicts of them. Their shapes stay as they are.
+        device: Where the tensors go, such as "cuda".
+        depth: How many batches are kept ready.
+
+    Example:
+        >>> data = sw.WindowDataset(sw.open("corpus.zarr"), window=64, batch_size=32)
+        >>> with sw.Prefetcher(data.loader(), "cpu") as loader:
+        ...     for x, y in loader:
+        ...         state = loader.state_dict()
     """
 
     def __init__(self, loader: Iterable[Any], device: Any, depth: int = 2) -> None:
-        self.loader, self._device = loader, cuda.parse_device(device)
+        self.loader = loader
+        self._device = cuda.parse_device(device)
         self._depth = whole_number("depth", depth, 1)
         self._pass: weakref.ref[Generator[Any]] | None = None
         self._state: Any = None
@@ -49,6 +62,7 @@ class Prefetcher:
         return deepcopy(self._stateful().state_dict() if self._state is None else self._state)
 
     def load_state_dict(self, state: Any) -> None:
+        """End the current pass, and give the loader a `state` from `state_dict`."""
         self.close()
         self._state = None
         self._stateful().load_state_dict(state)
@@ -68,32 +82,49 @@ class Prefetcher:
 
     def _batches(self) -> Generator[Any]:
         cuda.refuse_worker(self._device)
-        courier = courier_to(self._device)
+        transfer = transfer_to(self._device)
         # Made here, because a DataLoader forks its workers and draws its seed in the thread that asks.
-        items = _sent(self.loader, iter(self.loader), courier)
-        background = Background(items, self._depth, "shardwin-prefetch", courier.adopt).start()
-        taken = 0
+        source = _Source(self.loader, iter(self.loader), transfer)
+        background = Background(source.items(), self._depth, "shardwin-prefetch", transfer.adopt).start()
+        taken = None
 
         def close() -> None:
             background.close(_PATIENCE_SECONDS)  # A loader that never returns must not hang the exit as well.
-            dataset = getattr(self.loader, "dataset", self.loader)
-            if background.made > taken and isinstance(dataset, WindowDataset):
-                dataset._take_back_end()
+            source.take_back(taken)
 
         with closing_at_exit(close):
-            for sent, self._state in background:
-                taken += 1
-                yield courier.receive(sent)
+            for sent, self._state, number in background:
+                taken = number
+                yield transfer.receive(sent)
                 del sent
         self._state = None
 
 
-def _sent(loader: Any, batches: Iterator[Any], courier: Courier) -> Iterator[tuple[Any, Any]]:
-    stateful = hasattr(loader, "state_dict")
-    try:
-        for batch in batches:
-            yield courier.send(batch), deepcopy(loader.state_dict()) if stateful else None
-            del batch
-    finally:
-        if batches is not loader and hasattr(batches, "close"):
-            batches.close()
+class _Source:
+    """One pass of a loader. If it is over a WindowDataset, that learns afterwards how far training really came."""
+
+    def __init__(self, loader: Any, batches: Iterator[Any], transfer: Transfer) -> None:
+        self._loader = loader
+        self._batches = batches
+        self._transfer = transfer
+        dataset = getattr(loader, "dataset", loader)
+        self._tracker = dataset._rank_tracker if isinstance(dataset, WindowDataset) else None
+        self._pass: Pass | None = None
+
+    def items(self) -> Iterator[tuple[Any, Any, int | None]]:
+        """In the thread: each batch on its way, the loader's state after it, and its number in the dataset."""
+        stateful = hasattr(self._loader, "state_dict")
+        try:
+            for batch in self._batches:
+                self._pass = self._tracker.own_pass() if self._tracker else None
+                state = deepcopy(self._loader.state_dict()) if stateful else None
+                yield self._transfer.send(batch), state, self._pass.number if self._pass else None
+                del batch
+        finally:
+            if self._batches is not self._loader and hasattr(self._batches, "close"):
+                self._batches.close()
+            del self._batches  # A DataLoader's iterator has no close.
+
+    def take_back(self, number: int | None) -> None:
+        if self._tracker and self._pass:
+            self._tracker.take_back(self._pass, number)

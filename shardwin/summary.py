@@ -14,14 +14,16 @@ def in_a_line(planner: Planner, shape: tuple[int, ...]) -> str:
 
 
 def in_html(planner: Planner, shape: tuple[int, ...]) -> str:
-    settings, budget, labels = planner.settings, planner.budget(1), planner.rule.labels
-    rolling = f"{budget.lanes:,} groups of {planner.census.groups.rows:,} rows at a time"
+    settings = planner.settings
+    layout = planner.layout()
+    labels = planner.rule.labels
+    rolling = f"{layout.lanes:,} groups of {planner.census.groups.rows:,} rows at a time"
     facts = {
         "windows": f"{planner.windows:,} of {planner.available.sum():,} per epoch, each {shape}",
         "target": repr(planner.rule.window.target),
         "batches": f"of {settings.batch_size:,}, "
         + (f"shuffled with seed {settings.seed}" if settings.shuffle else "in order"),
-        "memory": f"{format_bytes(settings.memory)}, which holds {'all rows' if budget.resident else rolling}",
+        "memory": f"{format_bytes(settings.memory)}, which holds {'all rows' if layout.resident else rolling}",
     }
     counts = zip(
         labels.classes if labels else (), planner.available.tolist(), planner.quotas.tolist(), strict=False

@@ -12,7 +12,8 @@ _local = threading.local()
 
 def adopt_thread(closed: threading.Event | None = None) -> None:
     """Mark this thread as one that a `close` may have to join. Once `closed` is set, its work is abandoned."""
-    _local.ours, _local.closed = True, closed
+    _local.ours = True
+    _local.closed = closed
 
 
 @contextmanager
@@ -40,7 +41,8 @@ class Closer:
 
     def __init__(self, close: Callable[[], object]) -> None:
         self._close: Callable[[], object] | None = close
-        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
         atexit.register(self.now)
 
     def __call__(self) -> None:
@@ -67,3 +69,8 @@ def closing_at_exit(close: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         closer()
+
+
+def core_count() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

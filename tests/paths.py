@@ -19,7 +19,7 @@ def dataset_on(path, corpus, window, batch_size=16, **options):
     """The rolling buffer needs a corpus of a few thousand rows, or it would fit."""
     memory = corpus.rows * 20 if path == "rolling" else "100MB"
     data = sw.WindowDataset(corpus, window, batch_size, memory=memory, **options)
-    assert data._engine.planner.budget(1).resident == (path != "rolling")
+    assert data._pipeline.planner.layout().resident == (path != "rolling")
     return data
 
 

@@ -1,6 +1,7 @@
 """Who owns a batch, how much is held, and the awkward ways out of a pass."""
 
 import gc
+import os
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 import shardwin as sw
-from shardwin.read import destination as landing
+from shardwin.read import destination
 from tests.stores import bursts, positions, write_store
 
 MEMORY = "12MB"
@@ -28,7 +29,7 @@ def store(tmp_path_factory):
 
 def rolling(store, **options):
     data = sw.WindowDataset(sw.open(store), 64, 32, **{"memory": MEMORY, "balance": "equal"} | options)
-    assert not data._engine.planner.budget(1).resident
+    assert not data._pipeline.planner.layout().resident
     return data
 
 
@@ -92,7 +93,7 @@ def test_close_frees_the_buffer_and_a_pass_can_go_on(store):
     data, expected = rolling(store), [y for _, y in rolling(store)]
     batches = iter(data)
     got = [next(batches)[1]]
-    buffer = weakref.ref(data._engine._live[1].buffer)
+    buffer = weakref.ref(data._pipeline._latest[os.getpid()][0].route.buffer)
     data.close()
     assert buffer() is None and not our_threads()
     other = iter(data)
@@ -125,9 +126,13 @@ def test_damage_reaches_the_training_loop(tmp_path, damage, memory):
 def test_groups_without_a_kept_window_are_not_read(tmp_path, monkeypatch):
     labels = np.zeros(40_000, np.int32)
     labels[[9000, 31_000]] = 1
-    corpus, chunks, read = sw.open(write_store(tmp_path, [positions(0, 40_000)], [labels])), [], landing._read
+    corpus, chunks, read = (
+        sw.open(write_store(tmp_path, [positions(0, 40_000)], [labels])),
+        [],
+        destination._read,
+    )
     monkeypatch.setattr(
-        landing,
+        destination,
         "_read",
         lambda schema, load, *rest: (chunks.extend(range(load.first, load.stop)), read(schema, load, *rest)),
     )

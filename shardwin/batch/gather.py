@@ -1,48 +1,36 @@
-"""Cutting windows out of the buffer, with their labels and their info."""
+"""Gathering windows out of the buffer into a *bundle* of batches, with their labels and their info."""
 
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
-from shardwin.batch.buffer import Gatherer
-from shardwin.batch.outputs import Recipe
+from shardwin.batch.outputs import OutputSpec
 from shardwin.metrics.counters import Counters
 from shardwin.planner import Planner
-from shardwin.read.reader import Picks
+from shardwin.read.feed import Windows
 
 _SHARE_FROM_BYTES = 2**22
-_MASK_SLAB_BYTES = 2**21
 
 
-class Workshop(Protocol):
+class RowSource(Protocol):
+    def gather(self, name: str, starts: Ints, out: torch.Tensor) -> None:
+        """Copy one output of the windows that start at these buffer rows into `out`."""
+
+
+class Allocator(Protocol):
     """Where batches are made."""
 
     def empty(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
     def apply(self, function: Callable[..., object], *tensors: torch.Tensor) -> None:
         """Run an operation that touches only `tensors`, whose first axes count the same windows."""
-
-
-class HostWorkshop:
-    def __init__(self, empty: Callable[[str, tuple[int, ...], torch.dtype], torch.Tensor]) -> None:
-        self._empty = empty
-
-    def empty(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return self._empty(name, shape, dtype)
-
-    def apply(self, function: Callable[..., object], *tensors: torch.Tensor) -> None:
-        """In slabs, so that temporaries stay small and in the cache."""
-        step = max(_MASK_SLAB_BYTES // tensors[0][0].nbytes, 1)
-        for first in range(0, len(tensors[0]), step):
-            function(*(tensor[first : first + step] for tensor in tensors))
 
 
 @dataclass(frozen=True)
@@ -54,87 +42,85 @@ class Helpers:
     wanted: Callable[[], bool]
 
 
-class Cutter:
+class Gatherer:
+    """For each bundle: `allocate`, `gather` until it is full, and `finish`."""
+
     def __init__(
         self,
         planner: Planner,
-        recipe: Recipe,
-        rows: Gatherer,
-        workshop: Workshop,
+        spec: OutputSpec,
+        rows: RowSource,
+        allocator: Allocator,
         counters: Counters,
         helpers: Helpers | None = None,
     ) -> None:
-        self._recipe, self._rows, self._workshop = recipe, rows, workshop
-        self._counters, self._helpers = counters, helpers
-        self._snapshot, self._window_bytes = planner.view.snapshot, planner.demand.window_bytes
+        self._planner = planner
+        self._spec = spec
+        self._rows = rows
+        self._allocator = allocator
+        self._counters = counters
+        self._helpers = helpers
         self._weights = (planner.available / np.maximum(planner.quotas, 1)).astype(np.float32)
-        self._cut_shapes = {name: recipe.cut_shape(name) for name in recipe.outputs}
-        self._final_shapes = {name: recipe.final_shape(name) for name in recipe.outputs}
-        self._dtypes = dict(recipe.dtypes)
-        if recipe.rule.window.nan == "mask":
-            self._cut_shapes["finite"], self._final_shapes["finite"] = (
-                self._cut_shapes["x"],
-                self._final_shapes["x"],
-            )
-            self._dtypes["finite"] = torch.bool
-
-    def cut(self, lots: Iterable[Picks], count: int) -> dict[str, Any]:
-        """Tensors of the workshop and small NumPy arrays, by name, for the `count` windows in `lots`."""
-        out = {
-            name: self._workshop.empty(name, (count, *shape), self._dtypes[name])
-            for name, shape in self._cut_shapes.items()
+        # By tensor of a bundle: a window's shape as it is gathered and as it is handed over, and the dtype.
+        self._tensors = {
+            name: (spec.gathered_shape(name), spec.final_shape(name), spec.dtypes[name])
+            for name in spec.outputs
         }
-        done, seen = 0, []
-        for picks in lots:
-            began = time.perf_counter()
-            self._share(picks.starts, out, done)
-            self._counters.spent("gather", began)
-            done += len(picks.starts)
-            seen.append(picks)
-        cut: dict[str, Any] = dict(out)
-        for name, shape in self._final_shapes.items():
-            if shape != self._cut_shapes[name]:  # Even a view that changes nothing gives the GIL away.
-                cut[name] = out[name].view(count, *shape)
-        if "finite" in cut:
-            cut["mask"] = cut.pop("finite")
-        return cut | self._describe(seen)
+        if spec.rule.window.nan == "mask":
+            self._tensors["finite"] = (*self._tensors["x"][:2], torch.bool)
 
-    def _share(self, starts: Ints, out: dict[str, torch.Tensor], offset: int) -> None:
+    def allocate(self, count: int) -> dict[str, torch.Tensor]:
+        return {
+            name: self._allocator.empty(name, (count, *shape), dtype)
+            for name, (shape, _, dtype) in self._tensors.items()
+        }
+
+    def gather(self, windows: Windows, bundle: dict[str, torch.Tensor], offset: int) -> None:
+        """Put `windows` into the bundle from its place `offset` on."""
+        began = time.perf_counter()
         helpers = self._helpers
-        hands = helpers.count + 1 if helpers and helpers.wanted() else 1
-        hands = max(min(hands, len(starts), len(starts) * self._window_bytes // _SHARE_FROM_BYTES), 1)
-        cuts = [len(starts) * hand // hands for hand in range(hands + 1)]
-        jobs = [(starts[a:b], out, offset + a) for a, b in itertools.pairwise(cuts)]
+        threads = helpers.count + 1 if helpers and helpers.wanted() else 1
+        worthwhile = len(windows) * self._planner.sizes.window_bytes // _SHARE_FROM_BYTES
+        threads = max(min(threads, len(windows), worthwhile), 1)
+        cuts = [len(windows) * thread // threads for thread in range(threads + 1)]
+        jobs = [(windows.starts[a:b], bundle, offset + a) for a, b in itertools.pairwise(cuts)]
         futures = [helpers.pool.submit(self._gather, *job) for job in jobs[1:]] if helpers else []
         self._gather(*jobs[0])
         for future in futures:
             future.result()
+        self._counters.spent("gather", began)
+
+    def finish(self, bundle: dict[str, torch.Tensor], gathered: Sequence[Windows]) -> dict[str, Any]:
+        """The bundle's tensors in their final shapes, and small NumPy arrays for the labels and the info."""
+        done: dict[str, Any] = {}
+        for name, (shape, final, _) in self._tensors.items():
+            # Even a view that changes nothing gives the GIL away.
+            tensor = bundle[name] if shape == final else bundle[name].view(-1, *final)
+            done["mask" if name == "finite" else name] = tensor
+        classes = np.concatenate([windows.classes for windows in gathered], dtype=np.int64)
+        self._counters.add_gathered(classes)
+        if self._spec.rule.at not in (None, "each"):
+            done["y"] = classes
+        if self._spec.info:
+            snapshot = self._planner.view.snapshot
+            starts = np.concatenate([windows.corpus_starts for windows in gathered])
+            done["series"] = snapshot.series_at(starts)
+            done["start"] = starts - snapshot.series_starts[done["series"]]
+            done["weight"] = self._weights[classes]
+            if times := [windows.times for windows in gathered if windows.times is not None]:
+                done["time"] = np.concatenate(times)
+        return done
 
     def _gather(self, starts: Ints, out: dict[str, torch.Tensor], offset: int) -> None:
         if len(starts) < len(out["x"]):
             out = {name: whole[offset : offset + len(starts)] for name, whole in out.items()}
-        for name in self._recipe.outputs:
+        for name in self._spec.outputs:
             self._rows.gather(name, starts, out[name])
         if "finite" in out:
             stored = [out["mask"]] if "mask" in out else []
-            if stored and self._recipe.transposed("x") and not self._recipe.transposed("mask"):
+            if stored and self._spec.transposed("x") and not self._spec.transposed("mask"):
                 stored = [stored[0].transpose(1, 2)]
-            self._workshop.apply(_mask_nonfinite, out["x"], out["finite"], *stored)
-
-    def _describe(self, lots: list[Picks]) -> dict[str, NDArray[Any]]:
-        arrays: dict[str, NDArray[Any]] = {}
-        classes = np.concatenate([picks.classes for picks in lots], dtype=np.int64)
-        self._counters.add_cut(classes)
-        if self._recipe.rule.at not in (None, "each"):
-            arrays["y"] = classes
-        if self._recipe.info:
-            starts = np.concatenate([picks.corpus_starts for picks in lots])
-            arrays["series"] = self._snapshot.series_at(starts)
-            arrays["start"] = starts - self._snapshot.series_starts[arrays["series"]]
-            arrays["weight"] = self._weights[classes]
-            if times := [picks.times for picks in lots if picks.times is not None]:
-                arrays["time"] = np.concatenate(times)
-        return arrays
+            self._allocator.apply(_mask_nonfinite, out["x"], out["finite"], *stored)
 
 
 def _mask_nonfinite(x: torch.Tensor, finite: torch.Tensor, stored: torch.Tensor | None = None) -> None:

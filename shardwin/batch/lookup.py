@@ -3,25 +3,26 @@
 from typing import Any
 
 import numpy as np
-import torch
 
-from shardwin.batch.batches import assemble
 from shardwin.batch.buffer import HostBuffer
-from shardwin.batch.gather import Cutter, HostWorkshop
-from shardwin.batch.memory import separate
-from shardwin.batch.outputs import Recipe
+from shardwin.batch.gather import Gatherer
+from shardwin.batch.info import assemble
+from shardwin.batch.memory import HostAllocator, separate
+from shardwin.batch.outputs import OutputSpec
 from shardwin.corpus.corpus import Series, find_names
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.metrics.counters import Counters
 from shardwin.planner import Planner
-from shardwin.read.destination import Load, ticket_to
-from shardwin.read.reader import Picks
+from shardwin.read.destination import ChunkRange
+from shardwin.read.feed import Windows
 from shardwin.read.tasks import read_chunks, read_labels
 from shardwin.select.groups import NO_LABEL
 
 
-def look_up(planner: Planner, recipe: Recipe, series: Any, start: Any) -> Any:
-    snapshot, geometry, census = planner.view.snapshot, planner.rule.geometry, planner.census
+def look_up(planner: Planner, spec: OutputSpec, series: Any, start: Any) -> Any:
+    snapshot = planner.view.snapshot
+    geometry = planner.rule.geometry
+    census = planner.census
     (index,) = find_names(
         "series", [series.index if isinstance(series, Series) else series], snapshot.series_names
     )
@@ -35,21 +36,25 @@ def look_up(planner: Planner, recipe: Recipe, series: Any, start: Any) -> Any:
             f"{absent}: it would leave the series or the view, cross a gap, or lie between strides. "
             "Take series and start from a batch's info."
         )
-    sites = census.sites(census.groups.holding(anchor))
-    found, place = read_labels(recipe.request, sites), number - planner.anchors.before(sites.starts)
+    task_groups = census.task_groups(census.groups.holding(anchor))
+    found = read_labels(spec.reads, task_groups)
+    place = number - planner.anchors.before(task_groups.starts)
     if (label := found.classes[place][0]) < 0:
         raise ShardwinError(f"{absent}: it {'has no label' if label == NO_LABEL else 'holds a NaN'}.")
     size = planner.rule.schema.chunk_rows
-    first, inside = divmod(row - int(sites.origins[0]), size)
+    first, inside = divmod(row - int(task_groups.origins[0]), size)
     chunks = -(-(inside + geometry.reach) // size)
-    buffer = HostBuffer(recipe, chunks * size)
-    with ticket_to(buffer) as ticket:
-        loads = [Load(sites.parts[0], fetch, first, first + chunks, 0) for fetch in recipe.request.fetches]
-        read_chunks(recipe.request, loads, ticket)
+    buffer = HostBuffer(spec, chunks * size)
+    ranges = [
+        ChunkRange(task_groups.parts[0], fetch, first, first + chunks, 0) for fetch in spec.reads.fetches
+    ]
+    read_chunks(spec.reads, ranges, buffer)
     times = None if found.times is None else found.times[place]
-    picks = Picks(np.array([inside]), np.array([row]), found.classes[place], times)
-    workshop = HostWorkshop(lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device="cpu"))
-    cut = Cutter(planner, recipe, buffer, workshop, Counters()).cut([picks], 1)
-    if recipe.info and not planner.quotas[label]:
-        cut["weight"] = np.full(1, np.inf, np.float32)  # Its class is never drawn.
-    return assemble({name: separate(whole, None)[0] for name, whole in cut.items()})
+    windows = Windows(np.array([inside]), np.array([row]), found.classes[place], times)
+    gatherer = Gatherer(planner, spec, buffer, HostAllocator(1, 0), Counters())
+    tensors = gatherer.allocate(1)
+    gatherer.gather(windows, tensors, 0)
+    bundle = gatherer.finish(tensors, [windows])
+    if spec.info and not planner.quotas[label]:
+        bundle["weight"] = np.full(1, np.inf, np.float32)  # Its class is never drawn.
+    return assemble({name: separate(whole, None)[0] for name, whole in bundle.items()})

@@ -5,6 +5,7 @@ import math
 import mmap
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -17,6 +18,7 @@ from shardwin.errors import ShardwinError
 from shardwin.units import format_bytes
 
 _RECYCLE_FROM_BYTES = 2**17
+_SLAB_BYTES = 2**21
 
 
 def pages(size: int) -> NDArray[np.uint8]:
@@ -47,7 +49,7 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     return (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
-class _Lease:
+class _BlockOwner:
     """Stands between a block and its arrays and tensors, so it dies only when the last view of it has.
 
     A weak reference to the tensor or to a NumPy slice, and the storage's use count, all fire too early.
@@ -73,9 +75,34 @@ class Recycler:
             block = self._free.pop()
         except IndexError:
             block = pages(self._size)
-        lease = _Lease(block)
-        weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
-        return typed(np.asarray(lease), shape, dtype)
+        owner = _BlockOwner(block)
+        weakref.finalize(owner, _give_back, weakref.ref(self), block).atexit = False
+        return typed(np.asarray(owner), shape, dtype)
+
+
+class HostAllocator:
+    """Memory for bundles of up to `windows`: `pinned` if they go on to a GPU, and else recycled."""
+
+    def __init__(self, windows: int, spares: int, pinned: Callable[..., torch.Tensor] | None = None) -> None:
+        self._windows = windows
+        self._spares = spares
+        self._pinned = pinned
+        self._recyclers: dict[str, Recycler] = {}
+
+    def empty(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self._pinned:
+            return self._pinned(shape, dtype)
+        if name not in self._recyclers:
+            self._recyclers[name] = Recycler(
+                self._windows * math.prod(shape[1:]) * dtype.itemsize, self._spares
+            )
+        return self._recyclers[name].empty(shape, dtype)
+
+    def apply(self, function: Callable[..., object], *tensors: torch.Tensor) -> None:
+        """In slabs, so that temporaries stay small and in the cache."""
+        step = max(_SLAB_BYTES // tensors[0][0].nbytes, 1)
+        for first in range(0, len(tensors[0]), step):
+            function(*(tensor[first : first + step] for tensor in tensors))
 
 
 def _give_back(recycler: "weakref.ref[Recycler]", block: NDArray[np.uint8]) -> None:

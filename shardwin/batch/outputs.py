@@ -11,8 +11,8 @@ from shardwin.corpus.spans import Spans
 from shardwin.corpus.stats import Stats
 from shardwin.corpus.totals import view_moments
 from shardwin.errors import ShardwinError, listing
-from shardwin.read.tasks import Request
-from shardwin.select.rule import Rule, Tap, value_columns
+from shardwin.read.tasks import ReadSpec
+from shardwin.select.rule import ColumnMap, WindowRule, value_columns
 from shardwin.store.schema import UNLABELED
 
 IGNORE_INDEX = -100
@@ -38,7 +38,7 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Conversion:
-    """Puts a tap's stored rows into the rows of its output.
+    """Puts some stored columns into the rows of its output.
 
     `columns` and `places` are None where they are all, in order. `scale` is the mean in two terms, so that
     float32 keeps the digits of a large one, and the std. Each step is rounded exactly on CPUs and GPUs alike.
@@ -76,12 +76,13 @@ class Conversion:
         return Conversion(self.output, self.field, columns, places, scale, self.labels, self.identity)
 
 
-class Recipe:
-    """The outputs that a dataset cuts: their dtypes, and how each is made."""
+class OutputSpec:
+    """The outputs that a dataset gathers: their dtypes, and how each is made."""
 
-    def __init__(self, view: View, rule: Rule, dtype: torch.dtype, normalize: Any, info: bool) -> None:
-        self.rule, self.info = rule, info
-        self.request = Request(rule, rule.fetches(info), info and rule.schema.time is not None)
+    def __init__(self, view: View, rule: WindowRule, dtype: torch.dtype, normalize: Any, info: bool) -> None:
+        self.rule = rule
+        self.info = info
+        self.reads = ReadSpec(rule, rule.fetches(info), info and rule.schema.time is not None)
         self.outputs = {name: out for name, out in rule.outputs.items() if info or name != "mask"}
         values = torch.float64 if dtype == torch.float64 else torch.float32
         self.dtypes = {"x": dtype, "y": torch.int64 if rule.at else values, "mask": torch.bool}
@@ -103,29 +104,35 @@ class Recipe:
             self._refuse_overflow(view, name)
 
     def conversions(self) -> list[Conversion]:
-        return [self._conversion(name, tap) for name, output in self.outputs.items() for tap in output.taps]
+        return [
+            self._conversion(name, column_map)
+            for name, output in self.outputs.items()
+            for column_map in output.column_maps
+        ]
 
     def transposed(self, name: str) -> bool:
         return self.rule.window.layout == "channels" and name != "y" and not self.outputs[name].flat
 
-    def cut_shape(self, name: str) -> tuple[int, int]:
-        """Of one window as it is cut. Its final shape holds the same values in the same order."""
+    def gathered_shape(self, name: str) -> tuple[int, int]:
+        """Of one window as it is gathered. Its final shape holds the same values in the same order."""
         shape = self.outputs[name].rows.count, self.outputs[name].width
         return shape[::-1] if self.transposed(name) else shape
 
     def final_shape(self, name: str) -> tuple[int, ...]:
-        window, (rows, width) = self.rule.window, self.cut_shape(name)
+        window = self.rule.window
+        (rows, width) = self.gathered_shape(name)
         if self.outputs[name].flat:
             return (rows,)
         if name == "y":
             return (rows, width) if getattr(window.target, "steps", None) else (width,)
         return {"flat": (rows * width,), "image": (rows, width, 1)}.get(window.layout, (rows, width))
 
-    def _conversion(self, name: str, tap: Tap) -> Conversion:
-        spec, output = self.rule.schema.spec(tap.field), self.outputs[name]
+    def _conversion(self, name: str, column_map: ColumnMap) -> Conversion:
+        spec = self.rule.schema.spec(column_map.field)
+        output = self.outputs[name]
         every = tuple(range(spec.row_shape[0] if spec.row_shape else 1))
-        columns = None if tap.columns == every else torch.tensor(tap.columns, device="cpu")
-        places = None if len(output.taps) == 1 else torch.tensor(tap.places, device="cpu")
+        columns = None if column_map.columns == every else torch.tensor(column_map.columns, device="cpu")
+        places = None if len(output.column_maps) == 1 else torch.tensor(column_map.places, device="cpu")
         scale = None
         if name == "x" and self._scale is not None:
             narrow = np.can_cast(spec.dtype, "float32") and self.dtypes[name] != torch.float64
@@ -134,15 +141,19 @@ class Recipe:
             scale = torch.from_numpy(np.stack([high, mean - high, std]).astype(high.dtype))
         same = columns is None and places is None and scale is None
         identity = same and torch_dtype(spec.dtype) == self.dtypes[name]
-        return Conversion(name, tap.field, columns, places, scale, name == "y" and output.flat, identity)
+        return Conversion(
+            name, column_map.field, columns, places, scale, name == "y" and output.flat, identity
+        )
 
     def _refuse_overflow(self, view: View, name: str) -> None:
         """A finite value must not turn into an infinity."""
-        schema, output, dtype = self.rule.schema, self.outputs[name], self.dtypes[name]
+        schema = self.rule.schema
+        output = self.outputs[name]
+        dtype = self.dtypes[name]
         if not dtype.is_floating_point:
             return
         mean, std = self._scale if name == "x" and self._scale is not None else (0.0, 1.0)
-        widest = max(_largest(schema.spec(tap.field).dtype) for tap in output.taps)
+        widest = max(_largest(schema.spec(column_map.field).dtype) for column_map in output.column_maps)
         if (widest + float(np.abs(mean).max())) / float(np.min(std)) <= torch.finfo(dtype).max:
             return
         columns = value_columns(schema, output)

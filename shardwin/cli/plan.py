@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from shardwin.monitor.plot import check_plot, save_plot
     from shardwin.monitor.preview import preview
-    from shardwin.planner import Settings
+    from shardwin.settings import Settings
 
     if arguments.plot is not None:
         check_plot(arguments.plot)
@@ -58,7 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    memory, ranks = facts["memory"], facts["ranks"]
+    memory = facts["memory"]
+    ranks = facts["ranks"]
     yield f"Windows   of {facts['window']:,} rows: {facts['windows']:,} in an epoch"
     yield from _class_lines(facts)
     each = f" on each of {ranks:,} ranks" if ranks > 1 else ""

@@ -107,7 +107,8 @@ def _balance(arguments: argparse.Namespace, corpus: Corpus) -> Balance:
 
 
 def _shares(flag: str, cells: Sequence[str], classes: Sequence[Any]) -> dict[Any, float]:
-    labels, shares = {str(label): label for label in classes}, dict[Any, float]()
+    labels = {str(label): label for label in classes}
+    shares = dict[Any, float]()
     for cell in cells:
         name, _, number = cell.rpartition("=")
         share = _number_or_text(number)

@@ -1,4 +1,4 @@
-"""The rows route: the buffer lives on the GPU, and windows are cut there.
+"""The rows route: the buffer lives on the GPU, and windows are gathered there.
 
 Rows go from pinned staging into the buffer on a side stream. Gathers run on the caller's current stream, so
 a batch is an ordinary tensor of that stream. Who waits for whom:
@@ -20,27 +20,29 @@ import torch
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
-from shardwin.batch.outputs import Recipe, torch_dtype
+from shardwin.batch.outputs import OutputSpec, torch_dtype
 from shardwin.device.cuda import Gpu
 from shardwin.errors import ShardwinError
 from shardwin.native.gather import overlapping, select
 from shardwin.units import format_bytes
 
 
-def table_bytes(recipe: Recipe, rows: int) -> int:
-    return rows * sum(output.width * recipe.dtypes[name].itemsize for name, output in recipe.outputs.items())
+def table_bytes(spec: OutputSpec, rows: int) -> int:
+    return rows * sum(output.width * spec.dtypes[name].itemsize for name, output in spec.outputs.items())
 
 
 class DeviceBuffer:
-    """It is also the workshop of its batches. Each of `stages` staging blocks holds `stage_bytes`."""
+    """It is also the allocator of its batches. Each of `stages` staging blocks holds `stage_bytes`."""
 
-    def __init__(self, gpu: Gpu, recipe: Recipe, rows: int, stage_bytes: int, stages: int) -> None:
-        self._gpu, self._schema = gpu, recipe.rule.schema
-        self._side, self._stream = gpu.new_stream(), gpu.current_stream()
-        self._conversions = [conversion.to(gpu.device) for conversion in recipe.conversions()]
-        self._tables = self._allocate(recipe, rows)
+    def __init__(self, gpu: Gpu, spec: OutputSpec, rows: int, stage_bytes: int, stages: int) -> None:
+        self._gpu = gpu
+        self._schema = spec.rule.schema
+        self._side = gpu.new_stream()
+        self._stream = gpu.current_stream()
+        self._conversions = [conversion.to(gpu.device) for conversion in spec.conversions()]
+        self._tables = self._allocate(spec, rows)
         self._windows = {
-            name: overlapping(table, recipe.outputs[name].rows, recipe.transposed(name))
+            name: overlapping(table, spec.outputs[name].rows, spec.transposed(name))
             for name, table in self._tables.items()
         }
         # One allocation, since torch rounds each pinned one up to a power of two.
@@ -57,12 +59,12 @@ class DeviceBuffer:
             self._hand_over(current)
             self._stream = current
 
-    def landing(self) -> "_Upload":
+    def destination(self) -> "_Upload":
         return _Upload(self, self._gpu.mark(self._stream))
 
-    def arrive(self, landing: "_Upload") -> None:
-        if landing.uploaded is not None:
-            self._stream.wait_event(landing.uploaded)
+    def arrive(self, destination: "_Upload") -> None:
+        if destination.uploaded is not None:
+            self._stream.wait_event(destination.uploaded)
 
     def gather(self, name: str, starts: Ints, out: torch.Tensor) -> None:
         self._gpu.launch(select, self._windows[name], self.upload(starts), out)
@@ -76,7 +78,8 @@ class DeviceBuffer:
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         """A small array, on the current stream. From pageable memory the copy would wait for the stream."""
         dtype = torch_dtype(array.dtype)
-        staged, out = self._gpu.pinned(array.shape, dtype), self._gpu.empty(array.shape, dtype)
+        staged = self._gpu.pinned(array.shape, dtype)
+        out = self._gpu.empty(array.shape, dtype)
         staged.numpy()[...] = array
         self._gpu.copy(staged, out)
         self._count(array.nbytes)
@@ -88,15 +91,16 @@ class DeviceBuffer:
 
     @contextmanager
     def stage(self, upload: "_Upload", field: str, row: int, count: int) -> Iterator[NDArray[Any]]:
-        """In a read thread: `Landing.place`."""
-        gpu, spec = self._gpu, self._schema.spec(field)
+        """In a read thread: `Destination.place`."""
+        gpu = self._gpu
+        stored = self._schema.spec(field)
         gpu.adopt()
         block, copied = self._stages.get()
         try:
             if copied is not None:
                 self._await_stage(copied)
-            staged = block[: count * spec.row_bytes].view(torch_dtype(spec.dtype)).view(count, -1)
-            yield staged.numpy().reshape(count, *spec.row_shape)
+            staged = block[: count * stored.row_bytes].view(torch_dtype(stored.dtype)).view(count, -1)
+            yield staged.numpy().reshape(count, *stored.row_shape)
             with gpu.on(self._side):
                 self._await_gathers(upload.released)
                 self._convert(field, staged, slice(row, row + count))
@@ -133,25 +137,25 @@ class DeviceBuffer:
         with self._counting:
             self.bytes_transferred += size
 
-    def _allocate(self, recipe: Recipe, rows: int) -> dict[str, torch.Tensor]:
+    def _allocate(self, spec: OutputSpec, rows: int) -> dict[str, torch.Tensor]:
         gpu = self._gpu
         try:
             return {
-                name: gpu.empty((rows, out.width), recipe.dtypes[name])
-                for name, out in recipe.outputs.items()
+                name: gpu.empty((rows, out.width), spec.dtypes[name]) for name, out in spec.outputs.items()
             }
         except torch.OutOfMemoryError as error:
             raise ShardwinError(
-                f"The buffer needs {format_bytes(table_bytes(recipe, rows))} on {gpu.device}, where "
+                f"The buffer needs {format_bytes(table_bytes(spec, rows))} on {gpu.device}, where "
                 f'{format_bytes(gpu.memory()[0])} is free. Lower memory, or keep the rows in RAM with buffer="host".'
             ) from error
 
 
 class _Upload:
-    """The landing of one read task."""
+    """The destination of one read task."""
 
     def __init__(self, buffer: DeviceBuffer, released: Any) -> None:
-        self._buffer, self.released = buffer, released
+        self._buffer = buffer
+        self.released = released
         self.uploaded: Any = None
 
     def place(self, field: str, row: int, count: int) -> Any:

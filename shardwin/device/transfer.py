@@ -26,7 +26,7 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) ->
     return batch
 
 
-class Courier:
+class Transfer:
     """Plain copies, and none at all of a tensor that is on the device already."""
 
     def __init__(self, device: torch.device) -> None:
@@ -49,7 +49,7 @@ class Courier:
         return moved
 
 
-class CudaCourier(Courier):
+class CudaTransfer(Transfer):
     """Copies from pinned memory on a side stream. Who waits for whom:
 
     - the caller's stream waits for a batch's copy;
@@ -61,14 +61,16 @@ class CudaCourier(Courier):
 
     def __init__(self, gpu: cuda.Gpu) -> None:
         super().__init__(gpu.device)
-        self.gpu, self._side = gpu, gpu.new_stream()
+        self.gpu = gpu
+        self._side = gpu.new_stream()
         self._previous: Any = None
 
     def adopt(self) -> None:
         self.gpu.adopt()
 
     def send(self, batch: Any, *, ours: bool = False) -> Any:
-        gpu, lent = self.gpu, False
+        gpu = self.gpu
+        lent = False
 
         def move(tensor: torch.Tensor) -> torch.Tensor:
             nonlocal lent
@@ -123,5 +125,5 @@ class CudaCourier(Courier):
         stream.wait_event(copied)
 
 
-def courier_to(device: torch.device) -> Courier:
-    return CudaCourier(cuda.open_gpu(device)) if device.type == "cuda" else Courier(device)
+def transfer_to(device: torch.device) -> Transfer:
+    return CudaTransfer(cuda.open_gpu(device)) if device.type == "cuda" else Transfer(device)

@@ -26,7 +26,9 @@ class Broadcast:
     """
 
     def __init__(self, cluster: Cluster, sample: Callable[[], Sample | None]) -> None:
-        self._cluster, self._sample, self._name = cluster, weakref.WeakMethod(sample), uuid.uuid4().hex
+        self._cluster = cluster
+        self._sample = weakref.WeakMethod(sample)
+        self._name = uuid.uuid4().hex
         self._sent: tuple[float, float] | None = None
         if client := cluster.own_client:
             client.loop.add_callback(self._tick, client)

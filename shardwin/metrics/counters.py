@@ -2,22 +2,18 @@
 
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
-from shardwin.read.destination import Landing
 from shardwin.store.shards import ReadCost
 
 STAGES = ("starved", "gather", "transfer", "transform")
-"""What can stand between the caller and a batch. While *starved*, cutting stands still for want of rows."""
+"""What can stand between the caller and a batch. While *starved*, gathering stands still for want of rows."""
 
 
 def _by_stage() -> dict[str, float]:
@@ -25,12 +21,12 @@ def _by_stage() -> dict[str, float]:
 
 
 @dataclass
-class Tally:
+class Figures:
     """The figures of one pass in one process, as plain data. Instants are of `perf_counter`.
 
     The pass has lasted from `began` to `seen`. `waits` is how much of the caller's `wait_seconds` fell into
     each stage. The `startup_` figures are the same until the buffer is `filled`. The seconds of read tasks are
-    summed over their threads: `task_seconds` holds those of reading, of decoding and of *landing*, which is
+    summed over their threads: `task_seconds` holds those of reading, of decoding and of *placing*, which is
     converting rows into the buffer or uploading them; `travel_seconds` are those from Dask and back besides.
     `route` is "host", "batches" or "rows", as in `Route`.
     """
@@ -50,7 +46,7 @@ class Tally:
     travel_seconds: float = 0.0
     read_seconds: float = 0.0
     decode_seconds: float = 0.0
-    landing_seconds: float = 0.0
+    placing_seconds: float = 0.0
     stage_seconds: dict[str, float] = field(default_factory=_by_stage)
     wait_seconds: float = 0.0
     waits: dict[str, float] = field(default_factory=_by_stage)
@@ -63,17 +59,20 @@ class Tally:
 
 
 class Counters:
-    """Keeps a `Tally` for the caller's thread, the cutting thread and the read threads.
+    """Keeps a `Figures` for the caller's thread, the gathering thread and the read threads.
 
     Each figure has one thread that writes it, or else is under the lock, which the caller never takes.
-    The buffer fills while the first `startup_batches` are cut.
+    The buffer fills while the first `startup_batches` are gathered.
     """
 
     def __init__(self, startup_batches: int = 1) -> None:
         self._startup_batches = startup_batches
-        self.route, self.buffer_fill, self.bytes_transferred = "host", 0.0, 0
-        self._tally, self._lock = Tally(), threading.Lock()
-        self._waiting_since: float | None = self._tally.began
+        self.route = "host"
+        self.buffer_fill = 0.0
+        self.bytes_transferred = 0
+        self._figures = Figures()
+        self._lock = threading.Lock()
+        self._waiting_since: float | None = self._figures.began
         self._classes: Counter[int] = Counter()
         self._ahead: deque[Ints] = deque()
         self._classified = 0
@@ -85,88 +84,81 @@ class Counters:
 
     def end_wait(self, windows: int) -> None:
         """The caller gets a batch."""
-        tally, since = self._tally, self._waiting_since
+        figures = self._figures
+        since = self._waiting_since
         assert since is not None
-        tally.seen, self._waiting_since = perf_counter(), None
-        tally.wait_seconds += tally.seen - since
-        tally.batches += 1
-        tally.windows += windows
-        if not tally.filled:
-            tally.startup_seconds, tally.startup_waits = tally.wait_seconds, dict(tally.waits)
-            tally.filled = tally.batches >= self._startup_batches
+        figures.seen = perf_counter()
+        self._waiting_since = None
+        figures.wait_seconds += figures.seen - since
+        figures.batches += 1
+        figures.windows += windows
+        if not figures.filled:
+            figures.startup_seconds, figures.startup_waits = figures.wait_seconds, dict(figures.waits)
+            figures.filled = figures.batches >= self._startup_batches
 
-    def end(self, *, finished: bool) -> None:
-        """A caller that has `finished` came back after its last batch. One that left did so at no known time."""
-        if finished:
-            self._tally.seen = perf_counter()
-        self._tally.ended, self._waiting_since = True, None
+    def __enter__(self) -> "Counters":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        """A caller that finished came back after its last batch. One that left did so at no known time."""
+        if error[0] is None:
+            self._figures.seen = perf_counter()
+        self._figures.ended = True
+        self._waiting_since = None
 
     def spent(self, stage: str, began: float) -> None:
         """A stage has just ended. No wait ends inside a stage of the batch that is waited for."""
-        now, since = perf_counter(), self._waiting_since
-        self._tally.stage_seconds[stage] += now - began
+        now = perf_counter()
+        since = self._waiting_since
+        self._figures.stage_seconds[stage] += now - began
         if since is not None:
-            self._tally.waits[stage] += max(now - max(began, since), 0.0)
+            self._figures.waits[stage] += max(now - max(began, since), 0.0)
 
     def add_read(self, cost: ReadCost, task_seconds: float, round_trip_seconds: float) -> None:
         with self._lock:
-            self._tally.bytes_read += cost.bytes
-            self._tally.read_seconds += cost.read_seconds
-            self._tally.decode_seconds += cost.decode_seconds
-            self._tally.task_seconds += task_seconds
-            self._tally.travel_seconds += round_trip_seconds - task_seconds
+            self._figures.bytes_read += cost.bytes
+            self._figures.read_seconds += cost.read_seconds
+            self._figures.decode_seconds += cost.decode_seconds
+            self._figures.task_seconds += task_seconds
+            self._figures.travel_seconds += round_trip_seconds - task_seconds
 
-    def add_landing(self, seconds: float) -> None:
+    def add_placing(self, seconds: float) -> None:
         with self._lock:
-            self._tally.landing_seconds += seconds
+            self._figures.placing_seconds += seconds
 
-    def add_cut(self, classes: Ints) -> None:
+    def add_gathered(self, classes: Ints) -> None:
         """The classes of the next windows. They count once the caller has them."""
         with self._lock:
             self._settle()
             self._ahead.append(classes.astype(np.int32))  # A copy, since the caller may get them as its y.
 
-    def drop_cuts(self) -> None:
-        """The windows that were cut and not handed over will be cut again."""
+    def restart(self, route: str) -> None:
+        """The stages start anew. Windows that were gathered and not handed over will be gathered again."""
+        self.route = route
         with self._lock:
             self._settle()
             self._ahead.clear()
 
-    def tally(self) -> Tally:
+    def figures(self) -> Figures:
         """A copy, for any thread. A wait that is going on counts so far."""
         with self._lock:
-            tally, since = deepcopy(self._tally), self._waiting_since
+            figures = deepcopy(self._figures)
+            since = self._waiting_since
             self._settle()
-            tally.class_windows = sorted(self._classes.items())
-        if since is not None and since >= tally.seen:
-            tally.seen = perf_counter()
-            tally.wait_seconds += tally.seen - since
-        tally.route, tally.buffer_fill = self.route, self.buffer_fill
-        tally.bytes_transferred = self.bytes_transferred
-        return tally
+            figures.class_windows = sorted(self._classes.items())
+        if since is not None and since >= figures.seen:
+            figures.seen = perf_counter()
+            figures.wait_seconds += figures.seen - since
+        figures.route = self.route
+        figures.buffer_fill = self.buffer_fill
+        figures.bytes_transferred = self.bytes_transferred
+        return figures
 
     def _settle(self) -> None:
-        while self._ahead and (handed := self._tally.windows - self._classified) > 0:
+        while self._ahead and (handed := self._figures.windows - self._classified) > 0:
             classes = self._ahead.popleft()
             if handed < len(classes):
                 self._ahead.appendleft(classes[handed:])
             counts = np.bincount(classes[:handed])
             self._classes.update({label: int(counts[label]) for label in counts.nonzero()[0].tolist()})
             self._classified += min(handed, len(classes))
-
-
-@dataclass(frozen=True)
-class TimedLanding:
-    """Counts the time that `landing` itself takes, before and after the rows are put in."""
-
-    landing: Landing
-    counters: Counters
-
-    @contextmanager
-    def place(self, field: str, row: int, count: int) -> Iterator[NDArray[Any]]:
-        began = perf_counter()
-        with self.landing.place(field, row, count) as out:
-            lent = perf_counter()
-            yield out
-            returned = perf_counter()
-        self.counters.add_landing(lent - began + perf_counter() - returned)

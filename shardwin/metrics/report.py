@@ -5,77 +5,82 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardwin.metrics.counters import Tally
-from shardwin.metrics.verdict import Outline, judge
+from shardwin.metrics.counters import Figures
+from shardwin.metrics.verdict import PassInfo, judge
 from shardwin.store.schema import ClassName
 
 
 @dataclass(frozen=True)
-class Record:
+class PassRecord:
     """One pass of a rank, as `judge` takes it. `classes` are the labels by id, and none without a Label."""
 
-    outline: Outline
+    info: PassInfo
     classes: Sequence[ClassName]
-    caller: Tally | None
-    makers: Sequence[Tally]
+    caller: Figures | None
+    producers: Sequence[Figures]
 
     @property
     def began(self) -> float:
-        return min(tally.began for tally in self.timed)
+        return min(figures.began for figures in self.timed)
 
     @property
-    def timed(self) -> Sequence[Tally]:
-        """The tallies that are nearest to the training loop."""
-        return [self.caller] if self.caller else self.makers
+    def timed(self) -> Sequence[Figures]:
+        """The figures that are nearest to the training loop."""
+        return [self.caller] if self.caller else self.producers
 
 
-def figures(record: Record) -> dict[str, Any]:
+def make_report(record: PassRecord) -> dict[str, Any]:
     """Every value is a number, except those of "bound" and "verdict"."""
-    outline, timed, makers = record.outline, record.timed, record.makers
-    seconds = max(max(tally.seen for tally in timed) - record.began, 0.0)
-    batches, windows = sum(tally.batches for tally in timed), sum(tally.windows for tally in timed)
-    bytes_read, verdict = sum(tally.bytes_read for tally in makers), judge(outline, record.caller, makers)
+    info = record.info
+    timed = record.timed
+    producers = record.producers
+    seconds = max(max(figures.seen for figures in timed) - record.began, 0.0)
+    batches = sum(figures.batches for figures in timed)
+    windows = sum(figures.windows for figures in timed)
+    bytes_read = sum(figures.bytes_read for figures in producers)
+    verdict = judge(info, record.caller, producers)
     return {
-        "epoch": outline.epoch,
-        "rank": outline.rank,
-        "workers": outline.workers,
+        "epoch": info.epoch,
+        "rank": info.rank,
+        "workers": info.workers,
         "batches": batches,
-        "total_batches": outline.total_batches,
-        "progress": (outline.done + batches) / max(outline.total_batches, 1),
+        "total_batches": info.total_batches,
+        "progress": (info.done + batches) / max(info.total_batches, 1),
         "windows": windows,
         "bytes_read": bytes_read,
-        "bytes_transferred": sum(tally.bytes_transferred for tally in makers),
+        "bytes_transferred": sum(figures.bytes_transferred for figures in producers),
         "seconds": seconds,
         "windows_per_second": windows / seconds if seconds else 0.0,
         "read_mb_per_second": bytes_read / 1e6 / seconds if seconds else 0.0,
-        "buffer_fill": sum(tally.buffer_fill for tally in makers) / max(len(makers), 1),
+        "buffer_fill": sum(figures.buffer_fill for figures in producers) / max(len(producers), 1),
         "wait_share": verdict.wait_share,
-        "wait_seconds": sum(tally.wait_seconds for tally in timed) / len(timed),
-        "startup_seconds": max(tally.startup_seconds for tally in timed),
-        **_stage_seconds(makers),
+        "wait_seconds": sum(figures.wait_seconds for figures in timed) / len(timed),
+        "startup_seconds": max(figures.startup_seconds for figures in timed),
+        **_stage_seconds(producers),
         **_class_mix(record),
         "bound": verdict.bound,
         "verdict": verdict.text,
     }
 
 
-def _stage_seconds(makers: Sequence[Tally]) -> dict[str, float]:
+def _stage_seconds(producers: Sequence[Figures]) -> dict[str, float]:
     seconds = dict.fromkeys(("read", "decode", "gather", "transfer", "transform"), 0.0)
-    for tally in makers:
-        seconds["read"] += tally.read_seconds
-        seconds["decode"] += tally.decode_seconds
-        seconds["transfer" if tally.route == "rows" else "decode"] += tally.landing_seconds
+    for figures in producers:
+        seconds["read"] += figures.read_seconds
+        seconds["decode"] += figures.decode_seconds
+        seconds["transfer" if figures.route == "rows" else "decode"] += figures.placing_seconds
         for stage in ("gather", "transfer", "transform"):
-            seconds[stage] += tally.stage_seconds[stage]
+            seconds[stage] += figures.stage_seconds[stage]
     return {f"{stage}_seconds": value for stage, value in seconds.items()}
 
 
-def _class_mix(record: Record) -> dict[str, float]:
+def _class_mix(record: PassRecord) -> dict[str, float]:
     """Of the classes that have come so far."""
     counts: Counter[int] = Counter()
-    for tally in record.makers if record.classes else ():
-        counts.update(dict(tally.class_windows))
-    named, total = {record.classes[number]: counts[number] for number in sorted(counts)}, counts.total()
+    for figures in record.producers if record.classes else ():
+        counts.update(dict(figures.class_windows))
+    named = {record.classes[number]: counts[number] for number in sorted(counts)}
+    total = counts.total()
     return {f"class_windows/{label}": count for label, count in named.items()} | {
         f"class_share/{label}": count / total for label, count in named.items()
     }

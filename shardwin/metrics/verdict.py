@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardwin.metrics.counters import STAGES, Tally
+from shardwin.metrics.counters import STAGES, Figures
 
 NOTICEABLE = 0.05
 """The share of its time that training must wait for the loader to count as holding it up."""
@@ -12,10 +12,10 @@ _STARVED = 0.2
 
 
 @dataclass(frozen=True)
-class Outline:
+class PassInfo:
     """What is known of a rank's pass when it begins. `done` batches of the epoch came before it.
 
-    `cluster` is "in process", "remote" or None.
+    `cluster` is "in process", "remote" or None. The buffer fills during a worker's first `startup_batches`.
     """
 
     epoch: int
@@ -26,6 +26,7 @@ class Outline:
     resident: bool
     cluster: str | None
     codec: str | None
+    startup_batches: int = 1
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,16 @@ class Verdict:
     text: str
 
 
-def judge(outline: Outline, caller: Tally | None, makers: Sequence[Tally]) -> Verdict:
-    """`makers` made the batches. `caller` timed the training loop, which a plain DataLoader's workers cannot."""
-    timed = [tally for tally in ([caller] if caller else makers) if tally.batches]
+def judge(info: PassInfo, caller: Figures | None, producers: Sequence[Figures]) -> Verdict:
+    """`producers` made the batches. `caller` timed the training loop, which a plain DataLoader's workers cannot."""
+    timed = [figures for figures in ([caller] if caller else producers) if figures.batches]
     if not timed:
         return Verdict(0.0, "unknown", "No batch has been handed over yet.")
-    if not all(tally.filled or tally.ended for tally in timed):
+    if not all(figures.filled or figures.ended for figures in timed):
         return Verdict(_wait_share(timed, 1.0), "unknown", "The buffer is still filling.")
-    progress = sum(tally.batches for tally in timed) / max(outline.total_batches - outline.done, 1)
+    progress = sum(figures.batches for figures in timed) / max(info.total_batches - info.done, 1)
     # The wait for the buffer to fill comes once in a pass, so a pass under way bears only its part of it.
-    weight = 1.0 if all(tally.ended for tally in timed) else min(progress, 1.0)
+    weight = 1.0 if all(figures.ended for figures in timed) else min(progress, 1.0)
     share = _wait_share(timed, weight)
     lead = (
         f"Training waited {share:.0%} of the time"
@@ -56,57 +57,64 @@ def judge(outline: Outline, caller: Tally | None, makers: Sequence[Tally]) -> Ve
             share, "nothing", f"{lead}: the loader is not what holds it up." if caller else lead + _UNTIMED
         )
     # Workers deliver in turn, so the wait of any one of them holds training up.
-    if outline.workers and sum(_wait_share([tally], weight) for tally in makers) < share / 2:
+    if info.workers and sum(_wait_share([figures], weight) for figures in producers) < share / 2:
         cause = "processes"
     else:
-        cause = _cause(outline, makers, weight)
+        cause = _cause(info, producers, weight)
     bound, phrase = _BOUNDS[cause]
-    return Verdict(share, bound, f"{lead}: bound by {phrase}. {_remedy(cause, outline, makers)}")
+    return Verdict(share, bound, f"{lead}: bound by {phrase}. {_remedy(cause, info, producers)}")
 
 
-def _wait_share(tallies: Sequence[Tally], weight: float) -> float:
-    spared = (1 - weight) * sum(tally.startup_seconds for tally in tallies)
-    seconds = sum(tally.seconds for tally in tallies) - spared
-    return min((sum(tally.wait_seconds for tally in tallies) - spared) / seconds, 1.0) if seconds > 0 else 0.0
+def _wait_share(timed: Sequence[Figures], weight: float) -> float:
+    spared = (1 - weight) * sum(figures.startup_seconds for figures in timed)
+    seconds = sum(figures.seconds for figures in timed) - spared
+    return (
+        min((sum(figures.wait_seconds for figures in timed) - spared) / seconds, 1.0) if seconds > 0 else 0.0
+    )
 
 
-def _cause(outline: Outline, makers: Sequence[Tally], weight: float) -> str:
+def _cause(info: PassInfo, producers: Sequence[Figures], weight: float) -> str:
     blame = dict.fromkeys(STAGES, 0.0)
-    for tally in (tally for tally in makers if tally.batches):
-        later = {stage: seconds - tally.startup_waits[stage] for stage, seconds in tally.waits.items()}
+    for figures in (figures for figures in producers if figures.batches):
+        later = {stage: seconds - figures.startup_waits[stage] for stage, seconds in figures.waits.items()}
         # What no stage has timed is the bookkeeping around the gather, which weighs in with small batches.
-        later["gather"] += max(tally.wait_seconds - tally.startup_seconds - sum(later.values()), 0.0)
+        later["gather"] += max(figures.wait_seconds - figures.startup_seconds - sum(later.values()), 0.0)
         # Reads run beside the gather. If rows still come late, a faster gather would only starve for longer.
         if later["starved"] > _STARVED * (later["starved"] + later["gather"]):
-            later["starved"], later["gather"] = later["starved"] + later["gather"], 0.0
+            later["starved"] = later["starved"] + later["gather"]
+            later["gather"] = 0.0
         for stage in STAGES:
-            blame[stage] += later[stage] + weight * tally.startup_waits[stage]
+            blame[stage] += later[stage] + weight * figures.startup_waits[stage]
     stage = max(STAGES, key=blame.__getitem__)
-    return _read_cause(outline, makers) if stage == "starved" else stage
+    return _read_cause(info, producers) if stage == "starved" else stage
 
 
-def _read_cause(outline: Outline, makers: Sequence[Tally]) -> str:
+def _read_cause(info: PassInfo, producers: Sequence[Figures]) -> str:
     """Where the read tasks spent most of their time."""
-    read, decode, landing, task, travel = (
-        sum(getattr(tally, f"{name}_seconds") for tally in makers)
-        for name in ("read", "decode", "landing", "task", "travel")
+    read, decode, placing, task, travel = (
+        sum(getattr(figures, f"{name}_seconds") for figures in producers)
+        for name in ("read", "decode", "placing", "task", "travel")
     )
-    seconds = {"disk": read, "decode": decode, "upload" if makers[0].route == "rows" else "convert": landing}
+    seconds = {
+        "disk": read,
+        "decode": decode,
+        "upload" if producers[0].route == "rows" else "convert": placing,
+    }
     # Rows from another process are landed after their task.
-    seconds["index"] = task - read - decode - (0 if outline.cluster == "remote" else landing)
-    if outline.cluster:
-        seconds["network" if outline.cluster == "remote" else "queue"] = travel
+    seconds["index"] = task - read - decode - (0 if info.cluster == "remote" else placing)
+    if info.cluster:
+        seconds["network" if info.cluster == "remote" else "queue"] = travel
     return max(seconds, key=seconds.__getitem__)
 
 
-def _remedy(cause: str, outline: Outline, makers: Sequence[Tally]) -> str:
-    if outline.resident and cause not in ("gather", "transfer", "transform", "processes"):
-        if not outline.workers:
+def _remedy(cause: str, info: PassInfo, producers: Sequence[Figures]) -> str:
+    if info.resident and cause not in ("gather", "transfer", "transform", "processes"):
+        if not info.workers:
             return "The rows now stay in the buffer, so later epochs do not read them again."
         return "The rows fit in the buffer: keep them there with num_workers=0, or persistent_workers=True."
-    if cause == "decode" and outline.codec not in (None, "none"):
-        return f"Ingest with --codec {'lz4 or ' * (outline.codec != 'lz4')}none, or use more cores."
-    return _GATHER_REMEDIES[makers[0].route] if cause == "gather" else _REMEDIES[cause]
+    if cause == "decode" and info.codec not in (None, "none"):
+        return f"Ingest with --codec {'lz4 or ' * (info.codec != 'lz4')}none, or use more cores."
+    return _GATHER_REMEDIES[producers[0].route] if cause == "gather" else _REMEDIES[cause]
 
 
 _UNTIMED = (

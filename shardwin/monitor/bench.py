@@ -17,15 +17,19 @@ def bench(data: WindowDataset, device: torch.device, ranks: int, seconds: float)
     """Run rank 0's first epoch for `seconds` after the buffer has filled. Each limit takes a tenth of that more."""
     if not 0 < seconds < math.inf:
         raise ShardwinError(f"--seconds must be a number above 0, not {seconds}.")
-    planner = data._engine.planner
+    planner = data._pipeline.planner
     if not len(data):
         raise ShardwinError("An epoch has no batch here. Lower --batch-size, or leave --drop-last out.")
-    snapshot, resident = planner.view.snapshot, planner.budget(1).resident
+    snapshot = planner.view.snapshot
+    resident = planner.layout().resident
     run = _run(data, device, seconds)
-    report, windows = run.pop("report"), planner.shares(ranks).rank_windows(0)
-    disk, copy = disk_rate(snapshot, seconds / 10), copy_rate(seconds / 10)
+    report = run.pop("report")
+    windows = planner.shares(ranks).rank_windows(0)
+    disk = disk_rate(snapshot, seconds / 10)
+    copy = copy_rate(seconds / 10)
     cached = may_be_cached(snapshot)
-    to_read, finished = forecast(planner, ranks).bytes_to_read / ranks, report["windows"] == windows
+    to_read = forecast(planner, ranks).bytes_to_read / ranks
+    finished = report["windows"] == windows
     # A short run lives partly on rows that were read ahead, so the epoch is also timed by what it has to read.
     rest = (windows - report["windows"]) / run["windows_per_second"]
     if not finished and not resident and not cached:
@@ -59,10 +63,12 @@ def _run(data: WindowDataset, device: torch.device, seconds: float) -> dict[str,
             window_bytes = (batch if isinstance(batch, torch.Tensor) else batch[0])[0].nbytes
             del batch  # Or its memory could not be used for the next.
             if first["bound"] == "unknown":
-                first, started = data.report(quiet=True), _synchronized(device)
+                first = data.report(quiet=True)
+                started = _synchronized(device)
             elif perf_counter() - started > seconds:
                 break
-        ended, report = _synchronized(device), data.report(quiet=True)
+        ended = _synchronized(device)
+        report = data.report(quiet=True)
     steady = report["batches"] > first["batches"]
 
     def rate(name: str) -> float:

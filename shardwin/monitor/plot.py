@@ -35,7 +35,8 @@ def draw(preview: Preview) -> Any:
     """Without pyplot, which would pick a backend and keep the figure."""
     from matplotlib.figure import Figure
 
-    planner, ahead = preview.planner, preview.forecast
+    planner = preview.planner
+    ahead = preview.forecast
     figure = Figure((10, 6.5 if planner.rule.labels else 2.5), layout="constrained")
     *upper, lowest = figure.subplots(3 if planner.rule.labels else 1, squeeze=False)[:, 0]
     progress = np.concatenate([[0], (ahead.progress[1:] + ahead.progress[:-1]) / 2, [1]]) * 100
@@ -58,14 +59,17 @@ def draw(preview: Preview) -> Any:
 
 def labels_along(planner: Planner, lots: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """Corpus rows that bound stretches of whole chunks, and in each the share of rows of each lot of classes."""
-    snapshot, size, labels = planner.view.snapshot, planner.rule.schema.chunk_rows, planner.rule.labels
+    snapshot = planner.view.snapshot
+    size = planner.rule.schema.chunk_rows
+    labels = planner.rule.labels
     assert labels is not None
     step = -(-int(planner.chunk_starts[-1]) // _BINS)
     # Unlabelled rows have the id -1, and so fall into a last lot that is left out.
     lots = np.append(lots, lots.max() + 1)
     rows = np.zeros((-(-int(planner.chunk_starts[-1]) // step), lots[-1] + 1), np.int64)
     for first, part, summary in zip(planner.chunk_starts, snapshot.parts, snapshot.summaries, strict=False):
-        index, starts = summary.labels[labels.name], np.arange(0, part.rows, size)
+        index = summary.labels[labels.name]
+        starts = np.arange(0, part.rows, size)
         chunks, classes, counts = index.entries.T.astype(np.int64)
         rest = np.diff(starts, append=part.rows)
         np.subtract.at(rest, chunks, counts)
@@ -78,7 +82,8 @@ def labels_along(planner: Planner, lots: NDArray[np.int64]) -> tuple[NDArray[np.
 def _lots(planner: Planner) -> tuple[NDArray[np.int64], list[str]]:
     """Each class id's lot, and the lots' names. The commonest classes have their own, and the rest share one."""
     assert planner.rule.labels is not None
-    classes, order = planner.rule.labels.classes, np.argsort(-planner.available, kind="stable")
+    classes = planner.rule.labels.classes
+    order = np.argsort(-planner.available, kind="stable")
     shown = np.sort(order[: min(_SHOWN_CLASSES, np.count_nonzero(planner.available))])
     lots = np.full(len(classes), len(shown))
     lots[shown] = np.arange(len(shown))
@@ -88,9 +93,12 @@ def _lots(planner: Planner) -> tuple[NDArray[np.int64], list[str]]:
 
 def _stack(axes: Any, edges: NDArray[Any], shares: NDArray[Any], title: str, unit: str) -> list[Any]:
     """The rarest class lies at the bottom, and the axis ends early if that is all that would show the rare ones."""
-    order, floor, areas = np.argsort(shares.sum(axis=0), kind="stable"), np.zeros(len(shares)), {}
+    order = np.argsort(shares.sum(axis=0), kind="stable")
+    floor = np.zeros(len(shares))
+    areas = {}
     for lot in order.tolist():
-        rare, floor = floor, floor + shares[:, lot]
+        rare = floor
+        floor = floor + shares[:, lot]
         areas[lot] = axes.stairs(floor, edges, baseline=rare, fill=True, color=f"C{lot}", linewidth=0)
     axes.set(xlim=(edges[0], edges[-1]), ylim=(0, min(2 * rare.max(), 1) or 1), xlabel=unit)
     axes.yaxis.set_major_formatter(lambda share, _: f"{share * 100:g}%")

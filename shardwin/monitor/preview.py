@@ -7,7 +7,8 @@ from typing import Any
 from shardwin.corpus.corpus import View
 from shardwin.errors import listing, whole_number
 from shardwin.monitor.forecast import Forecast, forecast
-from shardwin.planner import Planner, Settings, WindowCounts
+from shardwin.planner import Planner, WindowCounts
+from shardwin.settings import Settings
 from shardwin.tasks.runner import Runner
 from shardwin.units import format_bytes, parse_bytes
 
@@ -29,9 +30,11 @@ def preview(view: View, settings: Settings, ranks: int = 1, *, nan_chosen: bool 
     ranks = whole_number("--ranks", ranks, 1)
     with Runner(view.snapshot.concurrency) as runner:
         planner = Planner(view, settings, runner)
-        counts, ahead = planner.counts(runner), forecast(planner, ranks)
+        counts = planner.counts(runner)
+        ahead = forecast(planner, ranks)
         warnings = [*_count_warnings(counts, nan_chosen), *_shuffle_warnings(planner, ahead, ranks, runner)]
-    shares, arrays = planner.shares(ranks), [part.arrays for part in view.snapshot.summaries]
+    shares = planner.shares(ranks)
+    arrays = [part.arrays for part in view.snapshot.summaries]
     facts = {
         "window": settings.window.length,
         "batch_size": settings.batch_size,
@@ -51,15 +54,15 @@ def preview(view: View, settings: Settings, ranks: int = 1, *, nan_chosen: bool 
 
 
 def _memory(planner: Planner) -> dict[str, Any]:
-    budget = planner.budget(1)
+    layout = planner.layout()
     return {
         "limit": planner.settings.memory,
-        "buffer": budget.buffer_bytes,
-        "batches": budget.batch_bytes,
-        "reads": budget.reader_bytes,
-        "plan": budget.plan_bytes,
-        "resident": budget.resident,
-        "groups_mixed": budget.lanes,
+        "buffer": layout.buffer_bytes,
+        "batches": layout.batch_bytes,
+        "reads": layout.reader_bytes,
+        "plan": layout.plan_bytes,
+        "resident": layout.resident,
+        "groups_mixed": layout.lanes,
         "group_rows": planner.census.groups.rows,
     }
 
@@ -80,7 +83,7 @@ def _count_warnings(counts: WindowCounts, nan_chosen: bool) -> Iterator[str]:
 
 
 def _shuffle_warnings(planner: Planner, ahead: Forecast, ranks: int, runner: Runner) -> Iterator[str]:
-    if not planner.settings.shuffle or planner.budget(1).resident or _is_good(ahead):
+    if not planner.settings.shuffle or planner.layout().resident or _is_good(ahead):
         return
     remedy = _more_memory(planner, ranks, runner)
     if ahead.mixing < POOR_MIXING:
@@ -105,7 +108,7 @@ def _more_memory(planner: Planner, ranks: int, runner: Runner) -> str:
         size = format_bytes(planner.settings.memory * factor)
         roomier = Planner(planner.view, replace(planner.settings, memory=parse_bytes("memory", size)), runner)
         better = forecast(roomier, ranks)
-        if _is_good(better) or roomier.budget(1).resident:
+        if _is_good(better) or roomier.layout().resident:
             return (
                 f"Raise memory: --memory {size} gives a mixing of {better.mixing:.2f} and a class spread of "
                 f"{better.class_spread:.2f}.{halve}"

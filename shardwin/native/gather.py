@@ -20,7 +20,8 @@ except ImportError:  # Installed without a C compiler.
 def overlapping(table: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
     """A view of (rows, columns) whose item i is the window that starts at row i."""
     width = table.shape[1]
-    shape, strides = (len(table) - rows.last, rows.count, width), (width, rows.step * width, 1)
+    shape = (len(table) - rows.last, rows.count, width)
+    strides = (width, rows.step * width, 1)
     windows = table.as_strided(shape, strides, table.storage_offset() + rows.first * width)
     if transposed:
         return windows.transpose(1, 2)

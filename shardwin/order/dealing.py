@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shardwin.arithmetic import Ints, offsets, scaled, sums_by
-from shardwin.order.lanes import Pieces, interleaved
+from shardwin.arithmetic import Ints, hashed, key_of, offsets, scaled, shuffled_within, sums_by
+from shardwin.order.pieces import Pieces
 
 _DECKS = 12
 
@@ -14,7 +14,7 @@ def dealt(line: Pieces, kinds: Ints, bounds: Ints, key: int) -> Pieces:
     The groups of a kind make a *deck*, which is cut to the window. Each deck costs a stretch one more piece to
     read, so the rarest kinds share the last deck, in which they are only interleaved.
     """
-    line = interleaved(line, kinds, key)
+    line = _interleaved(line, kinds, key)
     kinds = kinds[line.groups]
     places = (-sums_by(kinds, line.sizes, int(kinds.max()) + 1)).argsort(kind="stable").argsort()
     decks = np.minimum(places[kinds], _DECKS - 1)
@@ -25,3 +25,15 @@ def dealt(line: Pieces, kinds: Ints, bounds: Ints, key: int) -> Pieces:
     line = line.take(decks.argsort(kind="stable")).cut(cuts)
     stretches = (np.searchsorted(cuts, offsets(line.sizes)[:-1], "right") - 1) % len(bounds)
     return line.take(stretches.argsort(kind="stable"))
+
+
+def _interleaved(line: Pieces, kinds: Ints, key: int) -> Pieces:
+    """A random order of whole groups in which any stretch of the line has the same mix of kinds."""
+    kinds = kinds[line.groups]
+    order = shuffled_within(key, line.groups, kinds)
+    line = line.take(order)
+    kinds = kinds[order]
+    totals = sums_by(kinds, line.sizes, int(kinds[-1]) + 1)
+    jitter = hashed(key_of(key, "jitter"), line.groups) / 2.0**64
+    progress = (offsets(line.sizes)[:-1] - offsets(totals)[kinds] + jitter * line.sizes) / totals[kinds]
+    return line.take(progress.argsort(kind="stable"))

@@ -1,88 +1,113 @@
-"""The rolling shuffle: which group gives the next window, and how long each stays in the buffer.
+"""`shuffle=True` for a corpus that does not fit in memory: each group is visited once, and mixed with others.
 
-A worker's groups are laid end to end on a *line*, each as long as it has draws, and the line is cut into
-*lanes* of equal length. Each *round* takes the next window of every lane, in a new random order. So the
-buffer holds one *piece* of a group per lane, and a group stays in proportion to its draws, which makes
-repeats within a batch as rare as the memory allows. The first and the last round are like any other.
+A worker's line is cut into *lanes* of equal length. Each *round* takes the next window of every lane, in a new
+random order. So the buffer holds one piece of a group for each lane, and a group stays in proportion to its
+draws, which makes repeats within a batch as rare as the memory allows. The first and the last round are like
+any other.
 """
 
-import itertools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from shardwin.arithmetic import Ints, hashed, key_of, offsets, owners, ranges, shuffled_within, sums_by
+from shardwin.arithmetic import Ints, hashed, key_of, offsets, owners, shuffled_within
+from shardwin.order.base import Order, Visits
+from shardwin.order.dealing import dealt
+from shardwin.order.epoch import Epoch, EpochSegment
+from shardwin.order.pieces import Pieces
+from shardwin.order.remainder import Remainder, Taken
 
-_LANES_FOR_A_STRATUM = 4
+_LANES_FOR_A_CLASS = 4
 
 
-@dataclass(frozen=True)
-class Pieces:
-    """Piece i is draws `lows[i]` to `lows[i] + sizes[i]` of its group, counted in time order.
+class Lanes(Order):
+    """Each piece is a visit."""
 
-    Cutting by time means that a piece needs only its own stretch of the group's rows.
+    def __init__(self, left: Remainder, segment: EpochSegment, rank: int, worker: int, position: int) -> None:
+        sequence = rank * segment.workers + worker
+        (self._schedule,) = schedules(left, segment, range(sequence, sequence + 1))
+        self._left = left
+        pieces = self._schedule.pieces
+        self._piece_of_visit = self._schedule.pending(position)
+        self._visit_of_piece = np.full(len(pieces), -1)
+        self._visit_of_piece[self._piece_of_visit] = np.arange(len(self._piece_of_visit))
+        self.groups = np.flatnonzero(np.bincount(pieces.groups))
+        self.open_visits = self._schedule.lanes
+        self.largest_visit = int(pieces.sizes.max(initial=0))
+
+    def visits(self, first: int, count: int) -> Visits:
+        schedule = self._schedule
+        numbers = self._piece_of_visit[first : first + count]
+        pieces = schedule.pieces.take(numbers)
+        ends = (schedule.first_rounds[numbers] + pieces.sizes) * schedule.lanes
+        return Visits(pieces.groups, pieces.sizes, ends, partial(self._left.draws_of, pieces))
+
+    def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
+        first, skipped = divmod(start, self.open_visits)
+        pieces, turns = self._schedule.rounds(first, first + max(count // self.open_visits, 1))
+        return self._visit_of_piece[pieces[skipped:]], turns[skipped:]
+
+    @staticmethod
+    def left_after(left: Remainder, segment: EpochSegment) -> Remainder:
+        shares = segment.shares(left.total)
+        columns = []
+        for sequence, schedule in enumerate(schedules(left, segment, range(segment.ranks * segment.workers))):
+            rank, worker = divmod(sequence, segment.workers)
+            counts = schedule.taken(shares.worker_start(rank, segment.workers, worker, segment.done))
+            pieces = schedule.pieces
+            columns.append(np.stack([pieces.groups, pieces.lows, pieces.sizes, counts])[:, counts > 0])
+        table = np.hstack(columns)
+        groups, lows, sizes, counts = table[:, table[0].argsort(kind="stable")]
+        return left.without(Taken(Pieces(groups, lows, sizes), counts))
+
+
+def schedules(left: Remainder, segment: EpochSegment, sequences: range) -> Iterator["Schedule"]:
+    """Those of some workers, which are numbered rank after rank."""
+    assert left.key is not None
+    main_classes, mixed = _main_classes(left.epoch)
+    bounds = offsets(segment.shares(left.total).worker_windows(segment.workers))
+    whole = left.line()
+    if len(bounds) > 2 or segment.drop_last:
+        whole = dealt(whole, main_classes << 1 | mixed, bounds, key_of("deal", left.key))
+    for sequence, line in zip(
+        sequences, whole.split(bounds[sequences.start : sequences.stop + 1]), strict=True
+    ):
+        # More lanes than groups would only read the same rows again.
+        lanes = max(min(segment.lanes, int(line.sizes.sum()), max(len(line), segment.batch_size)), 1)
+        if len(line):
+            line = _by_class(line, main_classes, lanes, key_of("line", left.key))
+        yield Schedule(line.at_most(left.epoch.group_rows), lanes, key_of("rounds", left.key, sequence))
+
+
+def _main_classes(epoch: Epoch) -> tuple[Ints, Ints]:
+    """By group, the class that it gives most draws of, and whether over a fifth of them are of others."""
+    cells = epoch.thinning.cells
+    sizes = np.diff(epoch.first_draws)
+    best = np.zeros_like(sizes)
+    np.maximum.at(best, cells.groups, epoch.thinning.draws << 16 | cells.classes)
+    return best & 2**16 - 1, (5 * (best >> 16) < 4 * sizes).astype(np.int64)
+
+
+def _by_class(line: Pieces, main_classes: Ints, lanes: int, key: int) -> Pieces:
+    """A random order, except that each large class lies together, and so has its own lanes all the time.
+
+    A small class would fill only part of a lane, which is part of the epoch. It is strewn in the largest.
     """
-
-    groups: Ints
-    lows: Ints
-    sizes: Ints
-
-    def __len__(self) -> int:
-        return len(self.groups)
-
-    def take(self, which: Ints | slice) -> "Pieces":
-        return Pieces(self.groups[which], self.lows[which], self.sizes[which])
-
-    def cut(self, places: Ints) -> "Pieces":
-        """The same line, with a new piece beginning at each of `places` on it."""
-        bounds = offsets(self.sizes)
-        places = np.unique(places)
-        after = np.searchsorted(bounds, places)
-        inside = bounds[after] != places
-        cuts = np.insert(bounds, after[inside], places[inside])
-        old = np.insert(np.arange(len(self)), after[inside], after[inside] - 1)
-        return Pieces(self.groups[old], self.lows[old] + cuts[:-1] - bounds[old], np.diff(cuts))
-
-    def at_most(self, size: int) -> "Pieces":
-        """The same line in pieces that a slot's index can hold. Only repeated windows make longer ones."""
-        extra = (self.sizes - 1) // size
-        return self.cut(ranges(offsets(self.sizes)[:-1] + size, extra, size)) if extra.any() else self
-
-    def split(self, places: Ints) -> list["Pieces"]:
-        """The stretches of the line between rising `places`."""
-        line = self.cut(places)
-        cuts = np.searchsorted(offsets(line.sizes), places).tolist()
-        return [line.take(slice(begin, end)) for begin, end in itertools.pairwise(cuts)]
-
-
-def interleaved(line: Pieces, strata: Ints, key: int) -> Pieces:
-    """A random order of whole groups in which any stretch of the line has the same mix of strata."""
-    strata = strata[line.groups]
-    order = shuffled_within(key, line.groups, strata)
-    line, strata = line.take(order), strata[order]
-    totals = sums_by(strata, line.sizes, int(strata[-1]) + 1)
-    jitter = hashed(key_of(key, "jitter"), line.groups) / 2.0**64
-    progress = (offsets(line.sizes)[:-1] - offsets(totals)[strata] + jitter * line.sizes) / totals[strata]
-    return line.take(progress.argsort(kind="stable"))
-
-
-def stratified(line: Pieces, strata: Ints, lanes: int, key: int) -> Pieces:
-    """A random order, except that each large stratum lies together, and so has its own lanes all the time.
-
-    A small stratum would fill only part of a lane, which is part of the epoch. It is strewn in the largest.
-    """
-    strata = strata[line.groups]
-    totals = np.bincount(strata, line.sizes)
-    large = totals * lanes >= totals.sum() * _LANES_FOR_A_STRATUM
-    return line.take(shuffled_within(key, line.groups, np.where(large[strata], strata, totals.argmax())))
+    classes = main_classes[line.groups]
+    totals = np.bincount(classes, line.sizes)
+    large = totals * lanes >= totals.sum() * _LANES_FOR_A_CLASS
+    return line.take(shuffled_within(key, line.groups, np.where(large[classes], classes, totals.argmax())))
 
 
 class Schedule:
-    """A line in lanes. Window p of the worker comes in round p // lanes. Without a `key` nothing is shuffled."""
+    """A line in lanes. The window at position p comes in round p // lanes."""
 
-    def __init__(self, line: Pieces, lanes: int, key: int | None) -> None:
-        self.windows, self.lanes, self._key = int(line.sizes.sum()), lanes, key
-        length, longer = divmod(self.windows, lanes)
+    def __init__(self, line: Pieces, lanes: int, key: int) -> None:
+        self.lanes = lanes
+        self._key = key
+        self._windows = int(line.sizes.sum())
+        length, longer = divmod(self._windows, lanes)
         self._lane_starts = offsets(length + (np.arange(lanes) < longer))
         self.pieces = line.cut(self._lane_starts)
         bounds = offsets(self.pieces.sizes)
@@ -90,22 +115,18 @@ class Schedule:
         self._lane_of = owners(np.diff(np.searchsorted(bounds, self._lane_starts)))
         self.first_rounds = self._starts - self._lane_starts[self._lane_of]
 
-    @property
-    def stop_rounds(self) -> Ints:
-        return self.first_rounds + self.pieces.sizes
-
     def rounds(self, first: int, stop: int) -> tuple[Ints, Ints]:
         """For each window of these rounds in turn, its piece, and how many that piece gave before."""
-        count = min(stop * self.lanes, self.windows) - first * self.lanes
+        count = min(stop * self.lanes, self._windows) - first * self.lanes
+        # Lane by lane the places rise, which makes the search quick.
         places = self._lane_starts[:-1, None] + np.arange(first, stop)
         pieces = np.searchsorted(self._starts, places, "right") - 1
-        turns = (
-            self._lane_orders(first, stop).ravel()[:count] * (stop - first) + np.arange(count) // self.lanes
-        )
-        pieces = pieces.ravel()[turns]
-        return pieces, places.ravel()[turns] - self._starts[pieces]
+        lanes = self._lane_orders(first, stop).ravel()[:count]
+        cells = lanes * (stop - first) + np.arange(count) // self.lanes
+        pieces = pieces.ravel()[cells]
+        return pieces, places.ravel()[cells] - self._starts[pieces]
 
-    def load_order(self, position: int) -> Ints:
+    def pending(self, position: int) -> Ints:
         """The pieces that have windows at `position` or later, in the order in which they are needed."""
         first = position // self.lanes
         pending = np.flatnonzero(self.taken(position) < self.pieces.sizes)
@@ -125,11 +146,10 @@ class Schedule:
 
     def _lane_orders(self, first: int, stop: int) -> Ints:
         """(rounds, lanes): the lanes of each round in their order. Those that have run out come last."""
-        if self._key is None or self.lanes == 1:
-            return np.broadcast_to(np.arange(self.lanes), (stop - first, self.lanes))
-        numbers = np.arange(first * self.lanes, stop * self.lanes)
-        keys = (hashed(self._key, numbers) >> np.uint64(22)).view(np.int64)
-        keys[max(self.windows - first * self.lanes, 0) :] = 2**42
+        positions = np.arange(first * self.lanes, stop * self.lanes)
+        keys = (hashed(self._key, positions) >> np.uint64(22)).view(np.int64)
+        keys[max(self._windows - first * self.lanes, 0) :] = 2**42
+        # With the lane in the low bits, a plain sort does the work of the slower argsort.
         keys = keys.reshape(-1, self.lanes) << 20 | np.arange(self.lanes)
         keys.sort(axis=1)
         return keys & 2**20 - 1

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from shardwin.arithmetic import Ints
 from shardwin.errors import ShardwinError
 
 
 @dataclass(frozen=True)
 class Shares:
-    """Batch j starts at the same place in every rank's windows. Worker w of n cuts batches w, w + n, ..."""
+    """Batch j starts at the same place in every rank's windows. Worker w of n makes batches w, w + n, ..."""
 
     windows: int
     ranks: int
@@ -55,6 +58,15 @@ class Shares:
         closing = [j for j in (count - 2, count - 1) if j in own]
         sizes = [self.batch_start(rank, j + 1) - self.batch_start(rank, j) for j in closing]
         return (len(own) - len(closing)) * self.batch_size + sum(sizes)
+
+    def worker_windows(self, workers: int) -> Ints:
+        """The windows of each worker, rank after rank."""
+        ids = np.ndindex(self.ranks, workers)
+        return np.array([self.worker_start(rank, workers, worker, self._most) for rank, worker in ids])
+
+    def taken(self, batch: int) -> int:
+        """The windows of all ranks before a batch."""
+        return sum(self.batch_start(rank, batch) for rank in range(self.ranks))
 
     @property
     def _most(self) -> int:

@@ -1,86 +1,98 @@
-"""What the two kinds of feed share. A feed says which windows come next, and sees that their rows are in."""
+"""Starting a pass's read tasks, and waiting for them."""
 
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from shardwin.arithmetic import Ints
-from shardwin.batch.buffer import Buffer
-from shardwin.metrics.counters import Counters, TimedLanding
-from shardwin.read.destination import Landing, ticket_to
-from shardwin.read.tasks import Request, Result, timed
+from shardwin.metrics.counters import Counters
+from shardwin.read.destination import Destination
+from shardwin.read.tasks import ReadResult, ReadSpec, timed
 from shardwin.tasks.runner import Runner
 
-TASK_BYTES = 2**25
+BYTES_PER_DRAW = 96
+"""What a task needs for each draw, or run of one class, of the groups whose windows it is finding."""
+
+_LOCAL_TASK_BYTES = 2**25
+_CLUSTER_TASK_BYTES = 2**28
+
+
+class Buffer(Protocol):
+    """Only the thread that gathers calls these."""
+
+    def destination(self) -> Destination:
+        """For one read task. The rows that it overwrites are those that all gathers so far may have used."""
+
+    def arrive(self, destination: Any) -> None:
+        """The task has ended, and later gathers may use its rows."""
 
 
 @dataclass(frozen=True)
-class Picks:
-    """Some windows in turn: where each starts in the buffer and in the corpus, its class and its time."""
+class Read:
+    """A task that has been started."""
 
-    starts: Ints
-    corpus_starts: Ints
-    classes: NDArray[Any]
-    times: NDArray[Any] | None
-
-    def take(self, some: slice) -> "Picks":
-        times = None if self.times is None else self.times[some]
-        return Picks(self.starts[some], self.corpus_starts[some], self.classes[some], times)
-
-
-class Feed(Protocol):
-    def picks(self, start: int, stop: int) -> Iterator[Picks]:
-        """Windows `start` to `stop` of the order; calls only move forward. Cut each lot before the next."""
-
-
-@dataclass(frozen=True)
-class Reader:
-    """Runs a pass's read tasks. Each thread may use `thread_bytes` beside the buffer."""
-
-    runner: Runner
-    request: Request
-    counters: Counters
-    thread_bytes: int
-    remote: bool
-
-    def start(self, buffer: Buffer, task: Callable[[str], Result]) -> "Reading":
-        """Call `task` with a ticket to the buffer, in a thread that may wait for Dask."""
-        landing = buffer.landing()
-        future = self.runner.spawn(_land, task, TimedLanding(landing, self.counters))
-        return Reading(self, buffer, landing, future)
-
-    def run(self, function: Callable[..., Result], *args: Any) -> Result:
-        began = time.perf_counter()
-        result = self.runner.run("shardwin-read", timed, function, self.request, *args)
-        self.counters.add_read(result.cost, result.seconds, time.perf_counter() - began)
-        return result
-
-    def wait(self, future: Future[Result]) -> Result:
-        began = time.perf_counter()
-        result = future.result()
-        self.counters.spent("starved", began)
-        return result
-
-
-@dataclass(frozen=True)
-class Reading:
-    reader: Reader
+    future: Future[None]
     buffer: Buffer
-    landing: Landing
-    future: Future[Result]
-
-    def finish(self) -> None:
-        self.reader.wait(self.future)
-        self.buffer.arrive(self.landing)
+    destination: Destination
 
 
-def _land(task: Callable[[str], Result], landing: Landing) -> Result:
-    with ticket_to(landing) as ticket:
-        result = task(ticket)
-    for parcel in result.parcels:
-        parcel.land(landing)
-    return Result(result.cost)
+class Reader:
+    """Its threads share `memory`, which is what they may use beside the buffer."""
+
+    def __init__(self, runner: Runner, spec: ReadSpec, counters: Counters, memory: int) -> None:
+        self.runner = runner
+        self.spec = spec
+        self.counters = counters
+        self.thread_bytes = memory // runner.threads
+        # Dask takes 0.2 ms for a local task, and 4 ms for one on a cluster.
+        self.task_bytes = _LOCAL_TASK_BYTES if runner.client is None else _CLUSTER_TASK_BYTES
+        """The stored bytes that one task should read, where there is room for as many."""
+
+    def start(self, buffer: Buffer, job: Callable[[Destination], None]) -> Read:
+        """Call `job` in a thread of the runner, where it calls `read_into`."""
+        destination = buffer.destination()
+        return Read(self.runner.spawn(job, _Timed(destination, self.counters)), buffer, destination)
+
+    def finish(self, read: Read) -> None:
+        self.wait(read.future)
+        read.buffer.arrive(read.destination)
+
+    def wait(self, future: Future[Any]) -> None:
+        began = perf_counter()
+        future.result()
+        self.counters.spent("starved", began)
+
+    def run(self, task: Callable[..., ReadResult], *args: Any) -> ReadResult:
+        """One Dask task, from a thread of the runner."""
+        began = perf_counter()
+        result = self.runner.run("shardwin-read", timed, task, self.spec, *args)
+        self.counters.add_read(result.cost, result.seconds, perf_counter() - began)
+        return result
+
+    def read_into(self, destination: Destination, task: Callable[..., ReadResult], *args: Any) -> ReadResult:
+        """As `run`, for a task whose last argument is its destination."""
+        result = self.run(task, *args, None if self.runner.remote else destination)
+        while result.rows:
+            result.rows.pop(0).write_to(destination)
+        return result
+
+
+@dataclass(frozen=True)
+class _Timed:
+    """Counts the time that `destination` itself takes, before and after the rows are put in."""
+
+    destination: Destination
+    counters: Counters
+
+    @contextmanager
+    def place(self, field: str, row: int, count: int) -> Iterator[NDArray[Any]]:
+        began = perf_counter()
+        with self.destination.place(field, row, count) as out:
+            lent = perf_counter()
+            yield out
+            returned = perf_counter()
+        self.counters.add_placing(lent - began + perf_counter() - returned)

@@ -1,174 +1,153 @@
 """The feed of a corpus that fits: its rows are read once and stay, and any order is as cheap as any other."""
 
 import itertools
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from shardwin.arithmetic import Ints, offsets, ranges, unhashed
-from shardwin.batch.buffer import Buffer
-from shardwin.order.epoch import EpochPlan
-from shardwin.order.layout import SORT_BYTES, Budget
-from shardwin.order.shares import Shares
+from shardwin.arithmetic import Ints, ranges
+from shardwin.order.base import Order
+from shardwin.order.epoch import Epoch
 from shardwin.planner import Planner
-from shardwin.read.destination import Load
-from shardwin.read.reader import TASK_BYTES, Picks, Reader
-from shardwin.read.tasks import Result, read_chunks, read_labels
-from shardwin.select.anchors import Streaks
+from shardwin.read.destination import ChunkRange, Destination
+from shardwin.read.feed import Windows
+from shardwin.read.reader import BYTES_PER_DRAW, Buffer, Reader
+from shardwin.read.tasks import read_chunks, read_labels
+from shardwin.select.anchors import ClassRuns
 from shardwin.select.census import Census
 from shardwin.store.schema import TIME
 
 
-class Residence:
-    """What stays between epochs: the chunks that windows lie in, end to end, and each anchor's class.
+class ResidentRows:
+    """What stays between epochs: the chunks that windows lie in, end to end, and each anchor's class and time.
 
-    Both are read when first needed. Without a `buffer`, windows are cut from the caller's arrays.
+    All are read when first needed. Without a `buffer`, windows are gathered from the caller's arrays.
+    `shifts` lead from corpus rows to buffer rows, by run of anchors.
     """
 
     def __init__(self, planner: Planner, buffer: Buffer | None, with_times: bool) -> None:
-        self._planner, self._buffer = planner, buffer
-        anchors, schema = planner.anchors, planner.rule.schema
+        self._planner = planner
+        self._buffer = buffer
+        anchors = planner.anchors
+        schema = planner.rule.schema
         self.classes = np.empty(anchors.total, np.int32)
         self.times = schema.spec(TIME).empty(anchors.total) if with_times else None
         self._labelled = np.zeros(len(planner.census.groups), bool)
-        self._firsts, stops = planner.chunks_around(anchors.firsts, anchors.lasts)
-        self._chunks = ranges(self._firsts, stops - self._firsts)
+        firsts, stops = planner.chunks_around(anchors.firsts, anchors.lasts)
+        self._chunks = ranges(firsts, stops - firsts)
         self._loaded = np.zeros(len(self._chunks), bool)
         self.shifts = np.zeros(len(anchors.firsts), np.int64)
-        """By run of anchors, from corpus rows to buffer rows."""
         if buffer is not None:
-            parts = planner.view.snapshot.part_at(anchors.firsts)
-            chunks, inside = np.divmod(
-                anchors.firsts - planner.view.snapshot.part_starts[parts], schema.chunk_rows
-            )
+            snapshot = planner.view.snapshot
+            parts = snapshot.part_at(anchors.firsts)
+            chunks, inside = np.divmod(anchors.firsts - snapshot.part_starts[parts], schema.chunk_rows)
             places = np.searchsorted(self._chunks, planner.chunk_starts[parts] + chunks)
             self.shifts = places * schema.chunk_rows + inside - anchors.firsts
 
-    def prepare(self, census: Census, groups: Ints, reader: Reader, slot_chunks: int) -> None:
+    def load_rows(self, census: Census, groups: Ints, reader: Reader) -> None:
         """Have the rows of the windows of `groups` in the buffer."""
         if self._buffer is None or not len(groups):
             return
-        anchors, bounds = census.anchors, census.groups.bounds
-        first, last = (
-            anchors.rows(anchors.before(bounds[groups])),
-            anchors.rows(anchors.before(bounds[groups + 1]) - 1),
-        )
-        begins, ends = (
-            np.searchsorted(self._chunks, edge) for edge in self._planner.chunks_around(first, last)
-        )
+        sizes = self._planner.sizes
+        begins, ends = np.searchsorted(self._chunks, self._planner.chunks_around(*census.end_anchors(groups)))
         places = ranges(begins, ends - begins)
         places = places[~self._loaded[places]]
-        chunk_bytes = self._planner.demand.raw_row_bytes * self._planner.rule.schema.chunk_rows
-        step = max(min(TASK_BYTES, reader.thread_bytes if reader.remote else TASK_BYTES) // chunk_bytes, 1)
-        lots = [places[start : start + step] for start in range(0, len(places), step)]
-        readings = [reader.start(self._buffer, partial(self._read, reader, lot, slot_chunks)) for lot in lots]
-        for lot, reading in zip(lots, readings, strict=True):
-            reading.finish()
-            self._loaded[lot] = True
+        chunk_bytes = sizes.raw_row_bytes * sizes.chunk_rows
+        task_bytes = (
+            min(reader.task_bytes, reader.thread_bytes) if reader.runner.remote else reader.task_bytes
+        )
+        step = max(min(task_bytes // chunk_bytes, -(-len(places) // reader.runner.threads)), 1)
+        tasks = [places[start : start + step] for start in range(0, len(places), step)]
+        longest = census.groups.chunks + sizes.overlap_chunks
+        reads = [
+            reader.start(self._buffer, partial(self._read_rows, reader, some, longest)) for some in tasks
+        ]
+        for some, read in zip(tasks, reads, strict=True):
+            reader.finish(read)
+            self._loaded[some] = True
 
-    def label(self, census: Census, groups: Ints, reader: Reader) -> None:
+    def load_labels(self, census: Census, groups: Ints, reader: Reader) -> None:
         """Have the classes and the times of the anchors of `groups`."""
         own = self._planner.census
-        if census is not own:
-            bounds = census.groups.bounds
-            first, last = own.groups.holding(bounds[groups]), own.groups.holding(bounds[groups + 1] - 1)
-            groups = np.unique(ranges(first, last - first + 1))
-            groups = np.intersect1d(groups, own.cells.groups)
-        slabs = list(own.slabs(groups[~self._labelled[groups]], reader.thread_bytes // SORT_BYTES))
-        for slab, future in zip(
-            slabs, [reader.runner.spawn(self._label, reader, s) for s in slabs], strict=True
-        ):
+        if census is not own:  # A resumed epoch has groups of another length.
+            first, last = map(own.groups.holding, census.end_anchors(groups))
+            groups = np.intersect1d(ranges(first, last - first + 1), own.cells.groups)
+        slabs = list(own.slabs(groups[~self._labelled[groups]], reader.thread_bytes // BYTES_PER_DRAW))
+        for future in [reader.runner.spawn(self._read_labels, reader, slab) for slab in slabs]:
             reader.wait(future)
-            self._labelled[slab] = True
 
-    def _label(self, reader: Reader, groups: Ints) -> Result:
+    def _read_labels(self, reader: Reader, groups: Ints) -> None:
         census = self._planner.census
-        sites = census.sites(groups)
-        result = reader.run(read_labels, sites)
-        numbers = ranges(census.anchors.before(sites.starts), sites.anchors.sizes)
+        task_groups = census.task_groups(groups)
+        result = reader.run(read_labels, task_groups)
+        numbers = ranges(census.anchors.before(task_groups.starts), task_groups.anchors.sizes)
         self.classes[numbers] = result.classes
         if self.times is not None:
             self.times[numbers] = result.times
-        return Result(result.cost)
+        self._labelled[groups] = True
 
-    def _read(self, reader: Reader, places: Ints, slot_chunks: int, ticket: str) -> Result:
-        planner, chunks = self._planner, self._chunks[places]
+    def _read_rows(self, reader: Reader, places: Ints, longest: int, destination: Destination) -> None:
+        """No range has more than `longest` chunks, which is what the destination has room to convert."""
+        planner = self._planner
+        chunks = self._chunks[places]
         parts = np.searchsorted(planner.chunk_starts, chunks, "right") - 1
-        breaks = (
-            (np.diff(chunks) != 1) | (np.diff(parts) != 0) | (np.arange(1, len(chunks)) % slot_chunks == 0)
-        )
-        cuts = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(chunks)]
-        loads = []
-        for begin, end in itertools.pairwise(cuts):
-            part, row = (
-                planner.view.snapshot.parts[parts[begin]],
-                int(places[begin]) * planner.rule.schema.chunk_rows,
-            )
+        breaks = (np.diff(chunks) != 1) | (np.diff(parts) != 0) | (np.arange(1, len(chunks)) % longest == 0)
+        wanted = []
+        for begin, end in itertools.pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(chunks)]):
+            part = planner.view.snapshot.parts[parts[begin]]
             first = int(chunks[begin] - planner.chunk_starts[parts[begin]])
-            loads += [Load(part, fetch, first, first + end - begin, row) for fetch in reader.request.fetches]
-        return reader.run(read_chunks, loads, ticket)
+            row = int(places[begin]) * planner.sizes.chunk_rows
+            wanted += [
+                ChunkRange(part, fetch, first, first + end - begin, row) for fetch in reader.spec.fetches
+            ]
+        reader.read_into(destination, read_chunks, wanted)
 
 
 class ResidentFeed:
-    """One rank's share of one permutation of all draws: every n-th of them, or in corpus order a stretch."""
+    """Making it reads whatever the order will need and `rows` do not have yet."""
 
     def __init__(
-        self,
-        residence: Residence,
-        census: Census,
-        plan: EpochPlan,
-        shares: Shares,
-        rank: int,
-        budget: Budget,
-        reader: Reader,
+        self, order: Order, epoch: Epoch, census: Census, rows: ResidentRows, lookahead: int, reader: Reader
     ) -> None:
-        self._residence, self._census, self._key = residence, census, plan.key
-        self._tile_windows = budget.tile_windows
-        order, count = plan.permutation(), shares.rank_windows(rank)
-        groups = np.flatnonzero(plan.left)
-        if plan.key is None:
-            start, bounds = shares.rank_start(rank), offsets(plan.left[groups])
-            self._order = order[start : start + count]
-            groups = groups[(bounds[1:] > start) & (bounds[:-1] < start + count)]
-        else:
-            self._order = order[rank :: shares.ranks][:count]
-        slot_chunks = budget.group_chunks + census.rule.geometry.overlap_chunks(census.groups.chunk_rows)
-        residence.label(census, groups, reader)
-        residence.prepare(census, groups, reader, slot_chunks)
+        self._order = order
+        self._census = census
+        self._rows = rows
+        self._lookahead = lookahead
+        rows.load_labels(census, order.groups, reader)
+        rows.load_rows(census, order.groups, reader)
         reader.counters.buffer_fill = 1.0
-        self._drawn = self._draw(plan, groups, reader.thread_bytes // SORT_BYTES)
-        self._tile_start = self._tile_stop = 0
+        self._anchor_of_draw = self._find_draws(epoch, min(reader.thread_bytes // BYTES_PER_DRAW, 2**16))
+        self._known = range(0)
 
-    def picks(self, start: int, stop: int) -> Iterator[Picks]:
-        while start < stop:
-            if start >= self._tile_stop:
-                self._lay_tile(start, max(self._tile_windows, stop - start))
-            end = min(stop, self._tile_stop)
-            yield self._tile.take(slice(start - self._tile_start, end - self._tile_start))
-            start = end
+    def read_ahead(self, position: int) -> None:
+        """All rows are in."""
 
-    def _draw(self, plan: EpochPlan, groups: Ints, slab: int) -> Ints | None:
+    def wait_for(self, start: int, stop: int) -> Windows:
+        if start not in self._known:
+            self._windows = self._locate(self._order.draws(start, max(self._lookahead, stop - start)))
+            self._known = range(start, start + len(self._windows))
+        return self._windows[start - self._known.start : stop - self._known.start]
+
+    def _find_draws(self, epoch: Epoch, slab: int) -> Ints | None:
         """The anchor of each draw, by their numbers; None where these are the same."""
         census = self._census
-        if plan.thinning.keeps_all and plan.numbers[-1] == census.anchors.total:
+        firsts = epoch.first_draws
+        if epoch.thinning.keeps_all and firsts[-1] == census.anchors.total:
             return None
-        drawn = np.empty(plan.numbers[-1], np.int64)
-        for some in census.slabs(groups, min(slab, 2**16)):
-            sites = census.sites(some)
-            numbers = ranges(census.anchors.before(sites.starts), sites.anchors.sizes)
-            streaks = Streaks.of(self._residence.classes[numbers])
-            places = plan.thinning.sieve(some).drawn(sites.anchors, streaks, census.groups.chunk_rows)
-            drawn[ranges(plan.numbers[some], plan.numbers[some + 1] - plan.numbers[some])] = numbers[places]
-        return drawn
+        anchors = np.empty(firsts[-1], np.int64)
+        for groups in census.slabs(self._order.groups, slab):
+            found = census.task_groups(groups)
+            numbers = ranges(census.anchors.before(found.starts), found.anchors.sizes)
+            class_runs = ClassRuns.of(self._rows.classes[numbers])
+            places = epoch.thinning.finder(groups).drawn(found.anchors, class_runs, census.groups.chunk_rows)
+            anchors[ranges(firsts[groups], firsts[groups + 1] - firsts[groups])] = numbers[places]
+        return anchors
 
-    def _lay_tile(self, start: int, count: int) -> None:
-        residence, anchors = self._residence, self._census.anchors
-        hashes = self._order[start : start + count]
-        numbers = hashes.view(np.int64) if self._key is None else unhashed(self._key, hashes)
-        numbers = numbers if self._drawn is None else self._drawn[numbers]
+    def _locate(self, draws: Ints) -> Windows:
+        rows = self._rows
+        anchors = self._census.anchors
+        numbers = draws if self._anchor_of_draw is None else self._anchor_of_draw[draws]
         runs = anchors.run_of(numbers)
         starts = anchors.rows(numbers, runs) - self._census.rule.geometry.anchor
-        times = None if residence.times is None else residence.times[numbers]
-        self._tile = Picks(starts + residence.shifts[runs], starts, residence.classes[numbers], times)
-        self._tile_start, self._tile_stop = start, start + len(hashes)
+        times = None if rows.times is None else rows.times[numbers]
+        return Windows(starts + rows.shifts[runs], starts, rows.classes[numbers], times)

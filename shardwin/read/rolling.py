@@ -1,144 +1,152 @@
-"""The feed of a corpus that does not fit: pieces roll through the slots of the buffer."""
+"""The feed of a corpus that does not fit: each visit is read into a *slot* of the buffer, and later makes way."""
 
 from collections import deque
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from shardwin.arithmetic import Ints, ranges
-from shardwin.batch.buffer import Buffer
-from shardwin.order.epoch import EpochPlan
-from shardwin.order.lanes import Schedule
-from shardwin.order.layout import SORT_BYTES, Budget, Demand
-from shardwin.read.reader import TASK_BYTES, Picks, Reader, Reading
-from shardwin.read.tasks import Result, read_pieces
+from shardwin.arithmetic import Ints, offsets, ranges
+from shardwin.order.base import Order, Visits
+from shardwin.order.epoch import Epoch
+from shardwin.order.layout import Layout, Sizes
+from shardwin.read.destination import Destination
+from shardwin.read.feed import Windows
+from shardwin.read.reader import BYTES_PER_DRAW, Buffer, Read, Reader
+from shardwin.read.tasks import VisitedGroups, read_visits
 from shardwin.select.census import Census
 from shardwin.store.schema import TIME
 
 _TASKS_PER_THREAD = 4
-_BYTES_PER_PIECE = 2**13
+_BYTES_PER_VISIT = 2**13
 
 
 class RollingFeed:
-    """Loads pieces in the order in which they are needed, each into any slot whose last piece is used up.
-
-    There are more slots than lanes, so every round can be loaded, and the spare ones are read ahead.
-    """
+    """There are more slots than the order has open visits, so it never sticks, and the spare ones are read ahead."""
 
     def __init__(
         self,
+        order: Order,
+        epoch: Epoch,
         census: Census,
-        plan: EpochPlan,
-        schedule: Schedule,
-        position: int,
-        demand: Demand,
-        budget: Budget,
+        sizes: Sizes,
+        layout: Layout,
         buffer: Buffer,
         reader: Reader,
     ) -> None:
-        self._census, self._plan, self._schedule = census, plan, schedule
-        self._buffer, self._reader = buffer, reader
-        self._slot_rows = demand.slot_rows(budget.group_chunks)
-        self._tile_rounds = max(budget.tile_windows // schedule.lanes, 1)
-        self._queue = schedule.load_order(position)
-        self._stop_rounds = schedule.stop_rounds
-        # A piece that was used up before `position` keeps place -1, so nothing waits for it.
-        self._places = np.full(len(schedule.pieces), -1)
-        self._places[self._queue] = np.arange(len(self._queue))
-        self._slot_of = np.zeros(len(schedule.pieces), np.int32)
-        slots = self._size_tasks(demand, budget)
-        self._slot_stop, self._slot_place = np.zeros(slots, np.int64), np.full(slots, -1)
-        self._width = int(schedule.pieces.sizes.max(initial=0))
-        self._shifts = np.zeros(slots, np.int64)
-        self._offsets = np.empty(slots * self._width, np.int32)
-        self._classes = np.empty(slots * self._width, np.uint16)
-        self._times = (
-            census.rule.schema.spec(TIME).empty(slots * self._width) if reader.request.times else None
+        self._order = order
+        self._epoch = epoch
+        self._census = census
+        self._buffer = buffer
+        self._reader = reader
+        self._slot_rows = sizes.slot_rows(layout.group_chunks)
+        self._lookahead = layout.lookahead
+
+        stored = self._slot_rows * sizes.raw_row_bytes
+        spare = layout.slots - order.open_visits
+        self._visit_bytes = _BYTES_PER_VISIT + stored * reader.runner.remote
+        self._task_memory = reader.thread_bytes - 2 * stored
+        self._task_visits = max(min(reader.task_bytes // stored, spare // reader.runner.threads, 1024), 1)
+        self._most_reads = reader.runner.threads * _TASKS_PER_THREAD
+        # A slot that is never needed is left untouched, since touching new memory is slow.
+        useful = max(
+            self._task_visits * self._most_reads, layout.slots - layout.lanes if order.open_visits > 1 else 0
         )
-        self._readings: deque[tuple[int, Reading]] = deque()
-        self._started = self._loaded = self._tile_start = self._tile_stop = 0
-        self._upcoming = self._next_task()
+        slots = order.open_visits + min(spare, useful)
 
-    def picks(self, start: int, stop: int) -> Iterator[Picks]:
-        while start < stop:
-            if start >= self._tile_stop:
-                self._lay_tile(start // self._schedule.lanes)
-            first, last = start - self._tile_start, min(stop, self._tile_stop) - self._tile_start
-            self._load(start // self._schedule.lanes, int(self._needs[first]), int(self._needs[last - 1]))
-            last = first + int(np.searchsorted(self._needs[first:last], self._loaded, "right"))
-            slots = self._slot_of[self._pieces[first:last]].astype(np.int64)
-            cells = slots * self._width + self._turns[first:last]
-            starts = slots * self._slot_rows + self._offsets[cells]
-            times = None if self._times is None else self._times[cells]
-            yield Picks(starts, starts + self._shifts[slots], self._classes[cells], times)
-            start += last - first
-        self._start_reads(start // self._schedule.lanes, 0)
+        # By slot: its visit, the position by which that has ended, and the way from its rows to the corpus's.
+        self._visits = np.full(slots, -1)
+        self._ends = np.zeros(slots, np.int64)
+        self._shifts = np.zeros(slots, np.int64)
+        self._slots_by_visit = np.arange(slots)
+        self._sorted_visits = self._visits.copy()
+        # By slot and turn: each window's start within the slot, its class and its time.
+        cells = slots * order.largest_visit
+        self._offsets = np.empty(cells, np.int32)
+        self._classes = np.empty(cells, np.uint16)
+        self._times = census.rule.schema.spec(TIME).empty(cells) if reader.spec.times else None
 
-    def _size_tasks(self, demand: Demand, budget: Budget) -> int:
-        """Set the limits of a task, and return how many slots are worth using."""
-        reader, lanes, threads = self._reader, self._schedule.lanes, self._reader.runner.threads
-        stored = self._slot_rows * demand.raw_row_bytes
-        self._piece_bytes = _BYTES_PER_PIECE + stored * reader.remote
-        self._task_bytes = reader.thread_bytes - 2 * stored
-        self._task_pieces = max(min(TASK_BYTES // stored, (budget.slots - lanes) // threads, 1024), 1)
-        ahead = self._task_pieces * threads * _TASKS_PER_THREAD
-        return min(budget.slots, lanes + max(budget.slots - budget.lanes if lanes > 1 else 0, ahead))
+        self._reads: deque[tuple[int, Read]] = deque()
+        self._started = 0
+        self._arrived = 0
+        self._next_task = self._plan_task()
+        self._known = range(0)
 
-    def _next_task(self) -> Ints:
-        """As many of the next pieces as a thread has the memory to work out at once."""
-        pieces = self._queue[self._started : self._started + self._task_pieces]
-        groups = self._schedule.pieces.groups[pieces]
-        items = self._plan.numbers[groups + 1] - self._plan.numbers[groups] + self._census.streaks[groups]
-        sizes = np.cumsum(items * SORT_BYTES + self._piece_bytes)
-        return pieces[: max(int(np.searchsorted(sizes, self._task_bytes)), 1)]
+    def read_ahead(self, position: int) -> None:
+        self._start_reads(position, 0)
 
-    def _lay_tile(self, first_round: int) -> None:
-        self._pieces, self._turns = self._schedule.rounds(first_round, first_round + self._tile_rounds)
-        self._needs = np.maximum.accumulate(self._places[self._pieces]) + 1
-        self._tile_start = first_round * self._schedule.lanes
-        self._tile_stop = self._tile_start + len(self._pieces)
+    def wait_for(self, start: int, stop: int) -> Windows:
+        if start not in self._known:
+            self._known_visits, self._known_turns = self._order.windows(start, self._lookahead)
+            self._known = range(start, start + len(self._known_visits))
+            # How many visits must have arrived for each window and all before it.
+            self._needs = np.maximum.accumulate(self._known_visits) + 1
+        first = start - self._known.start
+        needs = self._needs[first : stop - self._known.start]
+        self._wait_for_visits(start, int(needs[-1]))
+        ready = slice(first, first + int(np.searchsorted(needs, self._arrived, "right")))
+        assert ready.stop > first, "the order has more open visits than it says"
 
-    def _load(self, round_: int, least: int, wanted: int) -> None:
-        """Have the first `wanted` pieces of the queue in, or as many as fit; the first `least` always do."""
+        slots = self._slots_by_visit[np.searchsorted(self._sorted_visits, self._known_visits[ready])]
+        cells = slots * self._order.largest_visit + self._known_turns[ready]
+        starts = slots * self._slot_rows + self._offsets[cells]
+        times = None if self._times is None else self._times[cells]
+        return Windows(starts, starts + self._shifts[slots], self._classes[cells], times)
+
+    def _wait_for_visits(self, position: int, wanted: int) -> None:
+        """Have the first `wanted` visits in, or as many as there is room for."""
         while True:
-            self._start_reads(round_, wanted)
-            if not self._readings or (self._loaded >= wanted and not self._readings[0][1].future.done()):
-                break
-            stop, reading = self._readings.popleft()
-            reading.finish()
-            self._loaded = stop
-        assert self._loaded >= least
+            self._start_reads(position, wanted)
+            if not self._reads or (self._arrived >= wanted and not self._reads[0][1].future.done()):
+                return
+            stop, read = self._reads.popleft()
+            self._reader.finish(read)
+            self._arrived = stop
 
-    def _start_reads(self, round_: int, wanted: int) -> None:
-        """Start tasks in the free slots: full ones, and smaller ones for the first `wanted` pieces."""
-        most = self._reader.runner.threads * _TASKS_PER_THREAD
-        if self._started == len(self._queue) or len(self._readings) >= most:
+    def _start_reads(self, position: int, wanted: int) -> None:
+        """Start tasks in the free slots: full ones, and smaller ones for the first `wanted` visits."""
+        if not self._next_task or len(self._reads) >= self._most_reads:
             return
-        free = np.flatnonzero((self._slot_stop <= round_) & (self._slot_place < self._loaded))
-        unready = len(free) + self._started - self._loaded
-        self._reader.counters.buffer_fill = 1 - unready / len(self._slot_stop)
-        while len(free) and len(pieces := self._upcoming) and len(self._readings) < most:
-            if len(free) < len(pieces) and self._started >= wanted:
+        free = np.flatnonzero((self._ends <= position) & (self._visits < self._arrived))
+        self._reader.counters.buffer_fill = 1 - (len(free) + self._started - self._arrived) / len(self._ends)
+        before = self._started
+        while len(free) and self._next_task and len(self._reads) < self._most_reads:
+            if len(free) < self._next_task and self._started >= wanted:
                 break
-            pieces, slots, free = pieces[: len(free)], free[: len(pieces)], free[len(pieces) :]
-            self._slot_of[pieces] = slots
-            self._slot_stop[slots], self._slot_place[slots] = self._stop_rounds[pieces], self._places[pieces]
-            self._started += len(pieces)
-            self._upcoming = self._next_task()
-            self._readings.append(
-                (self._started, self._reader.start(self._buffer, partial(self._read, pieces, slots)))
+            slots, free = np.split(free, [self._next_task])
+            visits = self._order.visits(self._started, len(slots))
+            self._visits[slots] = self._started + np.arange(len(slots))
+            self._ends[slots] = visits.ends
+            self._started += len(slots)
+            self._reads.append(
+                (self._started, self._reader.start(self._buffer, partial(self._read, visits, slots)))
             )
+            self._next_task = self._plan_task()
+        if self._started > before:
+            self._slots_by_visit = self._visits.argsort()
+            self._sorted_visits = self._visits[self._slots_by_visit]
 
-    def _read(self, numbers: Ints, slots: Ints, ticket: str) -> Result:
+    def _plan_task(self) -> int:
+        """How many of the next visits a thread has the memory to work out at once; 0 after the last."""
+        groups = self._order.visits(self._started, self._task_visits).groups
+        items = self._draws_in(groups) + self._census.most_class_runs[groups]
+        memory = np.cumsum(items * BYTES_PER_DRAW + self._visit_bytes)
+        return min(max(int(np.searchsorted(memory, self._task_memory)), 1), len(groups))
+
+    def _draws_in(self, groups: Ints) -> Ints:
+        return self._epoch.first_draws[groups + 1] - self._epoch.first_draws[groups]
+
+    def _read(self, visits: Visits, slots: Ints, destination: Destination) -> None:
         """In a thread of the runner. It writes only to its own slots."""
-        pieces = self._schedule.pieces.take(numbers)
-        sites, order = self._census.sites(pieces.groups), self._plan.order(pieces)
-        result = self._reader.run(read_pieces, sites, order, slots, self._slot_rows, ticket)
-        cells = ranges(slots * self._width, pieces.sizes)
+        groups = visits.groups
+        # The task numbers the draws of its own groups from 0.
+        shifts = offsets(self._draws_in(groups))[:-1] - self._epoch.first_draws[groups]
+        places = visits.draws() + np.repeat(shifts, visits.sizes)
+        finder = self._epoch.thinning.finder(groups)
+        visited = VisitedGroups(self._census.task_groups(groups), visits.sizes, finder, places)
+        result = self._reader.read_into(destination, read_visits, visited, slots, self._slot_rows)
+        cells = ranges(slots * self._order.largest_visit, visits.sizes)
         self._shifts[slots] = result.shifts
-        self._offsets[cells] = result.starts - np.repeat(slots * self._slot_rows, pieces.sizes)
+        self._offsets[cells] = result.starts - np.repeat(slots * self._slot_rows, visits.sizes)
         self._classes[cells] = result.classes
         if self._times is not None:
             self._times[cells] = result.times
-        return result

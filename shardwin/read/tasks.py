@@ -13,23 +13,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
-from shardwin.order.epoch import Order
-from shardwin.read.destination import Load, Parcel, deliver
-from shardwin.select.classify import Sites, classify, window_times
-from shardwin.select.rule import Fetch, Rule
+from shardwin.read.destination import ChunkRange, Destination, RemoteRows, read_ranges
+from shardwin.select.classify import TaskGroups, classify, window_times
+from shardwin.select.rule import Fetch, WindowRule
+from shardwin.select.thinning import DrawFinder
 from shardwin.store.shards import ReadCost
 
 
+@dataclass(frozen=True)
+class ReadSpec:
+    """What every task of a pass is after."""
+
+    rule: WindowRule
+    fetches: Sequence[Fetch]
+    times: bool
+
+
 @dataclass
-class Result:
+class ReadResult:
     """Of each window: its start in the buffer, its class and its time, as far as they were asked for.
 
-    `shifts` turn each piece's buffer rows into corpus rows. `parcels` come from a task in another process.
+    `shifts` turn each visit's buffer rows into corpus rows. `rows` come from a task in another process.
     """
 
     cost: ReadCost = field(default_factory=ReadCost)
     seconds: float = 0.0
-    parcels: list[Parcel] = field(default_factory=list)
+    rows: list[RemoteRows] = field(default_factory=list)
     starts: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     shifts: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     classes: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
@@ -37,15 +46,16 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Request:
-    """What every task of a pass is after."""
+class VisitedGroups:
+    """One visit to each of `groups`, for `sizes` draws. Those are at `places` among all that `finder` finds."""
 
-    rule: Rule
-    fetches: Sequence[Fetch]
-    times: bool
+    groups: TaskGroups
+    sizes: Ints
+    finder: DrawFinder
+    places: Ints
 
 
-def timed(task: Callable[..., Result], *args: Any) -> Result:
+def timed(task: Callable[..., ReadResult], *args: Any) -> ReadResult:
     """Note how long `task` takes where it runs, apart from the way there and back."""
     began = time.perf_counter()
     result = task(*args)
@@ -53,52 +63,63 @@ def timed(task: Callable[..., Result], *args: Any) -> Result:
     return result
 
 
-def read_pieces(
-    request: Request, sites: Sites, order: Order, slots: Ints, slot_rows: int, ticket: str
-) -> Result:
-    """Work out the windows of some pieces, and read the chunks that they need into the pieces' slots."""
-    rule, sizes, result = request.rule, order.pieces.sizes, Result()
-    size, anchor = rule.schema.chunk_rows, rule.geometry.anchor
-    streaks = classify(rule, sites, result.cost)
-    chosen = order.among(order.sieve.drawn(sites.anchors, streaks, size))
-    rows, result.classes = sites.anchors.rows(chosen), streaks.at(chosen).astype(np.int32)
-    first_chunks = np.maximum(sites.starts - sites.origins - anchor, 0) // size
-    result.shifts = sites.origins + first_chunks * size - slots * slot_rows
-    result.starts = rows - np.repeat(result.shifts + anchor, sizes)
-    # Laid out with a spare chunk after each slot, the chunks of all pieces are marked in one go.
+def read_visits(
+    spec: ReadSpec, visited: VisitedGroups, slots: Ints, slot_rows: int, destination: Destination | None
+) -> ReadResult:
+    """Find the windows of some visits, and read the chunks that they need into the visits' slots."""
+    rule = spec.rule
+    groups = visited.groups
+    size = rule.schema.chunk_rows
+    result = ReadResult()
+
+    class_runs = classify(rule, groups, result.cost)
+    anchors = visited.finder.drawn(groups.anchors, class_runs, size)[visited.places]
+    rows = groups.anchors.rows(anchors)
+    result.classes = class_runs.at(anchors).astype(np.int32)
+    if spec.times:
+        result.times = window_times(rule, groups, rows, visited.sizes, result.cost)
+
+    # A slot begins with the first chunk that any window of its group could need.
+    first_chunks = np.maximum(groups.starts - groups.origins - rule.geometry.anchor, 0) // size
+    result.shifts = groups.origins + first_chunks * size - slots * slot_rows
+    result.starts = rows - np.repeat(result.shifts + rule.geometry.anchor, visited.sizes)
+
+    # Laid out with a spare chunk after each slot, the chunks of all visits are marked in one go.
     width = slot_rows // size + 1
-    starts = result.starts + np.repeat(np.arange(len(slots)) * width * size - slots * slot_rows, sizes)
-    loads = []
-    for fetch in request.fetches:
-        for begin, end in _runs((starts + fetch.first) // size, (starts + fetch.last) // size + 1):
-            piece, chunk = divmod(begin, width)
-            first, row = int(first_chunks[piece]) + chunk, int(slots[piece]) * slot_rows + chunk * size
-            loads.append(Load(sites.parts[piece], fetch, first, first + end - begin, row))
-    result.parcels = deliver(rule.schema, loads, ticket, result.cost, result.starts)
-    if request.times:
-        result.times = window_times(rule, sites, rows, sizes, result.cost)
+    starts = result.starts + np.repeat(
+        np.arange(len(slots)) * width * size - slots * slot_rows, visited.sizes
+    )
+    ranges = []
+    for fetch in spec.fetches:
+        for begin, end in _union((starts + fetch.first) // size, (starts + fetch.last) // size + 1):
+            visit, chunk = divmod(begin, width)
+            first = int(first_chunks[visit]) + chunk
+            row = int(slots[visit]) * slot_rows + chunk * size
+            ranges.append(ChunkRange(groups.parts[visit], fetch, first, first + end - begin, row))
+    result.rows = read_ranges(rule.schema, ranges, destination, result.cost, result.starts)
     return result
 
 
-def read_chunks(request: Request, loads: Sequence[Load], ticket: str) -> Result:
+def read_chunks(spec: ReadSpec, ranges: Sequence[ChunkRange], destination: Destination | None) -> ReadResult:
     """Read rows that will stay in the buffer."""
-    result = Result()
-    result.parcels = deliver(request.rule.schema, loads, ticket, result.cost)
+    result = ReadResult()
+    result.rows = read_ranges(spec.rule.schema, ranges, destination, result.cost)
     return result
 
 
-def read_labels(request: Request, sites: Sites) -> Result:
+def read_labels(spec: ReadSpec, groups: TaskGroups) -> ReadResult:
     """The class and the time of every anchor of groups that will stay in the buffer."""
-    result = Result()
-    streaks, total = classify(request.rule, sites, result.cost), sites.anchors.moved.total
-    result.classes = np.repeat(streaks.classes.astype(np.int32), streaks.lengths(total))
-    if request.times:
-        rows = sites.anchors.rows(np.arange(total))
-        result.times = window_times(request.rule, sites, rows, sites.anchors.sizes, result.cost)
+    result = ReadResult()
+    class_runs = classify(spec.rule, groups, result.cost)
+    total = groups.anchors.moved.total
+    result.classes = np.repeat(class_runs.classes.astype(np.int32), class_runs.lengths(total))
+    if spec.times:
+        rows = groups.anchors.rows(np.arange(total))
+        result.times = window_times(spec.rule, groups, rows, groups.anchors.sizes, result.cost)
     return result
 
 
-def _runs(begins: Ints, ends: Ints) -> list[list[int]]:
+def _union(begins: Ints, ends: Ints) -> list[list[int]]:
     """The union of ranges of small numbers, given in any order, as [begin, end] pairs."""
     size = int(ends.max()) + 1
     covered = (np.bincount(begins, minlength=size) - np.bincount(ends, minlength=size)).cumsum() > 0

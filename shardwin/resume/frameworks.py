@@ -1,69 +1,91 @@
 """Set-ups that would go wrong without a word, recognised by who is calling.
 
-Frameworks tell a dataset nothing about how they drive it, so the call stack is the only witness. Should one of
-them rename its modules, a check here falls silent, and a correct set-up works as before.
+Frameworks tell a dataset nothing about how they drive it, so the call stack is the only witness. It is used only
+to warn or to refuse, and never to choose a batch. Should a framework rename its modules, a check here falls
+silent, and a correct set-up works as before.
 """
 
 import sys
 import warnings
 from types import FrameType
+from typing import Any
 
 from shardwin.errors import ShardwinError, ShardwinWarning
-from shardwin.order.batches import Course
+from shardwin.resume.batches import WorkerBatches
 
 _FETCH = "torch.utils.data._utils.fetch"
+_DATALOADER = "torch.utils.data.dataloader"
 _ACCELERATE = "accelerate.data_loader"
 _LIGHTNING_FIT = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
-_RUNNING_AHEAD = {
-    "shardwin.prefetcher": "Save the state_dict() of the Prefetcher.",
-    _ACCELERATE: "Do not give the loader to accelerator.prepare(); pass it to register_for_checkpointing().",
-}
+
+UNPREPARED = "Do not give the loader to accelerator.prepare(); pass it to register_for_checkpointing()."
 
 
-def fetcher() -> object:
-    """The object through which a DataLoader is reading. Each of its passes has a new one."""
-    frame = _nearest(_FETCH)
-    return frame and frame.f_locals.get("self")
+def in_prepared_loader() -> bool:
+    """Whether the caller is a loader from `accelerator.prepare()`, which takes a batch ahead of training."""
+    frame = _nearest(_ACCELERATE)
+    return frame is not None and type(frame.f_locals.get("self")).__name__ != "SkipDataLoader"
 
 
-def fetching() -> bool:
-    """Whether a DataLoader is asking for an item, which it does only once it has started all its workers."""
-    frame = _nearest(_FETCH)
-    return frame is not None and frame.f_code.co_name == "fetch"
-
-
-def running_ahead() -> str | None:
-    """If the caller takes batches before the training loop does, how to get a true state in spite of it."""
-    frame = _nearest(*_RUNNING_AHEAD)
-    return frame and _RUNNING_AHEAD[frame.f_globals["__name__"]]
-
-
-def in_accelerate() -> bool:
-    return _nearest(_ACCELERATE) is not None
-
-
-def refuse_second_sharding(ranks: int) -> None:
+def refuse_prepared_loader(ranks: int, discards_state: bool) -> None:
+    """Such loaders call `set_epoch` on every rank before they read, so all ranks fail and none hangs."""
     if ranks > 1:
         raise ShardwinError(
             f"The dataset has already shared its windows among {ranks} ranks, and a loader that went through "
             "accelerator.prepare() would share them again, so that most are never seen. Prepare only the "
             "model and the optimizer, and give the dataset device=accelerator.device."
         )
+    if discards_state:
+        raise ShardwinError(
+            "A prepared loader counts epochs from 0, so it would discard the state that was just loaded and "
+            f"repeat earlier epochs. Call loader.set_epoch(data.epoch) after loading. Or better: {UNPREPARED}"
+        )
 
 
-def warn_if_batched_again(frame: FrameType) -> None:
-    """`frame` is that of whoever asked a dataset of batches for an iterator."""
-    if frame.f_globals.get("__name__") == _FETCH and frame.f_locals.get("auto_collation"):
+def let_skipping_loaders_set_the_epoch(dataset_type: type) -> None:
+    """To resume, Hugging Face's Trainer wraps a loader in accelerate's SkipDataLoader, and calls its `set_epoch`.
+
+    That class has none, so the first epoch would be served again. It is given one, for our datasets alone.
+    """
+    skipping = getattr(sys.modules.get(_ACCELERATE), "SkipDataLoader", None)
+
+    def set_epoch(loader: Any) -> Any:
+        if not isinstance(loader.dataset, dataset_type):
+            raise AttributeError("set_epoch")
+        return loader.dataset.set_epoch  # type: ignore[attr-defined]
+
+    if skipping is not None and not hasattr(skipping, "set_epoch"):
+        skipping.set_epoch = property(set_epoch)
+
+
+def warn_if_batched_again(dataset: object) -> None:
+    """Called when a dataset of batches is asked for an iterator."""
+    frame = _nearest(_FETCH)
+    fetcher = frame.f_locals.get("self") if frame else None
+    if getattr(fetcher, "auto_collation", False) and getattr(fetcher, "dataset", None) is dataset:
         _warn(
             "The dataset yields batches, and this DataLoader stacks them into batches of batches. Give the "
             "DataLoader batch_size=None, or use data.loader()."
         )
 
 
-def warn_if_lightning_is_blind(frame: FrameType) -> None:
-    """`frame` is that of whoever asked a shuffled dataset for its length."""
-    plain = frame.f_globals.get("__name__") == "torch.utils.data.dataloader"
-    if plain and not hasattr(frame.f_locals.get("self"), "state_dict") and _nearest(*_LIGHTNING_FIT):
+def check_length(dataset: object, length: int, shuffled: bool) -> None:
+    """Called when a dataset is asked for its `length`, which is what a DataLoader's own comes from."""
+    frame = _nearest(_DATALOADER)
+    loader: Any = frame.f_locals.get("self") if frame else None
+    if getattr(loader, "dataset", None) is not dataset:
+        return
+    if loader.batch_size and loader.num_workers > 1:
+        shares = [len(range(worker, length, loader.num_workers)) for worker in range(loader.num_workers)]
+        rounding = 0 if loader.drop_last else loader.batch_size - 1
+        made = sum((share + rounding) // loader.batch_size for share in shares)
+        if made != (said := (length + rounding) // loader.batch_size):
+            _warn(
+                f"len() of this DataLoader is {said:,}, but it will make {made:,} batches, because each worker "
+                "batches its own windows and has its own remainder. Lightning then skips validation or the last "
+                "batches. Give batch_size and drop_last to the WindowDataset, and use data.loader(num_workers=...)."
+            )
+    if shuffled and not hasattr(loader, "state_dict") and _nearest(*_LIGHTNING_FIT):
         _warn(
             "Through a plain DataLoader, Lightning can neither tell the dataset the epoch nor save its place, "
             "so limit_train_batches and a resumed run would repeat batches. Give it data.loader()."
@@ -74,9 +96,9 @@ def in_lightning() -> bool:
     return _nearest(*_LIGHTNING_FIT) is not None
 
 
-def warn_if_lightning_cuts_short(course: Course, length: int) -> None:
+def warn_if_lightning_cuts_short(batches: WorkerBatches, length: int) -> None:
     """Lightning counts on from the batches of the earlier run, and ends the epoch at `length`."""
-    if (lost := sum(leg.done for leg in course.earlier) + course.total - length) > 0:
+    if (lost := sum(segment.done for segment in batches.segments[:-1]) + batches.total - length) > 0:
         _warn(
             f"With more ranks or larger batches than before, Lightning ends the resumed epoch {lost:,} batches "
             "early. Later epochs are whole. To lose none, resume from a checkpoint at the end of an epoch."

@@ -1,18 +1,10 @@
 """Which rank this process is."""
 
-import multiprocessing
 import os
 
 import torch.distributed
-from torch.utils.data import get_worker_info
 
 from shardwin.errors import ShardwinError, whole_number
-
-
-def rank_pid() -> int:
-    """The process of the rank: this one, or in a DataLoader worker its parent."""
-    parent = multiprocessing.parent_process()
-    return parent.pid if parent and parent.pid and get_worker_info() else os.getpid()
 
 
 def given_rank(rank: object, world_size: object) -> tuple[int, int] | None:
@@ -20,7 +12,8 @@ def given_rank(rank: object, world_size: object) -> tuple[int, int] | None:
         return None
     if rank is None or world_size is None:
         raise ShardwinError("Give both rank and world_size, or neither to take them from torch.distributed.")
-    place, size = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
+    place = whole_number("rank", rank, 0)
+    size = whole_number("world_size", world_size, 1)
     if place >= size:
         raise ShardwinError(f"rank counts from 0, so it must be below world_size={size}, not {place}.")
     return place, size
@@ -30,7 +23,8 @@ def detect_rank() -> tuple[int, int]:
     """Rank and world size from torch.distributed, else from the launcher's RANK and WORLD_SIZE."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE", "1")
+    rank = os.environ.get("RANK")
+    size = os.environ.get("WORLD_SIZE", "1")
     if size == "1" and rank in (None, "0"):
         return 0, 1
     if rank is None or not (rank.isdigit() and size.isdigit() and int(rank) < int(size)):

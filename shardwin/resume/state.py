@@ -1,61 +1,57 @@
-"""A place in training, and its versioned form as JSON."""
+"""A position in training, and its versioned form as JSON: the *state*."""
 
 import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardwin.errors import ShardwinError
-from shardwin.order.epoch import Leg
+from shardwin.order.epoch import EpochSegment, OrderName
 from shardwin.planner import Planner
-
-if TYPE_CHECKING:
-    from shardwin.engine import Engine
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Cursor:
-    """An epoch on a `version` of the store, after `legs` in groups of `group_chunks`. It names no rank."""
+class Position:
+    """An epoch on a `version` of the store, after `segments` in groups of `group_chunks`. It names no rank."""
 
     epoch: int
     version: int | None
     group_chunks: int | None = None
-    legs: tuple[Leg, ...] = ()
+    segments: tuple[EpochSegment, ...] = ()
 
     @classmethod
-    def parse(cls, raw: Any) -> "Cursor":
-        return cls(
-            raw["epoch"], raw["version"], raw["group_chunks"], tuple(Leg(**leg) for leg in raw["legs"])
-        )
+    def from_dict(cls, fields: dict[str, Any]) -> "Position":
+        """The reverse of `dataclasses.asdict`."""
+        segments = tuple(EpochSegment(**each) for each in fields["segments"])
+        return cls(fields["epoch"], fields["version"], fields["group_chunks"], segments)
 
-    def json(self) -> dict[str, Any]:
-        return vars(self) | {"legs": [dict(vars(leg)) for leg in self.legs]}
+    def next_epoch(self) -> "Position":
+        return Position(self.epoch + 1, self.version)
 
-    def next_epoch(self) -> "Cursor":
-        return Cursor(self.epoch + 1, self.version)
+    def at_epoch(self, epoch: int) -> "Position":
+        """The start of that epoch, unless this is a position in it."""
+        return self if epoch == self.epoch else Position(epoch, self.version)
 
-    def join(self, leg: Leg) -> tuple[tuple[Leg, ...], Leg]:
-        """The finished legs, and the one to go on with: the last, if it has the settings of `leg`."""
-        if self.legs and leg.continues(self.legs[-1]):
-            return self.legs[:-1], self.legs[-1]
-        return self.legs, leg
-
-    def after(self, group_chunks: int, leg: Leg, done: int) -> "Cursor":
-        """Where training is when `leg` has `done` batches behind it."""
-        return Cursor(self.epoch, self.version, group_chunks, (*self.join(leg)[0], replace(leg, done=done)))
+    def continued_in(self, segment: EpochSegment) -> tuple[EpochSegment, ...]:
+        """The epoch's segments when it goes on with the settings of `segment`, which may be those of the last."""
+        same = self.segments and replace(self.segments[-1], done=segment.done) == segment
+        return self.segments if same else (*self.segments, segment)
 
     @property
     def progress(self) -> tuple[int, ...]:
-        """Greater for a later place in the same run."""
-        return self.epoch, *(leg.done for leg in self.legs)
+        """Greater for a later position in the same run."""
+        return self.epoch, *(segment.done for segment in self.segments)
 
 
 def identity(planner: Planner) -> dict[str, Any]:
-    """What must be the same for a cursor to mean the same windows. The wording is part of the format."""
-    view, rule, settings = planner.view, planner.rule, planner.settings
-    window, spans, balance = rule.window, view.spans, settings.balance
+    """What must be the same for a position to mean the same windows. The wording is part of the format."""
+    view = planner.view
+    spans = view.spans
+    rule = planner.rule
+    window = rule.window
+    settings = planner.settings
     stored = [
         sorted((field, a.digest) for field, a in part.arrays.items()) for part in view.snapshot.summaries
     ]
@@ -75,65 +71,57 @@ def identity(planner: Planner) -> dict[str, Any]:
         "window max_gap": rule.max_gap,
         "window nan": window.nan,
         "balance": f"{planner.windows} windows, {_digest(planner.quotas.tolist())}",
-        "read_fraction": float(balance.read_fraction) if balance else 1.0,
+        "read_fraction": float(settings.balance.read_fraction) if settings.balance else 1.0,
         "shuffle": settings.shuffle,
         "seed": settings.seed,
     }
 
 
-def to_state(cursor: Cursor, marks: dict[str, Any]) -> dict[str, Any]:
-    return {"shardwin_state": FORMAT_VERSION, **cursor.json(), "identity": marks}
+def to_state(position: Position, marks: dict[str, Any]) -> dict[str, Any]:
+    """`marks` are the dataset's `identity`."""
+    return {
+        "shardwin_state": FORMAT_VERSION,
+        "epoch": position.epoch,
+        "version": position.version,
+        "group_chunks": position.group_chunks,
+        "legs": [{key: v for key, v in vars(each).items() if key != "order"} for each in position.segments],
+        "identity": marks,
+    }
 
 
-def cursor_of(state: Any) -> Cursor:
+def position_of(state: Any) -> Position:
     try:
         if state["shardwin_state"] > FORMAT_VERSION:
             raise ShardwinError(
                 f"The state has format {state['shardwin_state']}, which is newer. Upgrade shardwin."
             )
-        cursor = Cursor.parse(state)
-        numbers = [
-            cursor.epoch,
-            cursor.version or 0,
-            state.get("turn", 0),
-            *(leg.lanes for leg in cursor.legs),
-        ]
-        for leg in cursor.legs:
-            numbers += [
-                n - 1 for n in (state["group_chunks"], leg.ranks, leg.workers, leg.batch_size, leg.done)
-            ]
-        if not all(type(n) is int and n >= 0 for n in numbers) or not isinstance(state["identity"], dict):
+        shuffled = state["identity"].get("shuffle")
+        segments = tuple(EpochSegment(_order_of(leg["lanes"], shuffled), **leg) for leg in state["legs"])
+        numbers = [state["epoch"], state["version"] or 0, state.get("turn", 0)]
+        for segment in segments:
+            positive = state["group_chunks"], segment.ranks, segment.workers, segment.batch_size, segment.done
+            numbers += [segment.lanes, *(number - 1 for number in positive)]
+        if not all(type(number) is int and number >= 0 for number in numbers):
             raise ValueError("a figure is out of range")
-    except (KeyError, TypeError, ValueError, IndexError) as error:
+        return Position(state["epoch"], state["version"], state["group_chunks"], segments)
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise ShardwinError(
             f"This is not a state that a WindowDataset or its loader() made ({error!r}). Pass what "
             "state_dict() returned, unchanged."
         ) from error
-    return cursor
 
 
-def engine_for(engine: "Engine", version: int | None, saved: dict[str, Any]) -> "Engine":
-    """`engine`, or one on the state's `version` of its store, whichever has the `saved` identity.
-
-    The same data may have another version number, as when it was ingested again on another machine.
-    """
-    hint = ""
-    if _differences(saved, engine.identity):
-        try:
-            engine = engine.at_version(version)
-        except ShardwinError as error:
-            hint = f" {error}"
-    if differences := _differences(saved, engine.identity):
-        raise ShardwinError(
-            f"The state is of other data or other rules: {differences}. Make the dataset as it was, or leave "
-            f"the state out and start a new pass with set_epoch.{hint}"
-        )
-    return engine
-
-
-def _differences(saved: dict[str, Any], marks: dict[str, Any]) -> str:
+def differences(saved: dict[str, Any], marks: dict[str, Any]) -> str:
+    """Between two identities, in words; empty if there are none."""
     differing = [name for name, value in marks.items() if saved.get(name) != value]
     return "; ".join(f"{name} was {saved.get(name)!r} and is {marks[name]!r}" for name in differing)
+
+
+def _order_of(lanes: int, shuffled: bool) -> OrderName:
+    """Format 1 does not name a segment's order."""
+    if not shuffled:
+        return "sequential"
+    return "lanes" if lanes else "permutation"
 
 
 def _digest(*values: Any) -> str:

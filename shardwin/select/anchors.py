@@ -49,9 +49,10 @@ class Anchors:
         runs = self.run_of(numbers) if runs is None else runs
         return self.firsts[runs] + (numbers - self._numbers[runs]) * self.stride
 
-    def within(self, starts: Ints, stops: Ints, pitch: int) -> "Excerpt":
+    def within(self, starts: Ints, stops: Ints, pitch: int) -> "GroupAnchors":
         """The anchors in each of some ranges of rows, none of which is longer than `pitch`."""
-        low, high = self.before(starts), self.before(stops)
+        low = self.before(starts)
+        high = self.before(stops)
         first = self.run_of(low)
         run_counts = np.where(high > low, self.run_of(high - 1) - first + 1, 0)
         runs = ranges(first, run_counts)
@@ -59,11 +60,11 @@ class Anchors:
         end = np.minimum(self._numbers[runs + 1], np.repeat(high, run_counts))
         shifts = starts - np.arange(len(starts)) * pitch
         moved = Anchors(self.rows(begin, runs) - np.repeat(shifts, run_counts), end - begin, self.stride)
-        return Excerpt(moved, high - low, shifts, pitch)
+        return GroupAnchors(moved, high - low, shifts, pitch)
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class GroupAnchors:
     """The anchors of some groups, `sizes` of them in each, numbered group after group. It travels with a task.
 
     In `moved`, group i begins at row i * pitch; `shifts` lead back to corpus rows.
@@ -82,14 +83,14 @@ class Excerpt:
 
 
 @dataclass(frozen=True)
-class Streaks:
-    """The classes of an excerpt's anchors: `classes[i]` from number `begins[i]` up to the next."""
+class ClassRuns:
+    """The classes of the anchors of some groups: `classes[i]` from number `begins[i]` up to the next."""
 
     begins: Ints
     classes: Ints
 
     @classmethod
-    def of(cls, classes: NDArray[Any], first: int = 0) -> "Streaks":
+    def of(cls, classes: NDArray[Any], first: int = 0) -> "ClassRuns":
         begins = np.append(0, np.flatnonzero(classes[1:] != classes[:-1]) + 1)
         return cls(begins + first, classes[begins].astype(np.int64))
 
@@ -121,7 +122,8 @@ def find_anchors(
     steps = -((origin - bounds) // stride)
 
     def runs(columns: list[int]) -> Anchors:
-        firsts, counts = (origin + steps[:, columns] * stride).ravel(), np.diff(steps)[:, columns].ravel()
+        firsts = (origin + steps[:, columns] * stride).ravel()
+        counts = np.diff(steps)[:, columns].ravel()
         return Anchors(firsts[counts > 0], counts[counts > 0], stride)
 
     return runs([2]), runs([0, 4]), runs([1, 3])

@@ -15,12 +15,18 @@ from shardwin.errors import ShardwinError, listing
 
 @dataclass(frozen=True)
 class Balance:
-    """Keys are labels, as in `Corpus.classes`.
+    """How many windows of each class an epoch takes. The counts are exact. Keys are labels, as in `Corpus.classes`.
 
-    `ratio={0: 4, 1: 1}` names every class that has windows and gives the largest epoch in those proportions
-    that repeats no window; "equal" is an even ratio. `keep={0: 0.05}` keeps that share of a class, and all of
-    those not named; above 1 it repeats. `read_fraction=0.1` reads only a tenth of the groups that hold
-    nothing but thinned classes, and takes more windows from each.
+    Args:
+        ratio: The largest epoch in these proportions that repeats no window. It names every class that has
+            windows, or is "equal".
+        keep: In place of `ratio`, the share to keep of some classes; the others stay whole. Above 1 it repeats.
+        read_fraction: Read only this share of the groups that hold nothing but thinned classes, and take more
+            windows from each.
+
+    Example:
+        >>> four_to_one = sw.Balance(ratio={0: 4, 1: 1})
+        >>> thinned = sw.Balance(keep={0: 0.05}, read_fraction=0.5)
     """
 
     ratio: Mapping[Any, float] | Literal["equal"] | None = None

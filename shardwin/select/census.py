@@ -9,9 +9,9 @@ from shardwin.arithmetic import Ints, offsets, sums_by
 from shardwin.corpus.corpus import View
 from shardwin.errors import ShardwinError
 from shardwin.select.anchors import Anchors
-from shardwin.select.classify import Sites, classify, count_windows, first_nonfinite
+from shardwin.select.classify import TaskGroups, classify, count_windows, first_nonfinite
 from shardwin.select.groups import MIXED, NO_LABEL, NONFINITE, Cells, Groups
-from shardwin.select.rule import Rule
+from shardwin.select.rule import WindowRule
 from shardwin.store.shards import ReadCost
 from shardwin.tasks.runner import Runner
 
@@ -21,8 +21,12 @@ _ANCHORS_PER_SCAN = 2**16
 class Census:
     """`cells` counts the usable windows; `nonfinite` and `unlabeled` are the whole windows that are not."""
 
-    def __init__(self, view: View, rule: Rule, anchors: Anchors, group_chunks: int, runner: Runner) -> None:
-        self.view, self.rule, self.anchors = view, rule, anchors
+    def __init__(
+        self, view: View, rule: WindowRule, anchors: Anchors, group_chunks: int, runner: Runner
+    ) -> None:
+        self.view = view
+        self.rule = rule
+        self.anchors = anchors
         self.groups = Groups(view.snapshot.part_starts, rule.schema.chunk_rows, group_chunks)
         found = self._count(anchors, runner, at_anchor=False)
         spoilt = found.take(found.classes < NO_LABEL)
@@ -34,17 +38,24 @@ class Census:
             found.groups, found.classes - NONFINITE * (found.classes < NO_LABEL), found.counts
         )
         self._only = _only_class(labelled, len(self.groups))
-        sizes, commonest = sums_by(found.groups, found.counts, len(self.groups)), np.zeros_like(self._only)
+        sizes = sums_by(found.groups, found.counts, len(self.groups))
+        commonest = np.zeros_like(self._only)
         np.maximum.at(commonest, found.groups, found.counts)
-        self.streaks = np.minimum(2 * (sizes - commonest) + 1, sizes)
-        """By group, the most streaks that its anchors can fall into."""
+        self.most_class_runs = np.minimum(2 * (sizes - commonest) + 1, sizes)
+        """By group, the most runs of one class that its anchors can fall into."""
         self._suspect = np.zeros(len(self.groups), bool)
         self._suspect[spoilt.groups] = True
         if rule.window.nan == "error" and len(spoilt.groups):
             raise self._nonfinite_error(spoilt.groups[:1])
 
-    def sites(self, groups: Ints) -> Sites:
-        return self._sites(groups, self.anchors, self._only, self._suspect)
+    def task_groups(self, groups: Ints) -> TaskGroups:
+        return self._task_groups(groups, self.anchors, self._only, self._suspect)
+
+    def end_anchors(self, groups: Ints) -> tuple[Ints, Ints]:
+        """The corpus rows of the first and the last anchor of each group."""
+        before = self.anchors.before(self.groups.bounds[groups])
+        after = self.anchors.before(self.groups.bounds[groups + 1])
+        return self.anchors.rows(before), self.anchors.rows(after - 1)
 
     def lost(self, anchors: Anchors, runner: Runner) -> Ints:
         """Windows that would be at `anchors`, by the class of that row."""
@@ -58,8 +69,10 @@ class Census:
         return (groups[first : first + step] for first in range(0, len(groups), step))
 
     def _count(self, anchors: Anchors, runner: Runner, at_anchor: bool) -> Cells:
-        bounds, rows = self.groups.bounds, self._rows_by_class()
-        sizes, only = np.diff(anchors.before(bounds)), _only_class(rows, len(self.groups))
+        bounds = self.groups.bounds
+        rows = self._rows_by_class()
+        sizes = np.diff(anchors.before(bounds))
+        only = _only_class(rows, len(self.groups))
         suspect = np.zeros(len(sizes), bool) if at_anchor else self._near_nonfinite()
         indexed = (sizes == np.diff(bounds)) & ~suspect
         if self.rule.at in ("max", "majority") and not at_anchor:
@@ -71,8 +84,8 @@ class Census:
         tables = [rows.take(indexed[rows.groups]), Cells(np.flatnonzero(plain), only[plain], sizes[plain])]
 
         def scan(groups: Ints) -> Cells:
-            sites = self._sites(groups, anchors, only, suspect)
-            return runner.run("shardwin-scan", count_windows, self.rule, sites, groups, at_anchor)
+            task_groups = self._task_groups(groups, anchors, only, suspect)
+            return runner.run("shardwin-scan", count_windows, self.rule, task_groups, groups, at_anchor)
 
         unknown = np.flatnonzero(~indexed & ~plain & (sizes > 0))
         scans = [runner.spawn(scan, groups) for groups in self.slabs(unknown, _ANCHORS_PER_SCAN)]
@@ -80,11 +93,14 @@ class Census:
 
     def _rows_by_class(self) -> Cells:
         """The label index, summed by group."""
-        groups, labels = self.groups, self.rule.labels
-        everyone, rest = np.arange(len(groups)), np.diff(groups.bounds)
+        groups = self.groups
+        labels = self.rule.labels
+        everyone = np.arange(len(groups))
+        rest = np.diff(groups.bounds)
         if labels is None:
             return Cells(everyone, np.zeros_like(everyone), rest)
-        tables, backgrounds = [], []
+        tables = []
+        backgrounds = []
         for first, summary in zip(groups.firsts.tolist(), self.view.snapshot.summaries, strict=False):
             index = summary.labels[labels.name]
             backgrounds.append(index.background)
@@ -96,11 +112,14 @@ class Census:
 
     def _near_nonfinite(self) -> NDArray[np.bool_]:
         """The groups whose windows may meet a chunk with a value that is not finite."""
-        groups, snapshot, geometry = self.groups, self.view.snapshot, self.rule.geometry
+        groups = self.groups
+        snapshot = self.view.snapshot
+        geometry = self.rule.geometry
         columns = [column for check in self.rule.checks for column in check.columns]
         marks = np.zeros(len(groups) + 1, np.int64)
         for part, _, _ in self.view.spans.by_part(snapshot) if columns else ():
-            summary, rows = snapshot.summaries[part], snapshot.parts[part].rows
+            summary = snapshot.summaries[part]
+            rows = snapshot.parts[part].rows
             if len(summary.nonfinite_chunks) and (summary.moments[0, columns] < rows).any():
                 starts = summary.nonfinite_chunks * groups.chunk_rows
                 first = np.maximum(starts - geometry.after, 0)
@@ -109,20 +128,28 @@ class Census:
                 np.add.at(marks, groups.firsts[part] + last // groups.rows + 1, -1)
         return marks.cumsum()[:-1] > 0
 
-    def _sites(self, groups: Ints, anchors: Anchors, only: Ints, suspect: NDArray[np.bool_]) -> Sites:
-        snapshot, bounds, numbers = self.view.snapshot, self.groups.bounds, self.groups.part_of(groups)
+    def _task_groups(
+        self, groups: Ints, anchors: Anchors, only: Ints, suspect: NDArray[np.bool_]
+    ) -> TaskGroups:
+        snapshot = self.view.snapshot
+        bounds = self.groups.bounds
+        numbers = self.groups.part_of(groups)
         parts = [snapshot.parts[part] for part in numbers.tolist()]
-        excerpt = anchors.within(bounds[groups], bounds[groups + 1], self.groups.rows)
-        return Sites(
-            parts, snapshot.part_starts[numbers], bounds[groups], only[groups], suspect[groups], excerpt
-        )
+        inside = anchors.within(bounds[groups], bounds[groups + 1], self.groups.rows)
+        origins = snapshot.part_starts[numbers]
+        return TaskGroups(parts, origins, bounds[groups], only[groups], suspect[groups], inside)
 
     def _nonfinite_error(self, group: Ints) -> ShardwinError:
-        rule, snapshot, sites = self.rule, self.view.snapshot, self.sites(group)
-        streaks = classify(rule, sites, ReadCost())
-        origin = int(sites.origins[0])
-        start = int(sites.anchors.rows(streaks.begins[streaks.classes < NO_LABEL])[0]) - rule.geometry.anchor
-        row, column = first_nonfinite(rule, sites.parts[0], start - origin)
+        rule = self.rule
+        snapshot = self.view.snapshot
+        task_groups = self.task_groups(group)
+        class_runs = classify(rule, task_groups, ReadCost())
+        origin = int(task_groups.origins[0])
+        start = (
+            int(task_groups.anchors.rows(class_runs.begins[class_runs.classes < NO_LABEL])[0])
+            - rule.geometry.anchor
+        )
+        row, column = first_nonfinite(rule, task_groups.parts[0], start - origin)
         series = int(snapshot.series_at(start))
         return ShardwinError(
             f"{self.nonfinite.sum():,} windows hold a NaN or an infinity. One is in series "

@@ -9,16 +9,16 @@ from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, offsets
 from shardwin.parts.snapshot import Part
-from shardwin.select.anchors import Excerpt, Streaks
+from shardwin.select.anchors import ClassRuns, GroupAnchors
 from shardwin.select.groups import MIXED, NO_LABEL, NONFINITE, Cells
-from shardwin.select.rule import Check, Rule
+from shardwin.select.rule import FiniteCheck, WindowRule
 from shardwin.select.window import Rows
 from shardwin.store import schema as fields
 from shardwin.store.shards import ReadCost
 
 
 @dataclass(frozen=True)
-class Sites:
+class TaskGroups:
     """Some groups that have anchors, with all that a task needs to know of them.
 
     For each: its part and that part's first corpus row, its own first row, the one class of all its
@@ -30,60 +30,68 @@ class Sites:
     starts: Ints
     only: Ints
     suspect: NDArray[np.bool_]
-    anchors: Excerpt
+    anchors: GroupAnchors
 
 
-def classify(rule: Rule, sites: Sites, cost: ReadCost, at_anchor: bool = False) -> Streaks:
-    """The class of each anchor, with a new streak at each site. Those of unusable windows are negative.
+def classify(rule: WindowRule, task_groups: TaskGroups, cost: ReadCost, at_anchor: bool = False) -> ClassRuns:
+    """The class of each anchor, with a new run at each group. Those of unusable windows are negative.
 
     With `at_anchor` the class is that of the anchor's own row, whatever the label rule.
     """
-    bounds = offsets(sites.anchors.sizes)
-    read = (sites.only == MIXED) | sites.suspect
-    found = [Streaks(bounds[:-1][~read], sites.only[~read])]
-    ends = sites.anchors.rows(np.stack([bounds[:-1], bounds[1:] - 1])) - (
-        sites.origins + rule.geometry.anchor
+    bounds = offsets(task_groups.anchors.sizes)
+    read = (task_groups.only == MIXED) | task_groups.suspect
+    found = [ClassRuns(bounds[:-1][~read], task_groups.only[~read])]
+    ends = task_groups.anchors.rows(np.stack([bounds[:-1], bounds[1:] - 1])) - (
+        task_groups.origins + rule.geometry.anchor
     )
     # Only within one run are anchors evenly spaced: after an edge or a gap the stride begins anew.
-    runs = sites.anchors.moved.run_of(np.stack([bounds[:-1], bounds[1:] - 1]))
+    runs = task_groups.anchors.moved.run_of(np.stack([bounds[:-1], bounds[1:] - 1]))
     even = (runs[0] == runs[1]).tolist()
-    for site in np.flatnonzero(read).tolist():
-        (begin, end), (first, last) = bounds[site : site + 2].tolist(), ends[:, site].tolist()
+    for group in np.flatnonzero(read).tolist():
+        (begin, end) = bounds[group : group + 2].tolist()
+        (first, last) = ends[:, group].tolist()
         places: Ints | slice = slice(0, last - first + 1, rule.geometry.stride)
-        if not even[site]:
-            rows = sites.anchors.rows(np.arange(begin, end))
+        if not even[group]:
+            rows = task_groups.anchors.rows(np.arange(begin, end))
             places = rows - rows[0]
-        starts = _Starts(sites.parts[site], first, last, places, cost)
-        only = int(sites.only[site])
+        starts = _Starts(task_groups.parts[group], first, last, places, cost)
+        only = int(task_groups.only[group])
         classes = _labels(rule, starts, at_anchor) if only == MIXED else np.full(end - begin, only)
-        if sites.suspect[site]:
+        if task_groups.suspect[group]:
             spoilt = np.any([_spoilt(check, starts) for check in rule.checks], axis=0)
             classes = classes + NONFINITE * (spoilt & (classes >= 0))
-        found.append(Streaks.of(classes, begin))
-    begins, classes = np.concatenate([f.begins for f in found]), np.concatenate([f.classes for f in found])
+        found.append(ClassRuns.of(classes, begin))
+    begins = np.concatenate([f.begins for f in found])
+    classes = np.concatenate([f.classes for f in found])
     order = begins.argsort(kind="stable")
-    return Streaks(begins[order], classes[order])
+    return ClassRuns(begins[order], classes[order])
 
 
-def count_windows(rule: Rule, sites: Sites, groups: Ints, at_anchor: bool) -> Cells:
+def count_windows(rule: WindowRule, task_groups: TaskGroups, groups: Ints, at_anchor: bool) -> Cells:
     """The scan task."""
-    streaks, bounds = classify(rule, sites, ReadCost(), at_anchor), offsets(sites.anchors.sizes)
-    own = np.searchsorted(bounds, streaks.begins, "right") - 1
-    return Cells.tally(groups[own], streaks.classes, streaks.lengths(int(bounds[-1])))
+    class_runs = classify(rule, task_groups, ReadCost(), at_anchor)
+    bounds = offsets(task_groups.anchors.sizes)
+    own = np.searchsorted(bounds, class_runs.begins, "right") - 1
+    return Cells.tally(groups[own], class_runs.classes, class_runs.lengths(int(bounds[-1])))
 
 
-def window_times(rule: Rule, sites: Sites, rows: Ints, sizes: Ints, cost: ReadCost) -> NDArray[Any]:
-    """The time of the last row of the windows anchored at `rows`, of which each site has `sizes`."""
-    times, bounds = rule.schema.spec(fields.TIME).empty(len(rows)), offsets(sizes)
-    for site in np.flatnonzero(sizes).tolist():
-        own = slice(bounds[site], bounds[site + 1])
-        lasts = rows[own] + (rule.geometry.x.last - rule.geometry.anchor - sites.origins[site])
+def window_times(
+    rule: WindowRule, task_groups: TaskGroups, rows: Ints, sizes: Ints, cost: ReadCost
+) -> NDArray[Any]:
+    """The time of the last row of the windows anchored at `rows`, of which each group has `sizes`."""
+    times = rule.schema.spec(fields.TIME).empty(len(rows))
+    bounds = offsets(sizes)
+    for group in np.flatnonzero(sizes).tolist():
+        own = slice(bounds[group], bounds[group + 1])
+        lasts = rows[own] + (rule.geometry.x.last - rule.geometry.anchor - task_groups.origins[group])
         first = int(lasts.min())
-        times[own] = sites.parts[site].read(fields.TIME, first, int(lasts.max()) + 1, cost)[lasts - first]
+        times[own] = task_groups.parts[group].read(fields.TIME, first, int(lasts.max()) + 1, cost)[
+            lasts - first
+        ]
     return times
 
 
-def first_nonfinite(rule: Rule, part: Part, start: int) -> tuple[int, int]:
+def first_nonfinite(rule: WindowRule, part: Part, start: int) -> tuple[int, int]:
     """The part row and the value column of a non-finite value in the window at the part row `start`."""
     for check in rule.checks:
         rows = check.rows
@@ -97,7 +105,7 @@ def first_nonfinite(rule: Rule, part: Part, start: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class _Starts:
-    """The windows of one site start at part rows from `first` to `last`: at `places` after the first."""
+    """The windows of one group start at part rows from `first` to `last`: at `places` after the first."""
 
     part: Part
     first: int
@@ -118,9 +126,10 @@ class _Starts:
         return sums
 
 
-def _labels(rule: Rule, starts: _Starts, at_anchor: bool) -> NDArray[Any]:
+def _labels(rule: WindowRule, starts: _Starts, at_anchor: bool) -> NDArray[Any]:
     assert rule.labels is not None and rule.geometry.y is not None
-    field, rows = fields.label_field(rule.labels.name), rule.geometry.y
+    field = fields.label_field(rule.labels.name)
+    rows = rule.geometry.y
     if at_anchor or rule.at not in ("max", "majority"):
         return starts.read(field, Rows(rule.geometry.anchor))[starts.places]
     labels = starts.read(field, rows)
@@ -134,6 +143,6 @@ def _labels(rule: Rule, starts: _Starts, at_anchor: bool) -> NDArray[Any]:
     return best
 
 
-def _spoilt(check: Check, starts: _Starts) -> NDArray[np.bool_]:
+def _spoilt(check: FiniteCheck, starts: _Starts) -> NDArray[np.bool_]:
     bits = starts.read(fields.NONFINITE, check.rows)
     return starts.sums(np.any(bits & np.frombuffer(check.bits, np.uint8), axis=1), check.rows) > 0

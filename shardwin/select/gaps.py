@@ -15,7 +15,9 @@ from shardwin.tasks.runner import Runner
 
 def find_gaps(view: View, longest: float, runner: Runner) -> Ints:
     """The corpus rows in view that follow a step longer than `longest`. Only blocks that have one are read."""
-    snapshot, spans, futures = view.snapshot, view.spans, []
+    snapshot = view.snapshot
+    spans = view.spans
+    futures = []
     for part, found in groupby(gap_rows(snapshot, spans, longest), lambda rows: snapshot.part_at(rows[0])):
         origin = int(snapshot.part_starts[part])
         futures.append(

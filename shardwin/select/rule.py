@@ -13,7 +13,7 @@ from shardwin.store.schema import FEATURES, MASK, TARGETS, LabelSet, Schema, lab
 
 
 @dataclass(frozen=True)
-class Tap:
+class ColumnMap:
     """`columns` of a stored field, which go to `places` among an output's columns."""
 
     field: str
@@ -26,12 +26,12 @@ class Output:
     """A tensor that is cut from rows. `flat` says that it has one value per row and no axis for columns."""
 
     rows: Rows
-    taps: tuple[Tap, ...]
+    column_maps: tuple[ColumnMap, ...]
     flat: bool = False
 
     @property
     def width(self) -> int:
-        return sum(len(tap.columns) for tap in self.taps)
+        return sum(len(column_map.columns) for column_map in self.column_maps)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Fetch:
 
 
 @dataclass(frozen=True)
-class Check:
+class FiniteCheck:
     """Rows of a window that must be finite, in the columns that `bits` marks as the NONFINITE array does."""
 
     rows: Rows
@@ -54,7 +54,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Rule:
+class WindowRule:
     """`window.target` is never the default here. `max_gap` is in the units of the times."""
 
     schema: Schema
@@ -62,7 +62,7 @@ class Rule:
     geometry: Geometry
     labels: LabelSet | None
     outputs: dict[str, Output]
-    checks: tuple[Check, ...]
+    checks: tuple[FiniteCheck, ...]
     max_gap: float | None
 
     @property
@@ -78,17 +78,19 @@ class Rule:
     def fetches(self, with_mask: bool) -> list[Fetch]:
         fetches: dict[str, Fetch] = {}
         for name, output in self.outputs.items():
-            for tap in output.taps if with_mask or name != "mask" else ():
+            for column_map in output.column_maps if with_mask or name != "mask" else ():
                 rows = output.rows
-                old = fetches.get(tap.field, Fetch(tap.field, rows.first, rows.last, ()))
-                columns = tuple(sorted({*old.columns, *tap.columns}))
-                first, last = min(old.first, rows.first), max(old.last, rows.last)
-                fetches[tap.field] = Fetch(tap.field, first, last, columns)
+                old = fetches.get(column_map.field, Fetch(column_map.field, rows.first, rows.last, ()))
+                columns = tuple(sorted({*old.columns, *column_map.columns}))
+                first = min(old.first, rows.first)
+                last = max(old.last, rows.last)
+                fetches[column_map.field] = Fetch(column_map.field, first, last, columns)
         return list(fetches.values())
 
 
-def make_rule(view: View, window: Window) -> Rule:
-    snapshot, schema = view.snapshot, view.snapshot.schema
+def make_rule(view: View, window: Window) -> WindowRule:
+    snapshot = view.snapshot
+    schema = view.snapshot.schema
     if window.target is Default.TARGET:
         if schema.targets and not schema.label_sets:
             raise ShardwinError(
@@ -96,8 +98,10 @@ def make_rule(view: View, window: Window) -> Rule:
                 "Window(length, target=Values(ahead=0)) for its last row, or target=None for no y."
             )
         window = replace(window, target=Label() if schema.label_sets else None)
-    geometry, target, labels = Geometry.of(window), window.target, None
-    outputs = {"x": Output(geometry.x, (Tap(FEATURES, view.columns, tuple(range(len(view.columns)))),))}
+    geometry = Geometry.of(window)
+    target = window.target
+    labels = None
+    outputs = {"x": Output(geometry.x, (ColumnMap(FEATURES, view.columns, tuple(range(len(view.columns)))),))}
     if isinstance(target, Label):
         labels = snapshot.label_set(target.name)
         if target.at == "max" and not labels.ranked:
@@ -112,9 +116,9 @@ def make_rule(view: View, window: Window) -> Rule:
                 "out of x, or with select(columns=). If it is meant to be there, pass a copy as labels."
             )
         if target.at == "each" and geometry.y:
-            outputs["y"] = Output(geometry.y, (Tap(label_field(labels.name), (0,), (0,)),), flat=True)
+            outputs["y"] = Output(geometry.y, (ColumnMap(label_field(labels.name), (0,), (0,)),), flat=True)
     elif isinstance(target, Values) and geometry.y:
-        outputs["y"] = Output(geometry.y, _value_taps(view, target, geometry.y.meets(geometry.x)))
+        outputs["y"] = Output(geometry.y, _value_maps(view, target, geometry.y.meets(geometry.x)))
     if schema.mask_shape is not None:
         flags = tuple(range(schema.mask_shape[0] if schema.mask_shape else 1))
         if window.nan == "mask" and len(flags) > 1:
@@ -128,7 +132,7 @@ def make_rule(view: View, window: Window) -> Rule:
             # One flag for each feature. With as many targets, they may as well be theirs, and stay whole.
             flags = view.columns
         outputs["mask"] = Output(
-            geometry.x, (Tap(MASK, flags, tuple(range(len(flags)))),), not schema.mask_shape
+            geometry.x, (ColumnMap(MASK, flags, tuple(range(len(flags)))),), not schema.mask_shape
         )
     max_gap = None
     if window.max_gap is not None:
@@ -136,20 +140,20 @@ def make_rule(view: View, window: Window) -> Rule:
     # A mask covers x only, so a window whose target is not finite is dropped.
     checked = {"keep": "", "mask": "y"}.get(window.nan, "xy")
     checks = [_check(schema, outputs[name]) for name in checked if name in outputs and not outputs[name].flat]
-    return Rule(schema, window, geometry, labels, outputs, tuple(checks), max_gap)
+    return WindowRule(schema, window, geometry, labels, outputs, tuple(checks), max_gap)
 
 
 def value_columns(schema: Schema, output: Output) -> list[int]:
     """For each column of `output`, its place among the features and then the targets."""
     places = {
-        place: column + len(schema.columns) * (tap.field == TARGETS)
-        for tap in output.taps
-        for column, place in zip(tap.columns, tap.places, strict=True)
+        place: column + len(schema.columns) * (column_map.field == TARGETS)
+        for column_map in output.column_maps
+        for column, place in zip(column_map.columns, column_map.places, strict=True)
     }
     return [places[place] for place in range(output.width)]
 
 
-def _value_taps(view: View, target: Values, rows_meet: bool) -> tuple[Tap, ...]:
+def _value_maps(view: View, target: Values, rows_meet: bool) -> tuple[ColumnMap, ...]:
     schema = view.snapshot.schema
     names = schema.targets if target.columns is None else target.columns
     if not names:
@@ -175,11 +179,11 @@ def _value_taps(view: View, target: Values, rows_meet: bool) -> tuple[Tap, ...]:
             f"The target {listing(leaked)} would be taken from rows that are also in x, where the model can "
             "read it. Raise ahead, leave the column out with select(columns=), or pass allow_overlap=True."
         )
-    taps = []
+    column_maps = []
     for field in (TARGETS, FEATURES):
         if places := tuple(place for place, name in enumerate(names) if known[name][0] == field):
-            taps.append(Tap(field, tuple(known[names[place]][1] for place in places), places))
-    return tuple(taps)
+            column_maps.append(ColumnMap(field, tuple(known[names[place]][1] for place in places), places))
+    return tuple(column_maps)
 
 
 def _echoes_in_x(view: View) -> dict[tuple[str, int], str]:
@@ -189,7 +193,7 @@ def _echoes_in_x(view: View) -> dict[tuple[str, int], str]:
     return {key: names[column] for part in parts for key, column in part.echoes.items() if column in names}
 
 
-def _check(schema: Schema, output: Output) -> Check:
+def _check(schema: Schema, output: Output) -> FiniteCheck:
     columns = value_columns(schema, output)
     bits = np.packbits(np.isin(np.arange(schema.value_count), columns), bitorder="little")
-    return Check(output.rows, tuple(columns), bits.tobytes())
+    return FiniteCheck(output.rows, tuple(columns), bits.tobytes())

@@ -6,18 +6,18 @@ then gets Q(b) - Q(a) draws without being listed. Each epoch moves the numbering
 epochs in a row cover the class.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
 from shardwin.arithmetic import Ints, hashed, key_of, offsets, owners, permuted, ranges, scaled, sums_by
 from shardwin.errors import ShardwinError
-from shardwin.select.anchors import Excerpt, Streaks
+from shardwin.select.anchors import ClassRuns, GroupAnchors
 from shardwin.select.groups import Cells
 
 
 @dataclass(frozen=True)
-class Comb:
+class Circles:
     """For each of some cells, the circle of `size` windows that it lies on, from place `first`.
 
     The `draws` fall evenly on the first `arc` places of the circle.
@@ -29,8 +29,8 @@ class Comb:
     draws: Ints
     phase: Ints
 
-    def take(self, which: Ints) -> "Comb":
-        return Comb(*(getattr(self, field.name)[which] for field in fields(self)))
+    def take(self, which: Ints) -> "Circles":
+        return Circles(*(getattr(self, field.name)[which] for field in fields(self)))
 
     def draws_before(self, places: Ints) -> Ints:
         laps, places = np.divmod(places, self.size)
@@ -45,7 +45,8 @@ class Thinning:
     """One epoch's draws from each cell of the census."""
 
     def __init__(self, cells: Cells, quotas: Ints, read_fraction: float, seed: int, epoch: int) -> None:
-        self.cells, self._seed = cells, seed
+        self.cells = cells
+        self._seed = seed
         available = cells.by_class(len(quotas))
         self.keeps_all = bool((quotas == available).all())
         if self.keeps_all:
@@ -54,7 +55,7 @@ class Thinning:
         sizes = np.maximum(available, 1)
         phases = _below(key_of("phase", seed), sizes)
         # Each class has two circles, at 2 * class and the next place. The second is for skipping groups.
-        self._circles = Comb(*np.repeat([-(epoch + 1) % sizes, sizes, sizes, quotas, phases], 2, axis=1))
+        self._circles = Circles(*np.repeat([-(epoch + 1) % sizes, sizes, sizes, quotas, phases], 2, axis=1))
         self._circle_of = cells.classes * 2
         order = np.arange(len(cells.counts))
         if read_fraction < 1:
@@ -63,23 +64,23 @@ class Thinning:
         self.draws = np.empty_like(cells.counts)
         for start in range(0, len(order), 2**16):
             some = np.arange(start, min(start + 2**16, len(order)))
-            comb = self._comb(some)
-            self.draws[some] = comb.draws_before(comb.first + cells.counts[some]) - comb.draws_before(
-                comb.first
-            )
+            circles = self._circles_of(some)
+            self.draws[some] = circles.draws_before(
+                circles.first + cells.counts[some]
+            ) - circles.draws_before(circles.first)
 
-    def sieve(self, groups: Ints) -> "Sieve":
+    def finder(self, groups: Ints) -> "DrawFinder":
         which, entries = self.cells.of(groups)
         order = self.cells.classes[which].argsort(kind="stable")
         which = which[order]
         cells = Cells(entries[order], self.cells.classes[which], self.cells.counts[which])
-        return Sieve(cells, self.draws[which], None if self.keeps_all else self._comb(which), self._seed)
-
-    def _comb(self, which: Ints) -> Comb:
-        comb = self._circles.take(self._circle_of[which])
-        return Comb(
-            (comb.first + self._places[which]) % comb.size, comb.size, comb.arc, comb.draws, comb.phase
+        return DrawFinder(
+            cells, self.draws[which], None if self.keeps_all else self._circles_of(which), self._seed
         )
+
+    def _circles_of(self, which: Ints) -> Circles:
+        circles = self._circles.take(self._circle_of[which])
+        return replace(circles, first=(circles.first + self._places[which]) % circles.size)
 
     def _skip_groups(self, available: Ints, quotas: Ints, fraction: float, epoch: int) -> Ints:
         """Put the groups that hold only thinned classes on the second circles, and return the cells' order.
@@ -87,7 +88,9 @@ class Thinning:
         These groups take one random order, and each class draws from an arc that starts at the same point of
         it, so their arcs cover much the same groups. The point is uniform, so all windows are equally likely.
         """
-        cells, circles, key = self.cells, self._circles, key_of("skip", self._seed, epoch)
+        cells = self.cells
+        circles = self._circles
+        key = key_of("skip", self._seed, epoch)
         needed = np.unique(cells.groups[(quotas >= available)[cells.classes]])
         self._circle_of += ~np.isin(cells.groups, needed)
         sizes = sums_by(self._circle_of, cells.counts, len(circles.size))
@@ -102,50 +105,57 @@ class Thinning:
 
 
 @dataclass(frozen=True)
-class Sieve:
+class DrawFinder:
     """Picks the drawn windows of some groups. `cells` are by class, and name groups by their place here."""
 
     cells: Cells
     draws: Ints
-    comb: Comb | None
+    circles: Circles | None
     seed: int
 
-    def drawn(self, excerpt: Excerpt, streaks: Streaks, chunk_rows: int) -> Ints:
+    def drawn(self, anchors: GroupAnchors, class_runs: ClassRuns, chunk_rows: int) -> Ints:
         """The numbers of the drawn anchors, rising, and repeated for a window that is drawn again.
 
-        It works on *segments*, the anchors in a row that share a chunk and a class, so that the cost follows
+        It works on *stretches*, the anchors in a row that share a chunk and a class, so that the cost follows
         the draws and not the rows.
         """
-        chunk_starts = np.arange(0, len(excerpt.sizes) * excerpt.pitch, chunk_rows)
-        chunk_begins, total = excerpt.moved.before(chunk_starts), excerpt.moved.total
-        begins = np.union1d(streaks.begins, chunk_begins[chunk_begins < total])
-        lengths, classes = np.diff(begins, append=total), streaks.at(begins)
+        chunk_starts = np.arange(0, len(anchors.sizes) * anchors.pitch, chunk_rows)
+        chunk_begins = anchors.moved.before(chunk_starts)
+        total = anchors.moved.total
+        begins = np.union1d(class_runs.begins, chunk_begins[chunk_begins < total])
+        lengths = np.diff(begins, append=total)
+        classes = class_runs.at(begins)
         usable = np.flatnonzero(classes >= 0)
         order = usable[classes[usable].argsort(kind="stable")]
         rows = chunk_starts[np.searchsorted(chunk_begins, begins[order], "right") - 1]
-        self._verify(classes[order], rows // excerpt.pitch, lengths[order])
-        if self.comb is None:
+        self._verify(classes[order], rows // anchors.pitch, lengths[order])
+        if self.circles is None:
             return ranges(begins[usable], lengths[usable])
-        bounds, classes = offsets(lengths[order]), classes[order]
+        bounds = offsets(lengths[order])
+        classes = classes[order]
         # The windows of one class in one chunk are shuffled among themselves.
         heads = np.flatnonzero(np.diff(rows, prepend=-1) | np.diff(classes, prepend=-1))
-        keys = hashed(key_of("number", self.seed), excerpt.corpus_rows(rows[heads]) << 16 | classes[heads])
-        sets, places = np.append(bounds[heads], bounds[-1]), self._places()
+        keys = hashed(key_of("number", self.seed), anchors.corpus_rows(rows[heads]) << 16 | classes[heads])
+        sets = np.append(bounds[heads], bounds[-1])
+        places = self._places()
         own = np.searchsorted(sets, places, "right") - 1
         places = np.sort(sets[own] + permuted(keys[own], places - sets[own], np.diff(sets)[own]))
-        segments = np.searchsorted(bounds, places, "right") - 1
-        return np.sort(begins[order][segments] + places - bounds[segments])
+        stretches = np.searchsorted(bounds, places, "right") - 1
+        return np.sort(begins[order][stretches] + places - bounds[stretches])
 
     def _places(self) -> Ints:
         """Of each draw, when the cells' windows are laid end to end."""
-        assert self.comb is not None
+        assert self.circles is not None
         cells = owners(self.draws)
-        places = self.comb.take(cells).place_of(ranges(self.comb.draws_before(self.comb.first), self.draws))
-        return places + (offsets(self.cells.counts)[:-1] - self.comb.first)[cells]
+        places = self.circles.take(cells).place_of(
+            ranges(self.circles.draws_before(self.circles.first), self.draws)
+        )
+        return places + (offsets(self.cells.counts)[:-1] - self.circles.first)[cells]
 
     def _verify(self, classes: Ints, groups: Ints, lengths: Ints) -> None:
         heads = np.flatnonzero(np.diff(groups, prepend=-1) | np.diff(classes, prepend=-1))
-        found, cells = (groups[heads], classes[heads], np.add.reduceat(lengths, heads)), self.cells
+        found = (groups[heads], classes[heads], np.add.reduceat(lengths, heads))
+        cells = self.cells
         if not np.array_equal(found, (cells.groups, cells.classes, cells.counts)):
             raise ShardwinError(
                 "The labels or the missing values that were read differ from those that were counted. If the "

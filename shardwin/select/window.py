@@ -19,10 +19,17 @@ class Default(enum.Enum):
 
 @dataclass(frozen=True)
 class Label:
-    """The class `ahead` rows after the window's "last", "first" or "center" (number length // 2) row.
+    """A class as the target: `y` is (B,) int64, or with "each" (B, T).
 
-    Over all the window's rows, moved on by `ahead`: the highest id ("max"), the commonest ("majority",
-    ties to the higher id), or one per step ("each", balanced by the last). `name` picks a label set.
+    Args:
+        at: Whose label counts. That of the window's "last", "first" or "center" (number length // 2) row; over all
+            its rows, the highest id ("max") or the commonest ("majority", ties to the higher id); or one for each
+            step ("each", balanced by the last, with -100 for a row without a label).
+        ahead: Take the labels this many rows later, to predict what is yet to come.
+        name: The label set, if it is not the default one.
+
+    Example:
+        >>> window = sw.Window(64, target=sw.Label("last", ahead=10))
     """
 
     at: Literal["last", "first", "center", "max", "majority", "each"] = "last"
@@ -36,10 +43,17 @@ class Label:
 
 @dataclass(frozen=True)
 class Values:
-    """The stored targets, or the named target or feature columns, `ahead` rows after the window's last.
+    """Numbers as the target, for regression and forecasting: `y` is (B, C) for C columns.
 
-    `y` is (B, C); with `steps=n` it is (B, n, C), for n rows in a row from there; with `steps="each"` it is
-    (B, T, C), for the row `ahead` after each of the window's.
+    Args:
+        columns: Names of stored targets or of features. By default all the stored targets.
+        ahead: How many rows after the window's last the values lie; 0 is that row itself.
+        steps: With a number n, `y` is (B, n, C), for n rows in a row from there. With "each" it is (B, T, C), for
+            the row `ahead` after each of the window's.
+        allow_overlap: Allow a target that the model can read in `x`, which is otherwise an error.
+
+    Example:
+        >>> next_day = sw.Window(96, target=sw.Values("load", ahead=1, steps=24))
     """
 
     columns: str | Sequence[str] | None = None
@@ -67,11 +81,23 @@ class Values:
 
 @dataclass(frozen=True)
 class Window:
-    """The window at `start` holds rows start, start + dilation, ... of one series, `length` in all.
+    """How rows become `x` and `y`. No window, with its target, crosses a series, a split or a gap.
 
-    Starts are `stride` apart, from the first row of each unbroken stretch. No window, with its target,
-    crosses a series, a split or a step in time above `max_gap`. `layout` is "time" (B, T, F), "channels"
-    (B, F, T), "flat" (B, T*F) or "image" (B, T, F, 1). `nan` says what a NaN or an infinity does to a window.
+    Args:
+        length: The rows in a window, T.
+        stride: Rows between the starts of windows, counted from the first row of each unbroken stretch.
+        dilation: Rows between a window's own: the one at `start` holds start, start + dilation, and so on.
+        target: A `Label`, a `Values`, or None for no `y`. By default the last row's label, if the corpus has labels.
+        layout: The shape of `x`: "time" (B, T, F), "channels" (B, F, T), "flat" (B, T*F) or "image" (B, T, F, 1).
+        max_gap: A longer step in time is a gap: a timedelta, text such as "30s", or a number for plain times.
+        nan: What a NaN or an infinity does to a window: "error"; "drop" it; "mask", which puts 0 and says where in
+            `info.mask`; or "keep".
+
+    Example:
+        >>> window = sw.Window(64, stride=16, layout="channels", nan="drop")
+        >>> x, y = next(iter(sw.WindowDataset(sw.open("corpus.zarr"), window, batch_size=8)))
+        >>> x.shape[::2]
+        torch.Size([8, 64])
     """
 
     length: int
@@ -125,7 +151,8 @@ class Geometry:
 
     @classmethod
     def of(cls, window: Window) -> "Geometry":
-        x, target = Rows(0, window.length, window.dilation), window.target
+        x = Rows(0, window.length, window.dilation)
+        target = window.target
         if isinstance(target, Label):
             row = {"first": 0, "center": x.count // 2 * x.step}.get(target.at, x.last) + target.ahead
             y = Rows(row) if target.at in ONE_ROW_RULES else Rows(target.ahead, x.count, x.step)

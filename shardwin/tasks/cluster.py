@@ -18,7 +18,8 @@ class Cluster:
     def __init__(self, client: Any) -> None:
         if client is not None and not (hasattr(client, "submit") and getattr(client, "scheduler", None)):
             raise ShardwinError(f"client must be a running distributed.Client, not {client!r}.")
-        self._client, self._pid = client, os.getpid()
+        self._client = client
+        self._pid = os.getpid()
         self.address: str | None = client and client.scheduler.address
         self._security = client and client.security
 

@@ -14,7 +14,7 @@ import numpy as np
 from distributed import Client, LocalCluster
 
 import shardwin as sw
-from shardwin.read.destination import Parcel
+from shardwin.read.destination import RemoteRows
 from tests.benchmarks.corpora import bursty_labels, features
 from tests.stores import write_store
 
@@ -39,8 +39,10 @@ def store(folder, codec, gigabytes):
 
 def epoch(data):
     """Wall seconds, this process's CPU seconds, and bytes of rows received."""
-    received, land = [], Parcel.land
-    with mock.patch.object(Parcel, "land", lambda p, at: (received.append(p.values.nbytes), land(p, at))):
+    received, write = [], RemoteRows.write_to
+    with mock.patch.object(
+        RemoteRows, "write_to", lambda p, at: (received.append(p.values.nbytes), write(p, at))
+    ):
         began, cpu = time.perf_counter(), time.process_time()
         for _ in data:
             pass

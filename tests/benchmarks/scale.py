@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 import shardwin as sw
+from shardwin.order.choice import make_order, segment_for
 from shardwin.storage.local import open_storage
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.write.commit import commit, write_segment
@@ -44,10 +45,9 @@ def start_up(path, window, whole_epoch):
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
     make, before, began = sw.WindowDataset, resident_bytes(), time.perf_counter()
     data = make(sw.open(path), window, 256, balance="equal")
-    planner = data._engine.planner
-    plan, leg = planner.epoch(0, planner.census), planner.leg(planner.budget(1), 1, 1)
-    plan.schedule(leg, 0, 0).load_order(0) if leg.lanes else plan.permutation()
-    del plan
+    planner = data._pipeline.planner
+    segment = segment_for(planner.settings, planner.layout(), 1, 1)
+    make_order(planner.epoch(0, planner.census), [segment], 0, 0, 0)
     figures = {
         "open and plan s": time.perf_counter() - began,
         "peak MB": (resident_bytes("VmHWM") - before) / 1e6,

@@ -6,7 +6,8 @@ import numpy as np
 
 import shardwin as sw
 from shardwin.monitor.forecast import forecast
-from shardwin.planner import Planner, Settings
+from shardwin.planner import Planner
+from shardwin.settings import Settings
 from shardwin.tasks.runner import Runner
 from tests.benchmarks.corpora import bursty_labels
 

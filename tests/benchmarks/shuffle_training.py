@@ -147,7 +147,7 @@ def compare(case):
         for name, (path, share) in case.loaders.items():
             options |= {"memory": int(size * share), "seed": seed, "info": True}
             data, drawn = sw.WindowDataset(split(path)[0], case.window, case.batch_size, **options), []
-            lanes = data._engine.planner.budget(1).lanes
+            lanes = data._pipeline.planner.layout().lanes
             name = f"shardwin, {name}" + f" ({lanes} lanes)" * (lanes > 0)
             rest = case.epochs * len(data), seed, validation
             scores.setdefault(name, []).append(train_and_score(loaded(data, case.epochs, drawn), *rest))

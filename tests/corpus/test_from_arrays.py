@@ -87,7 +87,7 @@ def test_a_memmap_larger_than_memory_rolls(tmp_path):
     x = mapped(swapped(positions(0, 100_000, 32), tmp_path), tmp_path)
     data = sw.WindowDataset(sw.from_arrays(x[5:, 1:]), sw.Window(4, stride=5), 256, memory="6MB", info=True)
     got, info = one_pass(data)
-    assert not data._engine.planner.budget(1).resident
+    assert not data._pipeline.planner.layout().resident
     np.testing.assert_array_equal(got, x[5:, 1:][info.start.numpy()[:, None] + np.arange(4)])
     assert sorted(info.start.tolist()) == list(range(0, 99_992, 5))
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import shardwin as sw
 from shardwin.device import cuda
 from shardwin.device.buffer import DeviceBuffer
-from shardwin.device.transfer import CudaCourier, map_tensors
+from shardwin.device.transfer import CudaTransfer, map_tensors
 from tests.cases import CASES, RESIDENT, ROLLING, dataset, make_corpora, same
 from tests.device.stream_model import Model
 from tests.stores import positions
@@ -62,7 +62,7 @@ def test_both_routes_give_the_batches_of_the_cpu(monkeypatch, corpora, case, sou
     cpu = dataset(case, corpora[source], memory)
     epochs = 2 if memory == RESIDENT else 1
     expected = [batch for _ in range(epochs) for batch in cpu]
-    assert case != "plain" or cpu._engine.planner.budget(1).resident == (memory == RESIDENT)
+    assert case != "plain" or cpu._pipeline.planner.layout().resident == (memory == RESIDENT)
     for schedule, streams, keep in (("lazy", 1, True), ("side", 3, False), (1, 2, False)):
         model = Model(schedule).install(monkeypatch)
         data = dataset(case, corpora[source], memory, device="cuda", buffer=buffer)
@@ -90,7 +90,7 @@ def test_with_all_waits_no_schedule_does_harm(monkeypatch, corpora, buffer):
         (DeviceBuffer, "_await_gathers", "device"),
         (DeviceBuffer, "arrive", "device"),
         (DeviceBuffer, "_hand_over", "device"),
-        (CudaCourier, "_await_copy", "host"),
+        (CudaTransfer, "_await_copy", "host"),
         (Model, "share", "host"),
     ],
 )
@@ -151,7 +151,7 @@ def prefetcher_agrees(monkeypatch, schedule, kind):
 )
 def test_each_wait_of_the_prefetcher_is_needed(monkeypatch, kind, wait):
     assert all(prefetcher_agrees(monkeypatch, schedule, kind) for schedule in SCHEDULES)
-    monkeypatch.setattr(CudaCourier, wait, lambda *args: None)
+    monkeypatch.setattr(CudaTransfer, wait, lambda *args: None)
     assert not all(prefetcher_agrees(monkeypatch, schedule, kind) for schedule in SCHEDULES)
 
 
@@ -162,7 +162,7 @@ def test_copies_that_lag_do_not_pile_up_pinned_memory(monkeypatch):
         return sum(block.stream is None for block in model.blocks.values())
 
     assert pinned_blocks() <= 3
-    monkeypatch.setattr(CudaCourier, "_await_previous", lambda *args: None)
+    monkeypatch.setattr(CudaTransfer, "_await_previous", lambda *args: None)
     assert pinned_blocks() == 40
 
 

@@ -13,11 +13,11 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardwin as sw
-from shardwin.batch.gather import Cutter
+from shardwin.batch.gather import Gatherer
 from shardwin.batch.outputs import Conversion
-from shardwin.device.transfer import Courier
-from shardwin.metrics.counters import Tally
-from shardwin.metrics.verdict import Outline, judge
+from shardwin.device.transfer import Transfer
+from shardwin.metrics.counters import Figures
+from shardwin.metrics.verdict import PassInfo, judge
 from shardwin.storage.local import LocalStorage
 from shardwin.store import shards
 from tests.stores import positions, write_store
@@ -153,14 +153,14 @@ def test_slow_conversion(corpus, monkeypatch):
 
 
 def test_slow_gathering(corpus, monkeypatch):
-    slow(monkeypatch, Cutter, "_gather", 0.03)
+    slow(monkeypatch, Gatherer, "_gather", 0.03)
     report = after(sw.WindowDataset(corpus, 16, 64, memory=ROLLING, device="meta"), 40)
     assert report["bound"] == "gathering" and 'buffer="device"' in report["verdict"]
     assert report["gather_seconds"] > 40 * 0.03
 
 
 def test_a_slow_transfer(corpus, monkeypatch):
-    slow(monkeypatch, Courier, "send", 0.03)
+    slow(monkeypatch, Transfer, "send", 0.03)
     report = after(sw.WindowDataset(corpus, 16, 64, memory=ROLLING, device="meta"), 40)
     assert report["bound"] == "transfer" and "dtype=" in report["verdict"]
     assert report["transfer_seconds"] > 40 * 0.03 and report["bytes_transferred"] >= 40 * 64 * 16 * 8 * 4
@@ -172,7 +172,7 @@ def test_a_slow_transform(corpus):
 
 
 def test_slow_training_hides_a_slow_stage(corpus, monkeypatch):
-    slow(monkeypatch, Cutter, "_gather", 0.02)
+    slow(monkeypatch, Gatherer, "_gather", 0.02)
     report = after(sw.WindowDataset(corpus, 16, 16, memory="2MB"), 10, step=0.15)
     assert report["bound"] == "nothing" and report["wait_share"] < 0.05
 
@@ -200,13 +200,13 @@ def test_a_slow_way_from_the_workers(corpus):
     assert report["bound"] == "transfer" and "num_workers=0" in report["verdict"]
 
 
-OUTLINE = Outline(0, 0, 0, 0, 100, resident=False, cluster=None, codec="none")
+OUTLINE = PassInfo(0, 0, 0, 0, 100, resident=False, cluster=None, codec="none")
 
 
 def tally(starved, gather, **figures):
-    waits = Tally().waits | {"starved": starved, "gather": gather}
+    waits = Figures().waits | {"starved": starved, "gather": gather}
     whole = {"began": 0, "seen": 10, "filled": True, "batches": 50, "wait_seconds": starved + gather}
-    return Tally(**whole | {"waits": waits, "task_seconds": 30, "read_seconds": 20} | figures)
+    return Figures(**whole | {"waits": waits, "task_seconds": 30, "read_seconds": 20} | figures)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def tally(starved, gather, **figures):
         (None, tally(3, 7), "the disk"),
         (None, tally(1, 9), "gathering"),
         (None, tally(9, 1, read_seconds=2), "which windows"),
-        (None, tally(9, 1, read_seconds=2, landing_seconds=25, route="rows"), "rows to the GPU"),
+        (None, tally(9, 1, read_seconds=2, placing_seconds=25, route="rows"), "rows to the GPU"),
         ("remote", tally(9, 1, travel_seconds=40), "from the cluster"),
         ("in process", tally(9, 1, travel_seconds=40), "more threads"),
     ],

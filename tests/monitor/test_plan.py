@@ -12,11 +12,11 @@ import pytest
 
 import shardwin as sw
 from shardwin import extras
-from shardwin.batch.gather import Cutter
+from shardwin.batch.gather import Gatherer
 from shardwin.cli import main
 from shardwin.monitor import plot
 from shardwin.monitor.preview import preview
-from shardwin.planner import Settings
+from shardwin.settings import Settings
 from shardwin.storage.local import LocalStorage
 from shardwin.store.schema import DEFAULT_LABELS, LabelSet
 from tests.stores import bursts, positions, write_store
@@ -190,8 +190,8 @@ def test_bench_of_a_whole_epoch(run, store):
 
 
 def test_bench_estimates_the_rest_of_an_epoch(run, store, monkeypatch):
-    gather = Cutter._gather
-    monkeypatch.setattr(Cutter, "_gather", lambda *args: time.sleep(0.03) or gather(*args))
+    gather = Gatherer._gather
+    monkeypatch.setattr(Gatherer, "_gather", lambda *args: time.sleep(0.03) or gather(*args))
     words = ["bench", store, "--window", 16, "--batch-size", 64, "--memory", "400kB", "--seconds", 0.5]
     facts, _ = run(*words, "--json")
     assert not facts["epoch_finished"] and facts["bound"] == "gathering"

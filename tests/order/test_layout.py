@@ -2,17 +2,25 @@ import re
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from shardwin.errors import ShardwinError
-from shardwin.order.layout import Demand, spend
+from shardwin.order.layout import Sizes, lay_out
 from shardwin.units import parse_bytes
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_any_memory_from_the_quoted_minimum_on_is_enough_and_is_not_overspent(seed):
-    rng = np.random.default_rng(seed)
-    row, size, length, batch, chunks = (int(2 ** rng.uniform(1, high)) for high in (10, 9, 7, 8, 16))
-    demand = Demand(
+def up_to(bits):
+    """Small numbers are as likely as large ones."""
+    return st.floats(1, bits).map(lambda power: int(2**power))
+
+
+@settings(max_examples=25)
+@given(up_to(10), up_to(9), up_to(7), up_to(8), up_to(16), st.booleans(), st.sampled_from([1, 30]))
+def test_any_memory_from_the_quoted_minimum_on_is_enough_and_is_not_overspent(
+    row, size, length, batch, chunks, borrowed, thinning
+):
+    sizes = Sizes(
         row_bytes=row,
         raw_row_bytes=row,
         time_bytes=8,
@@ -26,12 +34,12 @@ def test_any_memory_from_the_quoted_minimum_on_is_enough_and_is_not_overspent(se
         classes=4,
         view_chunks=chunks,
         anchors=chunks * size,
-        borrowed=seed % 5 == 0,
+        borrowed=borrowed,
     )
-    draws = max(demand.anchors // int(rng.choice([1, 30])), 1)
+    draws = max(sizes.anchors // thinning, 1)
     with pytest.raises(ShardwinError, match="minimum is") as caught:
-        spend(demand, draws, 100, 1)
+        lay_out(sizes, draws, 100, 1)
     least = parse_bytes("memory", re.search(r"minimum is (\S+),", str(caught.value))[1])
     for memory in np.geomspace(least, 30 * least, 400).round().astype(int).tolist():
-        budget = spend(demand, draws, memory, 1)
-        assert budget.buffer_bytes + budget.batch_bytes + budget.reader_bytes + budget.plan_bytes <= memory
+        layout = lay_out(sizes, draws, memory, 1)
+        assert layout.buffer_bytes + layout.batch_bytes + layout.reader_bytes + layout.plan_bytes <= memory

@@ -8,9 +8,11 @@ import pytest
 
 import shardwin as sw
 from shardwin.arithmetic import offsets
-from shardwin.order.epoch import EpochPlan, Leg
+from shardwin.order.epoch import Epoch, EpochSegment
+from shardwin.order.lanes import Lanes, schedules
+from shardwin.order.remainder import Remainder
 from shardwin.order.shares import Shares
-from shardwin.select.groups import Cells
+from shardwin.select.groups import Cells, Groups
 from shardwin.select.thinning import Thinning
 from tests.runs import RESIDENT, dataset, plain, small_store, windows
 
@@ -22,7 +24,7 @@ def store(tmp_path_factory):
     return small_store(tmp_path_factory.mktemp("store"))
 
 
-def large_plan(earlier=()):
+def large_epoch():
     """246 million windows, of which about 2% and 1% are in bursts of rare classes, balanced equally."""
     rng = np.random.default_rng(0)
     counts = np.stack(
@@ -31,36 +33,40 @@ def large_plan(earlier=()):
     counts[:, 0] = GROUP_ROWS - counts.sum(1)
     groups, classes = np.nonzero(counts)
     cells, quotas = Cells(groups, classes, counts[groups, classes]), np.full(3, counts[:, 2].sum())
-    return EpochPlan(Thinning(cells, quotas, 1.0, 0, 0), GROUPS, GROUP_ROWS, 1, earlier)
+    groups = Groups(np.array([0, GROUPS * GROUP_ROWS]), GROUP_ROWS, 1)
+    return Remainder(Epoch(Thinning(cells, quotas, 1.0, 0, 0), groups, 1))
 
 
-def assert_shared_fairly(plan, leg):
-    shares, cells = plan.shares(leg), plan.thinning.cells
-    assert shares.even and len({shares.batches(rank) for rank in range(leg.ranks)}) == 1
-    lines = plan._lines(leg, 0, leg.ranks)
-    ranks = [plan._schedule(leg, line, rank).pieces for rank, line in enumerate(lines)]
-    np.testing.assert_array_equal(plan.schedule(leg, leg.ranks - 2, 0).pieces.groups, ranks[-2].groups)
-    assert [int(own.sizes.sum()) for own in ranks] == [shares.rank_windows(r) for r in range(leg.ranks)]
+def assert_shared_fairly(left, segment):
+    shares, thinning = segment.shares(left.total), left.epoch.thinning
+    cells = thinning.cells
+    assert shares.even and len({shares.batches(rank) for rank in range(segment.ranks)}) == 1
+    ranks = [schedule.pieces for schedule in schedules(left, segment, range(segment.ranks))]
+    (alone,) = schedules(left, segment, range(segment.ranks - 2, segment.ranks - 1))
+    np.testing.assert_array_equal(alone.pieces.groups, ranks[-2].groups)
+    assert [int(own.sizes.sum()) for own in ranks] == [shares.rank_windows(r) for r in range(segment.ranks)]
     # Laid end to end, the pieces of all ranks tile the epoch's draws: none is in two, and none is missing.
-    starts = np.concatenate([offsets(plan.left)[own.groups] + own.lows for own in ranks])
+    starts = np.concatenate([offsets(left.sizes)[own.groups] + own.lows for own in ranks])
     sizes, order = np.concatenate([own.sizes for own in ranks]), starts.argsort()
     np.testing.assert_array_equal(starts[order], offsets(sizes[order])[:-1])
-    assert sizes.sum() == plan.left.sum()
+    assert sizes.sum() == left.sizes.sum()
     mixes = np.zeros((GROUPS, 3))
-    mixes[cells.groups, cells.classes] = plan.thinning.draws / np.diff(plan.numbers)[cells.groups]
+    mixes[cells.groups, cells.classes] = thinning.draws / np.diff(left.epoch.first_draws)[cells.groups]
     mix = np.array([own.sizes @ mixes[own.groups] / own.sizes.sum() for own in ranks])
-    read = np.array([len(np.unique(own.groups)) for own in ranks]) * leg.ranks / np.count_nonzero(plan.left)
+    read = (
+        np.array([len(np.unique(own.groups)) for own in ranks]) * segment.ranks / np.count_nonzero(left.sizes)
+    )
     assert abs(mix - 1 / 3).max() < 0.04 and read.min() > 0.85 and read.max() < 1.2
 
 
 def test_512_ranks_from_the_plan_alone():
-    assert_shared_fairly(large_plan(), Leg(512, 1, 64, False, 40))
+    assert_shared_fairly(large_epoch(), EpochSegment("lanes", 512, 1, 64, False, 40))
 
 
 def test_512_ranks_that_go_on_as_100():
-    plan = large_plan((Leg(512, 2, 64, False, 20, done=91),))
-    assert plan.left.sum() == plan.numbers[-1] - 512 * 64 * 91 and plan.left.min() >= 0
-    assert_shared_fairly(plan, Leg(100, 1, 256, False, 40))
+    left = Lanes.left_after(large_epoch(), EpochSegment("lanes", 512, 2, 64, False, 20, done=91))
+    assert left.total == left.epoch.first_draws[-1] - 512 * 64 * 91 and left.sizes.min() >= 0
+    assert_shared_fairly(left, EpochSegment("lanes", 100, 1, 256, False, 40))
 
 
 @pytest.mark.parametrize("drop_last", [False, True])

@@ -38,7 +38,7 @@ def test_batches_are_mixed_from_the_first_to_the_last(tmp_path, kind):
     assert min(mixing[:50].mean(), mixing.mean(), mixing[-50:].mean()) > 0.9 and spread < 1.1
     for tenth in np.array_split(classes, 10):
         np.testing.assert_allclose(np.bincount(tenth.ravel()) / tenth.size, 1 / 3, atol=0.03)
-    predicted = forecast(data._engine.planner)
+    predicted = forecast(data._pipeline.planner)
     assert predicted.mixing == pytest.approx(mixing.mean(), abs=0.03)
     assert predicted.class_spread == pytest.approx(spread, abs=0.07)
 
@@ -51,7 +51,7 @@ def test_the_forecast_tells_a_poor_shuffle_and_the_bytes_to_read(tmp_path):
     corpus = sw.open(write_store(tmp_path, [x], [labels], chunk_rows=256, chunks_per_shard=1024))
     for memory, poor in (("2MB", True), ("10MB", False), ("1GB", False)):
         data = sw.WindowDataset(corpus, 16, 128, balance="equal", memory=memory)
-        predicted = forecast(data._engine.planner)
+        predicted = forecast(data._pipeline.planner)
         assert sum(len(y) for _, y in data) == sum(data.counts().kept)
         assert predicted.bytes_to_read == pytest.approx(data.report()["bytes_read"], rel=0.15)
         assert (predicted.mixing < 0.85) == poor

@@ -7,6 +7,7 @@ import lightning
 import pytest
 import torch
 from accelerate import Accelerator
+from accelerate.data_loader import SkipDataLoader
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -188,3 +189,76 @@ def test_on_one_process_accelerate_may_prepare_the_loader_but_not_hide_its_looka
     next(batches)
     with pytest.raises(sw.ShardwinError, match="register_for_checkpointing"):
         data.state_dict()
+
+
+def test_a_prepared_loader_does_not_discard_a_loaded_epoch(make, tmp_path):
+    def job():
+        accelerator, data = Accelerator(cpu=True), make()
+        accelerator.register_for_checkpointing(data)
+        return accelerator, data, accelerator.prepare(data.loader())
+
+    accelerator, _, loader = job()
+    plain(loader), plain(loader)
+    accelerator.save_state(tmp_path)
+    expected = [plain(loader), plain(loader)]
+    accelerator, data, loader = job()
+    accelerator.load_state(tmp_path)
+    with pytest.raises(sw.ShardwinError, match=r"loader\.set_epoch\(data\.epoch\)"):
+        plain(loader)
+    loader.set_epoch(data.epoch)
+    assert [plain(loader), plain(loader)] == expected
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_length_that_workers_will_not_keep_is_warned_of(drop_last):
+    def loader(windows):
+        data = sw.WindowDataset(sw.from_arrays(torch.zeros(windows, 1)), 1, None)
+        return DataLoader(data, 32, drop_last=drop_last, num_workers=2)
+
+    assert len(loader(128)) == sum(1 for _ in loader(128)) == 4
+    uneven = loader(1000 if drop_last else 970)
+    made = sum(1 for _ in uneven)
+    with pytest.warns(sw.ShardwinWarning, match=f"is 31, but it will make {made} batches.*validation"):
+        len(uneven)
+
+
+def test_lightning_cycling_the_shorter_loader_is_warned_of(make):
+    class Pair(Recorder):
+        def training_step(self, batch):
+            return super().training_step(batch["short"])
+
+    with pytest.warns(sw.ShardwinWarning, match="will repeat batches.*min_size"):
+        trainer(limit_val_batches=0).fit(Pair(), {"short": make().loader(), "long": make(6).loader()})
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_trainer_of_hugging_face_resumes_in_a_later_epoch(make, tmp_path, workers):
+    from transformers import Trainer, TrainingArguments
+
+    class Model(torch.nn.Linear):
+        def forward(self, batch):
+            self.trained += plain([batch])
+            return {"loss": self.weight.sum()}
+
+    class OnWindows(Trainer):
+        def get_train_dataloader(self):
+            return make().loader(num_workers=workers, collate_fn=lambda batch: {"batch": tuple(batch)})
+
+        def _prepare_inputs(self, inputs):
+            return inputs
+
+    def train(checkpoint=None):
+        model = Model(1, 1)
+        model.trained = []
+        quiet = {"report_to": "none", "disable_tqdm": True, "use_cpu": True}
+        arguments = TrainingArguments(tmp_path, num_train_epochs=3, save_steps=10, **quiet)
+        OnWindows(model, arguments).train(checkpoint)
+        return model.trained
+
+    whole = train()
+    assert len(whole) == 21 and train(str(tmp_path / "checkpoint-10")) == whole[10:]
+
+
+def test_other_datasets_are_skipped_as_before(make):
+    make().loader()
+    assert not hasattr(SkipDataLoader(range(4)), "set_epoch")

@@ -152,7 +152,7 @@ def test_read_fraction_reads_the_rare_groups_and_a_tenth_of_the_rest(tmp_path):
         lasts = (info.start + LENGTH - 1).numpy()
         assert y.tolist() == labels[lasts].tolist() and len(set(lasts)) == len(y)
         assert y.bincount().tolist() == [4800, 1200]
-        groups = lasts // data._engine.planner.census.groups.rows
+        groups = lasts // data._pipeline.planner.census.groups.rows
         return bytes_read(data), len(set(groups)), len(set(groups[labels[lasts] == 1]))
 
     (whole, groups, rare), (tenth, drawn_from, _) = read(1), read(0.1)

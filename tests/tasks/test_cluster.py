@@ -17,7 +17,7 @@ from distributed import Client
 import shardwin as sw
 from shardwin.cli import main
 from shardwin.ingest import ingest
-from shardwin.read.destination import Parcel
+from shardwin.read.destination import RemoteRows
 from shardwin.tasks.runner import Runner
 from tests.ingest.helpers import assert_same, contents
 from tests.runs import RESIDENT, ROLLING, dataset, plain, small_store
@@ -100,8 +100,10 @@ def store(tmp_path_factory):
 @pytest.fixture
 def landed(monkeypatch):
     """The values that came back from the workers."""
-    values, land = [], Parcel.land
-    monkeypatch.setattr(Parcel, "land", lambda self, at: (values.append(self.values), land(self, at)))
+    values, write = [], RemoteRows.write_to
+    monkeypatch.setattr(
+        RemoteRows, "write_to", lambda self, at: (values.append(self.values), write(self, at))
+    )
     return values
 
 

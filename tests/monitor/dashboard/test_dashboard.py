@@ -21,6 +21,7 @@ import shardwin as sw
 from shardwin import extras
 from shardwin.cli import main
 from shardwin.ingest import ingest, verify
+from shardwin.metrics.counters import Counters
 from shardwin.monitor.dashboard.history import History
 from shardwin.monitor.dashboard.page import Page
 from shardwin.tasks.runner import Runner
@@ -132,6 +133,19 @@ def test_reads_are_named_and_metered_and_change_no_batch(corpus, client):
     assert latest(client)[0].items() >= report.items()
 
 
+def test_the_task_stream_shows_every_read(corpus, client, monkeypatch):
+    reads, add_read = [], Counters.add_read
+    monkeypatch.setattr(Counters, "add_read", lambda *args: reads.append(add_read(*args)))
+
+    def shown():
+        return {task["key"] for task in client.get_task_stream() if task["key"].startswith("shardwin-read")}
+
+    before = shown()
+    list(sw.WindowDataset(corpus, 16, 256, memory="400kB", client=client))
+    assert len(reads) > 10
+    eventually(lambda: len(shown() - before) >= len(reads))
+
+
 def test_ingest_and_verify_are_named_and_metered(client, tmp_path):
     for name in "ab":
         np.save(tmp_path / f"{name}.npy", np.random.default_rng(0).random((500, 4)))
@@ -166,9 +180,7 @@ def test_the_flag(command, store, tmp_path, monkeypatch, capsys):
     assert f"shardwin-{command.replace('bench', 'read')}" in map(dask.utils.key_split, keys)
 
 
-def test_calls_share_tasks_and_keep_their_own_results_and_errors(client, monkeypatch):
-    monkeypatch.setattr("shardwin.tasks.shifts._LINGER_SECONDS", 60)
-    monkeypatch.setattr("shardwin.tasks.shifts._SHIFT_SECONDS", 60)
+def test_each_call_is_a_task_and_keeps_its_own_result_or_error(client):
     with Runner(3, client) as runner:
         futures = [
             runner.submit("shardwin-test", lambda n: (1 / n, distributed.get_worker().get_current_task()), n)
@@ -177,7 +189,7 @@ def test_calls_share_tasks_and_keep_their_own_results_and_errors(client, monkeyp
         with pytest.raises(ZeroDivisionError):
             futures[0].result()
         values, tasks = zip(*(future.result() for future in futures[1:]), strict=True)
-    assert list(values) == [1 / n for n in range(1, 200)] and len(set(tasks)) <= 3
+    assert list(values) == [1 / n for n in range(1, 200)] and len(set(tasks)) == 199
 
 
 def test_closing_drops_waiting_calls_and_waits_for_running_ones():

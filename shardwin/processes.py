@@ -1,4 +1,4 @@
-"""A small JSON document that a process shares with its DataLoader workers."""
+"""What a rank's process shares with its DataLoader workers."""
 
 import fcntl
 import json
@@ -8,8 +8,10 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing import context, reduction
+from multiprocessing import context, parent_process, reduction
 from typing import Any
+
+from torch.utils.data import get_worker_info
 
 _thread_lock = threading.RLock()
 
@@ -22,8 +24,14 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
+def rank_pid() -> int:
+    """The process of the rank: this one, or in a DataLoader worker its parent."""
+    parent = parent_process()
+    return parent.pid if parent and parent.pid and get_worker_info() else os.getpid()
+
+
 class SharedDocument:
-    """It lives in a file without a name, under a lock that dies with its holder, so nothing outlives a kill.
+    """Some JSON in a file without a name, under a lock that dies with its holder, so nothing outlives a kill.
 
     Forked and spawned processes share it. Pickled for any other purpose, or copied, it is a separate one.
     """

@@ -1,0 +1,157 @@
+"""The three ways from the buffer to the caller: where the rows lie, where batches are made, and what moves."""
+
+import logging
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardwin.batch.buffer import BorrowedRows, HostBuffer
+from shardwin.batch.gather import Allocator, RowSource
+from shardwin.batch.info import assemble
+from shardwin.batch.memory import HostAllocator, separate
+from shardwin.batch.outputs import OutputSpec
+from shardwin.device import cuda
+from shardwin.device.buffer import DeviceBuffer, table_bytes
+from shardwin.device.transfer import Transfer, transfer_to
+from shardwin.errors import ShardwinError
+from shardwin.order.layout import Layout
+from shardwin.planner import Planner
+from shardwin.read.reader import Buffer
+from shardwin.settings import BatchOptions
+from shardwin.units import format_bytes
+
+log = logging.getLogger("shardwin")
+
+
+class Route:
+    """The host route, on which batches are gathered in RAM and stay there. The others change parts of it.
+
+    Without a `buffer`, `rows` are the caller's own arrays. With `single`, batches have no batch axis.
+    """
+
+    name = "host"
+    in_background = True
+    device = torch.device("cpu")
+
+    def __init__(self, buffer: Buffer | None, rows: RowSource, allocator: Allocator, single: bool) -> None:
+        self.buffer = buffer
+        self.rows = rows
+        self.allocator = allocator
+        self.single = single
+
+    @property
+    def bytes_transferred(self) -> int:
+        return 0
+
+    def prepare(self) -> None:
+        """Called by the thread that gathers, before each bundle and the reads for it."""
+
+    def send(self, bundle: dict[str, Any], cuts: list[int]) -> Any:
+        """In the thread that gathers. The bundle's batches lie between `cuts`."""
+        columns = [separate(whole, None if self.single else cuts) for whole in bundle.values()]
+        return [assemble(dict(zip(bundle, tensors, strict=True))) for tensors in zip(*columns, strict=True)]
+
+    def receive(self, sent: Any) -> Iterator[Any]:
+        """In the caller's thread. No batch is held once it has been handed over."""
+        sent.reverse()
+        while sent:
+            yield sent.pop()
+
+    def settle(self) -> None:
+        """Called when the threads of a pass have stopped."""
+
+
+class BatchesRoute(Route):
+    """Batches are gathered in RAM, and copied to the device ahead of their use."""
+
+    name = "batches"
+
+    def __init__(self, host: Route, transfer: Transfer) -> None:
+        super().__init__(host.buffer, host.rows, host.allocator, host.single)
+        self.device = transfer.device
+        self._transfer = transfer
+
+    @property
+    def bytes_transferred(self) -> int:
+        return self._transfer.bytes_transferred
+
+    def prepare(self) -> None:
+        self._transfer.adopt()
+
+    def send(self, bundle: dict[str, Any], cuts: list[int]) -> Any:
+        tensors = {name: torch.as_tensor(whole, device="cpu") for name, whole in bundle.items()}
+        return self._transfer.send(tensors, ours=True), cuts
+
+    def receive(self, sent: Any) -> Iterator[Any]:
+        """Each batch is received on the stream that is current when it is taken."""
+        bundle, cuts = sent
+        for begin, end in pairwise(cuts):
+            which = begin if self.single else slice(begin, end)
+            yield assemble({name: whole[which] for name, whole in self._transfer.receive(bundle).items()})
+
+
+class RowsRoute(Route):
+    """The buffer is on the GPU. The caller's own thread queues each batch's gather, on the caller's stream."""
+
+    name = "rows"
+    in_background = False
+
+    def __init__(self, buffer: DeviceBuffer, device: torch.device, single: bool) -> None:
+        super().__init__(buffer, buffer, buffer, single)
+        self.device = device
+        self._buffer = buffer
+
+    @property
+    def bytes_transferred(self) -> int:
+        return self._buffer.bytes_transferred
+
+    def prepare(self) -> None:
+        self._buffer.follow()
+
+    def send(self, bundle: dict[str, Any], cuts: list[int]) -> Any:
+        upload = self._buffer.upload
+        tensors = {name: upload(v) if isinstance(v, np.ndarray) else v for name, v in bundle.items()}
+        return [assemble({name: tensor[0] for name, tensor in tensors.items()} if self.single else tensors)]
+
+    def settle(self) -> None:
+        self._buffer.settle()
+
+
+def open_route(
+    planner: Planner, spec: OutputSpec, layout: Layout, options: BatchOptions, readers: int
+) -> Route:
+    """Allocate the buffer where `options` want it, for that many threads that read."""
+    sizes = planner.sizes
+    slot_rows = sizes.slot_rows(layout.group_chunks)
+    rows = sizes.view_chunks * sizes.chunk_rows if layout.resident else layout.slots * slot_rows
+    size = table_bytes(spec, rows)
+    gpu = cuda.open_gpu(options.device) if options.device.type == "cuda" else None
+    if gpu and _belongs_on_gpu(gpu, options.buffer, size, planner.settings.memory):
+        stage = slot_rows * max(spec.rule.schema.spec(fetch.field).row_bytes for fetch in spec.reads.fetches)
+        stages = max(min(2 * readers, layout.reader_bytes // (2 * stage)), 1)
+        route = RowsRoute(DeviceBuffer(gpu, spec, rows, stage, stages), gpu.device, options.single)
+        stays = "stays" if layout.resident else "rolls"
+        log.info(f"Rows route: a buffer of {format_bytes(size)} is on {gpu.device}, and {stays}.")
+        return route
+    buffer = None if layout.resident and sizes.borrowed else HostBuffer(spec, rows)
+    bundle_windows = layout.bundle_batches * sizes.batch_size
+    allocator = HostAllocator(bundle_windows, layout.bundles_ahead + 1, gpu.pinned if gpu else None)
+    host = Route(buffer, buffer or BorrowedRows(spec, planner.view.snapshot), allocator, options.single)
+    if options.device.type == "cpu":
+        return host
+    taken = format_bytes(layout.batch_bytes)
+    log.info(f"Batches route: the buffer is in RAM, and about {taken} of batches are on {options.device}.")
+    return BatchesRoute(host, transfer_to(options.device))
+
+
+def _belongs_on_gpu(gpu: cuda.Gpu, where: str, size: int, memory: int) -> bool:
+    if where == "device" and size > memory:
+        raise ShardwinError(
+            f'buffer="device" would copy {format_bytes(size)} of your arrays to the GPU, which is more than '
+            f'memory={format_bytes(memory)}. Raise memory, or cut windows from the arrays with buffer="host".'
+        )
+    free, total = gpu.memory()
+    return where == "device" or (where == "auto" and size <= min(total // 4, free, memory))

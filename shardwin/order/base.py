@@ -1,0 +1,62 @@
+"""The interface of every order.
+
+An epoch's *draws* are its kept windows, a repeated one once for each time. They are numbered in corpus order.
+An order gives one worker a sequence of them, and a *position* counts in that sequence.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardwin.arithmetic import Ints, offsets
+
+
+@dataclass(frozen=True)
+class Visits:
+    """A *visit* is one read of a group, for some of its draws.
+
+    Visit i is to `groups[i]`. It gives `sizes[i]` draws, all of them before the position `ends[i]`.
+    `draws()` works out their numbers, visit after visit and each in its turn. Any thread may call it.
+    """
+
+    groups: Ints
+    sizes: Ints
+    ends: Ints
+    draws: Callable[[], Ints]
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+
+class Order(ABC):
+    """One worker's draws from some position on. Its visits are numbered from 0, as they are first needed.
+
+    Saved states rely on every order: what one gives must never change.
+    """
+
+    groups: Ints
+    """Every group that it may visit, rising."""
+
+    open_visits: int = 1
+    """The most visits that have begun and not ended, at any position."""
+
+    largest_visit: int = 1
+    """No visit has more draws."""
+
+    @abstractmethod
+    def visits(self, first: int, count: int) -> Visits:
+        """What to read: `count` visits from number `first` on, or as many as there are."""
+
+    @abstractmethod
+    def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
+        """What comes from position `start` on: each window's visit, and its turn in that visit.
+
+        It covers about `count` positions, and at least one.
+        """
+
+    def draws(self, start: int, count: int) -> Ints:
+        """The numbers of the draws at the positions that `windows` covers."""
+        numbers, turns = self.windows(start, count)
+        first = int(numbers.min())
+        visits = self.visits(first, int(numbers.max()) + 1 - first)
+        return visits.draws().take(offsets(visits.sizes)[numbers - first] + turns)

@@ -1,0 +1,47 @@
+"""Groups laid end to end on a *line*, each as long as it has draws, and cut into pieces."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwin.arithmetic import Ints, offsets, ranges
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Piece i is draws `lows[i]` to `lows[i] + sizes[i]` of its group, counted in time order among those left.
+
+    Cutting by time means that a piece needs only its own stretch of the group's rows.
+    """
+
+    groups: Ints
+    lows: Ints
+    sizes: Ints
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def take(self, which: Ints | slice) -> "Pieces":
+        return Pieces(self.groups[which], self.lows[which], self.sizes[which])
+
+    def cut(self, places: Ints) -> "Pieces":
+        """The same line, with a new piece beginning at each of `places` on it."""
+        bounds = offsets(self.sizes)
+        places = np.unique(places)
+        after = np.searchsorted(bounds, places)
+        inside = bounds[after] != places
+        cuts = np.insert(bounds, after[inside], places[inside])
+        old = np.insert(np.arange(len(self)), after[inside], after[inside] - 1)
+        return Pieces(self.groups[old], self.lows[old] + cuts[:-1] - bounds[old], np.diff(cuts))
+
+    def at_most(self, size: int) -> "Pieces":
+        """The same line in pieces that a slot's index can hold. Only repeated windows make longer ones."""
+        extra = (self.sizes - 1) // size
+        return self.cut(ranges(offsets(self.sizes)[:-1] + size, extra, size)) if extra.any() else self
+
+    def split(self, places: Ints) -> list["Pieces"]:
+        """The stretches of the line between rising `places`."""
+        line = self.cut(places)
+        cuts = np.searchsorted(offsets(line.sizes), places).tolist()
+        return [line.take(slice(begin, end)) for begin, end in itertools.pairwise(cuts)]

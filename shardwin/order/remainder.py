@@ -1,0 +1,77 @@
+"""What is left of an epoch after a restart with other settings.
+
+Every segment hands out the draws of a piece in the order of their hashes. So what it took is a count for each
+piece, and the next segment plans on the counts that remain.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shardwin.arithmetic import Ints, key_of, offsets, owners, ranges, shuffled_within, sums_by
+from shardwin.order.epoch import Epoch
+from shardwin.order.pieces import Pieces
+
+
+@dataclass(frozen=True)
+class Taken:
+    """What a finished segment handed out: `counts` draws of each of `pieces`, which are sorted by group."""
+
+    pieces: Pieces
+    counts: Ints
+
+    def of(self, groups: Ints) -> "Taken":
+        """For some groups, which are then named by their place in `groups`."""
+        first = np.searchsorted(self.pieces.groups, groups)
+        sizes = np.searchsorted(self.pieces.groups, groups, "right") - first
+        which = ranges(first, sizes)
+        return Taken(replace(self.pieces.take(which), groups=owners(sizes)), self.counts[which])
+
+
+class Remainder:
+    """The draws of `epoch` that the `earlier` segments have not taken: `sizes` of them in each group."""
+
+    def __init__(self, epoch: Epoch, earlier: tuple[Taken, ...] = ()) -> None:
+        self.epoch = epoch
+        self._earlier = earlier
+        self.sizes = np.diff(epoch.first_draws)
+        for taken in earlier:
+            self.sizes -= sums_by(taken.pieces.groups, taken.counts, len(self.sizes))
+        self.total = int(self.sizes.sum())
+        self.key = self._key(len(earlier))
+
+    def without(self, taken: Taken) -> "Remainder":
+        return Remainder(self.epoch, (*self._earlier, taken))
+
+    def line(self) -> Pieces:
+        """The groups that have draws left, whole and in corpus order."""
+        groups = np.flatnonzero(self.sizes)
+        return Pieces(groups, np.zeros_like(groups), self.sizes[groups])
+
+    def draws_in(self, groups: Ints) -> Ints:
+        """The numbers of the draws that are left of each of `groups`, in time order."""
+        firsts = self.epoch.first_draws[groups]
+        sizes = self.epoch.first_draws[groups + 1] - firsts
+        draws = ranges(firsts, sizes)
+        for segment, whole in enumerate(self._earlier):
+            taken = whole.of(groups)
+            in_turn = _in_turn(taken.pieces, draws, sizes, self._key(segment))
+            draws = np.delete(draws, in_turn[ranges(offsets(taken.pieces.sizes)[:-1], taken.counts)])
+            sizes = sizes - sums_by(taken.pieces.groups, taken.counts, len(sizes))
+        return draws
+
+    def draws_of(self, pieces: Pieces) -> Ints:
+        """The numbers of each piece's draws, in the order in which this segment hands them out."""
+        draws = self.draws_in(pieces.groups)
+        apart = replace(pieces, groups=np.arange(len(pieces)))
+        return draws[_in_turn(apart, draws, self.sizes[pieces.groups], self.key)]
+
+    def _key(self, segment: int) -> int | None:
+        """Of the hashes by which a segment orders draws."""
+        return None if self.epoch.key is None else key_of("draws", self.epoch.key, segment)
+
+
+def _in_turn(pieces: Pieces, draws: Ints, sizes: Ints, key: int | None) -> Ints:
+    """Places in `draws`, which holds `sizes` of them for each group, of each piece's draws in their order."""
+    places = ranges(offsets(sizes)[pieces.groups] + pieces.lows, pieces.sizes)
+    return places if key is None else places[shuffled_within(key, draws[places], owners(pieces.sizes))]

@@ -1,0 +1,43 @@
+"""`shuffle=False`: corpus order. Each rank has one stretch of it."""
+
+from functools import partial
+
+import numpy as np
+
+from shardwin.arithmetic import Ints, offsets
+from shardwin.order.base import Order, Visits
+from shardwin.order.epoch import EpochSegment
+from shardwin.order.remainder import Remainder, Taken
+
+
+class Sequential(Order):
+    """It visits each group once."""
+
+    def __init__(self, left: Remainder, segment: EpochSegment, rank: int, worker: int, position: int) -> None:
+        shares = segment.shares(left.total)
+        start = shares.rank_start(rank)
+        self._left = left
+        (self._pieces,) = left.line().split(np.array([start + position, start + shares.rank_windows(rank)]))
+        self._starts = position + offsets(self._pieces.sizes)
+        self.groups = self._pieces.groups
+        self.largest_visit = int(self._pieces.sizes.max(initial=0))
+
+    def visits(self, first: int, count: int) -> Visits:
+        pieces = self._pieces.take(slice(first, first + count))
+        ends = self._starts[first + 1 : first + 1 + count]
+        return Visits(pieces.groups, pieces.sizes, ends, partial(self._left.draws_of, pieces))
+
+    def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
+        positions = np.arange(start, min(start + count, self._starts[-1]))
+        visits = np.searchsorted(self._starts, positions, "right") - 1
+        return visits, positions - self._starts[visits]
+
+    @staticmethod
+    def left_after(left: Remainder, segment: EpochSegment) -> Remainder:
+        shares = segment.shares(left.total)
+        starts = np.array([shares.rank_start(rank) for rank in range(segment.ranks)])
+        stops = starts + [shares.batch_start(rank, segment.done) for rank in range(segment.ranks)]
+        pieces = left.line().cut(starts)
+        places = offsets(pieces.sizes)[:-1]
+        ranks = np.searchsorted(starts, places, "right") - 1
+        return left.without(Taken(pieces, np.clip(stops[ranks] - places, 0, pieces.sizes)))

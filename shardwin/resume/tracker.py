@@ -1,0 +1,217 @@
+"""The owner of a dataset's position: where the next pass starts, and how far each pass has come."""
+
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from shardwin.errors import ShardwinError, ShardwinWarning
+from shardwin.resume.batches import WorkerBatches
+from shardwin.resume.shared import SharedStart
+from shardwin.resume.state import Position
+
+Plan = Callable[[Position, int], WorkerBatches]
+"""The caller's own batches from a position on, given the worker whose batch the DataLoader takes first."""
+
+
+class Pass:
+    """One pass over `batches`, and its own position. `end` is called with it as its last batch is handed over.
+
+    `number` is the last batch that was handed over, at the time `handed_at`, to `thread`.
+    """
+
+    def __init__(self, batches: WorkerBatches, numbers: range, end: Callable[["Pass"], None]) -> None:
+        self.batches = batches
+        self.numbers = numbers
+        self.number: int | None = None
+        self.handed_at = 0.0
+        self.thread: threading.Thread | None = None
+        self.open = True
+        self._end = end
+        if not numbers:
+            end(self)
+
+    def __enter__(self) -> "Pass":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.open = False
+
+    def hand_over(self, number: int) -> None:
+        """Called before the batch is yielded, so that a state taken on the last is the start of the next epoch."""
+        self.number = number
+        self.handed_at = time.monotonic()
+        self.thread = threading.current_thread()
+        if self.finished:
+            self._end(self)
+
+    @property
+    def finished(self) -> bool:
+        return not self.numbers or self.number == self.numbers[-1]
+
+    @property
+    def position(self) -> Position:
+        return self.batches.position if self.number is None else self.batches.after(self.number)
+
+
+class Tracker:
+    """In a rank's own process. Its position is that of whatever came last: a batch of any pass, or a move."""
+
+    def __init__(self, shared: SharedStart) -> None:
+        self.shared = shared
+        self._loaded = False
+        self._epoch_set: int | None = None
+        self._set_at = 0.0
+        self._pid = os.getpid()
+        self._passes: dict[Pass, int] = {}
+        """The open passes and the latest closed one, each with the count of moves at which it began."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_passes": {}}
+
+    def start(self) -> Position:
+        """Where the next pass starts."""
+        return self.shared.read().position
+
+    def epoch(self) -> int:
+        return self._position(self._leading_pass()).epoch
+
+    def position(self) -> tuple[Position, int | None]:
+        """Where training is, for a state, or an error if that cannot be known. Only workers have a turn to add."""
+        if self.shared.read().uncounted:
+            raise ShardwinError(
+                "DataLoader workers run ahead of training, so the dataset cannot tell which batches were used. "
+                "Iterate over data.loader(num_workers=...) and save its state_dict()."
+            )
+        leading = self._leading_pass()
+        position = self._position(leading)
+        if leading is not None and not (leading.open and leading.thread is threading.current_thread()):
+            self._check_others(leading)
+        return position, None
+
+    def load(self, position: Position, turn: int) -> None:
+        with self.shared.edit() as start:
+            start.move(position)
+        self._loaded = True
+        self._epoch_set = None
+        self._set_at = start.moved_at
+
+    def discards_loaded(self, epoch: int) -> bool:
+        """Whether `set_epoch` would go back from a state that no pass has used yet."""
+        start = self.shared.read()
+        return (
+            self._loaded
+            and start.moved_at == self._set_at
+            and not start.passes
+            and epoch < start.position.epoch
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        discards = self.discards_loaded(epoch)
+        repeats = self._repeats(epoch)
+        with self.shared.edit() as start:
+            before = start.position.epoch
+            start.move(start.position.at_epoch(epoch))
+        self._loaded = self._loaded and epoch == before and self._epoch_set is None
+        self._epoch_set = epoch
+        self._set_at = start.moved_at
+        if discards:
+            _warn(
+                f"set_epoch({epoch}) discards the place in epoch {before} that was just loaded. To go on "
+                "from there, loop over range(data.epoch, epochs)."
+            )
+        elif repeats:
+            _warn(
+                f"set_epoch({epoch}) will repeat batches: the dataset was gone through more than once since "
+                f"set_epoch({epoch - 1}), and each pass takes the next epoch. Lightning does this to the shorter of "
+                'several loaders. Combine them with mode="min_size" or "max_size", or leave set_epoch out.'
+            )
+
+    def begin(self, plan: Plan, group: str | None = None) -> Pass:
+        """With a `group` of workers, they make the batches that this pass counts."""
+        with self.shared.edit() as start:
+            start.passes += 1
+            start.uncounted = False
+            if group:
+                start.assign(group, led=True)
+        self.shared.warn_if_stuck(start)
+        batches = plan(start.position, 0)
+
+        def end(_: Pass) -> None:
+            with self.shared.edit() as now:
+                if now.moves == start.moves:
+                    now.move(start.position.next_epoch())
+
+        new = Pass(batches, range(batches.segment.done, batches.total), end)
+        closed = [each for each in self._by_recency() if not each.open]
+        for each in closed[:-1]:
+            self._passes.pop(each, None)
+        self._passes[new] = start.moves
+        return new
+
+    def own_pass(self) -> Pass | None:
+        """The pass that last handed a batch to this thread."""
+        own = [each for each in self._by_recency() if each.thread is threading.current_thread()]
+        return own[-1] if own else None
+
+    def take_back(self, closed: Pass, number: int | None) -> None:
+        """For a Prefetcher that has stopped: training got the batches of its pass only up to `number`."""
+        with self.shared.edit() as start:
+            ended_the_epoch = closed.finished and self._passes.get(closed) == start.moves - 1
+            closed.number = number
+            closed.thread = None
+            if ended_the_epoch and not closed.finished and start.moved_at != self._set_at:
+                start.move(closed.batches.position)
+                closed.handed_at = time.monotonic()
+
+    def _by_recency(self) -> list[Pass]:
+        if self._pid != os.getpid():  # The passes that a fork has copied are not this rank's.
+            self._pid = os.getpid()
+            self._passes = {}
+        return sorted(self._passes.copy(), key=lambda each: each.handed_at)
+
+    def _leading_pass(self) -> Pass | None:
+        """The one that is open in this thread, or else the one that last handed over a batch."""
+        if (own := self.own_pass()) and own.open:
+            return own
+        served = [each for each in self._by_recency() if each.handed_at]
+        return served[-1] if served else None
+
+    def _position(self, leading: Pass | None) -> Position:
+        start = self.shared.read()
+        current = leading is not None and not leading.finished and leading.handed_at >= start.moved_at
+        return leading.position if leading and current else start.position
+
+    def _check_others(self, leading: Pass) -> None:
+        """A state is asked for outside the loop of the `leading` pass. Is it training's own position?"""
+        known = (None, threading.current_thread(), threading.main_thread())
+        advice = "Save the state_dict() of the Prefetcher, or of whatever else runs that thread."
+        since_set = [each for each in self._by_recency() if each.handed_at > self._set_at]
+        for each in since_set:
+            if each.open and each.thread and each.thread not in known and each.thread.is_alive():
+                raise ShardwinError(f"Another thread is taking batches ahead of the training loop. {advice}")
+        if leading in since_set and leading.thread not in known:
+            _warn(
+                f"This state counts all batches that another thread took, which training may not have had. {advice}"
+            )
+        elif any(each.open and not each.finished and each is not leading for each in since_set):
+            _warn(
+                "This state is that of the latest pass, but an earlier pass over the dataset is still open. If that "
+                "is the training loop, take the state after its next batch; if not, delete its iterator."
+            )
+
+    def _repeats(self, epoch: int) -> bool:
+        """Whether passes have run on into `epoch`, by more than a peek, since the one before it was set."""
+        if not self.shared.shuffled or self._epoch_set != epoch - 1:
+            return False
+        peeks = (None, 0)
+        served = [
+            each for each in self._by_recency() if each.handed_at > self._set_at and each.number not in peeks
+        ]
+        return self.start().epoch > epoch or any(each.batches.position.epoch == epoch for each in served)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ShardwinWarning, stacklevel=4)
