@@ -12,7 +12,7 @@ from shardwin.ingest.report import IngestError, IngestReport, Voice, counted
 from shardwin.ingest.run import Run
 from shardwin.ingest.watch import open_runner
 from shardwin.storage.access import is_url
-from shardwin.storage.local import open_storage
+from shardwin.storage.opening import open_storage
 from shardwin.store.schema import ClassName
 from shardwin.store.write.writer import open_writer
 

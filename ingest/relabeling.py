@@ -26,7 +26,8 @@ from shardwin.ingest.sources.table import CellError, SourceError
 from shardwin.ingest.watch import Watch, open_runner, run_all
 from shardwin.parts.snapshot import StoredPart
 from shardwin.storage.access import is_url
-from shardwin.storage.local import Storage, open_storage
+from shardwin.storage.opening import open_storage
+from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import read_manifest
 from shardwin.store.schema import FEATURES, TARGETS, TIME, ClassName, LabelSet, Schema

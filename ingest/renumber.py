@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwin.ingest.classes import Numbering
 from shardwin.ingest.watch import Watch, run_all
-from shardwin.storage.local import Storage
+from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import MAX_CLASSES, UNLABELED, ClassName, Schema, label_field
 from shardwin.store.write.label_writer import stored_blocks, with_labels

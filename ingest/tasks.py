@@ -16,7 +16,7 @@ from shardwin.ingest.reader import Block, Reader, open_reader
 from shardwin.ingest.series import Piece, by_id, in_time_order, whole_file
 from shardwin.ingest.sources.table import SourceError
 from shardwin.ingest.watch import Watch
-from shardwin.storage.local import Storage
+from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import FEATURES, UNLABELED, ClassName, Schema
 from shardwin.store.write.part_writer import PartWriter

@@ -13,7 +13,7 @@ from typing import Any
 from shardwin.errors import ShardwinError, printable
 from shardwin.storage.access import Access, is_url, split_url
 from shardwin.storage.bucket import Conflict
-from shardwin.storage.calls import side_by_side
+from shardwin.storage.cancellable import side_by_side
 from shardwin.storage.remote import RemoteStorage
 from shardwin.store.checksum import crc32c
 

@@ -10,7 +10,8 @@ from typing import Any
 from shardwin.errors import DamagedStoreError, printable
 from shardwin.ingest.discovery import PathLike
 from shardwin.ingest.watch import Watch, open_runner, run_all
-from shardwin.storage.local import Storage, open_storage
+from shardwin.storage.opening import open_storage
+from shardwin.storage.protocol import Storage
 from shardwin.store.audit import audit_part, audit_root
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import read_manifest, read_parts

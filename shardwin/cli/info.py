@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwin.cli.flags import add_storage_flag, storage_options
 from shardwin.errors import listing, printable
-from shardwin.storage.local import open_storage
+from shardwin.storage.opening import open_storage
 from shardwin.store.overview import overview
 from shardwin.units import format_bytes
 

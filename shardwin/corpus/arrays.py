@@ -78,9 +78,8 @@ def from_arrays(
     parts = []
     for i, rows in enumerate(features):
         echoes = find_echoes(rows, {field: arrays[i] for field, arrays in answers.items()})
-        parts.append(
-            ArrayPart(schema, str(i), {field: arrays[i] for field, arrays in fields.items()}, echoes)
-        )
+        own = {field: arrays[i] for field, arrays in fields.items()}
+        parts.append(ArrayPart(schema, str(i), own, echoes))
     return Corpus(View.whole(Snapshot(schema, parts, parts)))
 
 

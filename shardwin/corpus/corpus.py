@@ -18,8 +18,7 @@ from shardwin.corpus.totals import rows_by_class, view_moments
 from shardwin.display import html_card
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable, whole_number
 from shardwin.parts.snapshot import Snapshot, open_snapshot
-from shardwin.storage.local import open_storage
-from shardwin.storage.remote import with_cache
+from shardwin.storage.opening import add_cache, open_storage
 from shardwin.store.schema import FEATURES, ClassName
 
 Step = tuple[str, tuple[Any, ...], dict[str, Any], int | None]
@@ -195,9 +194,8 @@ class Corpus:
 
     def _find_series(self, wanted: Sequence[Any]) -> list[int]:
         names = [self._view.snapshot.series_names[index] for index in self._view.spans.series.tolist()]
-        return find_names(
-            "series", [item.name if isinstance(item, Series) else item for item in wanted], names
-        )
+        wanted = [item.name if isinstance(item, Series) else item for item in wanted]
+        return find_names("series", wanted, names)
 
 
 def open(
@@ -216,7 +214,7 @@ def open(
     version = None if version is None else whole_number("version", version, 1)
     storage = open_storage(path, storage_options)
     if cache is not None or cache_size is not None:
-        storage = with_cache(storage, cache, cache_size)
+        add_cache(storage, cache, cache_size)
     snapshot = open_snapshot(storage, version)
     if storage.cache and version is None:
         storage.cache.retain({array.path for part in snapshot.summaries for array in part.arrays.values()})

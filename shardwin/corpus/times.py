@@ -4,7 +4,8 @@ import datetime
 import math
 import numbers
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -13,11 +14,14 @@ from numpy.typing import NDArray
 
 from shardwin.corpus.spans import Ints, Spans
 from shardwin.errors import ShardwinError
-from shardwin.parts.snapshot import Snapshot
+from shardwin.parts.snapshot import Part, Snapshot
+from shardwin.store.index import grid_slices
 from shardwin.store.schema import TIME, TimeAxis
 
 NANOSECOND_YEARS = range(1678, 2262)
 """Dates outside these would wrap around as datetime64[ns]."""
+
+_ReadTimes = Callable[[int, int], NDArray[Any]]
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86_400}
 _DURATION = re.compile(rf"\s*(\d+\.?\d*)\s*({'|'.join(_SECONDS)})\s*", re.IGNORECASE)
@@ -118,47 +122,32 @@ def gap_rows(snapshot: Snapshot, spans: Spans, longest: int | float) -> Iterator
             yield origin + max(block * size - 1, 0), origin + min((block + 1) * size, rows)
 
 
-class _BlockTimes:
-    """Reads times of one part and keeps the last block, which many short series may share."""
-
-    def __init__(self, snapshot: Snapshot, part: int) -> None:
-        self._part, self._size = snapshot.parts[part], snapshot.schema.block_rows
-        self._first = -1
-
-    def __call__(self, start: int, stop: int) -> NDArray[Any]:
-        first = start - start % self._size
-        if first != self._first:
-            self._first, self._times = (
-                first,
-                self._part.read(TIME, first, min(first + self._size, self._part.rows)),
-            )
-        return self._times[start - first : stop - first]
-
-
-def _segments(snapshot: Snapshot, spans: Spans) -> Iterator[tuple[int, int, int, Any, Any, _BlockTimes]]:
+def _segments(snapshot: Snapshot, spans: Spans) -> Iterator[tuple[int, int, int, Any, Any, _ReadTimes]]:
     """Where a span meets a block: the span, its part rows there, bounds on their times, and a reader."""
     size = snapshot.schema.block_rows
     for part, which, own in spans.by_part(snapshot):
-        ranges, times = snapshot.summaries[part].times.tolist(), _BlockTimes(snapshot, part)
-        for span, (start, stop) in enumerate(zip(own.starts.tolist(), own.stops.tolist(), strict=True)):
-            for block in range(start // size, -(-stop // size) if stop > start else 0):
+        ranges = snapshot.summaries[part].times.tolist()
+        times = _time_reader(snapshot.parts[part], size)
+        bounds = zip(own.starts.tolist(), own.stops.tolist(), strict=True)
+        for span, (start, stop) in enumerate(bounds, which.start):
+            for block, rows in grid_slices(start, stop - start, size):
                 low, high, _ = ranges[block]
-                yield (
-                    which.start + span,
-                    max(start, block * size),
-                    min(stop, block * size + size),
-                    low,
-                    high,
-                    times,
-                )
+                yield span, start + rows.start, start + rows.stop, low, high, times
+
+
+def _time_reader(part: Part, size: int) -> _ReadTimes:
+    """Reads times within a block of `size` rows. It keeps the last block, which many short series may share."""
+
+    @lru_cache(maxsize=1)
+    def block(number: int) -> NDArray[Any]:
+        return part.read(TIME, number * size, min((number + 1) * size, part.rows))
+
+    return lambda start, stop: block(start // size)[start % size :][: stop - start]
 
 
 def _number(name: str, value: Any, axis: TimeAxis) -> int | float:
-    if (
-        isinstance(value, bool | np.timedelta64)
-        or not isinstance(value, numbers.Real)
-        or not math.isfinite(value)
-    ):
+    plain = isinstance(value, numbers.Real) and not isinstance(value, bool | np.timedelta64)
+    if not plain or not math.isfinite(value):
         raise ShardwinError(
             f"The times in {axis.name!r} are plain numbers, so {name} must be a number in their unit, "
             f"not {value!r}."
@@ -176,9 +165,8 @@ def _nanoseconds(moment: np.datetime64) -> int:
 
 
 def _zone(name: str | None) -> datetime.tzinfo:
-    if name in (None, "Z", "UTC"):
+    if name is None or name in ("Z", "UTC"):
         return datetime.UTC
-    assert name is not None
     if name[0] in "+-":
         return datetime.datetime.fromisoformat(f"2000-01-01T00:00{name}").tzinfo or datetime.UTC
     return ZoneInfo(name)

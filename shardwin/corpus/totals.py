@@ -1,6 +1,7 @@
 """Totals over a view, from the index where it covers whole cells and from reads at its edges."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -36,14 +37,13 @@ def view_moments(snapshot: Snapshot, spans: Spans) -> Moments:
     """Of all features, then all targets."""
     total = no_moments(snapshot.schema.value_count)
     with ThreadPoolExecutor(snapshot.concurrency, "shardwin-stats") as pool:
-        for moments in pool.map(
-            lambda item: _part_moments(snapshot, item[0], item[2]), spans.by_part(snapshot)
-        ):
+        for moments in pool.map(partial(_part_moments, snapshot), spans.by_part(snapshot)):
             total = merged(np.stack([total, moments]))
     return total
 
 
-def _part_moments(snapshot: Snapshot, number: int, spans: Spans) -> Moments:
+def _part_moments(snapshot: Snapshot, in_view: tuple[int, slice, Spans]) -> Moments:
+    number, _, spans = in_view
     part, schema = snapshot.parts[number], snapshot.schema
     if spans.lengths.sum() == part.rows:
         return snapshot.summaries[number].moments

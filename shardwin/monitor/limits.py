@@ -43,15 +43,13 @@ def disk_rate(snapshot: Snapshot, seconds: float) -> float:
 
 def may_be_cached(snapshot: Snapshot) -> bool:
     """Whether the loader reads the store through the page cache, and so may outrun the disk."""
-    return _is_local(snapshot) and not any(
-        isinstance(part, StoredPart) and part.once for part in snapshot.parts
-    )
+    direct = any(isinstance(part, StoredPart) and part.once for part in snapshot.parts)
+    return isinstance(snapshot.storage, LocalStorage) and not direct
 
 
 def avoids_page_cache(snapshot: Snapshot) -> bool:
     """Whether `disk_rate` measures the storage itself. Not every file system lets a read go past the cache."""
-    assert snapshot.storage is not None
-    if not _is_local(snapshot):
+    if not isinstance(snapshot.storage, LocalStorage):
         return True
     try:
         os.close(os.open(f"{snapshot.storage.url}/{_shards(snapshot)[0][0]}", os.O_RDONLY | os.O_DIRECT))
@@ -74,10 +72,6 @@ def copy_rate(seconds: float) -> float:
         return copy
 
     return _rate([copier() for _ in range(cores)], seconds)
-
-
-def _is_local(snapshot: Snapshot) -> bool:
-    return isinstance(snapshot.storage, LocalStorage)
 
 
 def _shards(snapshot: Snapshot) -> list[tuple[str, int]]:

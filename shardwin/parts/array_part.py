@@ -131,10 +131,9 @@ def _map_again(path: str, shape: tuple[int, ...], dtype: Any, offset: int, strid
 
 def _portable(rows: NDArray[Any]) -> object:
     mapping = _mapping_of(rows)
-    # What was written to a copy-on-write mapping is not in the file.
-    return (
-        _InFile(rows, mapping) if mapping is not None and mapping.filename and mapping.mode != "c" else rows
-    )
+    if mapping is None or not mapping.filename or mapping.mode == "c":  # A copy on write is not in the file.
+        return rows
+    return _InFile(rows, mapping)
 
 
 def _mapping_of(rows: Any) -> np.memmap[Any, Any] | None:

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing
-from shardwin.storage.local import Storage
-from shardwin.store.index import ArrayRecord, LabelIndex
+from shardwin.parts.array_part import ArrayPart
+from shardwin.storage.protocol import Storage
+from shardwin.store.index import ArrayRecord, PartIndex
 from shardwin.store.manifest import read_manifest, read_parts
-from shardwin.store.moments import Moments
-from shardwin.store.schema import MOMENTS, LabelSet, Schema
-from shardwin.store.shards import ReadCost, ShardedArray
+from shardwin.store.schema import LabelSet, Schema
+from shardwin.store.shards import ReadCost, ShardedArray, part_array
 
 
 class Part(Protocol):
@@ -33,23 +33,8 @@ class Part(Protocol):
         """Put whole chunks in `out`. What lies past the part's last row is unspecified."""
 
 
-class Summary(Protocol):
-    """What planning needs of `PartIndex`. For arrays, each is worked out when first asked for."""
-
-    @property
-    def series_names(self) -> Sequence[str]: ...
-    @property
-    def series_rows(self) -> NDArray[np.int64]: ...
-    @property
-    def arrays(self) -> Mapping[str, ArrayRecord]: ...
-    @property
-    def labels(self) -> Mapping[str, LabelIndex]: ...
-    @property
-    def nonfinite_chunks(self) -> NDArray[np.int64]: ...
-    @property
-    def times(self) -> NDArray[Any]: ...
-    @property
-    def moments(self) -> Moments: ...
+Summary = PartIndex | ArrayPart
+"""What is known of a part without reading it. Arrays work out each figure when it is first asked for."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +49,8 @@ class StoredPart:
     once: bool = False
 
     def array(self, field: str) -> ShardedArray:
-        schema, path = self.schema, self.arrays[field].path
-        rows = -(-self.rows // schema.block_rows) if field == MOMENTS else self.rows
-        spec = schema.spec(field)
-        return ShardedArray(self.storage, path, spec, rows, schema.chunks_per_shard, self.origin, self.once)
+        path = self.arrays[field].path
+        return part_array(self.storage, self.schema, field, path, self.rows, self.origin, self.once)
 
     def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
         return self.array(field).read(start, stop, cost)

@@ -51,6 +51,11 @@ def split_url(url: str) -> tuple[str, str]:
     return f"{scheme}://{bucket}", key
 
 
+def cloud_variables() -> dict[str, str]:
+    """The part of the environment that configures obstore."""
+    return {name: v for name, v in os.environ.items() if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
+
+
 @contextmanager
 def credentials_travel() -> Iterator[None]:
     """What this thread pickles in the block goes to a cluster's workers, and not to a file."""
@@ -93,7 +98,7 @@ class Access:
         return "<storage_options>"
 
     @property
-    def library_options(self) -> dict[str, Any]:
+    def obstore_options(self) -> dict[str, Any]:
         return {name: value for name, value in self._options().items() if name not in _OURS}
 
     def setting(self, name: str) -> float:
@@ -101,8 +106,7 @@ class Access:
 
     def scrub(self, text: str) -> str:
         """`text` from a library or a server, without the credentials that it may quote."""
-        variables = {n: v for n, v in os.environ.items() if n.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
-        secrets = {*_secrets(self._options()), *_secrets(variables)}
+        secrets = {*_secrets(self._options()), *_secrets(cloud_variables())}
         for secret in sorted((secret for secret in secrets if len(secret) > 3), key=len, reverse=True):
             text = text.replace(secret, "***")
         return printable(_URL_SECRETS.sub("", text))

@@ -1,4 +1,8 @@
-"""One process's connection to a bucket: time-outs, retries, and errors that are safe to show."""
+"""One process's connection to a bucket: time-outs, retries, and errors that are safe to show.
+
+obstore's own retries serve only uploads. They go on after the caller has left, and they repeat neither a
+listing that is cut short nor a conditional write that times out.
+"""
 
 import errno
 import os
@@ -8,10 +12,11 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 from shardwin.errors import ShardwinError
-from shardwin.storage import calls, library
+from shardwin.storage import cancellable, obstore_fork
 from shardwin.storage.access import Access
 from shardwin.threads import raise_if_abandoned
 
@@ -36,20 +41,19 @@ class PastTheEnd(OSError):
     """A range begins beyond the end of its object."""
 
 
-class Unanswered(OSError):
+class TransientFailure(OSError):
     """A failure that may pass. The request may or may not have taken effect."""
 
 
 class Bucket:
     """Failures are OSErrors whose text holds no credentials, and that are chained to nothing that does."""
 
-    def __init__(self, url: str, access: Access, proven: bool) -> None:
-        self._url, self._access, self.library = url, access, library.obstore()
-        self.timeout, self._retry_seconds = access.setting("timeout"), access.setting("retry_seconds")
-        self.store = self._connect({"max_retries": 0}, self.timeout)
-        self._patient_store: Any = None
+    def __init__(self, url: str, access: Access, reached_before: bool) -> None:
+        self._url, self._access = url, access
+        self._timeout, self._retry_seconds = access.setting("timeout"), access.setting("retry_seconds")
+        self.store = self._connect({"max_retries": 0}, self._timeout)
         self._jitter = random.Random()
-        self._answering, self._usual_seconds = proven, 0.25
+        self._answering, self._usual_seconds = reached_before, 0.25
 
     @property
     def endpoint(self) -> str:
@@ -58,17 +62,15 @@ class Bucket:
         settings = {**self.store.config, **os.environ}
         return repr(sorted(str(value) for name, value in settings.items() if name.lower().endswith(names)))
 
-    @property
-    def patient_store(self) -> Any:
-        """For large uploads: only the library can repeat a single piece, and it counts sending as silence."""
-        if self._patient_store is None:
-            backoff = {"max_backoff": timedelta(seconds=5)}
-            seconds = timedelta(seconds=self._retry_seconds)
-            self._patient_store = self._connect(
-                {"max_retries": 1000, "retry_timeout": seconds, "backoff": backoff},
-                self.allowance(PIECE_BYTES),
-            )
-        return self._patient_store
+    @cached_property
+    def upload_store(self) -> Any:
+        """For large uploads: only obstore can repeat a single piece, and it counts sending as silence."""
+        retries = {
+            "max_retries": 1000,
+            "retry_timeout": timedelta(seconds=self._retry_seconds),
+            "backoff": {"max_backoff": timedelta(seconds=5)},
+        }
+        return self._connect(retries, self._time_limit(PIECE_BYTES))
 
     def request(self, call: Callable[[Any], T], size: int = 0, *, hedge: bool = False) -> T:
         """`call(store)`, which moves about `size` bytes, repeated while it fails in a way that may pass.
@@ -83,17 +85,17 @@ class Bucket:
         while True:
             result, error = self._attempt(call, size, hedge)
             failure, attempts = error and self.explain(error), attempts + 1
-            del error
-            if not isinstance(failure, Unanswered):
+            del error  # Its text may hold credentials, and debuggers show the locals of a traceback.
+            if not isinstance(failure, TransientFailure):
                 break
             deadline = deadline or time.monotonic() + patience
             if (left := deadline - time.monotonic()) <= 0:
                 self._answering = False
-                raise Unanswered(
+                raise TransientFailure(
                     f"{failure}, {attempts} times in {time.monotonic() - began:.0f} s. Check the server and the "
                     "endpoint, or wait longer with the storage option retry_seconds"
                 )
-            calls.pause(min(0.01 * 3 ** min(attempts - 1, 6) * self._jitter.uniform(0.5, 1), left))
+            cancellable.pause(min(0.01 * 3 ** min(attempts - 1, 6) * self._jitter.uniform(0.5, 1), left))
         self._answering = True
         if failure:
             raise failure
@@ -103,56 +105,54 @@ class Bucket:
     def explain(self, error: BaseException) -> OSError:
         """Of a server's answer only the status and the code are kept, since S3 quotes keys and tokens back."""
         text, kind = str(error), type(error).__name__
-        status, code, server = _STATUS.search(text), _CODE.search(text), _SERVER.search(text)
+        status, server = _STATUS.search(text), _SERVER.search(text)
+        code = found[1] if (found := _CODE.search(text)) else None
         who = self._access.scrub(server[0]) if server else "the server"
-        said = f"{who} answers {status[1] if status else kind}" + (f" ({code[1]})" if code else "")
+        said = f"{who} answers {status[1] if status else kind}" + (f" ({code})" if code else "")
         number = int(status[2]) if status else 0
-        if number == 404 and code and code[1] in ("NoSuchBucket", "ContainerNotFound"):
+        if number == 404 and code in ("NoSuchBucket", "ContainerNotFound"):
             return OSError(f"{said}. Check the bucket's name, or create the bucket")
         if isinstance(error, FileNotFoundError):
             return FileNotFoundError(errno.ENOENT, said)
-        if number == 409 and code and code[1] == "ConditionalRequestConflict":
-            return Unanswered(said)
+        if number == 409 and code == "ConditionalRequestConflict":
+            return TransientFailure(said)
         if kind in ("PreconditionError", "AlreadyExistsError"):
             return Conflict(said)
         if number == 416:
             return PastTheEnd(said)
         if number in (401, 403):
             return PermissionError(f"{said}. Check the credentials and their rights")
-        if (
-            number in (408, 429)
-            or (number >= 500 and number != 501)
-            or (code and code[1] == "RequestTimeout")
-        ):
-            return Unanswered(said)
+        if number in (408, 429) or (number >= 500 and number != 501) or code == "RequestTimeout":
+            return TransientFailure(said)
         if number:
             return OSError(f"{said}. Check the region, the endpoint and the other storage_options")
         if isinstance(error, TimeoutError) or "HttpError" in text:
             cause = _CAUSE.search(text)
             why = f" ({self._access.scrub(cause[1] or cause[2])})" if cause else ""
-            return Unanswered(f"{who} gives no complete answer{why}")
+            return TransientFailure(f"{who} gives no complete answer{why}")
         return OSError(f"{kind}: {self._access.scrub(text.partition(chr(10))[0])[:300]}")
 
-    def allowance(self, size: int) -> float:
+    def _time_limit(self, size: int) -> float:
         """Seconds after which a transfer is given up although it has never been silent for `timeout`."""
-        return 2 * self.timeout + size / _SLOWEST_BYTES_PER_SECOND
+        return 2 * self._timeout + size / _SLOWEST_BYTES_PER_SECOND
 
-    def _attempt(self, call: Callable[[Any], Any], size: int, hedge: bool) -> calls.Outcome:
+    def _attempt(self, call: Callable[[Any], Any], size: int, hedge: bool) -> cancellable.Outcome:
         raise_if_abandoned()
-        inbox, began, most = calls.Inbox(), time.monotonic(), self.allowance(size)
-        calls.start(lambda: call(self.store), inbox)
-        outcome = calls.wait(inbox, min(max(4 * self._usual_seconds, 0.25), most) if hedge else most)
+        inbox, began, most = cancellable.Inbox(), time.monotonic(), self._time_limit(size)
+        cancellable.start(lambda: call(self.store), inbox)
+        outcome = cancellable.wait(inbox, min(max(4 * self._usual_seconds, 0.25), most) if hedge else most)
         if hedge and outcome is None:
-            calls.start(lambda: call(self.store), inbox)
-            outcome = calls.wait(inbox, most)
+            cancellable.start(lambda: call(self.store), inbox)
+            outcome = cancellable.wait(inbox, most)
             if outcome and outcome[1]:
-                outcome = calls.wait(inbox, most) or outcome
+                outcome = cancellable.wait(inbox, most) or outcome
         if hedge and outcome and not outcome[1]:
-            self._usual_seconds += (time.monotonic() - began - self._usual_seconds) / 16
+            self._usual_seconds += (time.monotonic() - began - self._usual_seconds) / 16  # A moving mean.
         return outcome or (None, TimeoutError())
 
     def _connect(self, retries: dict[str, Any], timeout: float) -> Any:
-        options, silence = self._access.library_options, timedelta(seconds=timeout)
+        options, silence = self._access.obstore_options, timedelta(seconds=timeout)
+        obstore = obstore_fork.obstore()
         _require_credentials(self._url, options)
         try:
             endpoints = (v for name, v in {**os.environ, **options}.items() if _names_endpoint(name))
@@ -163,9 +163,7 @@ class Bucket:
                 "timeout": timedelta(hours=1),
                 **options.pop("client_options", {}),
             }
-            return self.library.store.from_url(
-                self._url, client_options=client, retry_config=retries, **options
-            )
+            return obstore.store.from_url(self._url, client_options=client, retry_config=retries, **options)
         except Exception as error:
             problem = self._access.scrub(str(error).partition("\n")[0]).rstrip(".")
         raise ShardwinError(
@@ -194,20 +192,20 @@ _buckets: dict[tuple[str, str, int], Bucket] = {}
 _lock = threading.Lock()
 
 
-def connect(url: str, access: Access, environment: int, proven: bool) -> Bucket:
+def connect(url: str, access: Access, environment: int, reached_before: bool) -> Bucket:
     """Connections are shared within a process, as far as they were asked for in the same `environment`.
 
-    `proven`: another process has opened the store, so a server that does not answer is worth waiting for.
+    `reached_before`: another process has opened the store, so a server that does not answer is worth waiting for.
     """
     with _lock:
         if (name := (url, access.token, environment)) not in _buckets:
-            _buckets[name] = Bucket(url, access, proven)
+            _buckets[name] = Bucket(url, access, reached_before)
         return _buckets[name]
 
 
 def _after_fork() -> None:
     global _buckets, _lock
-    library.keep(_buckets)
+    obstore_fork.keep(_buckets)
     _buckets, _lock = {}, threading.Lock()
 
 

@@ -15,12 +15,12 @@ import os
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.storage.local import fill
+from shardwin.storage.files import fill, opened, try_lock, unlock
 
 log = logging.getLogger("shardwin")
 
@@ -29,18 +29,18 @@ _LOCK_SECONDS = 2.0
 _FULL_SECONDS = 10.0
 
 
-class _Process:
+class _ProcessState:
     """What this process knows of the caches that it uses. A forked child starts anew."""
 
     def __init__(self) -> None:
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
         self.claims: dict[str, int] = {}
         self.full_until: dict[DiskCache, float] = {}
         self.warned: set[str] = set()
 
 
-_process = _Process()
-os.register_at_fork(after_in_child=lambda: _Process.__init__(_process))
+_process = _ProcessState()
+os.register_at_fork(after_in_child=lambda: _ProcessState.__init__(_process))
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class DiskCache:
         name = hashlib.sha256(store.encode()).hexdigest()[:24]
         cache = cls(os.path.join(os.path.abspath(os.path.expanduser(directory)), "shardwin-1", name), limit)
         try:
-            with suppress(TimeoutError), cache._ledger() as ledger:
+            with suppress(TimeoutError), cache._usage_file() as usage:
                 # Counted anew, since a process that is killed in a write leaves the figure too high.
-                _record(ledger, cache._shrink(limit, spare_open=False))
+                _write_usage(usage, cache._shrink(limit, spare_open=False))
         except OSError as error:
             raise ShardwinError(
                 f"Cannot keep a cache in {printable(directory)}: {error.strerror}. Give cache= a writable folder."
@@ -67,10 +67,10 @@ class DiskCache:
 
     def retain(self, arrays: Collection[str]) -> None:
         """Drop what belongs to other arrays than these, such as those of a store that was once at this URL."""
-        with suppress(OSError), self._ledger() as ledger:
+        with suppress(OSError), self._usage_file() as usage:
             for file in _files(Path(self.folder)):
                 if file.name.replace("~", "/").partition("/c/")[0] not in arrays:
-                    _record(ledger, _recorded(ledger) - _remove(file))
+                    _write_usage(usage, _read_usage(usage) - _remove(file))
 
     def held(self, key: str, first: int, count: int) -> bytes:
         """For `count` chunks of a shard from `first` on, 1 for each that is here."""
@@ -92,9 +92,9 @@ class DiskCache:
             return
         size = sum(map(len, buffers))
         try:
-            with self._ledger() as ledger:
+            with self._usage_file() as usage:
                 if self.held(key, chunks.start, len(chunks)) != b"\1" * len(chunks):
-                    with self._growing(ledger, key, _rounded(size) + 4 * _BLOCK) as file:
+                    with self._growing(usage, key, _rounded(size) + 4 * _BLOCK) as file:
                         _write(file, _rounded(entries) + offset, buffers)
                         os.pwrite(file, b"\1" * len(chunks), chunks.start)
         except (OSError, _Full) as error:
@@ -114,39 +114,35 @@ class DiskCache:
         self.offer(f"{key}/index", 1, range(1), 0, [memoryview(tail + total.to_bytes(8, "little"))])
 
     def drop(self, key: str) -> None:
-        with suppress(OSError), self._ledger() as ledger:
+        with suppress(OSError), self._usage_file() as usage:
             for name in (key, f"{key}/index"):
-                _record(ledger, _recorded(ledger) - _remove(Path(self._path(name))))
+                _write_usage(usage, _read_usage(usage) - _remove(Path(self._path(name))))
         _process.full_until.pop(self, None)
 
     def _path(self, key: str) -> str:
         return f"{self.folder}/{key.replace('/', '~')}"
 
-    @contextmanager
-    def _file(self, key: str, flags: int) -> Iterator[int]:
+    def _file(self, key: str, flags: int) -> AbstractContextManager[int]:
         self._claim()
-        descriptor = os.open(self._path(key), flags, 0o600)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
+        return opened(self._path(key), flags)
 
     @contextmanager
-    def _growing(self, ledger: int, key: str, most: int) -> Iterator[int]:
+    def _growing(self, usage: int, key: str, most: int) -> Iterator[int]:
         """The room is booked before it is used, so that no kill can take the cache over its limit."""
-        used = _recorded(ledger)
+        used = _read_usage(usage)
         if used + most > self.limit:
             # More than is needed now, since finding out what can go means listing the whole cache.
-            _record(ledger, used := self._shrink(self.limit - max(most, self.limit // 50), spare_open=True))
+            used = self._shrink(self.limit - max(most, self.limit // 50), spare_open=True)
+            _write_usage(usage, used)
             if used + most > self.limit:
                 raise _Full
-        _record(ledger, used + most)
+        _write_usage(usage, used + most)
         with self._file(key, os.O_RDWR | os.O_CREAT) as file:
             before = os.fstat(file).st_blocks
             try:
                 yield file
             finally:
-                _record(ledger, used + (os.fstat(file).st_blocks - before) * 512)
+                _write_usage(usage, used + (os.fstat(file).st_blocks - before) * 512)
 
     def _shrink(self, target: int, spare_open: bool) -> int:
         """Remove files until `target` bytes are left, first of the stores unused for longest. The bytes left."""
@@ -171,58 +167,48 @@ class DiskCache:
                 os.close(descriptor)
 
     @contextmanager
-    def _ledger(self) -> Iterator[int]:
+    def _usage_file(self) -> Iterator[int]:
         """The file that counts the bytes in use, locked. A process that is stuck with it holds up nobody."""
-        deadline, turn = time.monotonic() + _LOCK_SECONDS, _process.turn
-        if not turn.acquire(timeout=_LOCK_SECONDS):
+        deadline = time.monotonic() + _LOCK_SECONDS
+        lock = _process.lock  # A fork replaces it.
+        if not lock.acquire(timeout=_LOCK_SECONDS):
             raise TimeoutError("the disk is too slow")
         try:
             if not os.path.isdir(self.folder):  # It may be deleted at any time.
                 _process.claims.pop(self.folder, None)
             self._claim()
-            path = os.path.join(os.path.dirname(self.folder), "usage")
-            with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as file:
-                while not _try_lock(file.fileno()):
+            with opened(Path(self.folder).with_name("usage"), os.O_RDWR | os.O_CREAT) as file:
+                while not try_lock(file):
                     if time.monotonic() > deadline:
                         raise TimeoutError("another process holds its lock")
                     time.sleep(0.001)
                 try:
-                    yield file.fileno()
+                    yield file
                 finally:
-                    fcntl.flock(file, fcntl.LOCK_UN)  # A forked child would hold it past the close.
+                    unlock(file)
         finally:
-            turn.release()
+            lock.release()
 
 
 class _Full(Exception):
-    pass
+    """The stores that are open take up all the room."""
 
 
-def _recorded(ledger: int) -> int:
+def _read_usage(usage: int) -> int:
     """A figure that is missing or damaged counts as very large, which has the files counted anew."""
-    data = os.pread(ledger, 16, 0)
+    data = os.pread(usage, 16, 0)
     return int.from_bytes(data[:8], "little") if len(data) == 16 and data[:8] == data[8:] else 2**62
 
 
-def _record(ledger: int, used: int) -> None:
-    os.pwrite(ledger, 2 * max(used, 0).to_bytes(8, "little"), 0)
-
-
-def _try_lock(descriptor: int) -> bool:
-    with suppress(BlockingIOError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
+def _write_usage(usage: int, used: int) -> None:
+    os.pwrite(usage, 2 * max(used, 0).to_bytes(8, "little"), 0)
 
 
 def _is_open(folder: Path) -> bool:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        if free := _try_lock(descriptor):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    with opened(folder) as descriptor:
+        if free := try_lock(descriptor):
+            unlock(descriptor)
         return not free
-    finally:
-        os.close(descriptor)
 
 
 def _files(folder: Path) -> list[Path]:

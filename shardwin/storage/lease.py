@@ -16,7 +16,7 @@ from typing import Any
 
 from shardwin.errors import ShardwinError, printable
 from shardwin.storage.bucket import Conflict
-from shardwin.storage.calls import briefly
+from shardwin.storage.cancellable import best_effort
 from shardwin.storage.remote import LOCK, RemoteStorage
 from shardwin.threads import abandoned_by
 
@@ -25,9 +25,9 @@ LEASE_SECONDS = 60.0
 
 @contextmanager
 def leased(storage: RemoteStorage) -> Iterator[None]:
-    lease, ended = _Lease(storage), threading.Event()
-    heart = threading.Thread(target=lease.keep_alive, args=(ended,), name="shardwin-lease", daemon=True)
-    heart.start()
+    lease, ended = _WriterLease(storage), threading.Event()
+    renewer = threading.Thread(target=lease.keep_alive, args=(ended,), name="shardwin-lease", daemon=True)
+    renewer.start()
     storage.guard = lease.renew
     try:
         if lease.taken_over:
@@ -35,17 +35,17 @@ def leased(storage: RemoteStorage) -> Iterator[None]:
         yield
     finally:
         ended.set()
-        heart.join()
+        renewer.join()
         storage.guard = bool
-        with suppress(OSError, ShardwinError), briefly():  # It then runs out by itself.
+        with suppress(OSError, ShardwinError), best_effort():  # It then runs out by itself.
             lease.renew()
             storage.remove([storage.path(LOCK)])
 
 
-class _Lease:
+class _WriterLease:
     def __init__(self, storage: RemoteStorage) -> None:
         self._storage, self._url = storage, printable(storage.url)
-        self._writer, self._turn = uuid.uuid4().hex, threading.Lock()
+        self._writer, self._lock = uuid.uuid4().hex, threading.Lock()
         now, found = self._probe(), storage.fetch(LOCK)
         if found:
             self._require_dead(_holder(found[0]), now - found[1]["last_modified"].timestamp())
@@ -58,7 +58,7 @@ class _Lease:
             ) from None
 
     def renew(self) -> None:
-        with self._turn:
+        with self._lock:
             with suppress(Conflict):
                 self._seen = self._storage.swap(LOCK, self._content(), self._seen)
                 return

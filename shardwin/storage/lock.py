@@ -1,14 +1,14 @@
 """One writer at a time."""
 
-import fcntl
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from shardwin.errors import ShardwinError, ShardwinWarning, printable
+from shardwin.storage.files import opened, try_lock, unlock
 from shardwin.storage.lease import leased
-from shardwin.storage.local import Storage
+from shardwin.storage.protocol import Storage
 from shardwin.storage.remote import RemoteStorage
 
 
@@ -21,12 +21,10 @@ def _folder_lock(storage: Storage) -> Iterator[None]:
     """A lock on the folder itself. The kernel lets go of it when its holder dies, and it leaves no file."""
     url, existed = printable(storage.url), os.path.exists(storage.url)
     os.makedirs(storage.url, exist_ok=True)
-    descriptor = os.open(storage.url, os.O_RDONLY)
-    try:
+    with opened(storage.url) as descriptor:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ShardwinError(f"Another process is writing to {url}. Wait until it has ended.") from None
+            if not try_lock(descriptor):
+                raise ShardwinError(f"Another process is writing to {url}. Wait until it has ended.")
         except OSError as error:
             message = f"{url} cannot be locked ({error.strerror}). Make sure that it has no other writer."
             warnings.warn(message, ShardwinWarning, stacklevel=2)
@@ -37,9 +35,7 @@ def _folder_lock(storage: Storage) -> Iterator[None]:
             with suppress(OSError):
                 if not existed and not os.listdir(storage.url):
                     os.rmdir(storage.url)
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child would hold it past the close.
-    finally:
-        os.close(descriptor)
+                unlock(descriptor)
 
 
 def _refuse_links(root: str) -> None:

@@ -1,6 +1,5 @@
 """A store in a bucket."""
 
-import copy
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,21 +7,19 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.storage.access import Access, is_url, split_url
+from shardwin.storage.access import Access, cloud_variables, split_url
 from shardwin.storage.bucket import Bucket, Conflict, PastTheEnd, connect
 from shardwin.storage.cache import DiskCache
-from shardwin.storage.local import Sink, Storage
-from shardwin.storage.recent import Recent
-from shardwin.storage.upload import Upload
-from shardwin.units import parse_bytes
+from shardwin.storage.lru import LruCache
+from shardwin.storage.protocol import Sink
+from shardwin.storage.upload import ObjectWriter
 
 LOCK = "writer.lock"
 SMALL_FILE_BYTES = 2**17
 SMALL_FILES_BYTES = 2**25
-_SMALLEST_CACHE = 10**5
 
 _environments: list[dict[str, str]] = []
-_small_files = Recent[bytes](SMALL_FILES_BYTES)
+_small_files = LruCache[bytes](SMALL_FILES_BYTES)
 
 
 class RemoteStorage:
@@ -36,9 +33,8 @@ class RemoteStorage:
         self.url = f"{self._bucket_url}/{self._prefix}".rstrip("/")
         self._access = options if isinstance(options, Access) else Access.of(options)
         self._environment, self._pid = _environment(), os.getpid()
-        self._identity = (
-            uuid.uuid4().hex
-        )  # What is remembered of one opening must not hide damage from the next.
+        # What is remembered of one opening must not hide damage from the next.
+        self._identity = uuid.uuid4().hex
         self.concurrency = int(self._access.setting("concurrency"))
         self.cache: DiskCache | None = None
         self.guard: Callable[[], object] = bool
@@ -75,7 +71,7 @@ class RemoteStorage:
             if not self.url.startswith(("s3", "gs")):  # Azure has no ranges from the end.
                 span = {"offset": max(store.head(path)["size"] - wanted, 0)}
             answer = store.get(path, options={"range": span})
-            total = answer.meta["size"]
+            total = answer.meta["size"]  # Taking the bytes uses the answer up.
             return answer.bytes(), total
 
         try:
@@ -83,7 +79,7 @@ class RemoteStorage:
         except PastTheEnd:
             return b"", 0
         if len(tail) == total:
-            _small_files.put((self, key), bytes(tail), total + 500)
+            _small_files.put((self, key), bytes(tail), total + 500)  # With Python's overhead.
         return bytes(memoryview(tail)[-size:]), total
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview], *, once: bool = False) -> int:
@@ -106,7 +102,7 @@ class RemoteStorage:
 
     @contextmanager
     def create(self, key: str) -> Iterator[Sink]:
-        upload = Upload(self.bucket, self.path(key))
+        upload = ObjectWriter(self.bucket, self.path(key))
         try:
             yield upload
             upload.finish()
@@ -191,27 +187,9 @@ class RemoteStorage:
         return bool(self.bucket.request(lambda store: next(iter(store.list(path, chunk_size=1)), None)))
 
 
-def with_cache(storage: Storage, directory: object, size: object) -> Storage:
-    if not isinstance(storage, RemoteStorage):
-        raise ShardwinError(
-            f"cache= is for URLs, but {printable(storage.url)} is a local path. Leave it out."
-        )
-    if not isinstance(directory, str | os.PathLike) or is_url(directory) or size is None:
-        raise ShardwinError(
-            'A cache needs a local folder and a limit, as in cache="/scratch", cache_size="500GB".'
-        )
-    if (limit := parse_bytes("cache_size", size)) < _SMALLEST_CACHE:
-        raise ShardwinError(
-            f'cache_size={size!r} is too small. A number counts bytes; write a size like "500GB".'
-        )
-    cached = copy.copy(storage)
-    cached.cache = DiskCache.open(directory, limit, storage.bucket.endpoint + storage.url)
-    return cached
-
-
 def _environment() -> int:
     """Differs after the variables that configure obstore have changed. A count, so that it tells nothing."""
-    variables = {name: v for name, v in os.environ.items() if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
+    variables = cloud_variables()
     if variables not in _environments:
         _environments.append(variables)
     return _environments.index(variables)

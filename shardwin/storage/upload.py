@@ -5,7 +5,7 @@ import queue
 from collections.abc import Iterator
 from contextlib import suppress
 
-from shardwin.storage import calls
+from shardwin.storage import cancellable
 from shardwin.storage.bucket import PIECE_BYTES, Bucket
 from shardwin.threads import raise_if_abandoned
 
@@ -14,7 +14,7 @@ _PIECES_IN_FLIGHT = 3
 _ABORT_SECONDS = 1.0
 
 
-class Upload:
+class ObjectWriter:
     """A small object is one request; a larger one is sent in pieces. Neither is seen before `finish`."""
 
     def __init__(self, bucket: Bucket, key: str) -> None:
@@ -22,7 +22,7 @@ class Upload:
         self._held: list[bytes] = []
         self._size = self._sent = 0
         self._pieces: queue.Queue[bytes] = queue.Queue(1)
-        self._inbox = calls.Inbox()
+        self._inbox = cancellable.Inbox()
         self._aborted = self._ended = False
 
     def write(self, data: bytes | memoryview, /) -> None:
@@ -30,14 +30,14 @@ class Upload:
         self._size += len(self._held[-1])
         if self._size - self._sent >= PIECE_BYTES:
             if not self._sent:
-                calls.start(self._stream, self._inbox)
+                cancellable.start(self._stream, self._inbox)
             self._send_held()
 
     def finish(self) -> None:
         bucket, key = self._bucket, self._key
         if not self._sent:
             data = b"".join(self._held)
-            store = bucket.store if len(data) < _QUICK_BYTES else bucket.patient_store
+            store = bucket.store if len(data) < _QUICK_BYTES else bucket.upload_store
             bucket.request(lambda _: store.put(key, data, use_multipart=False), len(data))
             return
         if self._held:
@@ -69,13 +69,13 @@ class Upload:
         raise self._outcome() or OSError("the upload has ended early")
 
     def _outcome(self) -> OSError | None:
-        """The library's own time-outs and retries bound this wait."""
-        outcome = calls.wait(self._inbox, math.inf)
+        """obstore's own time-outs and retries bound this wait."""
+        outcome = cancellable.wait(self._inbox, math.inf)
         self._ended = True
         return self._bucket.explain(outcome[1]) if outcome and outcome[1] else None
 
     def _stream(self) -> None:
-        store = self._bucket.patient_store
+        store = self._bucket.upload_store
         store.put(self._key, self._drain(), chunk_size=PIECE_BYTES, max_concurrency=_PIECES_IN_FLIGHT)
 
     def _drain(self) -> Iterator[bytes]:

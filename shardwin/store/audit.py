@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from shardwin.errors import DamagedStoreError, ShardwinError, printable
-from shardwin.parts.snapshot import StoredPart
-from shardwin.storage.bucket import Unanswered
-from shardwin.storage.local import Storage
+from shardwin.errors import DamagedStoreError
+from shardwin.storage.bucket import TransientFailure
+from shardwin.storage.protocol import Storage, unreadable
 from shardwin.store.checksum import crc32c
 from shardwin.store.index import LabelCounter, PartIndex
 from shardwin.store.manifest import Manifest
 from shardwin.store.schema import Schema, label_field
-from shardwin.store.shards import ShardedArray
+from shardwin.store.shards import ShardedArray, part_array
 from shardwin.store.write.commit import root_files
 from shardwin.store.write.shard_writer import array_metadata
 from shardwin.store.write.writer import part_path
@@ -32,17 +31,18 @@ def audit_part(
     storage: Storage, schema: Schema, part: PartIndex, advance: Callable[[float], None]
 ) -> list[str]:
     """What is wrong with the part. `advance` is told of the stored bytes as they are checked."""
-    stored, problems = StoredPart(storage, schema, part.arrays, part.rows), []
+    problems = []
     key = f"{part_path(part)}/zarr.json"
     if _json(storage, key).get("attributes", {}).get("series") != list(part.series_names):
         problems.append(f"{key} is missing or altered")
-    for field in part.arrays:
+    for field, record in part.arrays.items():
+        array = part_array(storage, schema, field, record.path, part.rows)
         try:
-            problem = _audit_rows(stored.array(field), field, part, schema, advance)
+            problem = _audit_rows(array, field, part, schema, advance)
         except DamagedStoreError as error:
             problem = str(error).partition(" is damaged: ")[2].partition(". Run `")[0]
-        problem = problem or _audit_metadata(stored.array(field))
-        problems += [problem] if problem else []
+        if problem := problem or _audit_metadata(array):
+            problems.append(problem)
     return problems
 
 
@@ -75,15 +75,14 @@ def _audit_metadata(array: ShardedArray) -> str | None:
     key, per_shard = f"{array.path}/zarr.json", max(min(array.chunks_per_shard, array.chunks), 1)
     found, expected = _json(array.storage, key), json.loads(array_metadata(array.spec, array.rows, per_shard))
     names = ("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "dimension_names")
-    return (
-        None if all(found.get(name) == expected[name] for name in names) else f"{key} is missing or altered"
-    )
+    intact = all(found.get(name) == expected[name] for name in names)
+    return None if intact else f"{key} is missing or altered"
 
 
 def _json(storage: Storage, key: str) -> dict[str, Any]:
     try:
         return dict(json.loads(storage.read(key)))
-    except Unanswered as error:  # It says nothing about the file.
-        raise ShardwinError(f"Cannot read {key} of {printable(storage.url)}: {error}.") from error
+    except TransientFailure as error:  # It says nothing about the file.
+        raise unreadable(storage, key, error) from error
     except (OSError, ValueError, TypeError, RecursionError):
         return {}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shardwin.errors import DamagedStoreError, ShardwinError, printable
-from shardwin.storage.local import Storage
+from shardwin.storage.protocol import MISSING, Storage, unreadable
 from shardwin.store.checksum import crc32c
 from shardwin.store.codecs import CODECS
 from shardwin.store.index import PartIndex
@@ -111,7 +111,7 @@ def _read(storage: Storage, key: str) -> Manifest:
     try:
         body = json.loads(data or b"")["attributes"]["shardwin"]
     except _NONSENSE:
-        if _holds_a_store(storage):
+        if _fetch(storage, version_key(1)) is not None:  # So there was a store here.
             raise _damaged(storage, key, "is missing" if data is None else "is not a manifest") from None
         raise NoStoreError(
             f"There is no shardwin store at {url}. Check the path, or make one with "
@@ -174,14 +174,10 @@ def _checksum(body: Mapping[str, Any]) -> int:
 def _fetch(storage: Storage, key: str) -> bytes | None:
     try:
         return storage.read(key)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+    except MISSING:
         return None
     except OSError as error:
-        raise ShardwinError(f"Cannot read {key} of {printable(storage.url)}: {error}.") from error
-
-
-def _holds_a_store(storage: Storage) -> bool:
-    return _fetch(storage, version_key(1)) is not None
+        raise unreadable(storage, key, error) from error
 
 
 def _damaged(storage: Storage, key: str, problem: str) -> DamagedStoreError:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwin.storage.local import Storage
+from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.schema import LabelSet, TimeAxis
@@ -56,10 +56,8 @@ def _time(axis: TimeAxis, parts: Sequence[PartIndex]) -> dict[str, Any]:
     times = np.concatenate([np.empty((0, 3), axis.dtype), *(part.times for part in parts)])
     if not len(times):
         return asdict(axis) | {"first": None, "last": None}
-    return asdict(axis) | {
-        "first": plain_time(times[:, 0].min(), axis),
-        "last": plain_time(times[:, 1].max(), axis),
-    }
+    first, last = times[:, 0].min(), times[:, 1].max()
+    return asdict(axis) | {"first": plain_time(first, axis), "last": plain_time(last, axis)}
 
 
 def plain_time(value: Any, axis: TimeAxis) -> Any:

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.storage.local import Storage
-from shardwin.storage.recent import Recent
+from shardwin.storage.lru import LruCache
+from shardwin.storage.protocol import MISSING, Storage
 from shardwin.store.checksum import crc32c
 
 CACHED_BYTES = 2**24
@@ -14,11 +14,11 @@ Table = NDArray[np.int64]
 
 # Uncompressed chunks are evenly spaced, so a range and their size will do. That way all 10,000 shards of a
 # 4 TB corpus are remembered, and a read from a bucket is one round trip and not two.
-_indexes = Recent[Table | tuple[range, int]](CACHED_BYTES)
+_indexes = LruCache[Table | tuple[range, int]](CACHED_BYTES)
 
 
 class BadIndex(Exception):
-    pass
+    """Its text says what is wrong with the shard."""
 
 
 def extents(storage: Storage, key: str, entries: int, used: int, chunks: slice) -> list[list[int]]:
@@ -42,7 +42,7 @@ def _load(storage: Storage, key: str, size: int, used: int) -> Table:
             if not storage.forget(key):
                 raise
             table = _parse(*(found := storage.read_tail(key, size)), size, used)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+    except MISSING:
         raise BadIndex("is missing") from None
     if storage.cache and found is not kept:
         storage.cache.offer_index(key, *found)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from shardwin.errors import DamagedStoreError, ShardwinError, printable
-from shardwin.storage.local import Storage
+from shardwin.errors import DamagedStoreError, printable
+from shardwin.storage.protocol import MISSING, Storage, unreadable
 from shardwin.store import shard_index
 from shardwin.store.checksum import crc32c, joined_crc
 from shardwin.store.codecs import decode
-from shardwin.store.schema import ArraySpec
+from shardwin.store.schema import MOMENTS, ArraySpec, Schema
 
 ABSENT = 2**64 - 1
 PAGE = 4096
@@ -32,7 +32,7 @@ class ReadCost:
     decode_seconds: float = 0.0
 
 
-class _Run(NamedTuple):
+class _ChunkRun(NamedTuple):
     """Chunks that lie one after another in a shard, from `chunk` on, with the [offset, size] of each."""
 
     key: str
@@ -82,17 +82,17 @@ class ShardedArray:
             for run in self._runs(first, stop):
                 key, place = run.key, target[(run.chunk - first) * size :][: len(run.extents) * size]
                 checksums += self._read_run(run, place, cost or ReadCost())
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        except MISSING:
             raise self._damaged(key, "is missing") from None
         except OSError as error:
-            raise ShardwinError(f"Cannot read {key} of {printable(self.storage.url)}: {error}.") from error
+            raise unreadable(self.storage, key, error) from error
         return checksums
 
     @property
     def _per_shard(self) -> int:
         return min(self.chunks_per_shard, self.chunks)
 
-    def _runs(self, first: int, stop: int) -> Iterator[_Run]:
+    def _runs(self, first: int, stop: int) -> Iterator[_ChunkRun]:
         per_shard = self._per_shard
         for shard in range(first // per_shard, -(-stop // per_shard)):
             key, base = shard_key(self.path, shard, self.spec), shard * per_shard
@@ -106,12 +106,12 @@ class ShardedArray:
             run: list[list[int]] = []
             for offset, size in table:
                 if run and not (0 <= offset - sum(run[-1]) < PAGE and offset - run[0][0] < MAX_READ_BYTES):
-                    yield from self._by_source(_Run(key, chunk, run))
+                    yield from self._by_source(_ChunkRun(key, chunk, run))
                     chunk, run = chunk + len(run), []
                 run.append([offset, size])
-            yield from self._by_source(_Run(key, chunk, run))
+            yield from self._by_source(_ChunkRun(key, chunk, run))
 
-    def _by_source(self, run: _Run) -> list[_Run]:
+    def _by_source(self, run: _ChunkRun) -> list[_ChunkRun]:
         """What is cached at either end, and the rest in one request: a second costs more than some bytes."""
         if self.storage.cache is None:
             return [run]
@@ -119,83 +119,82 @@ class ShardedArray:
         begin = len(held) - len(held.lstrip(b"\1"))
         end = max(len(held.rstrip(b"\1")), begin)
         cuts = (0, begin, True), (begin, end, False), (end, len(held), True)
-        return [_Run(run.key, run.chunk + a, run.extents[a:b], cached) for a, b, cached in cuts if a < b]
+        return [_ChunkRun(run.key, run.chunk + a, run.extents[a:b], cached) for a, b, cached in cuts if a < b]
 
-    def _read_run(self, run: _Run, out: memoryview, cost: ReadCost) -> list[int]:
+    def _read_run(self, run: _ChunkRun, out: memoryview, cost: ReadCost) -> list[int]:
         """Damage may be the cache's or the network's, so a second read from the source has the last word."""
-        read = self._read_raw if self.spec.codec == "none" else self._read_compressed
         try:
-            return read(run, out, cost)
+            return self._read_once(run, out, cost)
         except DamagedStoreError:
             if not self.storage.forget(run.key):
                 raise
-        return read(run._replace(cached=False), out, cost)
+        return self._read_once(run._replace(cached=False), out, cost)
 
-    def _read_raw(self, run: _Run, out: memoryview, cost: ReadCost) -> list[int]:
-        """One scattered read puts the rows in `out`, and each checksum with its padding aside."""
-        (key, chunk, extents, _), size = run, self.spec.chunk_bytes
-        for i, (_, stored) in enumerate(extents):
-            if stored != size + 4:
-                raise self._bad_chunk(key, chunk + i, "has the wrong size")
-        end = sum(extents[-1])
-        ends = [offset for offset, _ in extents[1:]] + [end + -end % PAGE]
-        aside = _scratch(len(extents) * 2 * PAGE)
-        buffers = []
-        for i, (offset, _) in enumerate(extents):
-            buffers += [out[i * size : (i + 1) * size], aside[i * 2 * PAGE :][: ends[i] - offset - size]]
-        began = self._fetch(run, buffers, cost)
-        checksums = [int.from_bytes(trailer[:4], "little") for trailer in buffers[1::2]]
-        if crc32c(out) != joined_crc(checksums, size):
-            bad = next(i for i, checksum in enumerate(checksums) if crc32c(buffers[2 * i]) != checksum)
-            raise self._bad_chunk(key, chunk + bad, "fails its checksum")
-        cost.decode_seconds += time.perf_counter() - began
-        self._keep(run, [*buffers[:-1], buffers[-1][:4]])
+    def _read_once(self, run: _ChunkRun, out: memoryview, cost: ReadCost) -> list[int]:
+        raw = self.spec.codec == "none"
+        size = self.spec.chunk_bytes
+        for i, (_, stored) in enumerate(run.extents):
+            if stored != size + 4 if raw else stored > size + PAGE:
+                raise self._bad_chunk(run, i, "has the wrong size")
+        offset = run.extents[0][0]
+        length = sum(run.extents[-1]) - offset
+        buffers = self._raw_buffers(run, out) if raw else [_scratch(length)]
+        cache = self.storage.cache
+        began = time.perf_counter()
+        if cache and run.cached:
+            got = cache.read_into(run.key, self._per_shard, offset, buffers)
+        else:
+            got = self.storage.read_into(run.key, offset, buffers, once=self.once)
+        if got < length:
+            raise self._damaged(run.key, "is cut short")
+        fetched = time.perf_counter()
+        cost.bytes += got
+        cost.read_seconds += fetched - began
+        checksums = self._check_raw(run, buffers, out) if raw else self._decode(run, buffers[0], out)
+        cost.decode_seconds += time.perf_counter() - fetched
+        if cache and not run.cached:
+            if raw:
+                buffers[-1] = buffers[-1][:4]  # What follows the last checksum is not checked.
+            first = run.chunk % self._per_shard
+            cache.offer(run.key, self._per_shard, range(first, first + len(checksums)), offset, buffers)
         return checksums
 
-    def _read_compressed(self, run: _Run, out: memoryview, cost: ReadCost) -> list[int]:
-        key, chunk, extents, _ = run
-        size, origin = self.spec.chunk_bytes, extents[0][0]
-        for i, (_, stored) in enumerate(extents):
-            if stored > size + PAGE:
-                raise self._bad_chunk(key, chunk + i, "has the wrong size")
-        fetched = _scratch(sum(extents[-1]) - origin)
-        began = self._fetch(run, [fetched], cost)
+    def _raw_buffers(self, run: _ChunkRun, out: memoryview) -> list[memoryview]:
+        """For one scattered read that puts the rows in `out`, and each checksum with its padding aside."""
+        size = self.spec.chunk_bytes
+        end = sum(run.extents[-1])
+        ends = [offset for offset, _ in run.extents[1:]] + [end + -end % PAGE]
+        aside = _scratch(len(ends) * 2 * PAGE)
+        buffers = []
+        for i, (offset, _) in enumerate(run.extents):
+            buffers += [out[i * size : (i + 1) * size], aside[i * 2 * PAGE :][: ends[i] - offset - size]]
+        return buffers
+
+    def _check_raw(self, run: _ChunkRun, buffers: list[memoryview], out: memoryview) -> list[int]:
+        checksums = [int.from_bytes(trailer[:4], "little") for trailer in buffers[1::2]]
+        if crc32c(out) != joined_crc(checksums, self.spec.chunk_bytes):
+            bad = next(i for i, checksum in enumerate(checksums) if crc32c(buffers[2 * i]) != checksum)
+            raise self._bad_chunk(run, bad, "fails its checksum")
+        return checksums
+
+    def _decode(self, run: _ChunkRun, fetched: memoryview, out: memoryview) -> list[int]:
+        size = self.spec.chunk_bytes
         checksums = []
-        for i, (offset, stored) in enumerate(extents):
-            encoded = fetched[offset - origin :][:stored]
+        for i, (offset, stored) in enumerate(run.extents):
+            encoded = fetched[offset - run.extents[0][0] :][:stored]
             checksums.append(int.from_bytes(encoded[-4:], "little"))
             if crc32c(encoded[:-4]) != checksums[-1]:
-                raise self._bad_chunk(key, chunk + i, "fails its checksum")
+                raise self._bad_chunk(run, i, "fails its checksum")
             if not decode(encoded[:-4], out[i * size : (i + 1) * size]):
-                raise self._bad_chunk(key, chunk + i, "cannot be decoded")
-        cost.decode_seconds += time.perf_counter() - began
-        self._keep(run, [fetched])
+                raise self._bad_chunk(run, i, "cannot be decoded")
         return checksums
 
-    def _keep(self, run: _Run, checked: list[memoryview]) -> None:
-        if self.storage.cache and not run.cached:
-            first = run.chunk % self._per_shard
-            chunks = range(first, first + len(run.extents))
-            self.storage.cache.offer(run.key, self._per_shard, chunks, run.extents[0][0], checked)
-
-    def _fetch(self, run: _Run, buffers: list[memoryview], cost: ReadCost) -> float:
-        """Read the bytes of `run`, and return the time at which they were in."""
-        (key, _, extents, cached), began = run, time.perf_counter()
-        if cached and self.storage.cache:
-            got = self.storage.cache.read_into(key, self._per_shard, extents[0][0], buffers)
-        else:
-            got = self.storage.read_into(key, extents[0][0], buffers, once=self.once)
-        if got < sum(extents[-1]) - extents[0][0]:
-            raise self._damaged(key, "is cut short")
-        ended = time.perf_counter()
-        cost.bytes += got
-        cost.read_seconds += ended - began
-        return ended
-
-    def _bad_chunk(self, key: str, chunk: int, problem: str) -> DamagedStoreError:
+    def _bad_chunk(self, run: _ChunkRun, place: int, problem: str) -> DamagedStoreError:
+        chunk = run.chunk + place
         start = chunk * self.spec.chunk_rows
         stop = min(start + self.spec.chunk_rows, self.rows)
-        return self._damaged(key, f"has a chunk that {problem} (chunk {chunk}, rows {start} to {stop - 1})")
+        where = f"chunk {chunk}, rows {start} to {stop - 1}"
+        return self._damaged(run.key, f"has a chunk that {problem} ({where})")
 
     def _damaged(self, key: str, problem: str) -> DamagedStoreError:
         url = printable(self.storage.url)
@@ -204,6 +203,14 @@ class ShardedArray:
             f"The store {url} is damaged: {key} {problem}.{origin} "
             f"Run `shardwin verify {url}` to see which source files to ingest again."
         )
+
+
+def part_array(
+    storage: Storage, schema: Schema, field: str, path: str, rows: int, origin: str = "", once: bool = False
+) -> ShardedArray:
+    """The array of `field` at `path`, in a part of `rows` rows."""
+    rows = -(-rows // schema.block_rows) if field == MOMENTS else rows
+    return ShardedArray(storage, path, schema.spec(field), rows, schema.chunks_per_shard, origin, once)
 
 
 def _scratch(size: int) -> memoryview:

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 import shardwin as sw
-from shardwin.storage.local import open_storage
+from shardwin.storage.opening import open_storage
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.write.commit import commit, write_segment
 from tests.benchmarks.corpora import bursty_labels

@@ -9,7 +9,7 @@ import pytest
 from shardwin import ShardwinError
 from shardwin.ingest import ingest
 from shardwin.parts.snapshot import open_snapshot
-from shardwin.storage.local import open_storage
+from shardwin.storage.opening import open_storage
 
 
 def contents(store, version=None):

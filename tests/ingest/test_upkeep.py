@@ -17,7 +17,8 @@ from distributed import Client, LocalCluster
 
 import shardwin as sw
 from shardwin.ingest import IngestError, ingest, relabel, verify
-from shardwin.storage.local import LocalStorage, open_storage
+from shardwin.storage.local import LocalStorage
+from shardwin.storage.opening import open_storage
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.write.writer import open_writer
 from tests.ingest.helpers import assert_same, contents, files_of, ingested, recording, refusal, write

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import shardwin as sw
 from shardwin.errors import DamagedStoreError
-from shardwin.storage.local import open_storage
+from shardwin.storage.opening import open_storage
 from tests.s3_proxy import FAULTS, answer, at_random
 from tests.storage.remote_tools import dataset, digest, epoch, launch, output_of
 from tests.stores import positions, write_store

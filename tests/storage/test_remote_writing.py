@@ -13,8 +13,8 @@ import zarr
 import shardwin as sw
 from shardwin.cli import main
 from shardwin.ingest import ingest, relabel, verify
-from shardwin.storage import calls, lease
-from shardwin.storage.local import open_storage
+from shardwin.storage import cancellable, lease
+from shardwin.storage.opening import open_storage
 from shardwin.storage.upload import PIECE_BYTES
 from shardwin.store.write.writer import open_writer
 from tests.s3_proxy import Proxy, answer, at_random
@@ -150,7 +150,7 @@ def test_a_writer_cut_off_after_a_write_leaves_a_whole_version_and_a_rerun_finis
 
 @pytest.mark.timeout(60)
 def test_ctrl_c_does_not_wait_to_tidy_up_on_a_dead_server(s3, monkeypatch):
-    monkeypatch.setattr(calls, "_TIDYING_SECONDS", 0.1)
+    monkeypatch.setattr(cancellable, "_CLEANUP_SECONDS", 0.1)
     storage = open_storage(s3.url, s3.options | {"retry_seconds": 3600})
     with pytest.raises(KeyboardInterrupt), open_writer(storage):
         s3.fault = lambda request: "fail"
@@ -175,7 +175,7 @@ def test_verify_tells_new_damage_from_a_silent_server(s3, raw):
 def test_a_second_writer_is_refused_and_a_killed_one_is_succeeded(s3, raw):
     code = """
 import time
-from shardwin.storage.local import open_storage
+from shardwin.storage.opening import open_storage
 from shardwin.store.write.writer import open_writer
 with open_writer(open_storage(*arguments)):
     print("locked", flush=True)

@@ -4,7 +4,7 @@ import xarray
 import zarr
 
 from shardwin.errors import ShardwinError
-from shardwin.storage.local import open_storage
+from shardwin.storage.opening import open_storage
 from shardwin.store.checksum import crc32c, joined_crc
 from shardwin.store.codecs import CODECS
 from shardwin.store.manifest import read_manifest, read_parts

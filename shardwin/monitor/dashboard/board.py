@@ -12,7 +12,7 @@ from shardwin.monitor.dashboard.history import History
 from shardwin.monitor.dashboard.internals import mount
 
 
-class Board(SchedulerPlugin):
+class HistoryPlugin(SchedulerPlugin):
     def __init__(self) -> None:
         self.history = History()
 
@@ -42,14 +42,14 @@ def install_on(scheduler: Any) -> str | None:
     """What went wrong, if anything. An exception would also be logged as a fault of the cluster."""
     if TOPIC in scheduler.plugins:
         return None
-    board = Board()
+    plugin = HistoryPlugin()
     try:
-        mount(scheduler, "shardwin", partial(_build, board.history))
+        mount(scheduler, "shardwin", partial(_build, plugin.history))
     except ShardwinError as error:
         return str(error)
     for when, sample in scheduler.get_events(TOPIC):
-        board.history.add(when, sample)
-    scheduler.add_plugin(board, name=TOPIC)
+        plugin.history.add(when, sample)
+    scheduler.add_plugin(plugin, name=TOPIC)
     return None
 
 

@@ -24,7 +24,7 @@ class Point:
 
 
 @dataclass
-class Source:
+class DatasetHistory:
     """One dataset of one rank. `count` is the points that it has ever had, and `base` the last one's sample."""
 
     name: str
@@ -40,7 +40,7 @@ class History:
     """`version` changes with every sample."""
 
     def __init__(self) -> None:
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, DatasetHistory] = {}
         self.version = self._made = 0
         self._origin: float | None = None
 
@@ -65,12 +65,12 @@ class History:
             )
             source.base, source.count = sample, source.count + 1
 
-    def _new_source(self, sample: Sample) -> Source:
+    def _new_source(self, sample: Sample) -> DatasetHistory:
         if len(self.sources) >= _SOURCES_KEPT:
             del self.sources[min(self.sources, key=lambda key: self.sources[key].heard)]
         taken, rank = {source.name for source in self.sources.values()}, f"rank {sample['rank']}"
         names = (rank if n == 1 else f"{rank}, dataset {n}" for n in range(1, _SOURCES_KEPT + 1))
-        source = Source(next(name for name in names if name not in taken), self._made, sample)
+        source = DatasetHistory(next(name for name in names if name not in taken), self._made, sample)
         self.sources[sample["source"]] = source
         self._made += 1
         return source

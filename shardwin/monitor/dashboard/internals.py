@@ -1,4 +1,8 @@
-"""All that relies on parts of `distributed` that are not public."""
+"""All that relies on parts of `distributed` that are not public.
+
+No setting gives an in-process cluster its address, and a cluster over TCP would let every user of the machine run
+code in this process. Nothing public adds a page to the dashboard of a running scheduler.
+"""
 
 from collections.abc import Callable
 from typing import Any

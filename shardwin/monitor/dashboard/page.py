@@ -8,7 +8,7 @@ from bokeh import layouts, models, palettes, plotting
 from bokeh.models.widgets import Div
 
 from shardwin.errors import printable
-from shardwin.monitor.dashboard.history import POINTS_KEPT, History, Source
+from shardwin.monitor.dashboard.history import POINTS_KEPT, DatasetHistory, History
 
 _REFRESH_MILLISECONDS = 1000
 _SHOWN_CLASSES = 12
@@ -64,7 +64,7 @@ class Page:
             self._mix.xaxis.formatter.args = {"labels": [_short(label) for label in labels]}
         self._bars.data = _bars(sources, labels)
 
-    def _new_segments(self, sources: list[Source]) -> Any:
+    def _new_segments(self, sources: list[DatasetHistory]) -> Any:
         rows = []
         for source in sources:
             points, new = list(source.points), source.count - self._shown.get(source.number, 0)
@@ -113,11 +113,11 @@ def _mix_plot(bars: Any) -> Any:
     return plot
 
 
-def _shares(source: Source) -> dict[str, float]:
+def _shares(source: DatasetHistory) -> dict[str, float]:
     return {key.removeprefix(_SHARE): share for key, share in source.latest.items() if key.startswith(_SHARE)}
 
 
-def _commonest_labels(sources: list[Source]) -> list[str]:
+def _commonest_labels(sources: list[DatasetHistory]) -> list[str]:
     totals: Counter[str] = Counter()
     for source in sources:
         totals.update(_shares(source))
@@ -125,7 +125,7 @@ def _commonest_labels(sources: list[Source]) -> list[str]:
     return [label for label in totals if label in commonest]
 
 
-def _bars(sources: list[Source], labels: list[str]) -> Any:
+def _bars(sources: list[DatasetHistory], labels: list[str]) -> Any:
     bars: dict[str, list[Any]] = {name: [] for name in ("x", "share", "width", "color", "dataset", "label")}
     for place, source in enumerate(sources):
         shares, width = _shares(source), 0.8 / len(sources)
@@ -137,7 +137,7 @@ def _bars(sources: list[Source], labels: list[str]) -> Any:
     return bars
 
 
-def _table(sources: list[Source]) -> str:
+def _table(sources: list[DatasetHistory]) -> str:
     rows = []
     for source in sources:
         latest = source.latest
@@ -155,5 +155,5 @@ def _short(label: str) -> str:
     return text if len(text) <= 16 else text[:15] + "…"
 
 
-def _color(source: Source) -> str:
+def _color(source: DatasetHistory) -> str:
     return palettes.Category10[10][source.number % 10]

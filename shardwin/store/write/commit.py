@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 
-from shardwin.storage.local import Storage
+from shardwin.storage.protocol import Storage
 from shardwin.store.checksum import crc32c
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import Manifest, SegmentRecord, version_key

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import DamagedStoreError
-from shardwin.parts.snapshot import StoredPart
-from shardwin.storage.local import Storage
+from shardwin.storage.protocol import Storage
 from shardwin.store.index import LabelCounter, PartIndex
 from shardwin.store.schema import UNLABELED, Schema, label_field
+from shardwin.store.shards import part_array
 from shardwin.store.write.shard_writer import ShardWriter
 from shardwin.store.write.writer import part_path
 
@@ -41,9 +41,10 @@ def with_labels(
 def stored_blocks(
     storage: Storage, schema: Schema, part: PartIndex, field: str, start: int = 0, stop: int | None = None
 ) -> Iterator[NDArray[Any]]:
-    stored, stop = StoredPart(storage, schema, part.arrays, part.rows), part.rows if stop is None else stop
+    array = part_array(storage, schema, field, part.arrays[field].path, part.rows)
+    stop = part.rows if stop is None else stop
     for first in range(start, stop, BLOCK_ROWS):
-        yield stored.read(field, first, min(first + BLOCK_ROWS, stop))
+        yield array.read(first, min(first + BLOCK_ROWS, stop))
 
 
 def carry_labels(

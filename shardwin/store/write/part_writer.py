@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.storage.local import Storage
+from shardwin.storage.protocol import Storage
 from shardwin.store.index import LabelCounter, PartIndex, TimeRanges, grid_slices, nonfinite_bits
 from shardwin.store.moments import merged, moments_of, no_moments
 from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, TIME, Schema, label_field
@@ -26,16 +26,16 @@ def part_metadata(part: PartIndex) -> bytes:
     return group_metadata({"series": list(part.series_names), "series_rows": rows, "labels": labels})
 
 
-class PartWriter:
+class PartWriter(ExitStack):
     """Takes checked rows: in the schema's dtypes, labels as class ids, times that never fall in a series.
 
     The folder's name is new every time, so a task that runs twice never touches another's files.
     """
 
     def __init__(self, storage: Storage, schema: Schema) -> None:
+        super().__init__()
         self.path = f"parts/{uuid.uuid4().hex[:16]}"
         self._storage, self._schema = storage, schema
-        self._open = ExitStack()
         self._writers: dict[str, ShardWriter] = {}
         for field in [*schema.fields, MOMENTS]:
             self._add_writer(field)
@@ -47,12 +47,6 @@ class PartWriter:
         self._rows = 0
         self._nonfinite: set[int] = set()
         self._block = self._moments = no_moments(schema.value_count)
-
-    def __enter__(self) -> "PartWriter":
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._open.__exit__(*error)
 
     def begin_series(self, name: str) -> None:
         self._names.append(name)
@@ -95,9 +89,8 @@ class PartWriter:
 
     def _write_held(self) -> None:
         if self._held:
-            self._write(
-                {field: np.concatenate([rows[field] for rows in self._held]) for field in self._held[0]}
-            )
+            joined = {field: np.concatenate([rows[field] for rows in self._held]) for field in self._held[0]}
+            self._write(joined)
             self._held = []
 
     def _write(self, rows: Mapping[str, NDArray[Any]]) -> None:
@@ -114,7 +107,7 @@ class PartWriter:
         name = f"labels{labels.index(field) or ''}" if field in labels else field
         spec, per_shard = self._schema.spec(field), self._schema.chunks_per_shard
         writer = ShardWriter(self._storage, f"{self.path}/{name}", spec, per_shard)
-        self._writers[field] = self._open.enter_context(writer)
+        self._writers[field] = self.enter_context(writer)
 
     def _sum_up(self, values: list[NDArray[Any]]) -> None:
         """Account for features and targets that lie in one block."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.storage.local import Sink, Storage
+from shardwin.storage.protocol import Sink, Storage
 from shardwin.store.checksum import crc32c
 from shardwin.store.codecs import LEVELS, encode
 from shardwin.store.index import ArrayRecord
@@ -18,25 +18,19 @@ from shardwin.store.shards import ABSENT, PAGE, shard_key
 _ALIGN_FROM_BYTES = 2**18
 
 
-class ShardWriter:
+class ShardWriter(ExitStack):
     """Use it as a context manager, so that an open shard is let go of after an error."""
 
     def __init__(self, storage: Storage, path: str, spec: ArraySpec, chunks_per_shard: int) -> None:
+        super().__init__()
         self._storage, self._path, self._spec = storage, path, spec
         self._chunks_per_shard = chunks_per_shard
         # Large raw chunks start on page boundaries, so that direct I/O can put them straight into the buffer.
         self._alignment = PAGE if spec.codec == "none" and spec.chunk_bytes >= _ALIGN_FROM_BYTES else 1
-        self._open = ExitStack()
         self._sink: Sink | None = None
         self._entries: list[tuple[int, int]] = []
         self._partial = spec.empty(spec.chunk_rows)
         self._rows = self._shards = self._offset = self._bytes = self._digest = 0
-
-    def __enter__(self) -> "ShardWriter":
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._open.__exit__(*error)
 
     def append(self, rows: NDArray[Any]) -> None:
         size, done = self._spec.chunk_rows, 0
@@ -66,7 +60,7 @@ class ShardWriter:
     def _write_chunk(self, rows: NDArray[Any]) -> None:
         if self._sink is None:
             key = shard_key(self._path, self._shards, self._spec)
-            self._sink = self._open.enter_context(self._storage.create(key))
+            self._sink = self.enter_context(self._storage.create(key))
         encoded = encode(self._spec.codec, rows)
         checksum = crc32c(encoded).to_bytes(4, "little")
         size = len(encoded) + 4
@@ -85,7 +79,7 @@ class ShardWriter:
         table[: len(self._entries)] = self._entries
         index = table.tobytes()
         self._sink.write(index + crc32c(index).to_bytes(4, "little"))
-        self._open.close()
+        self.close()
         self._bytes += self._offset + len(index) + 4
         self._shards += 1
         self._sink, self._entries, self._offset = None, [], 0

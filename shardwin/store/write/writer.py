@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from shardwin.errors import DamagedStoreError, ShardwinError, listing, printable
-from shardwin.storage.calls import briefly, side_by_side
-from shardwin.storage.local import Storage
+from shardwin.storage.cancellable import best_effort, side_by_side
 from shardwin.storage.lock import writer_lock
+from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import (
     Manifest,
@@ -91,9 +91,8 @@ class StoreWriter:
             if _PART.fullmatch(name) and f"parts/{name}" not in kept:
                 storage.delete(f"parts/{name}")
         folders = ("", *FOLDERS, f"versions/{version}", *self.parts)
-        listings = side_by_side(
-            storage.list, folders, storage.concurrency
-        )  # In a bucket each is a round trip.
+        # In a bucket each listing is a round trip.
+        listings = side_by_side(storage.list, folders, storage.concurrency)
         for folder, names in zip(folders, listings, strict=True):
             for name in names:
                 # Segments and later label arrays carry the version that they were written for.
@@ -133,9 +132,9 @@ class StoreWriter:
         merge_all = complete and len(segments) + bool(fresh) > _FEW_SEGMENTS
         while segments and (merge_all or len(segments[-1][1]) <= len(fresh)):
             fresh = segments.pop()[1] + fresh
-        return (
-            [*segments, (write_segment(self.storage, fresh, self.next_version), fresh)] if fresh else segments
-        )
+        if fresh:
+            segments.append((write_segment(self.storage, fresh, self.next_version), fresh))
+        return segments
 
 
 @contextmanager
@@ -160,10 +159,9 @@ def open_writer(storage: Storage, *, read_only: bool = False, recover: bool = Fa
 
 def _sweep_after(writer: StoreWriter) -> None:
     """After an error in a commit, only the store itself knows whether that commit took place."""
-    with suppress(OSError, ShardwinError), briefly() if sys.exception() else nullcontext():
+    with suppress(OSError, ShardwinError), best_effort() if sys.exception() else nullcontext():
         current = _current(writer.storage, False)
-        same = (current and current.version) == (writer.manifest and writer.manifest.version)
-        if same:
+        if (current and current.version) == (writer.manifest and writer.manifest.version):
             writer.sweep()
 
 

@@ -1,10 +1,9 @@
-"""Blocking calls that their caller can walk away from.
+"""Cancellable requests: blocking calls that their caller can walk away from.
 
 A request in obstore cannot be interrupted, so it runs in a daemon thread while its caller waits in Python,
 where Ctrl-C and the end of a pass reach it. A call that is left behind must write to no memory of the caller's.
 """
 
-import os
 import queue
 import threading
 import time
@@ -21,47 +20,20 @@ Outcome = tuple[Any, BaseException | None]
 Inbox = queue.SimpleQueue[Outcome]
 
 _POLL_SECONDS = 0.1
-_IDLE_SECONDS = 2.0
-_TIDYING_SECONDS = 3.0
-
-
-class _Threads:
-    """As many as there are calls. ThreadPoolExecutor would hold up the interpreter's exit for them."""
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Inbox]] = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
-
-    def start(self, call: Callable[[], Any], inbox: Inbox) -> None:
-        self._jobs.put((call, inbox))
-        if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._serve, name="shardwin-request", daemon=True).start()
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                self._run(*self._jobs.get(timeout=_IDLE_SECONDS))
-            except queue.Empty:
-                if self._idle.acquire(blocking=False):
-                    return
-
-    def _run(self, call: Callable[[], Any], inbox: Inbox) -> None:
-        outcome: Outcome
-        try:
-            outcome = call(), None
-        except BaseException as error:  # A panic in Rust is not an Exception.
-            outcome = None, error
-        self._idle.release()
-        inbox.put(outcome)
-
-
-_threads = _Threads()
-os.register_at_fork(after_in_child=lambda: _Threads.__init__(_threads))
+_CLEANUP_SECONDS = 3.0
 
 
 def start(call: Callable[[], Any], inbox: Inbox) -> None:
     """The result of `call`, or its error, will be put in `inbox`."""
-    _threads.start(call, inbox)
+
+    def run() -> None:
+        try:
+            inbox.put((call(), None))
+        except BaseException as error:  # A panic in Rust is not an Exception.
+            inbox.put((None, error))
+
+    # Not a ThreadPoolExecutor, which would hold up the interpreter's exit for a stalled request.
+    threading.Thread(target=run, name="shardwin-request", daemon=True).start()
 
 
 def wait(inbox: Inbox, seconds: float) -> Outcome | None:
@@ -96,10 +68,10 @@ def side_by_side(function: Callable[[Any], T], items: Iterable[Any], threads: in
 
 
 @contextmanager
-def briefly() -> Iterator[None]:
+def best_effort() -> Iterator[None]:
     """For tidying up that can be done without: the block is left if a server keeps it waiting."""
     over = threading.Event()
-    timer = threading.Timer(_TIDYING_SECONDS, over.set)
+    timer = threading.Timer(_CLEANUP_SECONDS, over.set)
     timer.start()
     try:
         with suppress(futures.CancelledError), abandoned_by(over):

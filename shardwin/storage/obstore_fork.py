@@ -2,7 +2,8 @@
 
 obstore keeps one Tokio runtime in a static variable. A forked child has that runtime without its threads, and
 shares its epoll instance: a request there hangs, and can make the parent's next one hang too. Nothing resets
-it. So such a child imports the package again from a copy of the extension module, which has its own statics.
+it: not a new store, the async API or a second import. So such a child imports the package again from a copy of
+the extension module, which has its own statics.
 """
 
 import importlib
@@ -23,6 +24,7 @@ _lock = threading.Lock()
 _inherited = False
 _originals: dict[str, str] = {}
 _kept: list[object] = []
+_temporary = ExitStack()
 
 
 def obstore() -> Any:
@@ -42,7 +44,7 @@ def keep(inherited: object) -> None:
     _kept.append(inherited)
 
 
-class _Copies(MetaPathFinder):
+class _CopyFinder(MetaPathFinder):
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name not in _originals:
             return None
@@ -56,7 +58,7 @@ def _import_again() -> None:
             _originals.setdefault(name, loader.path)
         del sys.modules[name]
     keep(modules)
-    sys.meta_path.insert(0, finder := _Copies())
+    sys.meta_path.insert(0, finder := _CopyFinder())
     try:
         importlib.import_module("obstore")
     except (ImportError, OSError) as error:
@@ -67,9 +69,6 @@ def _import_again() -> None:
     finally:
         sys.meta_path.remove(finder)
         _temporary.close()
-
-
-_temporary = ExitStack()
 
 
 def _copy(path: str) -> str:

@@ -1,4 +1,4 @@
-"""A bounded memory of what was used last."""
+"""A cache in memory, bounded by bytes, for any thread and across forks."""
 
 import os
 import threading
@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
+class LruCache(Generic[T]):
     """The most recently used values, up to `limit` bytes in all. Make it once: it lasts as long as the process."""
 
     def __init__(self, limit: int) -> None:

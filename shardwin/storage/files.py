@@ -1,0 +1,43 @@
+"""System calls on local files."""
+
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> Iterator[int]:
+    """The descriptor of a file or a folder."""
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def try_lock(descriptor: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def unlock(descriptor: int) -> None:
+    """Closing is not enough: a forked child would hold the lock on."""
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def fill(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> int:
+    """One scattered read, repeated where the system call stops short of the end of the file."""
+    pending, done = list(buffers), 0
+    while pending and (got := os.preadv(descriptor, pending[:1024], offset + done)):
+        done += got
+        full = 0
+        while full < len(pending) and got >= len(pending[full]):
+            got -= len(pending[full])
+            full += 1
+        del pending[:full]
+        if got:
+            pending[0] = pending[0][got:]
+    return done

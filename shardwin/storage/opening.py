@@ -1,0 +1,46 @@
+"""The storage that a path or a URL names."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from shardwin.errors import ShardwinError, printable
+from shardwin.storage.access import SCHEMES, is_url
+from shardwin.storage.cache import DiskCache
+from shardwin.storage.local import LocalStorage
+from shardwin.storage.protocol import Storage
+from shardwin.storage.remote import RemoteStorage
+from shardwin.units import parse_bytes
+
+_SMALLEST_CACHE = 10**5
+
+
+def open_storage(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Storage:
+    if not isinstance(path, str | os.PathLike):
+        raise ShardwinError(f"A store is named by a path or a URL, not by {path!r}.")
+    if is_url(path):
+        return RemoteStorage(str(path), options)
+    if re.match(rf"({'|'.join(SCHEMES)}):/", os.fspath(path)):
+        raise ShardwinError(
+            "A URL has two slashes after its scheme, and pathlib drops one. Pass it as a str."
+        )
+    if options:
+        raise ShardwinError(f"storage_options are for URLs, but {os.fspath(path)!r} is a local path.")
+    return LocalStorage(path)
+
+
+def add_cache(storage: Storage, directory: object, size: object) -> None:
+    if not isinstance(storage, RemoteStorage):
+        raise ShardwinError(
+            f"cache= is for URLs, but {printable(storage.url)} is a local path. Leave it out."
+        )
+    if not isinstance(directory, str | os.PathLike) or is_url(directory) or size is None:
+        raise ShardwinError(
+            'A cache needs a local folder and a limit, as in cache="/scratch", cache_size="500GB".'
+        )
+    if (limit := parse_bytes("cache_size", size)) < _SMALLEST_CACHE:
+        raise ShardwinError(
+            f'cache_size={size!r} is too small. A number counts bytes; write a size like "500GB".'
+        )
+    storage.cache = DiskCache.open(directory, limit, storage.bucket.endpoint + storage.url)

@@ -1,0 +1,64 @@
+"""What every kind of storage offers."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from shardwin.errors import ShardwinError, printable
+from shardwin.storage.cache import DiskCache
+
+MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+"""What reading raises where there is no such file."""
+
+
+class Sink(Protocol):
+    def write(self, data: bytes | memoryview, /) -> object: ...
+
+
+class Storage(Protocol):
+    """Files by key, such as "parts/a/zarr.json". Picklable, and usable from any thread and after a fork."""
+
+    @property
+    def url(self) -> str:
+        """The place, for messages. It holds no credentials."""
+
+    @property
+    def concurrency(self) -> int:
+        """How many reads should be in flight to keep this storage busy."""
+
+    @property
+    def cache(self) -> DiskCache | None:
+        """Where readers look for chunks first, and offer those that they have checked."""
+
+    def __hash__(self) -> int:
+        """Shard indexes are cached by storage and key."""
+
+    def read(self, key: str) -> bytes: ...
+
+    def read_tail(self, key: str, size: int) -> tuple[bytes, int]:
+        """The last `size` bytes (fewer from a shorter file), and the size of the file."""
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview], *, once: bool = False) -> int:
+        """Fill `buffers` in turn from `offset` on; the bytes read, which are fewer only at the file's end.
+
+        `once` says that the bytes will not be wanted again before the page cache has lost them.
+        """
+
+    def forget(self, key: str) -> bool:
+        """Drop any copies of a file that has failed a check. Whether reading it again could help."""
+
+    def create(self, key: str) -> AbstractContextManager[Sink]:
+        """Stream a new file. It is durable once the block has ended without an error."""
+
+    def replace(self, key: str, data: bytes) -> None:
+        """Write a file durably, so that a reader sees the old content or the new and never a mix."""
+
+    def list(self, folder: str) -> Sequence[str]:
+        """The names directly in `folder` ("" is the root); none if it is not there."""
+
+    def delete(self, key: str) -> None:
+        """Remove a file, or a folder with all in it, if it is there."""
+
+
+def unreadable(storage: Storage, key: str, error: OSError) -> ShardwinError:
+    return ShardwinError(f"Cannot read {key} of {printable(storage.url)}: {error}.")
