@@ -7,15 +7,29 @@ from typing import Any
 
 
 class ShardwinError(Exception):
-    """Base of every error that shardwin raises. The message names the cause and the remedy."""
+    """Base of every error that shardwin raises. The message names the cause and the remedy.
+
+    Example:
+        >>> try:
+        ...     sw.from_arrays(np.zeros((10, 2)), labels=np.zeros(9))
+        ... except sw.ShardwinError as error:
+        ...     print(error)
+        Series 0 has 10 rows in x, but 9 in labels.
+    """
 
 
 class DamagedStoreError(ShardwinError):
-    """A file of a store is missing, cut short or fails its checksum."""
+    """A file of a store is missing, cut short or fails its checksum. `shardwin verify` lists all such."""
 
 
 class ShardwinWarning(UserWarning):
-    """Something that works, but probably not as the caller means it to."""
+    """Something that works, but probably not as the caller means it to.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=sw.ShardwinWarning):
+        ...     train, val = sw.from_arrays([np.zeros((10, 2))] * 2).split(0.5, 0.5)  # It has no times.
+    """
 
 
 def printable(text: object) -> str:

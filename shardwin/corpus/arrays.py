@@ -42,10 +42,26 @@ def from_arrays(
     *,
     classes: Sequence[Any] | None = None,
 ) -> Corpus:
-    """A corpus over `x`, (rows, features), or over a list of such series. The rows are not copied.
+    """Make a corpus of arrays, memmaps or CPU tensors. They are not copied, so do not change them afterwards.
 
-    `labels` and `time` have one value per row; `targets` and `mask` one or several. With a list of series,
-    each is a list too. `classes` numbers the labels in its order. Do not change the arrays afterwards.
+    Args:
+        x: The features: (rows, features), or (rows,) for one. A list of such arrays is several series, and
+            then `labels`, `targets`, `mask` and `time` are lists too.
+        labels: (rows,) integers, strings or booleans. NaN, None and "" leave a row unlabelled.
+        targets: (rows,) or (rows, targets) numbers to predict, named "target0", "target1" and so on.
+        mask: (rows,) or (rows, n) booleans, True where a value is valid.
+        time: (rows,) numbers or `datetime64`, which never step back within a series.
+        columns: The features' names; by default those of a data frame, or "0", "1" and so on.
+        classes: The labels in the order of their class ids. By default integers from 0 to 65,535 are their
+            own ids, and other labels are numbered in sorted order.
+
+    Returns:
+        A corpus whose series are named "0", "1" and so on.
+
+    Example:
+        >>> corpus = sw.from_arrays(np.zeros((4, 3)), labels=["walk", "run", "walk", "walk"])
+        >>> corpus.classes, corpus.class_counts
+        (['run', 'walk'], [1, 3])
     """
     for name, order in (("columns", columns), ("classes", classes)):
         if isinstance(order, set | frozenset):
@@ -71,7 +87,8 @@ def from_arrays(
         settings["mask_shape"] = fields[MASK][0].shape[1:]
     if time is not None:
         fields[TIME], settings["time"] = _times(_vectors("time", _arrays("time", time, many, features)))
-    width, dtype = features[0].shape[1], features[0].dtype
+    width = features[0].shape[1]
+    dtype = features[0].dtype
     chunk_rows = default_chunk_rows(width * dtype.itemsize)
     names = _names(getattr(x[0] if many else x, "columns", None) if columns is None else columns, width)
     schema = Schema(names, dtype.name, chunk_rows, default_block_rows(chunk_rows), **settings)

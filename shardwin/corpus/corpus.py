@@ -27,7 +27,18 @@ Step = tuple[str, tuple[Any, ...], dict[str, Any], int | None]
 
 @dataclass(frozen=True)
 class Series:
-    """A series as a view sees it: `rows` rows from its row `start` on. `index` counts in the whole store."""
+    """One series, as a view of the corpus sees it. `Corpus.series` lists them.
+
+    Attributes:
+        name: Its name in the store; "0", "1" and so on for arrays.
+        rows: How many of its rows the view holds.
+        index: Its place among all series of the store, which selecting and splitting do not change.
+        start: The first of its rows that the view holds.
+
+    Example:
+        >>> sw.from_arrays(np.zeros((100, 3))).split(0.8, 0.2)[1].series
+        (Series(name='0', rows=20, index=0, start=80),)
+    """
 
     name: str
     rows: int
@@ -64,13 +75,22 @@ class View:
 
 
 class Corpus:
-    """Series of feature rows, with their labels, targets and times. Made by `open` and `from_arrays`."""
+    """Series of feature rows, with their labels, targets and times. Made by `open` and `from_arrays`.
+
+    A corpus never changes. `select` and `split` give *views*: narrower corpora that copy no rows. It can be
+    pickled: a store or a memmap by its path, and other arrays whole.
+
+    Example:
+        >>> train, val = sw.open("corpus.zarr").split(0.8, 0.2, by="within")
+        >>> data = sw.WindowDataset(train, window=16, batch_size=8, normalize=train.stats())
+    """
 
     def __init__(self, view: View) -> None:
         self._view = view
 
     @property
     def rows(self) -> int:
+        """The number of rows in this view, over all its series."""
         return int(self._view.spans.lengths.sum())
 
     @property
@@ -80,7 +100,9 @@ class Corpus:
 
     @cached_property
     def series(self) -> tuple[Series, ...]:
-        snapshot, spans = self._view.snapshot, self._view.spans
+        """The series that this view holds, in the store's order."""
+        snapshot = self._view.snapshot
+        spans = self._view.spans
         starts = spans.starts - snapshot.series_starts[spans.series]
         figures = zip(spans.lengths.tolist(), spans.series.tolist(), starts.tolist(), strict=True)
         return tuple(
@@ -109,10 +131,25 @@ class Corpus:
         return self._view.snapshot.complete
 
     def read(self, series: int | str | Series, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """A copy of feature rows `start` to `stop`, exclusive. Series and rows count within this view."""
+        """Read the features of some rows of one series.
+
+        Args:
+            series: Its name, its place in `self.series`, or an item of that.
+            start: The first row, counted from the first that this view holds of the series.
+            stop: The row after the last; by default the series' end in this view.
+
+        Returns:
+            A new array of (stop - start, columns), in the stored dtype.
+
+        Example:
+            >>> sw.from_arrays(np.zeros((100, 3))).read(0, 10, 15).shape
+            (5, 3)
+        """
         (place,) = self._find_series([series])
-        snapshot, spans = self._view.snapshot, self._view.spans
-        first, rows = int(spans.starts[place]), int(spans.lengths[place])
+        snapshot = self._view.snapshot
+        spans = self._view.spans
+        first = int(spans.starts[place])
+        rows = int(spans.lengths[place])
         stop = rows if stop is None else whole_number("stop", stop, 0)
         if not whole_number("start", start, 0) <= stop <= rows:
             name = snapshot.series_names[spans.series[place]]
@@ -124,12 +161,26 @@ class Corpus:
     def select(
         self, series: Any = None, columns: Any = None, start: Any = None, stop: Any = None
     ) -> "Corpus":
-        """A narrower view: some series and columns, by name or place, and the times from `start` to `stop`.
+        """Narrow the corpus to some series, columns or times. What is not given stays whole.
 
-        `stop` is exclusive. Columns come in the order given; series keep the corpus's order.
+        Args:
+            series: A name, a place or a `Series`; a list of them; or a slice. They keep the corpus's order.
+            columns: A feature's name or place, a list of them, or a slice. They come in the order given.
+            start: The earliest time to keep: a number, or a date such as "2024-05-17 08:00" if the times
+                are dates. A date without a zone is in the corpus's zone, but a `datetime64` is UTC.
+            stop: The time from which rows are left out.
+
+        Returns:
+            The narrower view.
+
+        Example:
+            >>> corpus = sw.from_arrays(np.zeros((100, 2)), time=np.arange(100), columns=["load", "heat"])
+            >>> corpus.select(columns="heat", start=10, stop=30)
+            <Corpus of arrays: 20 rows x 1 columns in 1 series>
         """
         view = self._view
-        spans, kept = view.spans, view.columns
+        spans = view.spans
+        kept = view.columns
         if series is not None:
             series = _as_list(series, len(spans))
             spans = spans.take(sorted(self._find_series(series)))
@@ -149,20 +200,38 @@ class Corpus:
         return Corpus(View(view.snapshot, spans, kept, (*view.steps, step)))
 
     def split(self, *fractions: float, by: str = "time", gap: Any = 0, seed: int = 0) -> tuple["Corpus", ...]:
-        """Views that share no row, one for each fraction.
+        """Cut the corpus into views that share no row.
 
-        `by="time"` cuts the whole corpus, earlier before later; `"within"` cuts each series; `"series"`
-        deals out whole series. `gap` leaves out rows after each cut: an int counts rows, and anything
-        else is a duration.
+        Args:
+            *fractions: Two or more shares that add up to 1: of the rows, or with `by="series"` of the series.
+            by: "time" cuts the whole corpus at one moment, earlier before later; without times the series are
+                taken to follow one another. "within" cuts each series. "series" deals out whole series.
+            gap: What to leave out after each cut. An int counts rows. Anything else is a duration: a
+                `timedelta` or text such as "30s" if the times are dates, and else a float.
+            seed: Decides which series go where with `by="series"`.
+
+        Returns:
+            One view for each fraction.
+
+        Example:
+            >>> train, val = sw.from_arrays(np.zeros((100, 3))).split(0.8, 0.2, gap=5)
+            >>> train.rows, val.rows
+            (80, 15)
         """
-        view, keywords = self._view, {"by": by, "gap": gap, "seed": seed}
+        view = self._view
+        keywords = {"by": by, "gap": gap, "seed": seed}
         return tuple(
             Corpus(View(view.snapshot, spans, view.columns, (*view.steps, ("split", fractions, keywords, i))))
             for i, spans in enumerate(split_spans(view.snapshot, view.spans, fractions, by, gap, seed))
         )
 
     def stats(self) -> Stats:
-        """Statistics of the features of this view alone."""
+        """The `Stats` of this view's features alone. A store knows most of them, so few rows are read.
+
+        Example:
+            >>> sw.from_arrays(np.arange(10.0)).split(0.5, 0.5)[0].stats().mean
+            array([2.])
+        """
         view = self._view
         return stats_from(view.column_names, view_moments(view.snapshot, view.spans)[:, list(view.columns)])
 
@@ -174,14 +243,16 @@ class Corpus:
         return f"<Corpus of {origin}: {size}{classes}>"
 
     def _repr_html_(self) -> str:
-        storage, series = self._view.snapshot.storage, (item.name for item in self.series)
+        storage = self._view.snapshot.storage
+        series = (item.name for item in self.series)
         facts = {
             "from": f"{storage.url}, version {self.version}" if storage else "arrays",
             "rows": self.rows,
             "columns": f"{len(self.columns):,} of {self._view.snapshot.schema.dtype}: {listing(self.columns, 8)}",
             "series": f"{len(self.series):,}: {listing(series, 5)}",
         }
-        counts, total = zip(self.classes, self.class_counts, strict=True), max(self.rows, 1)
+        counts = zip(self.classes, self.class_counts, strict=True)
+        total = max(self.rows, 1)
         rows = ((repr(label), count, f"{count / total:.2%}") for label, count in counts if count)
         return html_card("Corpus", facts, ("class", "rows", "share"), rows)
 
@@ -206,10 +277,22 @@ def open(
     cache: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
 ) -> Corpus:
-    """The store at `path`, as it is now or as it was at `version`. Later appends do not change the result.
+    """Open a store that `ingest` has written. Only its manifest and its index are read.
 
-    `path` may be a URL such as "s3://bucket/corpus.zarr". What is read from there is kept in the local folder
-    `cache`, which all processes of a machine can share, up to `cache_size` ("500GB").
+    Args:
+        path: A folder, or a URL such as "s3://bucket/corpus.zarr".
+        version: An earlier version, counted from 1; by default the newest.
+        storage_options: For a URL: `timeout` and `retry_seconds` in seconds, `concurrency`, and obstore's
+            options, such as `endpoint`, `region` and the keys. What is not given comes from the environment.
+        cache: For a URL: a local folder that keeps what is read. All processes of a machine can share it.
+        cache_size: The most that `cache` may hold, in bytes or as text such as "500GB". Give both or neither.
+
+    Returns:
+        The whole corpus at that version. Later appends do not change it.
+
+    Example:
+        >>> corpus = sw.open("corpus.zarr")
+        >>> remote = sw.open("s3://bucket/corpus.zarr", cache="cache", cache_size="500GB")  # doctest: +SKIP
     """
     version = None if version is None else whole_number("version", version, 1)
     storage = open_storage(path, storage_options)

@@ -44,7 +44,8 @@ class Spans:
         """For each part with rows in view: its number, which spans are its own, and those in part rows."""
         cuts = np.searchsorted(self.starts, snapshot.part_starts)
         for part in np.flatnonzero(np.diff(cuts)).tolist():
-            own, origin = slice(cuts[part], cuts[part + 1]), snapshot.part_starts[part]
+            own = slice(cuts[part], cuts[part + 1])
+            origin = snapshot.part_starts[part]
             spans = Spans(self.series[own], self.starts[own] - origin, self.stops[own] - origin)
             if spans.lengths.any():
                 yield part, own, spans

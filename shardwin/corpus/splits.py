@@ -47,10 +47,12 @@ def _by_series(
     """Deal the series in order, at random among the views that are owed one, so later ones move none."""
     if gap:
         raise ShardwinError('gap has no meaning with by="series", which cuts no series. Leave it out.')
-    owed, chosen = [0.0] * len(fractions), []
+    owed = [0.0] * len(fractions)
+    chosen = []
     for series in spans.series.tolist():
         owed = [debt + share for debt, share in zip(owed, fractions, strict=True)]
         odds = np.cumsum([max(debt, 0) ** 2 for debt in owed])
+        # A hash, since NumPy's generators may change and a split must not.
         digest = hashlib.sha256(f"{seed}/{series}".encode()).digest()
         chosen.append(int(np.searchsorted(odds, int.from_bytes(digest[:6]) / 2**48 * odds[-1], "right")))
         owed[chosen[-1]] -= 1
@@ -71,7 +73,8 @@ def _by_cuts(snapshot: Snapshot, spans: Spans, fractions: Sequence[float], by: s
             stacklevel=4,
         )
     cut = _cut_within if by == "within" else _cut_at_time if snapshot.schema.time else _cut_in_order
-    views, starts = [], spans.starts
+    views = []
+    starts = spans.starts
     for share in np.cumsum(fractions[:-1]).tolist():
         stops, resumes = cut(snapshot, spans, share, rows, pause)
         views.append(spans.between(starts, stops))

@@ -17,7 +17,22 @@ _FIGURES = ("mean", "std", "min", "max")
 
 @dataclass(frozen=True, eq=False)
 class Stats:
-    """Figures by column, over its finite values; NaN where it has none. `std` divides by `count`."""
+    """Statistics of each feature's finite values: from `Corpus.stats`, for `WindowDataset(normalize=)`.
+
+    Attributes:
+        columns: The features' names. Each other attribute is an array of (columns,).
+        count: How many values are finite. Where none is, the other figures are NaN.
+        mean: Their mean.
+        std: Their standard deviation, dividing by `count`.
+        min: The least of them.
+        max: The greatest.
+
+    Example:
+        >>> sw.from_arrays(np.array([1.0, np.nan, 3.0])).stats().save("stats.json")
+        >>> stats = sw.Stats.load("stats.json")
+        >>> stats.count, stats.mean, stats.std
+        (array([2]), array([2.]), array([1.]))
+    """
 
     columns: tuple[str, ...]
     count: NDArray[np.int64]
@@ -27,7 +42,7 @@ class Stats:
     max: NDArray[np.float64]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON that keeps every digit, with null for NaN."""
+        """Write the file `path`, or overwrite it: JSON that keeps every digit, with null for NaN."""
         figures = {
             name: [None if np.isnan(v) else v for v in getattr(self, name).tolist()] for name in _FIGURES
         }
@@ -41,6 +56,7 @@ class Stats:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Stats":
+        """Read the file `path`, which `save` wrote."""
         try:
             document = json.loads(Path(path).read_bytes())
             if document["shardwin_stats"] > FORMAT_VERSION:

@@ -88,7 +88,8 @@ def instant(name: str, value: Any, axis: TimeAxis) -> int | float:
 
 def rows_at(snapshot: Snapshot, spans: Spans, when: Any) -> Ints:
     """For each span, its first corpus row whose time is not before `when` (one time, or one per span)."""
-    rows, when = spans.starts.copy(), np.broadcast_to(when, len(spans))
+    rows = spans.starts.copy()
+    when = np.broadcast_to(when, len(spans))
     for span, start, stop, low, high, times in _segments(snapshot, spans):
         if high < when[span]:
             rows[span] += stop - start
@@ -116,7 +117,8 @@ def gap_rows(snapshot: Snapshot, spans: Spans, longest: int | float) -> Iterator
     """Ranges of corpus rows, each in one part, outside which no step is longer than `longest`."""
     size = snapshot.schema.block_rows
     for part, _, own in spans.by_part(snapshot):
-        rows, origin = snapshot.parts[part].rows, int(snapshot.part_starts[part])
+        rows = snapshot.parts[part].rows
+        origin = int(snapshot.part_starts[part])
         suspect = (snapshot.summaries[part].times[:, 2] > longest) & (own.cover(rows, size)[0] > 0)
         for block in np.flatnonzero(suspect).tolist():
             yield origin + max(block * size - 1, 0), origin + min((block + 1) * size, rows)

@@ -18,7 +18,8 @@ def rows_by_class(snapshot: Snapshot, spans: Spans, labels: LabelSet) -> Ints:
     totals = np.zeros(len(labels.classes) + 1, np.int64)
     size = snapshot.schema.chunk_rows
     for number, _, own in spans.by_part(snapshot):
-        part, index = snapshot.parts[number], snapshot.summaries[number].labels[labels.name]
+        part = snapshot.parts[number]
+        index = snapshot.summaries[number].labels[labels.name]
         if own.lengths.sum() == part.rows:
             totals += index.totals(part.rows, len(labels.classes))
             continue
@@ -44,7 +45,8 @@ def view_moments(snapshot: Snapshot, spans: Spans) -> Moments:
 
 def _part_moments(snapshot: Snapshot, in_view: tuple[int, slice, Spans]) -> Moments:
     number, _, spans = in_view
-    part, schema = snapshot.parts[number], snapshot.schema
+    part = snapshot.parts[number]
+    schema = snapshot.schema
     if spans.lengths.sum() == part.rows:
         return snapshot.summaries[number].moments
     total = no_moments(schema.value_count)

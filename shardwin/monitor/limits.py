@@ -21,11 +21,13 @@ _MOST_SHARDS = 4096
 
 def disk_rate(snapshot: Snapshot, seconds: float) -> float:
     """Bytes per second of large reads from random shards, neither checked nor decoded."""
-    storage, shards = snapshot.storage, _shards(snapshot)
+    storage = snapshot.storage
+    shards = _shards(snapshot)
     assert storage is not None
 
     def reader(number: int) -> Callable[[], int]:
-        block, rng = memoryview(mmap.mmap(-1, _READ_BYTES)), np.random.default_rng(number)
+        block = memoryview(mmap.mmap(-1, _READ_BYTES))
+        rng = np.random.default_rng(number)
 
         def read() -> int:
             key, size = shards[rng.integers(len(shards))]
@@ -76,9 +78,11 @@ def copy_rate(seconds: float) -> float:
 
 def _shards(snapshot: Snapshot) -> list[tuple[str, int]]:
     """Keys of feature shards from all over the store, each with about its size."""
-    schema, shards = snapshot.schema, []
+    schema = snapshot.schema
+    shards = []
     for part, summary in zip(snapshot.parts, snapshot.summaries, strict=True):
-        array, per_shard = summary.arrays[FEATURES], schema.chunk_rows * schema.chunks_per_shard
+        array = summary.arrays[FEATURES]
+        per_shard = schema.chunk_rows * schema.chunks_per_shard
         for number, first in enumerate(range(0, part.rows, per_shard)):
             size = array.bytes * min(per_shard, part.rows - first) // part.rows
             shards.append((shard_key(array.path, number, schema.spec(FEATURES)), size))

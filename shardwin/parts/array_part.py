@@ -26,9 +26,12 @@ class ArrayPart:
     """
 
     def __init__(self, schema: Schema, name: str, fields: Mapping[str, NDArray[Any]], echoes: Echoes) -> None:
-        self.schema, self.fields, self.echoes = schema, dict(fields), echoes
+        self.schema = schema
+        self.fields = dict(fields)
+        self.echoes = echoes
         self.rows = len(fields[FEATURES])
-        self.series_names, self.series_rows = [name], np.array([self.rows], np.int64)
+        self.series_names = [name]
+        self.series_rows = np.array([self.rows], np.int64)
 
     def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
         if field == NONFINITE:

@@ -71,8 +71,12 @@ class Snapshot:
         version: int | None = None,
         complete: bool = True,
     ) -> None:
-        self.schema, self.parts, self.summaries = schema, parts, summaries
-        self.storage, self.version, self.complete = storage, version, complete
+        self.schema = schema
+        self.parts = parts
+        self.summaries = summaries
+        self.storage = storage
+        self.version = version
+        self.complete = complete
         self.series_names = [name for summary in summaries for name in summary.series_names]
         self.series_starts = np.cumsum(np.concatenate([[0], *(s.series_rows for s in summaries)]))
         self.part_starts = np.cumsum([0, *(part.rows for part in parts)])

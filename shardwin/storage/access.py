@@ -32,7 +32,9 @@ def split_url(url: str) -> tuple[str, str]:
     """The bucket's URL and the key in it, which is taken literally. No error repeats the URL."""
     match = _URL.fullmatch(url)
     assert match is not None
-    scheme, bucket, key = match[1].lower(), match[2], match[3].strip("/")
+    scheme = match[1].lower()
+    bucket = match[2]
+    key = match[3].strip("/")
     if scheme not in SCHEMES:
         raise ShardwinError(
             f"URLs that begin with {scheme}:// are not supported, only {listing(SCHEMES)}. For a server that "
@@ -74,7 +76,8 @@ class Access:
     """
 
     def __init__(self, token: str, carried: bool = False) -> None:
-        self.token, self._carried = token, carried
+        self.token = token
+        self._carried = carried
 
     @classmethod
     def of(cls, given: Mapping[str, Any] | None) -> "Access":

@@ -49,11 +49,14 @@ class Bucket:
     """Failures are OSErrors whose text holds no credentials, and that are chained to nothing that does."""
 
     def __init__(self, url: str, access: Access, reached_before: bool) -> None:
-        self._url, self._access = url, access
-        self._timeout, self._retry_seconds = access.setting("timeout"), access.setting("retry_seconds")
+        self._url = url
+        self._access = access
+        self._timeout = access.setting("timeout")
+        self._retry_seconds = access.setting("retry_seconds")
         self.store = self._connect({"max_retries": 0}, self._timeout)
         self._jitter = random.Random()
-        self._answering, self._usual_seconds = reached_before, 0.25
+        self._answering = reached_before
+        self._usual_seconds = 0.25
 
     @property
     def endpoint(self) -> str:
@@ -81,10 +84,13 @@ class Bucket:
         patience = (
             self._retry_seconds if self._answering else min(self._retry_seconds, _FIRST_CONTACT_SECONDS)
         )
-        deadline, attempts, began = None, 0, time.monotonic()
+        deadline = None
+        attempts = 0
+        began = time.monotonic()
         while True:
             result, error = self._attempt(call, size, hedge)
-            failure, attempts = error and self.explain(error), attempts + 1
+            failure = error and self.explain(error)
+            attempts = attempts + 1
             del error  # Its text may hold credentials, and debuggers show the locals of a traceback.
             if not isinstance(failure, TransientFailure):
                 break
@@ -104,8 +110,10 @@ class Bucket:
 
     def explain(self, error: BaseException) -> OSError:
         """Of a server's answer only the status and the code are kept, since S3 quotes keys and tokens back."""
-        text, kind = str(error), type(error).__name__
-        status, server = _STATUS.search(text), _SERVER.search(text)
+        text = str(error)
+        kind = type(error).__name__
+        status = _STATUS.search(text)
+        server = _SERVER.search(text)
         code = found[1] if (found := _CODE.search(text)) else None
         who = self._access.scrub(server[0]) if server else "the server"
         said = f"{who} answers {status[1] if status else kind}" + (f" ({code})" if code else "")
@@ -138,7 +146,9 @@ class Bucket:
 
     def _attempt(self, call: Callable[[Any], Any], size: int, hedge: bool) -> cancellable.Outcome:
         raise_if_abandoned()
-        inbox, began, most = cancellable.Inbox(), time.monotonic(), self._time_limit(size)
+        inbox = cancellable.Inbox()
+        began = time.monotonic()
+        most = self._time_limit(size)
         cancellable.start(lambda: call(self.store), inbox)
         outcome = cancellable.wait(inbox, min(max(4 * self._usual_seconds, 0.25), most) if hedge else most)
         if hedge and outcome is None:
@@ -151,7 +161,8 @@ class Bucket:
         return outcome or (None, TimeoutError())
 
     def _connect(self, retries: dict[str, Any], timeout: float) -> Any:
-        options, silence = self._access.obstore_options, timedelta(seconds=timeout)
+        options = self._access.obstore_options
+        silence = timedelta(seconds=timeout)
         obstore = obstore_fork.obstore()
         _require_credentials(self._url, options)
         try:
@@ -206,7 +217,8 @@ def connect(url: str, access: Access, environment: int, reached_before: bool) ->
 def _after_fork() -> None:
     global _buckets, _lock
     obstore_fork.keep(_buckets)
-    _buckets, _lock = {}, threading.Lock()
+    _buckets = {}
+    _lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -90,11 +90,13 @@ class DiskCache:
         """Keep the checked `chunks` of a shard, which are `buffers` from `offset` on, if there is room."""
         if time.monotonic() < _process.full_until.get(self, 0):
             return
-        size = sum(map(len, buffers))
+        most = (
+            _rounded(sum(map(len, buffers))) + 4 * _BLOCK
+        )  # The chunks and their flags may straddle blocks.
         try:
             with self._usage_file() as usage:
                 if self.held(key, chunks.start, len(chunks)) != b"\1" * len(chunks):
-                    with self._growing(usage, key, _rounded(size) + 4 * _BLOCK) as file:
+                    with self._growing(usage, key, most) as file:
                         _write(file, _rounded(entries) + offset, buffers)
                         os.pwrite(file, b"\1" * len(chunks), chunks.start)
         except (OSError, _Full) as error:

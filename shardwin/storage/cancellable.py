@@ -54,7 +54,8 @@ def pause(seconds: float) -> None:
 
 def side_by_side(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
     """`function` of each item. After an error or an interruption the others are abandoned."""
-    ended, results = threading.Event(), []
+    ended = threading.Event()
+    results = []
     with futures.ThreadPoolExecutor(threads, "shardwin-side", adopt_thread, (ended,)) as pool:
         try:
             for future in [pool.submit(function, item) for item in items]:

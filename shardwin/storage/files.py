@@ -30,7 +30,8 @@ def unlock(descriptor: int) -> None:
 
 def fill(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> int:
     """One scattered read, repeated where the system call stops short of the end of the file."""
-    pending, done = list(buffers), 0
+    pending = list(buffers)
+    done = 0
     while pending and (got := os.preadv(descriptor, pending[:1024], offset + done)):
         done += got
         full = 0

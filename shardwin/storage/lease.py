@@ -25,7 +25,8 @@ LEASE_SECONDS = 60.0
 
 @contextmanager
 def leased(storage: RemoteStorage) -> Iterator[None]:
-    lease, ended = _WriterLease(storage), threading.Event()
+    lease = _WriterLease(storage)
+    ended = threading.Event()
     renewer = threading.Thread(target=lease.keep_alive, args=(ended,), name="shardwin-lease", daemon=True)
     renewer.start()
     storage.guard = lease.renew
@@ -44,9 +45,12 @@ def leased(storage: RemoteStorage) -> Iterator[None]:
 
 class _WriterLease:
     def __init__(self, storage: RemoteStorage) -> None:
-        self._storage, self._url = storage, printable(storage.url)
-        self._writer, self._lock = uuid.uuid4().hex, threading.Lock()
-        now, found = self._probe(), storage.fetch(LOCK)
+        self._storage = storage
+        self._url = printable(storage.url)
+        self._writer = uuid.uuid4().hex
+        self._lock = threading.Lock()
+        now = self._probe()
+        found = storage.fetch(LOCK)
         if found:
             self._require_dead(_holder(found[0]), now - found[1]["last_modified"].timestamp())
         self.taken_over = found is not None
@@ -92,7 +96,8 @@ class _WriterLease:
 
     def _probe(self) -> float:
         """The server's time, and proof that it honours conditions: some ignore them without a word."""
-        storage, key = self._storage, f"{LOCK}.{self._writer}"
+        storage = self._storage
+        key = f"{LOCK}.{self._writer}"
         storage.swap(key, b"first", None)
         try:
             head = storage.head(key)
@@ -139,7 +144,8 @@ def _pid_space() -> str | None:
 
 
 def _has_ended(holder: Mapping[str, Any]) -> bool:
-    pid, space = holder.get("pid"), _pid_space()
+    pid = holder.get("pid")
+    space = _pid_space()
     if space and holder.get("pids") == space and type(pid) is int and 0 < pid < 2**31:
         try:
             os.kill(pid, 0)

@@ -19,7 +19,8 @@ def writer_lock(storage: Storage) -> AbstractContextManager[None]:
 @contextmanager
 def _folder_lock(storage: Storage) -> Iterator[None]:
     """A lock on the folder itself. The kernel lets go of it when its holder dies, and it leaves no file."""
-    url, existed = printable(storage.url), os.path.exists(storage.url)
+    url = printable(storage.url)
+    existed = os.path.exists(storage.url)
     os.makedirs(storage.url, exist_ok=True)
     with opened(storage.url) as descriptor:
         try:

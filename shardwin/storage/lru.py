@@ -18,7 +18,8 @@ class LruCache(Generic[T]):
 
     def clear(self) -> None:
         self._items: OrderedDict[object, tuple[T, int]] = OrderedDict()
-        self._bytes, self._lock = 0, threading.Lock()
+        self._bytes = 0
+        self._lock = threading.Lock()
 
     def get(self, name: object) -> T | None:
         with self._lock:

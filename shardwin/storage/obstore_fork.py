@@ -82,7 +82,8 @@ def _copy(path: str) -> str:
 
 def _after_fork() -> None:
     global _lock, _inherited
-    _lock, _inherited = threading.Lock(), _inherited or "obstore" in sys.modules
+    _lock = threading.Lock()
+    _inherited = _inherited or "obstore" in sys.modules
 
 
 os.register_at_fork(after_in_child=_after_fork)

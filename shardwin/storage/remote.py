@@ -32,7 +32,8 @@ class RemoteStorage:
         self._bucket_url, self._prefix = split_url(url)
         self.url = f"{self._bucket_url}/{self._prefix}".rstrip("/")
         self._access = options if isinstance(options, Access) else Access.of(options)
-        self._environment, self._pid = _environment(), os.getpid()
+        self._environment = _environment()
+        self._pid = os.getpid()
         # What is remembered of one opening must not hide damage from the next.
         self._identity = uuid.uuid4().hex
         self.concurrency = int(self._access.setting("concurrency"))
@@ -64,7 +65,8 @@ class RemoteStorage:
 
     def read_tail(self, key: str, size: int) -> tuple[bytes, int]:
         """Shards of labels are often so small that they come whole with their index, and are then kept."""
-        path, wanted = self.path(key), max(size, SMALL_FILE_BYTES)
+        path = self.path(key)
+        wanted = max(size, SMALL_FILE_BYTES)
 
         def get(store: Any) -> tuple[Any, int]:
             span: Any = {"suffix": wanted}
@@ -83,7 +85,8 @@ class RemoteStorage:
         return bytes(memoryview(tail)[-size:]), total
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview], *, once: bool = False) -> int:
-        path, size = self.path(key), sum(map(len, buffers))
+        path = self.path(key)
+        size = sum(map(len, buffers))
         if whole := _small_files.get((self, key)):
             return _scatter(memoryview(whole)[offset : offset + size], buffers)
         try:
@@ -196,7 +199,8 @@ def _environment() -> int:
 
 
 def _scatter(data: memoryview, buffers: Sequence[memoryview]) -> int:
-    data, done = data.cast("B"), 0
+    data = data.cast("B")
+    done = 0
     for buffer in buffers:
         some = data[done : done + len(buffer)]
         buffer[: len(some)] = some

@@ -18,7 +18,8 @@ class ObjectWriter:
     """A small object is one request; a larger one is sent in pieces. Neither is seen before `finish`."""
 
     def __init__(self, bucket: Bucket, key: str) -> None:
-        self._bucket, self._key = bucket, key
+        self._bucket = bucket
+        self._key = key
         self._held: list[bytes] = []
         self._size = self._sent = 0
         self._pieces: queue.Queue[bytes] = queue.Queue(1)
@@ -34,7 +35,8 @@ class ObjectWriter:
             self._send_held()
 
     def finish(self) -> None:
-        bucket, key = self._bucket, self._key
+        bucket = self._bucket
+        key = self._key
         if not self._sent:
             data = b"".join(self._held)
             store = bucket.store if len(data) < _QUICK_BYTES else bucket.upload_store
@@ -58,7 +60,9 @@ class ObjectWriter:
                 self._inbox.get(timeout=_ABORT_SECONDS)
 
     def _send_held(self) -> None:
-        piece, self._held, self._sent = b"".join(self._held), [], self._size
+        piece = b"".join(self._held)
+        self._held = []
+        self._sent = self._size
         self._hand_over(piece)
 
     def _hand_over(self, piece: bytes) -> None:

@@ -50,9 +50,11 @@ def _audit_rows(
     array: ShardedArray, field: str, part: PartIndex, schema: Schema, advance: Callable[[float], None]
 ) -> str | None:
     index = next((index for name, index in part.labels.items() if label_field(name) == field), None)
-    size, step = array.spec.chunk_rows, max(_READ_BYTES // array.spec.chunk_bytes, 1)
+    size = array.spec.chunk_rows
+    step = max(_READ_BYTES // array.spec.chunk_bytes, 1)
     buffer = array.spec.empty(min(step, array.chunks) * size)
-    counter, digest = LabelCounter(schema.chunk_rows), 0
+    counter = LabelCounter(schema.chunk_rows)
+    digest = 0
     for first in range(0, array.chunks, step):
         count = min(step, array.chunks - first)
         checksums = array.read_chunks(first, first + count, buffer[: count * size])
@@ -72,7 +74,8 @@ def _audit_rows(
 
 def _audit_metadata(array: ShardedArray) -> str | None:
     """shardwin does not read an array's zarr.json, but other Zarr readers depend on it."""
-    key, per_shard = f"{array.path}/zarr.json", max(min(array.chunks_per_shard, array.chunks), 1)
+    key = f"{array.path}/zarr.json"
+    per_shard = max(min(array.chunks_per_shard, array.chunks), 1)
     found, expected = _json(array.storage, key), json.loads(array_metadata(array.spec, array.rows, per_shard))
     names = ("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "dimension_names")
     intact = all(found.get(name) == expected[name] for name in names)

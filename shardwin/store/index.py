@@ -93,6 +93,7 @@ class LabelCounter:
     def finish(self) -> LabelIndex:
         keys, counts = _summed(np.concatenate(self._keys), np.concatenate(self._counts))
         chunks, shifted = np.divmod(keys, MAX_CLASSES + 1)
+        # The class that is in the most chunks saves the most entries.
         background = int(np.bincount(shifted, minlength=1).argmax())
         entries = np.stack([chunks, shifted + UNLABELED, counts], axis=1)[shifted != background]
         return LabelIndex(background + UNLABELED, entries.astype(np.int32))
@@ -102,7 +103,8 @@ class TimeRanges:
     """Builds `PartIndex.times` from a part's times, given in order."""
 
     def __init__(self, block_rows: int, dtype: str) -> None:
-        self._block_rows, self._dtype = block_rows, dtype
+        self._block_rows = block_rows
+        self._dtype = dtype
         self._blocks: list[list[Any]] = []
         self._rows = 0
         self._last: Any = None

@@ -148,7 +148,8 @@ def _parse(body: dict[str, Any]) -> Manifest:
         raise ValueError("a segment is listed twice")
     if not all(0 <= operator.index(segment.checksum) < 2**32 for segment in segments):
         raise ValueError("a segment's checksum is none")
-    version, retired = operator.index(body["version"]), tuple(body["retired"])
+    version = operator.index(body["version"])
+    retired = tuple(body["retired"])
     return Manifest(version, schema, segments, body["complete"], dict(body["ingest"]), retired)
 
 

@@ -15,7 +15,8 @@ from shardwin.store.schema import LabelSet, TimeAxis
 def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
     """`classes` and `class_counts` are those of the default label set."""
     manifest = read_manifest(storage, version)
-    schema, parts = manifest.schema, read_parts(storage, manifest)
+    schema = manifest.schema
+    parts = read_parts(storage, manifest)
     label_sets = [_labels(labels, parts) for labels in schema.label_sets]
     series = [zip(part.series_names, part.series_rows.tolist(), strict=True) for part in parts]
     return {

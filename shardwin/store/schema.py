@@ -111,7 +111,8 @@ class Schema:
         return [FEATURES, *(field for field, present in optional.items() if present), *labels]
 
     def spec(self, field: str) -> ArraySpec:
-        chunk, block = self.chunk_rows, self.block_rows
+        chunk = self.chunk_rows
+        block = self.block_rows
         if field == FEATURES:
             return ArraySpec(self.dtype, (len(self.columns),), chunk, self.codec, ("time", "feature"))
         if field == TARGETS:

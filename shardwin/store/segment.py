@@ -87,7 +87,8 @@ def _check(part: PartIndex, schema: Schema) -> None:
     if len(part.times) != (blocks if schema.time else 0) or not _within(part.nonfinite_chunks, 0, chunks):
         raise ValueError("a part's tables do not fit its rows")
     for labels in schema.label_sets:
-        index, classes = part.labels[labels.name], len(labels.classes)
+        index = part.labels[labels.name]
+        classes = len(labels.classes)
         chunk, ids, rows = index.entries.T
         fits = _within(chunk, 0, chunks) and _within(rows, 1, schema.chunk_rows + 1)
         if not fits or not _within(np.append(ids, index.background), UNLABELED, classes):

@@ -65,6 +65,7 @@ def _parse(tail: bytes, total: int, size: int, used: int) -> Table:
 def _compact(table: Table) -> Table | tuple[range, int]:
     steps = np.diff(table, axis=0)
     if len(steps) and (steps == (steps[0, 0], 0)).all():
-        (first, size), step = table[0].tolist(), int(steps[0, 0])
+        (first, size) = table[0].tolist()
+        step = int(steps[0, 0])
         return range(first, first + len(table) * step, step), size
     return table

@@ -75,12 +75,14 @@ class ShardedArray:
         self, first: int, stop: int, out: NDArray[Any], cost: ReadCost | None = None
     ) -> list[int]:
         """Fill the C-contiguous `out` with whole chunks, padding included, and return their checksums."""
-        target, size = out.data.cast("B"), self.spec.chunk_bytes
+        target = out.data.cast("B")
+        size = self.spec.chunk_bytes
         checksums: list[int] = []
         key = self.path
         try:
             for run in self._runs(first, stop):
-                key, place = run.key, target[(run.chunk - first) * size :][: len(run.extents) * size]
+                key = run.key
+                place = target[(run.chunk - first) * size :][: len(run.extents) * size]
                 checksums += self._read_run(run, place, cost or ReadCost())
         except MISSING:
             raise self._damaged(key, "is missing") from None
@@ -95,8 +97,10 @@ class ShardedArray:
     def _runs(self, first: int, stop: int) -> Iterator[_ChunkRun]:
         per_shard = self._per_shard
         for shard in range(first // per_shard, -(-stop // per_shard)):
-            key, base = shard_key(self.path, shard, self.spec), shard * per_shard
-            chunk, used = max(first, base), min(per_shard, self.chunks - base)
+            key = shard_key(self.path, shard, self.spec)
+            base = shard * per_shard
+            chunk = max(first, base)
+            used = min(per_shard, self.chunks - base)
             try:
                 table = shard_index.extents(
                     self.storage, key, per_shard, used, slice(chunk - base, stop - base)
@@ -107,7 +111,8 @@ class ShardedArray:
             for offset, size in table:
                 if run and not (0 <= offset - sum(run[-1]) < PAGE and offset - run[0][0] < MAX_READ_BYTES):
                     yield from self._by_source(_ChunkRun(key, chunk, run))
-                    chunk, run = chunk + len(run), []
+                    chunk = chunk + len(run)
+                    run = []
                 run.append([offset, size])
             yield from self._by_source(_ChunkRun(key, chunk, run))
 

@@ -1,7 +1,5 @@
 """The benchmarks compare like with like. Nothing is timed here."""
 
-from importlib.util import find_spec
-
 import numpy as np
 import pytest
 
@@ -19,10 +17,9 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "peer", [name for name in list(PEERS)[1:] if find_spec(EXTRAS.get(name.split()[0], "zarr"))]
-)
+@pytest.mark.parametrize("peer", list(PEERS)[1:])
 def test_a_peer_serves_the_windows_that_shardwin_keeps(files, peer):
+    pytest.importorskip(EXTRAS.get(peer.split()[0], "zarr"), exc_type=ModuleNotFoundError)
     windows = SMALL.windows(files)
     windows = windows[windows[:, 0] < 2][:40]
     _, batches = PEERS[peer][0](SMALL, files, windows, PEERS[peer][1][0])

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import shardwin as sw
@@ -17,14 +17,35 @@ def rows_of(corpus):
     return [(s.index, s.start + row) for s in corpus.series for row in range(s.rows)]
 
 
-@given(st.integers(0, 2**32), st.sampled_from(["time", "within", "series"]), st.booleans())
-def test_views_agree_with_numpy(tmp_path_factory, seed, by, stored):
-    rng = np.random.default_rng(seed)
-    lengths = rng.integers(30, 300, 7)
-    x = [(10_000 + rng.normal(size=(n, 3))).astype(np.float32) for n in lengths]
-    x[1][rng.integers(0, 30, 5), 1] = np.nan
-    labels = [rng.integers(0, 3, n // 9 + 1).repeat(9)[:n] for n in lengths]
-    time = [rng.integers(0, 300) + np.cumsum(rng.integers(0, 4, n)) for n in lengths]
+@st.composite
+def recordings(draw):
+    """Features far from 0 with some NaNs, labels in runs, and times that stand still or jump."""
+    rows = draw(st.integers(30, 300))
+
+    def repeated(elements):
+        return np.resize(draw(st.lists(elements, min_size=1, max_size=12)), rows)
+
+    noise = np.stack([repeated(st.integers(-300, 300)) / 100 for _ in range(3)], axis=1)
+    x = (10_000 + noise + np.arange(rows)[:, None] / 64).astype(np.float32)
+    x[draw(st.lists(st.integers(0, 29), max_size=5)), 1] = np.nan
+    labels = repeated(st.integers(0, 2)).repeat(9)[:rows]
+    steps = repeated(st.integers(0, 3))
+    steps[::4] += 1
+    return x, labels, draw(st.integers(0, 299)) + np.cumsum(steps)
+
+
+@given(
+    st.lists(recordings(), min_size=3, max_size=7),
+    st.sampled_from(["time", "within", "series"]),
+    st.booleans(),
+    st.integers(0, 2**32),
+)
+def test_views_agree_with_numpy(tmp_path_factory, series, by, stored, seed):
+    x, labels, time = map(list, zip(*series, strict=True))
+    labels[0][-1] = 2  # So that there are three classes.
+    assume(
+        any(np.isfinite(x[s][(times >= 150) & (times < 330.5)]).all(1).any() for s, times in enumerate(time))
+    )
     if stored:
         corpus = sw.open(write_store(tmp_path_factory.mktemp("s"), x, labels, time, per_part=3))
     else:

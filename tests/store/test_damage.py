@@ -6,6 +6,8 @@ import shutil
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import shardwin as sw
 from shardwin.ingest import verify
@@ -91,35 +93,53 @@ def read_or_refuse(store, right):
     return True
 
 
+@st.composite
+def mutants(draw, data):
+    # The tail is where a shard has its index.
+    place = draw(st.integers(0, len(data) - 1) | st.integers(max(len(data) - 84, 0), len(data) - 1))
+    head, tail = data[:place], data[place:]
+    return draw(
+        st.one_of(
+            st.integers(0, 7).map(lambda bit: flipped(data, place, bit)),
+            st.just(head),
+            st.binary(min_size=3, max_size=3).map(lambda extra: head + extra + tail),
+            st.integers(1, 16).map(lambda lost: head + tail[lost:]),
+            st.just(head + bytes(8) + tail[8:]),
+        )
+    )
+
+
 @pytest.mark.parametrize("file", ["manifest", "index", "features", "labels"])
 def test_random_mutations(store, file):
-    rng, right, path = np.random.default_rng(0), contents(store), key_files(store)[file]
-    data, survived = path.read_bytes(), 0
-    for trial in range(150):
-        # Half of them in the tail, where a shard has its index.
-        place = int(rng.integers(max(len(data) - 84, 0) if trial % 2 else 0, len(data)))
-        mutants = [
-            flipped(data, place, int(rng.integers(8))),
-            data[:place],
-            data[:place] + rng.bytes(3) + data[place:],
-            data[:place] + data[place + int(rng.integers(1, 17)) :],
-            data[:place] + bytes(8) + data[place + 8 :],
-        ]
-        path.write_bytes(mutants[trial % 5])
-        survived += read_or_refuse(store, right)
-    assert survived < 50
+    right = contents(store)
+    path = key_files(store)[file]
+    survived = []
+
+    @settings(max_examples=150)
+    @given(mutants(path.read_bytes()))
+    def read(mutant):
+        path.write_bytes(mutant)
+        survived.append(read_or_refuse(store, right))
+
+    read()
+    assert sum(survived) < len(survived) / 3
 
 
 def test_a_shard_index_that_is_wrong_under_a_right_checksum(store):
-    rng, right, path = np.random.default_rng(1), contents(store), key_files(store)["features"]
+    right = contents(store)
+    path = key_files(store)["features"]
     data = path.read_bytes()
-    for _ in range(150):
-        table = np.frombuffer(data[-84:-4], "<u8").copy()
-        table[rng.integers(10)] = rng.choice(
-            np.append(table, np.array([1, 4, 2**40, 2**63, 2**64 - 1], "u8"))
-        )
+    sound = np.frombuffer(data[-84:-4], "<u8")
+
+    @settings(max_examples=150)
+    @given(st.integers(0, 9), st.sampled_from([*sound.tolist(), 1, 4, 2**40, 2**63, 2**64 - 1]))
+    def read(place, value):
+        table = sound.copy()
+        table[place] = value
         path.write_bytes(data[:-84] + table.tobytes() + crc32c(table.tobytes()).to_bytes(4, "little"))
         read_or_refuse(store, right)
+
+    read()
 
 
 def edit_manifest(store, change):

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import xarray
 import zarr
+from hypothesis import given
+from hypothesis import strategies as st
 
 from shardwin.errors import ShardwinError
 from shardwin.storage.opening import open_storage
@@ -20,10 +22,12 @@ def features_of(path, once=False):
     return ShardedArray(storage, where, spec, part.rows, schema.chunks_per_shard, once=once)
 
 
-def test_checksums_join():
-    runs = [np.random.default_rng(i).bytes(777) for i in range(5)]
+@given(
+    st.integers(1, 777).flatmap(lambda size: st.lists(st.binary(min_size=size, max_size=size), min_size=1))
+)
+def test_checksums_join(runs):
     assert crc32c(b"123456789") == 0xE3069283
-    assert joined_crc(map(crc32c, runs), 777) == crc32c(b"".join(runs))
+    assert joined_crc(map(crc32c, runs), len(runs[0])) == crc32c(b"".join(runs))
 
 
 @pytest.mark.parametrize("once", [False, True])

@@ -50,7 +50,8 @@ class History:
         base = source.base if source.base and source.base["began"] == sample["began"] else None
         if base and sample["seconds"] < base["seconds"]:
             return  # Overtaken on its way.
-        source.latest, source.heard = sample, when
+        source.latest = sample
+        source.heard = when
         self.version += 1
 
         def gain(name: str) -> float:
@@ -63,12 +64,14 @@ class History:
             source.points.append(
                 Point(when - self._origin, *rates, waiting, sample["buffer_fill"], sample["progress"])
             )
-            source.base, source.count = sample, source.count + 1
+            source.base = sample
+            source.count = source.count + 1
 
     def _new_source(self, sample: Sample) -> DatasetHistory:
         if len(self.sources) >= _SOURCES_KEPT:
             del self.sources[min(self.sources, key=lambda key: self.sources[key].heard)]
-        taken, rank = {source.name for source in self.sources.values()}, f"rank {sample['rank']}"
+        taken = {source.name for source in self.sources.values()}
+        rank = f"rank {sample['rank']}"
         names = (rank if n == 1 else f"{rank}, dataset {n}" for n in range(1, _SOURCES_KEPT + 1))
         source = DatasetHistory(next(name for name in names if name not in taken), self._made, sample)
         self.sources[sample["source"]] = source

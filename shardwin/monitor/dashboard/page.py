@@ -33,7 +33,8 @@ class Page:
     """
 
     def __init__(self, history: History) -> None:
-        self._history, self._version = history, -1
+        self._history = history
+        self._version = -1
         self._shown: dict[int, int] = {}
         self._labels: list[str] = []
         # Without disable_math a label between dollar signs would be typeset.
@@ -59,7 +60,8 @@ class Page:
             self._curves.stream(segments, POINTS_KEPT * len(sources))
         self._summary.text = _table(sources) if sources else _NOTHING_YET
         if (labels := _commonest_labels(sources)) != self._labels:
-            self._labels, self._mix.x_range.end = labels, max(len(labels), 1) - 0.5
+            self._labels = labels
+            self._mix.x_range.end = max(len(labels), 1) - 0.5
             self._mix.xaxis.ticker.ticks = list(range(len(labels)))
             self._mix.xaxis.formatter.args = {"labels": [_short(label) for label in labels]}
         self._bars.data = _bars(sources, labels)
@@ -67,7 +69,8 @@ class Page:
     def _new_segments(self, sources: list[DatasetHistory]) -> Any:
         rows = []
         for source in sources:
-            points, new = list(source.points), source.count - self._shown.get(source.number, 0)
+            points = list(source.points)
+            new = source.count - self._shown.get(source.number, 0)
             for place in range(max(len(points) - new, 0), len(points)):
                 rows.append((source, points[max(place - 1, 0)], points[place]))
         self._shown = {source.number: source.count for source in sources}
@@ -85,7 +88,8 @@ class Page:
 def _plot(title: str, **options: Any) -> Any:
     figure: Any = plotting.figure
     plot = figure(title=title, sizing_mode="stretch_both", tools="", toolbar_location=None, **options)
-    plot.min_border_left, plot.min_border_right = 55, 20
+    plot.min_border_left = 55
+    plot.min_border_right = 20
     plot.axis.minor_tick_line_color = plot.xgrid.grid_line_color = None
     return plot
 
@@ -104,7 +108,8 @@ def _curve_plot(name: str, title: str, curves: Any) -> Any:
 def _mix_plot(bars: Any) -> Any:
     plot = _plot("Delivered class mix", x_range=(-0.5, 0.5), y_range=models.DataRange1d(start=0))
     plot.vbar(x="x", top="share", width="width", color="color", source=bars)
-    plot.xaxis.axis_label, plot.xaxis.ticker = "class", models.FixedTicker(ticks=[])
+    plot.xaxis.axis_label = "class"
+    plot.xaxis.ticker = models.FixedTicker(ticks=[])
     # The labels go in as data, so that they are neither code nor markup.
     plot.xaxis.formatter = models.CustomJSTickFormatter(args={"labels": []}, code="return labels[tick] ?? ''")
     plot.yaxis.formatter = models.NumeralTickFormatter(format="0%")
@@ -128,7 +133,8 @@ def _commonest_labels(sources: list[DatasetHistory]) -> list[str]:
 def _bars(sources: list[DatasetHistory], labels: list[str]) -> Any:
     bars: dict[str, list[Any]] = {name: [] for name in ("x", "share", "width", "color", "dataset", "label")}
     for place, source in enumerate(sources):
-        shares, width = _shares(source), 0.8 / len(sources)
+        shares = _shares(source)
+        width = 0.8 / len(sources)
         for x, label in enumerate(labels):
             centre = x - 0.4 + (place + 0.5) * width
             bar = centre, shares.get(label, 0.0), width, _color(source), source.name, printable(label)

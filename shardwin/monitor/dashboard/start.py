@@ -16,10 +16,22 @@ _THREADS = 8
 def dashboard(
     client: Any = None, *, port: int | None = None, threads: int | None = None, quiet: bool = False
 ) -> Iterator[Any]:
-    """A Dask client to pass as `client=`, whose dashboard has a live page at /shardwin. The link is printed.
+    """Watch datasets on a live page at /shardwin of a Dask dashboard, for the length of a `with` block.
 
-    The cluster lives inside this process and listens on 127.0.0.1 only: on `port`, or else on 8787 or any free
-    one. It runs `threads` tasks at a time, or 8. Given a `client`, the page is added to its cluster, which stays up.
+    Args:
+        client: A running `distributed.Client`, whose cluster gets the page and stays up afterwards. By default
+            a cluster is started inside this process. It listens on 127.0.0.1 only.
+        port: The new cluster's dashboard port, or 0 for any free one; by default 8787 if that is free.
+        threads: How many tasks the new cluster runs at a time; by default 8.
+        quiet: Do not print the page's link to stderr.
+
+    Returns:
+        A context manager that gives the client. Pass that as `client=` to whatever is to be watched.
+
+    Example:
+        >>> with sw.dashboard(port=0, quiet=True) as client:
+        ...     for x, y in sw.WindowDataset(sw.open("corpus.zarr"), 16, 256, client=client):
+        ...         pass
     """
     require("The dashboard", "dashboard", "distributed", "bokeh")
     from shardwin.monitor.dashboard.board import add_page

@@ -23,8 +23,10 @@ def with_labels(
     storage: Storage, schema: Schema, version: int, part: PartIndex, name: str, ids: Iterable[NDArray[Any]]
 ) -> PartIndex:
     """The part with `ids` as its label set `name`, to be committed as `version`."""
-    field, path = label_field(name), f"{part_path(part)}/labels-{version}-{uuid.uuid4().hex[:8]}"
-    counter, rows = LabelCounter(schema.chunk_rows), 0
+    field = label_field(name)
+    path = f"{part_path(part)}/labels-{version}-{uuid.uuid4().hex[:8]}"
+    counter = LabelCounter(schema.chunk_rows)
+    rows = 0
     with ShardWriter(storage, path, schema.spec(field), schema.chunks_per_shard) as writer:
         for some in ids:
             writer.append(some)

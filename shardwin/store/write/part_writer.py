@@ -35,7 +35,8 @@ class PartWriter(ExitStack):
     def __init__(self, storage: Storage, schema: Schema) -> None:
         super().__init__()
         self.path = f"parts/{uuid.uuid4().hex[:16]}"
-        self._storage, self._schema = storage, schema
+        self._storage = storage
+        self._schema = schema
         self._writers: dict[str, ShardWriter] = {}
         for field in [*schema.fields, MOMENTS]:
             self._add_writer(field)
@@ -105,7 +106,8 @@ class PartWriter(ExitStack):
         labels = [label_field(labels.name) for labels in self._schema.label_sets]
         # The names of label sets are the user's, and never become paths.
         name = f"labels{labels.index(field) or ''}" if field in labels else field
-        spec, per_shard = self._schema.spec(field), self._schema.chunks_per_shard
+        spec = self._schema.spec(field)
+        per_shard = self._schema.chunks_per_shard
         writer = ShardWriter(self._storage, f"{self.path}/{name}", spec, per_shard)
         self._writers[field] = self.enter_context(writer)
 

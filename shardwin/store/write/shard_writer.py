@@ -23,7 +23,9 @@ class ShardWriter(ExitStack):
 
     def __init__(self, storage: Storage, path: str, spec: ArraySpec, chunks_per_shard: int) -> None:
         super().__init__()
-        self._storage, self._path, self._spec = storage, path, spec
+        self._storage = storage
+        self._path = path
+        self._spec = spec
         self._chunks_per_shard = chunks_per_shard
         # Large raw chunks start on page boundaries, so that direct I/O can put them straight into the buffer.
         self._alignment = PAGE if spec.codec == "none" and spec.chunk_bytes >= _ALIGN_FROM_BYTES else 1
@@ -33,7 +35,8 @@ class ShardWriter(ExitStack):
         self._rows = self._shards = self._offset = self._bytes = self._digest = 0
 
     def append(self, rows: NDArray[Any]) -> None:
-        size, done = self._spec.chunk_rows, 0
+        size = self._spec.chunk_rows
+        done = 0
         while done < len(rows):
             held = self._rows % size
             some = rows[done : done + size - held]
@@ -82,7 +85,9 @@ class ShardWriter(ExitStack):
         self.close()
         self._bytes += self._offset + len(index) + 4
         self._shards += 1
-        self._sink, self._entries, self._offset = None, [], 0
+        self._sink = None
+        self._entries = []
+        self._offset = 0
 
 
 def array_metadata(

@@ -41,7 +41,8 @@ class StoreWriter:
     """`manifest` is None until there is a store. `parts` are the current ones, by path."""
 
     def __init__(self, storage: Storage, manifest: Manifest | None) -> None:
-        self.storage, self.manifest = storage, manifest
+        self.storage = storage
+        self.manifest = manifest
         self._segments: list[tuple[SegmentRecord, list[PartIndex]]] = []
         if manifest:
             self._segments = [(s, read_segment(storage, s, manifest.schema)) for s in manifest.segments]
@@ -62,7 +63,8 @@ class StoreWriter:
         """A part that is both removed and added has new label arrays."""
         if self.manifest and read_manifest(self.storage).version != self.manifest.version:
             raise ShardwinError(f"Another process has written to {printable(self.storage.url)}. Run again.")
-        gone, new = set(removed), {part_path(part): part for part in added}
+        gone = set(removed)
+        new = {part_path(part): part for part in added}
         segments = self._next_segments(list(added), gone, complete)
         retired = (*(self.manifest.retired if self.manifest else ()), *sorted(gone - set(new)))
         records = tuple(record for record, _ in segments)
@@ -74,7 +76,8 @@ class StoreWriter:
             del self.parts[path]
         self.parts |= new
         # Last, because sweeping trusts `parts` whenever `manifest` is the stored one.
-        self._segments, self.manifest = segments, manifest
+        self._segments = segments
+        self.manifest = manifest
         self._mend_parts(added)
 
     def mend(self) -> None:
@@ -85,7 +88,8 @@ class StoreWriter:
 
     def sweep(self) -> None:
         """Delete what no version lists. Only names that a writer makes are touched."""
-        storage, version = self.storage, self.next_version - 1
+        storage = self.storage
+        version = self.next_version - 1
         kept = {*self.parts, *(self.manifest.retired if self.manifest else ())}
         for name in storage.list("parts"):
             if _PART.fullmatch(name) and f"parts/{name}" not in kept:
@@ -113,7 +117,8 @@ class StoreWriter:
 
     def _drop_unused_labels(self, part: PartIndex) -> None:
         """Those that were written with stand-in ids, and that no version has listed."""
-        path, used = part_path(part), {array.path for array in part.arrays.values()}
+        path = part_path(part)
+        used = {array.path for array in part.arrays.values()}
         prefix = f"labels-{self.next_version}-" if path in self.parts else "labels"
         for name in self.storage.list(path):
             if name.startswith(prefix) and f"{path}/{name}" not in used:
