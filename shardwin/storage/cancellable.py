@@ -4,6 +4,7 @@ A request in obstore cannot be interrupted, so it runs in a daemon thread while 
 where Ctrl-C and the end of a pass reach it. A call that is left behind must write to no memory of the caller's.
 """
 
+import os
 import queue
 import threading
 import time
@@ -20,20 +21,47 @@ Outcome = tuple[Any, BaseException | None]
 Inbox = queue.SimpleQueue[Outcome]
 
 _POLL_SECONDS = 0.1
+_IDLE_SECONDS = 2.0
 _CLEANUP_SECONDS = 3.0
 
 
-def start(call: Callable[[], Any], inbox: Inbox) -> None:
-    """The result of `call`, or its error, will be put in `inbox`."""
+class _Threads:
+    """As many as there are calls. ThreadPoolExecutor would hold up the interpreter's exit for them.
 
-    def run() -> None:
+    They are reused, since a new thread for each request costs a quarter more CPU time.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Inbox]] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def start(self, call: Callable[[], Any], inbox: Inbox) -> None:
+        """The result of `call`, or its error, will be put in `inbox`."""
+        self._jobs.put((call, inbox))
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="shardwin-request", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._run(*self._jobs.get(timeout=_IDLE_SECONDS))
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+
+    def _run(self, call: Callable[[], Any], inbox: Inbox) -> None:
+        outcome: Outcome
         try:
-            inbox.put((call(), None))
+            outcome = call(), None
         except BaseException as error:  # A panic in Rust is not an Exception.
-            inbox.put((None, error))
+            outcome = None, error
+        self._idle.release()
+        inbox.put(outcome)
 
-    # Not a ThreadPoolExecutor, which would hold up the interpreter's exit for a stalled request.
-    threading.Thread(target=run, name="shardwin-request", daemon=True).start()
+
+_threads = _Threads()
+os.register_at_fork(after_in_child=lambda: _Threads.__init__(_threads))
+start = _threads.start
 
 
 def wait(inbox: Inbox, seconds: float) -> Outcome | None:

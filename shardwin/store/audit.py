@@ -12,11 +12,9 @@ from shardwin.storage.protocol import Storage, unreadable
 from shardwin.store.checksum import crc32c
 from shardwin.store.index import LabelCounter, PartIndex
 from shardwin.store.manifest import Manifest
+from shardwin.store.metadata import array_metadata, root_files
 from shardwin.store.schema import Schema, label_field
 from shardwin.store.shards import ShardedArray, part_array
-from shardwin.store.write.commit import root_files
-from shardwin.store.write.shard_writer import array_metadata
-from shardwin.store.write.writer import part_path
 
 _READ_BYTES = 2**23
 
@@ -32,7 +30,7 @@ def audit_part(
 ) -> list[str]:
     """What is wrong with the part. `advance` is told of the stored bytes as they are checked."""
     problems = []
-    key = f"{part_path(part)}/zarr.json"
+    key = f"{part.path}/zarr.json"
     if _json(storage, key).get("attributes", {}).get("series") != list(part.series_names):
         problems.append(f"{key} is missing or altered")
     for field, record in part.arrays.items():

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.store.moments import Moments
-from shardwin.store.schema import MAX_CLASSES, UNLABELED
+from shardwin.store.schema import FEATURES, MAX_CLASSES, UNLABELED
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class PartIndex:
     @property
     def rows(self) -> int:
         return int(self.series_rows.sum())
+
+    @property
+    def path(self) -> str:
+        return self.arrays[FEATURES].path.rpartition("/")[0]
 
 
 def grid_slices(offset: int, rows: int, size: int) -> Iterator[tuple[int, slice]]:

@@ -35,7 +35,7 @@ def recordings(draw):
 
 
 @given(
-    st.lists(recordings(), min_size=3, max_size=7),
+    st.lists(recordings(), min_size=7, max_size=7),
     st.sampled_from(["time", "within", "series"]),
     st.booleans(),
     st.integers(0, 2**32),

@@ -34,7 +34,6 @@ def dashboard(
         ...         pass
     """
     require("The dashboard", "dashboard", "distributed", "bokeh")
-    from shardwin.monitor.dashboard.board import add_page
     from shardwin.monitor.dashboard.local import local_client
 
     with ExitStack() as stack:
@@ -45,11 +44,28 @@ def dashboard(
             raise ShardwinError(
                 "port and threads are for a new cluster. Leave them out, or leave client out."
             )
-        add_page(client)
+        _add_page(client)
         if not quiet:
             link = client.dashboard_link
             print(f"Dashboard: {urljoin(link, 'shardwin')} (tasks: {link})", file=sys.stderr, flush=True)
         yield client
+
+
+def _add_page(client: Any) -> None:
+    """Once for each cluster, however many ranks ask."""
+    if not hasattr(client, "run_on_scheduler") or client.status != "running":
+        raise ShardwinError(f"client must be a running distributed.Client, not {client!r}.")
+
+    # Made here, so that it travels by value: a scheduler without shardwin can then say what it lacks.
+    def install(dask_scheduler: Any) -> str | None:
+        try:
+            from shardwin.monitor.dashboard.plugin import install_on
+        except ImportError as error:
+            return f"The scheduler cannot show the page ({error}). Install shardwin there, with its dashboard extra."
+        return install_on(dask_scheduler)
+
+    if problem := client.run_on_scheduler(install):
+        raise ShardwinError(problem)
 
 
 def _checked(port: Any) -> int | None:

@@ -8,11 +8,9 @@ from shardwin.storage.protocol import Storage
 from shardwin.store.checksum import crc32c
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import Manifest, SegmentRecord, version_key
+from shardwin.store.metadata import array_metadata, group_metadata, root_files
 from shardwin.store.schema import ArraySpec
 from shardwin.store.segment import encode_segment
-from shardwin.store.write.shard_writer import array_metadata, group_metadata
-
-FOLDERS = ("parts", "index", "versions")
 
 
 def write_segment(storage: Storage, parts: Sequence[PartIndex], version: int = 1) -> SegmentRecord:
@@ -37,12 +35,6 @@ def commit(storage: Storage, manifest: Manifest) -> None:
     else:
         storage.replace(version_key(manifest.version), document)
         storage.replace("zarr.json", document)
-
-
-def root_files(manifest: Manifest) -> dict[str, bytes]:
-    """The files that follow from the current manifest."""
-    groups = {f"{folder}/zarr.json": group_metadata() for folder in FOLDERS}
-    return groups | {version_key(manifest.version): group_metadata(manifest.attributes())}
 
 
 def mend_root(storage: Storage, manifest: Manifest) -> None:

@@ -14,7 +14,6 @@ from shardwin.store.index import LabelCounter, PartIndex
 from shardwin.store.schema import UNLABELED, Schema, label_field
 from shardwin.store.shards import part_array
 from shardwin.store.write.shard_writer import ShardWriter
-from shardwin.store.write.writer import part_path
 
 BLOCK_ROWS = 2**18
 
@@ -24,7 +23,7 @@ def with_labels(
 ) -> PartIndex:
     """The part with `ids` as its label set `name`, to be committed as `version`."""
     field = label_field(name)
-    path = f"{part_path(part)}/labels-{version}-{uuid.uuid4().hex[:8]}"
+    path = f"{part.path}/labels-{version}-{uuid.uuid4().hex[:8]}"
     counter = LabelCounter(schema.chunk_rows)
     rows = 0
     with ShardWriter(storage, path, schema.spec(field), schema.chunks_per_shard) as writer:

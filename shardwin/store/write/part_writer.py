@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import LabelCounter, PartIndex, TimeRanges, grid_slices, nonfinite_bits
+from shardwin.store.metadata import group_metadata
 from shardwin.store.moments import merged, moments_of, no_moments
 from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, TIME, Schema, label_field
-from shardwin.store.write.shard_writer import ShardWriter, group_metadata
+from shardwin.store.write.shard_writer import ShardWriter
 
 # Summing up costs as much for a few rows as for thousands, so those of small series are joined first.
 _SMALL_BYTES = 2**15

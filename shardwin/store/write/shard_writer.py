@@ -1,6 +1,5 @@
 """Streaming rows into one sharded Zarr array, in constant memory and without knowing their number."""
 
-import json
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -10,8 +9,9 @@ from numpy.typing import NDArray
 
 from shardwin.storage.protocol import Sink, Storage
 from shardwin.store.checksum import crc32c
-from shardwin.store.codecs import LEVELS, encode
+from shardwin.store.codecs import encode
 from shardwin.store.index import ArrayRecord
+from shardwin.store.metadata import array_metadata
 from shardwin.store.schema import ArraySpec
 from shardwin.store.shards import ABSENT, PAGE, shard_key
 
@@ -88,33 +88,3 @@ class ShardWriter(ExitStack):
         self._sink = None
         self._entries = []
         self._offset = 0
-
-
-def array_metadata(
-    spec: ArraySpec, rows: int, chunks_per_shard: int | None, attributes: Mapping[str, Any] | None = None
-) -> bytes:
-    """The zarr.json of an array, as zarr-python writes it. Without `chunks_per_shard` it is not sharded."""
-    import zarr  # Slow to import, and only writers need it.
-
-    compressors: list[Any] = [{"name": "crc32c"}]
-    if spec.codec != "none":
-        settings = {"cname": spec.codec, "clevel": LEVELS[spec.codec], "shuffle": "shuffle", "blocksize": 0}
-        itemsize = np.dtype(spec.dtype).itemsize
-        compressors.insert(0, {"name": "blosc", "configuration": {**settings, "typesize": itemsize}})
-    files: dict[str, Any] = {}
-    zarr.create_array(
-        zarr.storage.MemoryStore(files),
-        shape=(rows, *spec.row_shape),
-        dtype=spec.dtype,
-        chunks=(spec.chunk_rows, *spec.row_shape),
-        shards=(spec.chunk_rows * chunks_per_shard, *spec.row_shape) if chunks_per_shard else None,
-        compressors=compressors,
-        dimension_names=spec.dimensions,
-        attributes=dict(attributes or {}),
-    )
-    return bytes(files["zarr.json"].to_bytes())
-
-
-def group_metadata(attributes: Mapping[str, Any] | None = None) -> bytes:
-    document = {"zarr_format": 3, "node_type": "group", "attributes": dict(attributes or {})}
-    return json.dumps(document, allow_nan=False).encode()

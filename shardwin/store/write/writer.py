@@ -19,8 +19,9 @@ from shardwin.store.manifest import (
     read_segment,
     recover,
 )
-from shardwin.store.schema import FEATURES, Schema
-from shardwin.store.write.commit import FOLDERS, commit, ensure, mend_root, write_segment
+from shardwin.store.metadata import FOLDERS
+from shardwin.store.schema import Schema
+from shardwin.store.write.commit import commit, ensure, mend_root, write_segment
 from shardwin.store.write.part_writer import part_metadata
 
 _FEW_SEGMENTS = 3
@@ -30,7 +31,7 @@ _FOR_VERSION = re.compile(r"(?:labels-)?(\d+)(?:-[0-9a-f]+)?")
 
 
 def part_path(part: PartIndex) -> str:
-    return part.arrays[FEATURES].path.rpartition("/")[0]
+    return part.path
 
 
 def _is_relabeled(part: PartIndex) -> bool:
@@ -46,7 +47,7 @@ class StoreWriter:
         self._segments: list[tuple[SegmentRecord, list[PartIndex]]] = []
         if manifest:
             self._segments = [(s, read_segment(storage, s, manifest.schema)) for s in manifest.segments]
-        self.parts = {part_path(part): part for _, parts in self._segments for part in parts}
+        self.parts = {part.path: part for _, parts in self._segments for part in parts}
 
     @property
     def next_version(self) -> int:
@@ -64,7 +65,7 @@ class StoreWriter:
         if self.manifest and read_manifest(self.storage).version != self.manifest.version:
             raise ShardwinError(f"Another process has written to {printable(self.storage.url)}. Run again.")
         gone = set(removed)
-        new = {part_path(part): part for part in added}
+        new = {part.path: part for part in added}
         segments = self._next_segments(list(added), gone, complete)
         retired = (*(self.manifest.retired if self.manifest else ()), *sorted(gone - set(new)))
         records = tuple(record for record, _ in segments)
@@ -113,11 +114,11 @@ class StoreWriter:
 
     def _mend_parts(self, parts: Iterable[PartIndex]) -> None:
         for part in filter(_is_relabeled, parts):
-            ensure(self.storage, f"{part_path(part)}/zarr.json", part_metadata(part))
+            ensure(self.storage, f"{part.path}/zarr.json", part_metadata(part))
 
     def _drop_unused_labels(self, part: PartIndex) -> None:
         """Those that were written with stand-in ids, and that no version has listed."""
-        path = part_path(part)
+        path = part.path
         used = {array.path for array in part.arrays.values()}
         prefix = f"labels-{self.next_version}-" if path in self.parts else "labels"
         for name in self.storage.list(path):
@@ -130,8 +131,8 @@ class StoreWriter:
         """Segments merge as the digits of a binary counter carry, so n parts cost n log n in all."""
         segments = []
         for record, parts in self._segments:
-            if gone and any(part_path(part) in gone for part in parts):
-                fresh += [part for part in parts if part_path(part) not in gone]
+            if gone and any(part.path in gone for part in parts):
+                fresh += [part for part in parts if part.path not in gone]
             else:
                 segments.append((record, parts))
         merge_all = complete and len(segments) + bool(fresh) > _FEW_SEGMENTS

@@ -21,23 +21,6 @@ class HistoryPlugin(SchedulerPlugin):
             self.history.add(time(), msg)
 
 
-def add_page(client: Any) -> None:
-    """Once for each cluster, however many ranks ask."""
-    if not hasattr(client, "run_on_scheduler") or client.status != "running":
-        raise ShardwinError(f"client must be a running distributed.Client, not {client!r}.")
-
-    # Made here, so that it travels by value: a scheduler without shardwin can then say what it lacks.
-    def install(dask_scheduler: Any) -> str | None:
-        try:
-            from shardwin.monitor.dashboard.board import install_on
-        except ImportError as error:
-            return f"The scheduler cannot show the page ({error}). Install shardwin there, with its dashboard extra."
-        return install_on(dask_scheduler)
-
-    if problem := client.run_on_scheduler(install):
-        raise ShardwinError(problem)
-
-
 def install_on(scheduler: Any) -> str | None:
     """What went wrong, if anything. An exception would also be logged as a fault of the cluster."""
     if TOPIC in scheduler.plugins:

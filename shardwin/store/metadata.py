@@ -1,0 +1,49 @@
+"""The zarr.json files of a store."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shardwin.store.codecs import LEVELS
+from shardwin.store.manifest import Manifest, version_key
+from shardwin.store.schema import ArraySpec
+
+FOLDERS = ("parts", "index", "versions")
+
+
+def array_metadata(
+    spec: ArraySpec, rows: int, chunks_per_shard: int | None, attributes: Mapping[str, Any] | None = None
+) -> bytes:
+    """The zarr.json of an array, as zarr-python writes it. Without `chunks_per_shard` it is not sharded."""
+    import zarr  # Slow to import, and only writers need it.
+
+    compressors: list[Any] = [{"name": "crc32c"}]
+    if spec.codec != "none":
+        settings = {"cname": spec.codec, "clevel": LEVELS[spec.codec], "shuffle": "shuffle", "blocksize": 0}
+        itemsize = np.dtype(spec.dtype).itemsize
+        compressors.insert(0, {"name": "blosc", "configuration": {**settings, "typesize": itemsize}})
+    files: dict[str, Any] = {}
+    zarr.create_array(
+        zarr.storage.MemoryStore(files),
+        shape=(rows, *spec.row_shape),
+        dtype=spec.dtype,
+        chunks=(spec.chunk_rows, *spec.row_shape),
+        shards=(spec.chunk_rows * chunks_per_shard, *spec.row_shape) if chunks_per_shard else None,
+        compressors=compressors,
+        dimension_names=spec.dimensions,
+        attributes=dict(attributes or {}),
+    )
+    return bytes(files["zarr.json"].to_bytes())
+
+
+def group_metadata(attributes: Mapping[str, Any] | None = None) -> bytes:
+    document = {"zarr_format": 3, "node_type": "group", "attributes": dict(attributes or {})}
+    return json.dumps(document, allow_nan=False).encode()
+
+
+def root_files(manifest: Manifest) -> dict[str, bytes]:
+    """The files that follow from the current manifest."""
+    groups = {f"{folder}/zarr.json": group_metadata() for folder in FOLDERS}
+    return groups | {version_key(manifest.version): group_metadata(manifest.attributes())}
