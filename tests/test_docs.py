@@ -1,5 +1,7 @@
 """The code in the README and the docs runs, and their links lead somewhere."""
 
+import doctest
+import inspect
 import re
 import subprocess
 import sys
@@ -9,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 
+import shardwin as sw
+import shardwin.ingest
 from shardwin import cli
 from tests.pages import blocks, commands
 from tests.stores import bursts, write_store
@@ -43,6 +47,26 @@ def test_the_python_of_a_page_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page.read_text(), "python")))
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "ShardwinWarning" not in done.stderr, done.stderr
+
+
+PUBLIC = {name: getattr(sw, name) for name in sw.__all__}
+PUBLIC |= {f"ingest.{name}": getattr(shardwin.ingest, name) for name in shardwin.ingest.__all__}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_explains_each_argument_and_its_examples_run(name, tmp_path, monkeypatch):
+    thing = inspect.unwrap(PUBLIC[name])
+    members = [m for key, m in vars(thing).items() if key[0] != "_" and inspect.isfunction(m)]
+    made_by_users = name not in ("Corpus", "Stats", "ingest.IngestReport", "ingest.IngestError")
+    for each in [thing] * (made_by_users and "Shardwin" not in name) + members:
+        arguments = set(inspect.signature(each).parameters) - {"self"}
+        assert each.__doc__ and [a for a in arguments if not re.search(rf"\b{a}\b", each.__doc__)] == []
+    assert ">>>" in thing.__doc__
+    prepare(ROOT, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for test in doctest.DocTestFinder().find(thing, name, False, {"np": np, "torch": torch, "sw": sw}):
+        assert not runner.run(test).failed
 
 
 def test_the_commands_of_all_pages_parse():

@@ -1,6 +1,7 @@
 """Totals over a view, from the index where it covers whole cells and from reads at its edges."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +18,8 @@ def rows_by_class(snapshot: Snapshot, spans: Spans, labels: LabelSet) -> Ints:
     totals = np.zeros(len(labels.classes) + 1, np.int64)
     size = snapshot.schema.chunk_rows
     for number, _, own in spans.by_part(snapshot):
-        part, index = snapshot.parts[number], snapshot.summaries[number].labels[labels.name]
+        part = snapshot.parts[number]
+        index = snapshot.summaries[number].labels[labels.name]
         if own.lengths.sum() == part.rows:
             totals += index.totals(part.rows, len(labels.classes))
             continue
@@ -36,15 +38,15 @@ def view_moments(snapshot: Snapshot, spans: Spans) -> Moments:
     """Of all features, then all targets."""
     total = no_moments(snapshot.schema.value_count)
     with ThreadPoolExecutor(snapshot.concurrency, "shardwin-stats") as pool:
-        for moments in pool.map(
-            lambda item: _part_moments(snapshot, item[0], item[2]), spans.by_part(snapshot)
-        ):
+        for moments in pool.map(partial(_part_moments, snapshot), spans.by_part(snapshot)):
             total = merged(np.stack([total, moments]))
     return total
 
 
-def _part_moments(snapshot: Snapshot, number: int, spans: Spans) -> Moments:
-    part, schema = snapshot.parts[number], snapshot.schema
+def _part_moments(snapshot: Snapshot, in_view: tuple[int, slice, Spans]) -> Moments:
+    number, _, spans = in_view
+    part = snapshot.parts[number]
+    schema = snapshot.schema
     if spans.lengths.sum() == part.rows:
         return snapshot.summaries[number].moments
     total = no_moments(schema.value_count)

@@ -13,6 +13,7 @@ from shardwin.parts.snapshot import Snapshot, StoredPart
 from shardwin.storage.local import LocalStorage
 from shardwin.store.schema import FEATURES
 from shardwin.store.shards import shard_key
+from shardwin.threads import core_count
 
 _READ_BYTES = 2**22
 _COPY_BYTES = 2**28
@@ -21,11 +22,13 @@ _MOST_SHARDS = 4096
 
 def disk_rate(snapshot: Snapshot, seconds: float) -> float:
     """Bytes per second of large reads from random shards, neither checked nor decoded."""
-    storage, shards = snapshot.storage, _shards(snapshot)
+    storage = snapshot.storage
+    shards = _shards(snapshot)
     assert storage is not None
 
     def reader(number: int) -> Callable[[], int]:
-        block, rng = memoryview(mmap.mmap(-1, _READ_BYTES)), np.random.default_rng(number)
+        block = memoryview(mmap.mmap(-1, _READ_BYTES))
+        rng = np.random.default_rng(number)
 
         def read() -> int:
             key, size = shards[rng.integers(len(shards))]
@@ -43,15 +46,13 @@ def disk_rate(snapshot: Snapshot, seconds: float) -> float:
 
 def may_be_cached(snapshot: Snapshot) -> bool:
     """Whether the loader reads the store through the page cache, and so may outrun the disk."""
-    return _is_local(snapshot) and not any(
-        isinstance(part, StoredPart) and part.once for part in snapshot.parts
-    )
+    direct = any(isinstance(part, StoredPart) and part.once for part in snapshot.parts)
+    return isinstance(snapshot.storage, LocalStorage) and not direct
 
 
 def avoids_page_cache(snapshot: Snapshot) -> bool:
     """Whether `disk_rate` measures the storage itself. Not every file system lets a read go past the cache."""
-    assert snapshot.storage is not None
-    if not _is_local(snapshot):
+    if not isinstance(snapshot.storage, LocalStorage):
         return True
     try:
         os.close(os.open(f"{snapshot.storage.url}/{_shards(snapshot)[0][0]}", os.O_RDONLY | os.O_DIRECT))
@@ -62,7 +63,7 @@ def avoids_page_cache(snapshot: Snapshot) -> bool:
 
 def copy_rate(seconds: float) -> float:
     """Bytes per second that all cores, up to 8, copy between blocks too large for the processor's cache."""
-    cores = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
+    cores = min(core_count(), 8)
 
     def copier() -> Callable[[], int]:
         source, out = np.ones((2, _COPY_BYTES // cores), np.uint8)
@@ -76,15 +77,13 @@ def copy_rate(seconds: float) -> float:
     return _rate([copier() for _ in range(cores)], seconds)
 
 
-def _is_local(snapshot: Snapshot) -> bool:
-    return isinstance(snapshot.storage, LocalStorage)
-
-
 def _shards(snapshot: Snapshot) -> list[tuple[str, int]]:
     """Keys of feature shards from all over the store, each with about its size."""
-    schema, shards = snapshot.schema, []
+    schema = snapshot.schema
+    shards = []
     for part, summary in zip(snapshot.parts, snapshot.summaries, strict=True):
-        array, per_shard = summary.arrays[FEATURES], schema.chunk_rows * schema.chunks_per_shard
+        array = summary.arrays[FEATURES]
+        per_shard = schema.chunk_rows * schema.chunks_per_shard
         for number, first in enumerate(range(0, part.rows, per_shard)):
             size = array.bytes * min(per_shard, part.rows - first) // part.rows
             shards.append((shard_key(array.path, number, schema.spec(FEATURES)), size))

@@ -26,9 +26,12 @@ class ArrayPart:
     """
 
     def __init__(self, schema: Schema, name: str, fields: Mapping[str, NDArray[Any]], echoes: Echoes) -> None:
-        self.schema, self.fields, self.echoes = schema, dict(fields), echoes
+        self.schema = schema
+        self.fields = dict(fields)
+        self.echoes = echoes
         self.rows = len(fields[FEATURES])
-        self.series_names, self.series_rows = [name], np.array([self.rows], np.int64)
+        self.series_names = [name]
+        self.series_rows = np.array([self.rows], np.int64)
 
     def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
         if field == NONFINITE:
@@ -131,10 +134,9 @@ def _map_again(path: str, shape: tuple[int, ...], dtype: Any, offset: int, strid
 
 def _portable(rows: NDArray[Any]) -> object:
     mapping = _mapping_of(rows)
-    # What was written to a copy-on-write mapping is not in the file.
-    return (
-        _InFile(rows, mapping) if mapping is not None and mapping.filename and mapping.mode != "c" else rows
-    )
+    if mapping is None or not mapping.filename or mapping.mode == "c":  # A copy on write is not in the file.
+        return rows
+    return _InFile(rows, mapping)
 
 
 def _mapping_of(rows: Any) -> np.memmap[Any, Any] | None:

@@ -32,7 +32,9 @@ def split_url(url: str) -> tuple[str, str]:
     """The bucket's URL and the key in it, which is taken literally. No error repeats the URL."""
     match = _URL.fullmatch(url)
     assert match is not None
-    scheme, bucket, key = match[1].lower(), match[2], match[3].strip("/")
+    scheme = match[1].lower()
+    bucket = match[2]
+    key = match[3].strip("/")
     if scheme not in SCHEMES:
         raise ShardwinError(
             f"URLs that begin with {scheme}:// are not supported, only {listing(SCHEMES)}. For a server that "
@@ -49,6 +51,11 @@ def split_url(url: str) -> tuple[str, str]:
             "The path in a URL may not hold '//', '.', '..' or control characters. Simplify it."
         )
     return f"{scheme}://{bucket}", key
+
+
+def cloud_variables() -> dict[str, str]:
+    """The part of the environment that configures obstore."""
+    return {name: v for name, v in os.environ.items() if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
 
 
 @contextmanager
@@ -69,7 +76,8 @@ class Access:
     """
 
     def __init__(self, token: str, carried: bool = False) -> None:
-        self.token, self._carried = token, carried
+        self.token = token
+        self._carried = carried
 
     @classmethod
     def of(cls, given: Mapping[str, Any] | None) -> "Access":
@@ -93,7 +101,7 @@ class Access:
         return "<storage_options>"
 
     @property
-    def library_options(self) -> dict[str, Any]:
+    def obstore_options(self) -> dict[str, Any]:
         return {name: value for name, value in self._options().items() if name not in _OURS}
 
     def setting(self, name: str) -> float:
@@ -101,8 +109,7 @@ class Access:
 
     def scrub(self, text: str) -> str:
         """`text` from a library or a server, without the credentials that it may quote."""
-        variables = {n: v for n, v in os.environ.items() if n.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
-        secrets = {*_secrets(self._options()), *_secrets(variables)}
+        secrets = {*_secrets(self._options()), *_secrets(cloud_variables())}
         for secret in sorted((secret for secret in secrets if len(secret) > 3), key=len, reverse=True):
             text = text.replace(secret, "***")
         return printable(_URL_SECRETS.sub("", text))

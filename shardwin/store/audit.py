@@ -6,18 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from shardwin.errors import DamagedStoreError, ShardwinError, printable
-from shardwin.parts.snapshot import StoredPart
-from shardwin.storage.bucket import Unanswered
-from shardwin.storage.local import Storage
+from shardwin.errors import DamagedStoreError
+from shardwin.storage.bucket import TransientFailure
+from shardwin.storage.protocol import Storage, unreadable
 from shardwin.store.checksum import crc32c
 from shardwin.store.index import LabelCounter, PartIndex
 from shardwin.store.manifest import Manifest
+from shardwin.store.metadata import array_metadata, root_files
 from shardwin.store.schema import Schema, label_field
-from shardwin.store.shards import ShardedArray
-from shardwin.store.write.commit import root_files
-from shardwin.store.write.shard_writer import array_metadata
-from shardwin.store.write.writer import part_path
+from shardwin.store.shards import ShardedArray, part_array
 
 _READ_BYTES = 2**23
 
@@ -32,17 +29,18 @@ def audit_part(
     storage: Storage, schema: Schema, part: PartIndex, advance: Callable[[float], None]
 ) -> list[str]:
     """What is wrong with the part. `advance` is told of the stored bytes as they are checked."""
-    stored, problems = StoredPart(storage, schema, part.arrays, part.rows), []
-    key = f"{part_path(part)}/zarr.json"
+    problems = []
+    key = f"{part.path}/zarr.json"
     if _json(storage, key).get("attributes", {}).get("series") != list(part.series_names):
         problems.append(f"{key} is missing or altered")
-    for field in part.arrays:
+    for field, record in part.arrays.items():
+        array = part_array(storage, schema, field, record.path, part.rows)
         try:
-            problem = _audit_rows(stored.array(field), field, part, schema, advance)
+            problem = _audit_rows(array, field, part, schema, advance)
         except DamagedStoreError as error:
             problem = str(error).partition(" is damaged: ")[2].partition(". Run `")[0]
-        problem = problem or _audit_metadata(stored.array(field))
-        problems += [problem] if problem else []
+        if problem := problem or _audit_metadata(array):
+            problems.append(problem)
     return problems
 
 
@@ -50,9 +48,11 @@ def _audit_rows(
     array: ShardedArray, field: str, part: PartIndex, schema: Schema, advance: Callable[[float], None]
 ) -> str | None:
     index = next((index for name, index in part.labels.items() if label_field(name) == field), None)
-    size, step = array.spec.chunk_rows, max(_READ_BYTES // array.spec.chunk_bytes, 1)
+    size = array.spec.chunk_rows
+    step = max(_READ_BYTES // array.spec.chunk_bytes, 1)
     buffer = array.spec.empty(min(step, array.chunks) * size)
-    counter, digest = LabelCounter(schema.chunk_rows), 0
+    counter = LabelCounter(schema.chunk_rows)
+    digest = 0
     for first in range(0, array.chunks, step):
         count = min(step, array.chunks - first)
         checksums = array.read_chunks(first, first + count, buffer[: count * size])
@@ -72,18 +72,18 @@ def _audit_rows(
 
 def _audit_metadata(array: ShardedArray) -> str | None:
     """shardwin does not read an array's zarr.json, but other Zarr readers depend on it."""
-    key, per_shard = f"{array.path}/zarr.json", max(min(array.chunks_per_shard, array.chunks), 1)
+    key = f"{array.path}/zarr.json"
+    per_shard = max(min(array.chunks_per_shard, array.chunks), 1)
     found, expected = _json(array.storage, key), json.loads(array_metadata(array.spec, array.rows, per_shard))
     names = ("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "dimension_names")
-    return (
-        None if all(found.get(name) == expected[name] for name in names) else f"{key} is missing or altered"
-    )
+    intact = all(found.get(name) == expected[name] for name in names)
+    return None if intact else f"{key} is missing or altered"
 
 
 def _json(storage: Storage, key: str) -> dict[str, Any]:
     try:
         return dict(json.loads(storage.read(key)))
-    except Unanswered as error:  # It says nothing about the file.
-        raise ShardwinError(f"Cannot read {key} of {printable(storage.url)}: {error}.") from error
+    except TransientFailure as error:  # It says nothing about the file.
+        raise unreadable(storage, key, error) from error
     except (OSError, ValueError, TypeError, RecursionError):
         return {}

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.store.moments import Moments
-from shardwin.store.schema import MAX_CLASSES, UNLABELED
+from shardwin.store.schema import FEATURES, MAX_CLASSES, UNLABELED
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,10 @@ class PartIndex:
     def rows(self) -> int:
         return int(self.series_rows.sum())
 
+    @property
+    def path(self) -> str:
+        return self.arrays[FEATURES].path.rpartition("/")[0]
+
 
 def grid_slices(offset: int, rows: int, size: int) -> Iterator[tuple[int, slice]]:
     """Cut `rows` rows that begin at row `offset` at the multiples of `size`: each cell's number and rows."""
@@ -93,6 +97,7 @@ class LabelCounter:
     def finish(self) -> LabelIndex:
         keys, counts = _summed(np.concatenate(self._keys), np.concatenate(self._counts))
         chunks, shifted = np.divmod(keys, MAX_CLASSES + 1)
+        # The class that is in the most chunks saves the most entries.
         background = int(np.bincount(shifted, minlength=1).argmax())
         entries = np.stack([chunks, shifted + UNLABELED, counts], axis=1)[shifted != background]
         return LabelIndex(background + UNLABELED, entries.astype(np.int32))
@@ -102,7 +107,8 @@ class TimeRanges:
     """Builds `PartIndex.times` from a part's times, given in order."""
 
     def __init__(self, block_rows: int, dtype: str) -> None:
-        self._block_rows, self._dtype = block_rows, dtype
+        self._block_rows = block_rows
+        self._dtype = dtype
         self._blocks: list[list[Any]] = []
         self._rows = 0
         self._last: Any = None

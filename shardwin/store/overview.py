@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwin.storage.local import Storage
+from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.schema import LabelSet, TimeAxis
@@ -15,7 +15,8 @@ from shardwin.store.schema import LabelSet, TimeAxis
 def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
     """`classes` and `class_counts` are those of the default label set."""
     manifest = read_manifest(storage, version)
-    schema, parts = manifest.schema, read_parts(storage, manifest)
+    schema = manifest.schema
+    parts = read_parts(storage, manifest)
     label_sets = [_labels(labels, parts) for labels in schema.label_sets]
     series = [zip(part.series_names, part.series_rows.tolist(), strict=True) for part in parts]
     return {
@@ -56,10 +57,8 @@ def _time(axis: TimeAxis, parts: Sequence[PartIndex]) -> dict[str, Any]:
     times = np.concatenate([np.empty((0, 3), axis.dtype), *(part.times for part in parts)])
     if not len(times):
         return asdict(axis) | {"first": None, "last": None}
-    return asdict(axis) | {
-        "first": plain_time(times[:, 0].min(), axis),
-        "last": plain_time(times[:, 1].max(), axis),
-    }
+    first, last = times[:, 0].min(), times[:, 1].max()
+    return asdict(axis) | {"first": plain_time(first, axis), "last": plain_time(last, axis)}
 
 
 def plain_time(value: Any, axis: TimeAxis) -> Any:

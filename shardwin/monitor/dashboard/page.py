@@ -8,7 +8,7 @@ from bokeh import layouts, models, palettes, plotting
 from bokeh.models.widgets import Div
 
 from shardwin.errors import printable
-from shardwin.monitor.dashboard.history import POINTS_KEPT, History, Source
+from shardwin.monitor.dashboard.history import POINTS_KEPT, DatasetHistory, History
 
 _REFRESH_MILLISECONDS = 1000
 _SHOWN_CLASSES = 12
@@ -33,7 +33,8 @@ class Page:
     """
 
     def __init__(self, history: History) -> None:
-        self._history, self._version = history, -1
+        self._history = history
+        self._version = -1
         self._shown: dict[int, int] = {}
         self._labels: list[str] = []
         # Without disable_math a label between dollar signs would be typeset.
@@ -59,15 +60,17 @@ class Page:
             self._curves.stream(segments, POINTS_KEPT * len(sources))
         self._summary.text = _table(sources) if sources else _NOTHING_YET
         if (labels := _commonest_labels(sources)) != self._labels:
-            self._labels, self._mix.x_range.end = labels, max(len(labels), 1) - 0.5
+            self._labels = labels
+            self._mix.x_range.end = max(len(labels), 1) - 0.5
             self._mix.xaxis.ticker.ticks = list(range(len(labels)))
             self._mix.xaxis.formatter.args = {"labels": [_short(label) for label in labels]}
         self._bars.data = _bars(sources, labels)
 
-    def _new_segments(self, sources: list[Source]) -> Any:
+    def _new_segments(self, sources: list[DatasetHistory]) -> Any:
         rows = []
         for source in sources:
-            points, new = list(source.points), source.count - self._shown.get(source.number, 0)
+            points = list(source.points)
+            new = source.count - self._shown.get(source.number, 0)
             for place in range(max(len(points) - new, 0), len(points)):
                 rows.append((source, points[max(place - 1, 0)], points[place]))
         self._shown = {source.number: source.count for source in sources}
@@ -85,7 +88,8 @@ class Page:
 def _plot(title: str, **options: Any) -> Any:
     figure: Any = plotting.figure
     plot = figure(title=title, sizing_mode="stretch_both", tools="", toolbar_location=None, **options)
-    plot.min_border_left, plot.min_border_right = 55, 20
+    plot.min_border_left = 55
+    plot.min_border_right = 20
     plot.axis.minor_tick_line_color = plot.xgrid.grid_line_color = None
     return plot
 
@@ -104,7 +108,8 @@ def _curve_plot(name: str, title: str, curves: Any) -> Any:
 def _mix_plot(bars: Any) -> Any:
     plot = _plot("Delivered class mix", x_range=(-0.5, 0.5), y_range=models.DataRange1d(start=0))
     plot.vbar(x="x", top="share", width="width", color="color", source=bars)
-    plot.xaxis.axis_label, plot.xaxis.ticker = "class", models.FixedTicker(ticks=[])
+    plot.xaxis.axis_label = "class"
+    plot.xaxis.ticker = models.FixedTicker(ticks=[])
     # The labels go in as data, so that they are neither code nor markup.
     plot.xaxis.formatter = models.CustomJSTickFormatter(args={"labels": []}, code="return labels[tick] ?? ''")
     plot.yaxis.formatter = models.NumeralTickFormatter(format="0%")
@@ -113,11 +118,11 @@ def _mix_plot(bars: Any) -> Any:
     return plot
 
 
-def _shares(source: Source) -> dict[str, float]:
+def _shares(source: DatasetHistory) -> dict[str, float]:
     return {key.removeprefix(_SHARE): share for key, share in source.latest.items() if key.startswith(_SHARE)}
 
 
-def _commonest_labels(sources: list[Source]) -> list[str]:
+def _commonest_labels(sources: list[DatasetHistory]) -> list[str]:
     totals: Counter[str] = Counter()
     for source in sources:
         totals.update(_shares(source))
@@ -125,10 +130,11 @@ def _commonest_labels(sources: list[Source]) -> list[str]:
     return [label for label in totals if label in commonest]
 
 
-def _bars(sources: list[Source], labels: list[str]) -> Any:
+def _bars(sources: list[DatasetHistory], labels: list[str]) -> Any:
     bars: dict[str, list[Any]] = {name: [] for name in ("x", "share", "width", "color", "dataset", "label")}
     for place, source in enumerate(sources):
-        shares, width = _shares(source), 0.8 / len(sources)
+        shares = _shares(source)
+        width = 0.8 / len(sources)
         for x, label in enumerate(labels):
             centre = x - 0.4 + (place + 0.5) * width
             bar = centre, shares.get(label, 0.0), width, _color(source), source.name, printable(label)
@@ -137,7 +143,7 @@ def _bars(sources: list[Source], labels: list[str]) -> Any:
     return bars
 
 
-def _table(sources: list[Source]) -> str:
+def _table(sources: list[DatasetHistory]) -> str:
     rows = []
     for source in sources:
         latest = source.latest
@@ -155,5 +161,5 @@ def _short(label: str) -> str:
     return text if len(text) <= 16 else text[:15] + "…"
 
 
-def _color(source: Source) -> str:
+def _color(source: DatasetHistory) -> str:
     return palettes.Category10[10][source.number % 10]

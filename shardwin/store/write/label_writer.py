@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import DamagedStoreError
-from shardwin.parts.snapshot import StoredPart
-from shardwin.storage.local import Storage
+from shardwin.storage.protocol import Storage
 from shardwin.store.index import LabelCounter, PartIndex
 from shardwin.store.schema import UNLABELED, Schema, label_field
+from shardwin.store.shards import part_array
 from shardwin.store.write.shard_writer import ShardWriter
-from shardwin.store.write.writer import part_path
 
 BLOCK_ROWS = 2**18
 
@@ -23,8 +22,10 @@ def with_labels(
     storage: Storage, schema: Schema, version: int, part: PartIndex, name: str, ids: Iterable[NDArray[Any]]
 ) -> PartIndex:
     """The part with `ids` as its label set `name`, to be committed as `version`."""
-    field, path = label_field(name), f"{part_path(part)}/labels-{version}-{uuid.uuid4().hex[:8]}"
-    counter, rows = LabelCounter(schema.chunk_rows), 0
+    field = label_field(name)
+    path = f"{part.path}/labels-{version}-{uuid.uuid4().hex[:8]}"
+    counter = LabelCounter(schema.chunk_rows)
+    rows = 0
     with ShardWriter(storage, path, schema.spec(field), schema.chunks_per_shard) as writer:
         for some in ids:
             writer.append(some)
@@ -41,9 +42,10 @@ def with_labels(
 def stored_blocks(
     storage: Storage, schema: Schema, part: PartIndex, field: str, start: int = 0, stop: int | None = None
 ) -> Iterator[NDArray[Any]]:
-    stored, stop = StoredPart(storage, schema, part.arrays, part.rows), part.rows if stop is None else stop
+    array = part_array(storage, schema, field, part.arrays[field].path, part.rows)
+    stop = part.rows if stop is None else stop
     for first in range(start, stop, BLOCK_ROWS):
-        yield stored.read(field, first, min(first + BLOCK_ROWS, stop))
+        yield array.read(first, min(first + BLOCK_ROWS, stop))
 
 
 def carry_labels(

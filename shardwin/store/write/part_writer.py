@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.storage.local import Storage
+from shardwin.storage.protocol import Storage
 from shardwin.store.index import LabelCounter, PartIndex, TimeRanges, grid_slices, nonfinite_bits
+from shardwin.store.metadata import group_metadata
 from shardwin.store.moments import merged, moments_of, no_moments
 from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, TIME, Schema, label_field
-from shardwin.store.write.shard_writer import ShardWriter, group_metadata
+from shardwin.store.write.shard_writer import ShardWriter
 
 # Summing up costs as much for a few rows as for thousands, so those of small series are joined first.
 _SMALL_BYTES = 2**15
@@ -26,16 +27,17 @@ def part_metadata(part: PartIndex) -> bytes:
     return group_metadata({"series": list(part.series_names), "series_rows": rows, "labels": labels})
 
 
-class PartWriter:
+class PartWriter(ExitStack):
     """Takes checked rows: in the schema's dtypes, labels as class ids, times that never fall in a series.
 
     The folder's name is new every time, so a task that runs twice never touches another's files.
     """
 
     def __init__(self, storage: Storage, schema: Schema) -> None:
+        super().__init__()
         self.path = f"parts/{uuid.uuid4().hex[:16]}"
-        self._storage, self._schema = storage, schema
-        self._open = ExitStack()
+        self._storage = storage
+        self._schema = schema
         self._writers: dict[str, ShardWriter] = {}
         for field in [*schema.fields, MOMENTS]:
             self._add_writer(field)
@@ -47,12 +49,6 @@ class PartWriter:
         self._rows = 0
         self._nonfinite: set[int] = set()
         self._block = self._moments = no_moments(schema.value_count)
-
-    def __enter__(self) -> "PartWriter":
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._open.__exit__(*error)
 
     def begin_series(self, name: str) -> None:
         self._names.append(name)
@@ -95,9 +91,8 @@ class PartWriter:
 
     def _write_held(self) -> None:
         if self._held:
-            self._write(
-                {field: np.concatenate([rows[field] for rows in self._held]) for field in self._held[0]}
-            )
+            joined = {field: np.concatenate([rows[field] for rows in self._held]) for field in self._held[0]}
+            self._write(joined)
             self._held = []
 
     def _write(self, rows: Mapping[str, NDArray[Any]]) -> None:
@@ -112,9 +107,10 @@ class PartWriter:
         labels = [label_field(labels.name) for labels in self._schema.label_sets]
         # The names of label sets are the user's, and never become paths.
         name = f"labels{labels.index(field) or ''}" if field in labels else field
-        spec, per_shard = self._schema.spec(field), self._schema.chunks_per_shard
+        spec = self._schema.spec(field)
+        per_shard = self._schema.chunks_per_shard
         writer = ShardWriter(self._storage, f"{self.path}/{name}", spec, per_shard)
-        self._writers[field] = self._open.enter_context(writer)
+        self._writers[field] = self.enter_context(writer)
 
     def _sum_up(self, values: list[NDArray[Any]]) -> None:
         """Account for features and targets that lie in one block."""

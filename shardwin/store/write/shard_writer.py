@@ -1,6 +1,5 @@
 """Streaming rows into one sharded Zarr array, in constant memory and without knowing their number."""
 
-import json
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -8,38 +7,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.storage.local import Sink, Storage
+from shardwin.storage.protocol import Sink, Storage
 from shardwin.store.checksum import crc32c
-from shardwin.store.codecs import LEVELS, encode
+from shardwin.store.codecs import encode
 from shardwin.store.index import ArrayRecord
+from shardwin.store.metadata import array_metadata
 from shardwin.store.schema import ArraySpec
 from shardwin.store.shards import ABSENT, PAGE, shard_key
 
 _ALIGN_FROM_BYTES = 2**18
 
 
-class ShardWriter:
+class ShardWriter(ExitStack):
     """Use it as a context manager, so that an open shard is let go of after an error."""
 
     def __init__(self, storage: Storage, path: str, spec: ArraySpec, chunks_per_shard: int) -> None:
-        self._storage, self._path, self._spec = storage, path, spec
+        super().__init__()
+        self._storage = storage
+        self._path = path
+        self._spec = spec
         self._chunks_per_shard = chunks_per_shard
         # Large raw chunks start on page boundaries, so that direct I/O can put them straight into the buffer.
         self._alignment = PAGE if spec.codec == "none" and spec.chunk_bytes >= _ALIGN_FROM_BYTES else 1
-        self._open = ExitStack()
         self._sink: Sink | None = None
         self._entries: list[tuple[int, int]] = []
         self._partial = spec.empty(spec.chunk_rows)
         self._rows = self._shards = self._offset = self._bytes = self._digest = 0
 
-    def __enter__(self) -> "ShardWriter":
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._open.__exit__(*error)
-
     def append(self, rows: NDArray[Any]) -> None:
-        size, done = self._spec.chunk_rows, 0
+        size = self._spec.chunk_rows
+        done = 0
         while done < len(rows):
             held = self._rows % size
             some = rows[done : done + size - held]
@@ -66,7 +63,7 @@ class ShardWriter:
     def _write_chunk(self, rows: NDArray[Any]) -> None:
         if self._sink is None:
             key = shard_key(self._path, self._shards, self._spec)
-            self._sink = self._open.enter_context(self._storage.create(key))
+            self._sink = self.enter_context(self._storage.create(key))
         encoded = encode(self._spec.codec, rows)
         checksum = crc32c(encoded).to_bytes(4, "little")
         size = len(encoded) + 4
@@ -85,37 +82,9 @@ class ShardWriter:
         table[: len(self._entries)] = self._entries
         index = table.tobytes()
         self._sink.write(index + crc32c(index).to_bytes(4, "little"))
-        self._open.close()
+        self.close()
         self._bytes += self._offset + len(index) + 4
         self._shards += 1
-        self._sink, self._entries, self._offset = None, [], 0
-
-
-def array_metadata(
-    spec: ArraySpec, rows: int, chunks_per_shard: int | None, attributes: Mapping[str, Any] | None = None
-) -> bytes:
-    """The zarr.json of an array, as zarr-python writes it. Without `chunks_per_shard` it is not sharded."""
-    import zarr  # Slow to import, and only writers need it.
-
-    compressors: list[Any] = [{"name": "crc32c"}]
-    if spec.codec != "none":
-        settings = {"cname": spec.codec, "clevel": LEVELS[spec.codec], "shuffle": "shuffle", "blocksize": 0}
-        itemsize = np.dtype(spec.dtype).itemsize
-        compressors.insert(0, {"name": "blosc", "configuration": {**settings, "typesize": itemsize}})
-    files: dict[str, Any] = {}
-    zarr.create_array(
-        zarr.storage.MemoryStore(files),
-        shape=(rows, *spec.row_shape),
-        dtype=spec.dtype,
-        chunks=(spec.chunk_rows, *spec.row_shape),
-        shards=(spec.chunk_rows * chunks_per_shard, *spec.row_shape) if chunks_per_shard else None,
-        compressors=compressors,
-        dimension_names=spec.dimensions,
-        attributes=dict(attributes or {}),
-    )
-    return bytes(files["zarr.json"].to_bytes())
-
-
-def group_metadata(attributes: Mapping[str, Any] | None = None) -> bytes:
-    document = {"zarr_format": 3, "node_type": "group", "attributes": dict(attributes or {})}
-    return json.dumps(document, allow_nan=False).encode()
+        self._sink = None
+        self._entries = []
+        self._offset = 0

@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from shardwin.errors import DamagedStoreError, ShardwinError, listing, printable
-from shardwin.storage.calls import briefly, side_by_side
-from shardwin.storage.local import Storage
+from shardwin.storage.cancellable import best_effort, side_by_side
 from shardwin.storage.lock import writer_lock
+from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import (
     Manifest,
@@ -19,8 +19,9 @@ from shardwin.store.manifest import (
     read_segment,
     recover,
 )
-from shardwin.store.schema import FEATURES, Schema
-from shardwin.store.write.commit import FOLDERS, commit, ensure, mend_root, write_segment
+from shardwin.store.metadata import FOLDERS
+from shardwin.store.schema import Schema
+from shardwin.store.write.commit import commit, ensure, mend_root, write_segment
 from shardwin.store.write.part_writer import part_metadata
 
 _FEW_SEGMENTS = 3
@@ -30,7 +31,7 @@ _FOR_VERSION = re.compile(r"(?:labels-)?(\d+)(?:-[0-9a-f]+)?")
 
 
 def part_path(part: PartIndex) -> str:
-    return part.arrays[FEATURES].path.rpartition("/")[0]
+    return part.path
 
 
 def _is_relabeled(part: PartIndex) -> bool:
@@ -41,11 +42,12 @@ class StoreWriter:
     """`manifest` is None until there is a store. `parts` are the current ones, by path."""
 
     def __init__(self, storage: Storage, manifest: Manifest | None) -> None:
-        self.storage, self.manifest = storage, manifest
+        self.storage = storage
+        self.manifest = manifest
         self._segments: list[tuple[SegmentRecord, list[PartIndex]]] = []
         if manifest:
             self._segments = [(s, read_segment(storage, s, manifest.schema)) for s in manifest.segments]
-        self.parts = {part_path(part): part for _, parts in self._segments for part in parts}
+        self.parts = {part.path: part for _, parts in self._segments for part in parts}
 
     @property
     def next_version(self) -> int:
@@ -62,7 +64,8 @@ class StoreWriter:
         """A part that is both removed and added has new label arrays."""
         if self.manifest and read_manifest(self.storage).version != self.manifest.version:
             raise ShardwinError(f"Another process has written to {printable(self.storage.url)}. Run again.")
-        gone, new = set(removed), {part_path(part): part for part in added}
+        gone = set(removed)
+        new = {part.path: part for part in added}
         segments = self._next_segments(list(added), gone, complete)
         retired = (*(self.manifest.retired if self.manifest else ()), *sorted(gone - set(new)))
         records = tuple(record for record, _ in segments)
@@ -74,7 +77,8 @@ class StoreWriter:
             del self.parts[path]
         self.parts |= new
         # Last, because sweeping trusts `parts` whenever `manifest` is the stored one.
-        self._segments, self.manifest = segments, manifest
+        self._segments = segments
+        self.manifest = manifest
         self._mend_parts(added)
 
     def mend(self) -> None:
@@ -85,15 +89,15 @@ class StoreWriter:
 
     def sweep(self) -> None:
         """Delete what no version lists. Only names that a writer makes are touched."""
-        storage, version = self.storage, self.next_version - 1
+        storage = self.storage
+        version = self.next_version - 1
         kept = {*self.parts, *(self.manifest.retired if self.manifest else ())}
         for name in storage.list("parts"):
             if _PART.fullmatch(name) and f"parts/{name}" not in kept:
                 storage.delete(f"parts/{name}")
         folders = ("", *FOLDERS, f"versions/{version}", *self.parts)
-        listings = side_by_side(
-            storage.list, folders, storage.concurrency
-        )  # In a bucket each is a round trip.
+        # In a bucket each listing is a round trip.
+        listings = side_by_side(storage.list, folders, storage.concurrency)
         for folder, names in zip(folders, listings, strict=True):
             for name in names:
                 # Segments and later label arrays carry the version that they were written for.
@@ -110,11 +114,12 @@ class StoreWriter:
 
     def _mend_parts(self, parts: Iterable[PartIndex]) -> None:
         for part in filter(_is_relabeled, parts):
-            ensure(self.storage, f"{part_path(part)}/zarr.json", part_metadata(part))
+            ensure(self.storage, f"{part.path}/zarr.json", part_metadata(part))
 
     def _drop_unused_labels(self, part: PartIndex) -> None:
         """Those that were written with stand-in ids, and that no version has listed."""
-        path, used = part_path(part), {array.path for array in part.arrays.values()}
+        path = part.path
+        used = {array.path for array in part.arrays.values()}
         prefix = f"labels-{self.next_version}-" if path in self.parts else "labels"
         for name in self.storage.list(path):
             if name.startswith(prefix) and f"{path}/{name}" not in used:
@@ -126,16 +131,16 @@ class StoreWriter:
         """Segments merge as the digits of a binary counter carry, so n parts cost n log n in all."""
         segments = []
         for record, parts in self._segments:
-            if gone and any(part_path(part) in gone for part in parts):
-                fresh += [part for part in parts if part_path(part) not in gone]
+            if gone and any(part.path in gone for part in parts):
+                fresh += [part for part in parts if part.path not in gone]
             else:
                 segments.append((record, parts))
         merge_all = complete and len(segments) + bool(fresh) > _FEW_SEGMENTS
         while segments and (merge_all or len(segments[-1][1]) <= len(fresh)):
             fresh = segments.pop()[1] + fresh
-        return (
-            [*segments, (write_segment(self.storage, fresh, self.next_version), fresh)] if fresh else segments
-        )
+        if fresh:
+            segments.append((write_segment(self.storage, fresh, self.next_version), fresh))
+        return segments
 
 
 @contextmanager
@@ -160,10 +165,9 @@ def open_writer(storage: Storage, *, read_only: bool = False, recover: bool = Fa
 
 def _sweep_after(writer: StoreWriter) -> None:
     """After an error in a commit, only the store itself knows whether that commit took place."""
-    with suppress(OSError, ShardwinError), briefly() if sys.exception() else nullcontext():
+    with suppress(OSError, ShardwinError), best_effort() if sys.exception() else nullcontext():
         current = _current(writer.storage, False)
-        same = (current and current.version) == (writer.manifest and writer.manifest.version)
-        if same:
+        if (current and current.version) == (writer.manifest and writer.manifest.version):
             writer.sweep()
 
 

@@ -1,4 +1,4 @@
-"""A bounded memory of what was used last."""
+"""A cache in memory, bounded by bytes, for any thread and across forks."""
 
 import os
 import threading
@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
+class LruCache(Generic[T]):
     """The most recently used values, up to `limit` bytes in all. Make it once: it lasts as long as the process."""
 
     def __init__(self, limit: int) -> None:
@@ -18,7 +18,8 @@ class Recent(Generic[T]):
 
     def clear(self) -> None:
         self._items: OrderedDict[object, tuple[T, int]] = OrderedDict()
-        self._bytes, self._lock = 0, threading.Lock()
+        self._bytes = 0
+        self._lock = threading.Lock()
 
     def get(self, name: object) -> T | None:
         with self._lock:

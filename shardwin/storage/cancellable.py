@@ -1,4 +1,4 @@
-"""Blocking calls that their caller can walk away from.
+"""Cancellable requests: blocking calls that their caller can walk away from.
 
 A request in obstore cannot be interrupted, so it runs in a daemon thread while its caller waits in Python,
 where Ctrl-C and the end of a pass reach it. A call that is left behind must write to no memory of the caller's.
@@ -22,17 +22,21 @@ Inbox = queue.SimpleQueue[Outcome]
 
 _POLL_SECONDS = 0.1
 _IDLE_SECONDS = 2.0
-_TIDYING_SECONDS = 3.0
+_CLEANUP_SECONDS = 3.0
 
 
 class _Threads:
-    """As many as there are calls. ThreadPoolExecutor would hold up the interpreter's exit for them."""
+    """As many as there are calls. ThreadPoolExecutor would hold up the interpreter's exit for them.
+
+    They are reused, since a new thread for each request costs a quarter more CPU time.
+    """
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Inbox]] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
 
     def start(self, call: Callable[[], Any], inbox: Inbox) -> None:
+        """The result of `call`, or its error, will be put in `inbox`."""
         self._jobs.put((call, inbox))
         if not self._idle.acquire(blocking=False):
             threading.Thread(target=self._serve, name="shardwin-request", daemon=True).start()
@@ -57,11 +61,7 @@ class _Threads:
 
 _threads = _Threads()
 os.register_at_fork(after_in_child=lambda: _Threads.__init__(_threads))
-
-
-def start(call: Callable[[], Any], inbox: Inbox) -> None:
-    """The result of `call`, or its error, will be put in `inbox`."""
-    _threads.start(call, inbox)
+start = _threads.start
 
 
 def wait(inbox: Inbox, seconds: float) -> Outcome | None:
@@ -82,7 +82,8 @@ def pause(seconds: float) -> None:
 
 def side_by_side(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
     """`function` of each item. After an error or an interruption the others are abandoned."""
-    ended, results = threading.Event(), []
+    ended = threading.Event()
+    results = []
     with futures.ThreadPoolExecutor(threads, "shardwin-side", adopt_thread, (ended,)) as pool:
         try:
             for future in [pool.submit(function, item) for item in items]:
@@ -96,10 +97,10 @@ def side_by_side(function: Callable[[Any], T], items: Iterable[Any], threads: in
 
 
 @contextmanager
-def briefly() -> Iterator[None]:
+def best_effort() -> Iterator[None]:
     """For tidying up that can be done without: the block is left if a server keeps it waiting."""
     over = threading.Event()
-    timer = threading.Timer(_TIDYING_SECONDS, over.set)
+    timer = threading.Timer(_CLEANUP_SECONDS, over.set)
     timer.start()
     try:
         with suppress(futures.CancelledError), abandoned_by(over):
