@@ -12,7 +12,6 @@ import numpy as np
 
 import shardwin as sw
 from shardwin.order.choice import make_order, segment_for
-from shardwin.storage.local import open_storage
 from shardwin.storage.opening import open_storage
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.write.commit import commit, write_segment

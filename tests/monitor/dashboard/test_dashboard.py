@@ -141,7 +141,7 @@ def test_the_task_stream_shows_every_read(corpus, client, monkeypatch):
         return {task["key"] for task in client.get_task_stream() if task["key"].startswith("shardwin-read")}
 
     before = shown()
-    list(sw.WindowDataset(corpus, 16, 256, memory="400kB", client=client))
+    list(sw.WindowDataset(corpus, 16, 64, memory="400kB", client=client))
     assert len(reads) > 10
     eventually(lambda: len(shown() - before) >= len(reads))
 
