@@ -1,4 +1,7 @@
-"""Raw files to a store, and the upkeep of a store."""
+"""Raw files to a store, and the upkeep of a store.
+
+The data's way is discover/, plan/, read/ (over the formats in sources/), labels/ and write/.
+"""
 
 from shardwin.ingest.api import ingest
 from shardwin.ingest.relabeling import relabel

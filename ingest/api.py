@@ -5,12 +5,12 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from shardwin.ingest.agenda import Request, draw_up, stored_settings
-from shardwin.ingest.discovery import PathLike
+from shardwin.ingest.discover.files import PathLike
 from shardwin.ingest.options import Options, Selector
-from shardwin.ingest.report import IngestError, IngestReport, Voice, counted
-from shardwin.ingest.run import Run
-from shardwin.ingest.watch import open_runner
+from shardwin.ingest.plan.plan import IngestRequest, make_plan, stored_settings
+from shardwin.ingest.report import IngestError, IngestReport, Messages, counted
+from shardwin.ingest.tasks import open_runner
+from shardwin.ingest.write.commit import IngestRun
 from shardwin.storage.access import is_url
 from shardwin.storage.local import open_storage
 from shardwin.store.schema import ClassName
@@ -53,35 +53,79 @@ def ingest(
     storage_options: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> IngestReport:
-    """Add the files, folders or patterns in `sources` to the store `out`, which is made if need be.
+    """Add source files to a store, which is made if need be. Each file becomes one series.
 
-    Each keyword is the flag of `shardwin ingest` with that name; `client` is a `distributed.Client`.
-    Sources and `out` may be URLs such as "s3://bucket/raw/*.pth"; `storage_options` are for all of them.
-    Sources that the store has already are skipped, so the same call finishes an interrupted one.
-    If some cannot be read, the others are committed and then an `IngestError` lists the reasons.
+    Sources that the store has already are skipped, so the same call finishes an interrupted one. A column
+    is given by its name, its array's key or its position (-1 is the last). A call that names no column
+    uses the store's earlier settings. Each keyword but `client` is also a flag of `shardwin ingest`.
+
+    Args:
+        sources: Files, folders, patterns or URLs: .pth, .npy, .npz, text, Parquet, Arrow, HDF5 or Zarr.
+        out: The store's folder or URL.
+        label: The column with each row's class.
+        labels_from: Or a file of labels for each source, such as "labels/{stem}.npy".
+        label_ranges: Or a table with the columns file, start, stop and label.
+        classes: All the labels, in the order of their ids. By default they are sorted.
+        unlabeled: Labels that mean no label.
+        background: The label of rows outside all ranges (0 by default), or of files without `label`.
+        time: The column with each row's time: dates or numbers.
+        time_format: "dayfirst", "monthfirst", a strptime format, "excel", or "s", "ms", "us" or "ns" since 1970.
+        time_reset: Where time steps back, "error" (the default), or "split" to begin a new series.
+        series: A column of ids. Each id's rows become a series.
+        features: The feature columns, in order. By default, all that have no other role.
+        drop: Columns to leave out.
+        targets: Columns to predict, kept apart from the features.
+        mask: Columns of 0 and 1 to keep beside each row.
+        transpose: Whether arrays are (channels, rows), and not (rows, columns).
+        delimiter: In text, one character, "tab" or "space". This and the next three are inferred by default.
+        decimal: The decimal mark, "." or ",".
+        encoding: The text's encoding, such as "cp1251".
+        header: The line with the column names, from 1, or 0 for none.
+        dtype: Of the stored features. By default the source's, and float32 for text.
+        chunk_rows: Rows in a chunk. By default about 400 kB of them.
+        codec: "none", "lz4", "zstd", or "auto" to choose from a sample.
+        replace: Whether to ingest again the sources that have changed.
+        repair: Whether to ingest again the sources of damaged parts.
+        dry_run: Whether only to read the first rows of each source, and write nothing.
+        threads: Tasks at a time. By default one more than there are cores, up to 8.
+        client: A `distributed.Client` to run the tasks on.
+        storage_options: Settings for all URLs, such as {"region": "eu-west-1"}.
+        quiet: Whether to print nothing.
+
+    Returns:
+        What was ingested and skipped.
+
+    Raises:
+        IngestError: Some sources cannot be read. The others are committed first.
+
+    Example:
+        >>> np.save("monday.npy", [[0.5, 7, 0], [1.5, 9, 1]])
+        >>> report = ingest("monday.npy", "pumps.zarr", label=-1, quiet=True)
+        >>> report.rows, report.columns, report.classes
+        (2, ['0', '1'], [0, 1])
     """
-    given = locals()
+    given = locals()  # First, while it holds only the arguments.
     options = Options.of(**{name: given[name] for name in Options.__dataclass_fields__})
     if isinstance(sources, Iterator):
         sources = list(sources)
     storage = open_storage(out, None if _only_for_sources(sources, out, options) else storage_options)
     report = IngestReport(storage.url)
-    voice = Voice(report.notes, quiet)
+    messages = Messages(report.notes, quiet)
     with (
         open_writer(storage, read_only=dry_run, recover=repair) as store,
         open_runner(threads, client) as runner,
     ):
         options = options.inheriting(stored_settings(store))
-        agenda = draw_up(Request(sources, options, replace, repair), store, runner, report, voice)
+        plan = make_plan(IngestRequest(sources, options, replace, repair), store, runner, report, messages)
         if report.skipped:
-            rest = "" if agenda.packs or report.failed else " Nothing to add."
-            voice.say(f"In the store already: {counted(len(report.skipped), 'source')}.{rest}")
-        run = Run(store, runner, options, agenda, report, voice)
+            rest = "" if plan.parts or report.failed else " Nothing to add."
+            messages.say(f"In the store already: {counted(len(report.skipped), 'source')}.{rest}")
+        run = IngestRun(store, runner, options, plan, report, messages)
         if dry_run:
             run.preview()
         else:
             run.write()
-    ranks = {source.path: source.rank for source in agenda.sources}
+    ranks = {source.path: source.rank for source in plan.sources}
     report.ingested.sort(key=lambda path: ranks[path])
     report.failed = dict(sorted(report.failed.items(), key=lambda item: ranks.get(item[0], ())))
     if report.failed:

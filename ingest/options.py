@@ -24,6 +24,7 @@ DTYPES = (
 )
 
 # These say what the rows mean. The other settings only help to read a file, and may differ between runs.
+# Stores keep a checksum of them in this order.
 _MEANING = (
     "label",
     "labels_from",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from dataclasses import replace as replaced
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.ingest.agenda import stored_settings
-from shardwin.ingest.catalog import has_changed
-from shardwin.ingest.classes import Coder, Labels, Numbering
-from shardwin.ingest.discovery import PathLike, Source, describe
-from shardwin.ingest.labelers import open_labeler
+from shardwin.ingest.discover.files import PathLike, SourceFile, describe
+from shardwin.ingest.labels.classes import LabelEncoder, Labels, Numbering
+from shardwin.ingest.labels.labelers import open_labeler
+from shardwin.ingest.labels.ranges import with_ranges
+from shardwin.ingest.labels.renumber import labels_in, renumbered
 from shardwin.ingest.options import Options, Selector
-from shardwin.ingest.ranges import with_ranges
-from shardwin.ingest.renumber import labels_in, renumbered
-from shardwin.ingest.report import Voice, classes_line
-from shardwin.ingest.roles import Finder
+from shardwin.ingest.plan.catalog import has_changed
+from shardwin.ingest.plan.plan import stored_settings
+from shardwin.ingest.read.roles import ColumnFinder
+from shardwin.ingest.report import Messages, classes_line
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import CellError, SourceError
-from shardwin.ingest.watch import Watch, open_runner, run_all
+from shardwin.ingest.tasks import Progress, open_runner, results_of
 from shardwin.parts.snapshot import StoredPart
 from shardwin.storage.access import is_url
 from shardwin.storage.local import Storage, open_storage
@@ -52,7 +53,8 @@ class StoredSeries:
 
     def time(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """datetime64 (in UTC if the store has a zone), or plain numbers."""
-        times, axis = self._read(TIME, start, stop), self._part.schema.time
+        times = self._read(TIME, start, stop)
+        axis = self._part.schema.time
         return times.view("M8[ns]") if axis and axis.kind == "datetime" else times
 
     def _read(self, name: str, start: int, stop: int | None) -> NDArray[Any]:
@@ -79,24 +81,50 @@ def relabel(
     storage_options: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> list[ClassName]:
-    """Add the label set `name` as one new version, and return its classes by id.
+    """Add a label set to a store, as one new version. No feature is written again.
 
-    The labels come from one of: a column of the source files, files beside them, a table of ranges, or a
-    `function` that returns one label per row of a series. It is called from several threads.
+    Pass just one of `label`, `labels_from`, `label_ranges` and `function`.
+
+    Args:
+        store: The store's folder or URL.
+        name: The label set's name, as in `Label(name=...)`.
+        label: A column of the source files, by name, key or position.
+        labels_from: A file of labels for each source, such as "labels/{stem}.npy".
+        label_ranges: A table with the columns file, start, stop and label.
+        function: Returns a label for each row of a series, which has `name`, `rows`, `columns`,
+            `read(start, stop)` for (rows, features), `targets()` and `time()`. Several threads call it.
+        classes: All the labels, in the order of their ids. By default they are sorted.
+        unlabeled: Labels that mean no label.
+        background: The label of rows outside all ranges, 0 by default.
+        replace: Whether to replace a label set of that name.
+        threads: Tasks at a time. By default one more than there are cores, up to 8.
+        client: A `distributed.Client` to run the tasks on.
+        storage_options: Settings for all URLs, such as {"region": "eu-west-1"}.
+        quiet: Whether to print nothing.
+
+    Returns:
+        The set's classes, by id.
+
+    Example:
+        >>> relabel("pumps.zarr", "high", function=lambda series: series.read()[:, 0] > 1, quiet=True)
+        [False, True]
     """
-    ways = {"label": label, "labels_from": labels_from, "label_ranges": label_ranges}
+    ways: dict[str, Any] = {"label": label, "labels_from": labels_from, "label_ranges": label_ranges}
     if sum(way is not None for way in (*ways.values(), function)) != 1:
         raise ShardwinError("Pass just one of --label, --labels-from, --label-ranges and --function.")
     if not isinstance(name, str) or not name or not callable(function or len):
         raise ShardwinError(f"relabel needs a name and a callable function, not {name!r} and {function!r}.")
-    own = Options.of(
-        **ways, classes=classes, unlabeled=unlabeled, background=background, storage_options=storage_options
+    given = dict(
+        ways, classes=classes, unlabeled=unlabeled, background=background, storage_options=storage_options
     )
+    own = Options.of(**given)
     # A local store may have its sources in a bucket.
-    storage, voice = open_storage(store, storage_options if is_url(store) else None), Voice([], quiet)
+    storage = open_storage(store, storage_options if is_url(store) else None)
+    messages = Messages([], quiet)
     read_manifest(storage)  # Before the writer makes a folder at a mistyped path.
     with open_writer(storage) as writer, open_runner(threads, client) as runner:
-        manifest, parts = writer.manifest, list(writer.parts.values())
+        manifest = writer.manifest
+        parts = list(writer.parts.values())
         assert manifest is not None
         if not manifest.complete:
             raise ShardwinError("The store is incomplete. Run its ingest again first, to finish it.")
@@ -105,41 +133,33 @@ def relabel(
             raise ShardwinError(
                 f"The store has a label set {name!r}. Pass --replace, or choose another name."
             )
-        kept = {
-            key: getattr(own, key) for key in (*ways, "classes", "unlabeled", "background", "storage_options")
-        }
-        options = replaced(Options().inheriting(stored_settings(writer)), **kept)
+        # The sources are read with the settings of their ingest, but for those about labels.
+        earlier = Options().inheriting(stored_settings(writer))
+        options = replaced(earlier, **{key: getattr(own, key) for key in given})
         schema = replaced(manifest.schema, label_sets=tuple((sets | {name: LabelSet(name, ())}).values()))
-        sources, numbering = _sources(parts, options, voice), Numbering().with_given(options.classes)
-        job = _Job(storage, schema, writer.next_version, name, options, numbering, function)
-
-        def call(part: PartIndex) -> _Task:
-            return _Task(job, part, [sources[record["name"]] for record in part.sources])
-
-        with closing(
-            run_all(runner, "relabel", parts, call, lambda part: 4 * part.rows, not quiet)
-        ) as rounds:
-            written = [result for ended in rounds for _, result in ended]
+        sources = _sources(parts, options, messages)
+        numbering = Numbering().with_given(options.classes)
+        job = _Relabeling(storage, schema, writer.next_version, name, options, numbering, function)
+        tasks = [partial(job.label_part, part, [sources[r["name"]] for r in part.sources]) for part in parts]
+        written = results_of(runner, "relabel", tasks, None if quiet else [4 * part.rows for part in parts])
         seen = [value for part, names in written for value in labels_in(part, name, names).values()]
         numbering = numbering.extended(dict.fromkeys(seen, 1))
         final = renumbered(runner, storage, schema, job.version, name, written, numbering)
         schema = replaced(schema, label_sets=tuple((sets | {name: numbering.label_set(name)}).values()))
         writer.commit(schema, final, [part_path(part) for part in parts], True, manifest.ingest)
-    voice.say(classes_line(numbering.classes), f"Added the label set {name!r}: version {job.version}.")
+    messages.say(classes_line(numbering.classes), f"Added the label set {name!r}: version {job.version}.")
     return list(numbering.classes)
 
 
-def _sources(parts: Sequence[PartIndex], options: Options, voice: Voice) -> dict[str, Source]:
+def _sources(parts: Sequence[PartIndex], options: Options, messages: Messages) -> dict[str, SourceFile]:
     sources = [describe(r["path"], r["name"], (), options) for part in parts for r in part.sources]
     if options.label_ranges:
-        notes: list[str] = []
-        sources = with_ranges(sources, options, 0, notes)
-        voice.note(notes)
+        sources = with_ranges(sources, options, 0, messages)
     return {source.name: source for source in sources}
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Relabeling:
     storage: Storage
     schema: Schema
     version: int
@@ -148,53 +168,53 @@ class _Job:
     numbering: Numbering
     function: Callable[[StoredSeries], Any] | None
 
+    def label_part(
+        self, part: PartIndex, sources: Sequence[SourceFile], progress: Progress
+    ) -> tuple[PartIndex, dict[int, ClassName]]:
+        """The task: the part with its new label array, and the label that each id in that stands for."""
+        encoder = LabelEncoder(self.numbering, self.options)
+        with closing(self._ids(part, sources, encoder, progress)) as ids:
+            return with_labels(self.storage, self.schema, self.version, part, self.name, ids), encoder.names
 
-@dataclass(frozen=True)
-class _Task:
-    job: _Job
-    part: PartIndex
-    sources: Sequence[Source]
-
-    def __call__(self, watch: Watch) -> tuple[PartIndex, dict[int, ClassName]]:
-        job, coder = self.job, Coder(self.job.numbering, self.job.options)
-        with closing(self._ids(coder, watch)) as ids:
-            return with_labels(job.storage, job.schema, job.version, self.part, job.name, ids), coder.names
-
-    def _ids(self, coder: Coder, watch: Watch) -> Any:
-        for where, blocks in self._stretches():
+    def _ids(
+        self, part: PartIndex, sources: Sequence[SourceFile], encoder: LabelEncoder, progress: Progress
+    ) -> Any:
+        for where, blocks in self._labels(part, sources):
             done = 0
             try:
                 for labels in blocks:
-                    watch.advance(4 * len(labels.codes))
-                    yield coder.encode(labels)
+                    progress.advance(4 * len(labels.codes))
+                    yield encoder.encode(labels)
                     done += len(labels.codes)
             except SourceError as error:
                 row = f"row {done + error.row} (from 0): " if isinstance(error, CellError) else ""
                 raise ShardwinError(printable(f"{where}: {row}{error}")) from None
 
-    def _stretches(self) -> Iterator[tuple[str, Iterator[Labels]]]:
-        job, part = self.job, self.part
-        stored = StoredPart(job.storage, job.schema, part.arrays, part.rows)
-        places = zip(
-            part.series_names, part.series_rows.tolist(), np.cumsum(part.series_rows).tolist(), strict=True
-        )
+    def _labels(
+        self, part: PartIndex, sources: Sequence[SourceFile]
+    ) -> Iterator[tuple[str, Iterator[Labels]]]:
+        """The labels of each series or source, with its name for error messages."""
+        stored = StoredPart(self.storage, self.schema, part.arrays, part.rows)
+        starts = np.cumsum(part.series_rows) - part.series_rows
+        places = zip(part.series_names, part.series_rows.tolist(), starts.tolist(), strict=True)
         series = [
-            StoredSeries(name, rows, job.schema.columns, stored, end - rows) for name, rows, end in places
+            StoredSeries(name, rows, self.schema.columns, stored, start) for name, rows, start in places
         ]
-        if job.function:
-            yield from ((each.name, _by_function(job.function, each)) for each in series)
+        if self.function:
+            yield from ((each.name, _by_function(self.function, each)) for each in series)
             return
         if not part.sources:
             raise ShardwinError("The store does not know its source files. Label it with --function.")
         first = 0
-        for source, record in zip(self.sources, part.sources, strict=True):
+        for source, record in zip(sources, part.sources, strict=True):
             yield source.path, self._by_source(source, record, series[first : first + record["series"]])
             first += record["series"]
 
     def _by_source(
-        self, source: Source, record: Mapping[str, Any], series: list[StoredSeries]
+        self, source: SourceFile, record: Mapping[str, Any], series: list[StoredSeries]
     ) -> Iterator[Labels]:
-        options, axis = self.job.options, self.job.schema.time
+        options = self.options
+        axis = self.schema.time
         if record["reordered"] and not (source.ranges and source.ranges.axis):
             raise SourceError(
                 "--series put its rows in another order, so labels by row do not fit. "
@@ -204,7 +224,8 @@ class _Task:
             yield from _by_column(source, record, options)
             return
         with ExitStack() as stack:
-            labeler, done = open_labeler(source, options, axis, stack), 0
+            labeler = open_labeler(source, options, axis, stack)
+            done = 0
             for each in series:
                 for start in range(0, each.rows, BLOCK_ROWS):
                     rows = min(BLOCK_ROWS, each.rows - start)
@@ -214,7 +235,7 @@ class _Task:
             labeler.check_end(done)
 
 
-def _id_of(series: StoredSeries, source: Source, rows: int) -> NDArray[Any] | None:
+def _id_of(series: StoredSeries, source: SourceFile, rows: int) -> NDArray[Any] | None:
     """The id in a name such as "plant.csv#7" or, after time has stepped back, "plant.csv#7@1200"."""
     rest = series.name.removeprefix(source.name)
     if not rest.startswith("#"):
@@ -223,11 +244,11 @@ def _id_of(series: StoredSeries, source: Source, rows: int) -> NDArray[Any] | No
     return np.full(rows, own if own and row.isdigit() else rest[1:], object)
 
 
-def _by_column(source: Source, record: Mapping[str, Any], options: Options) -> Iterator[Labels]:
+def _by_column(source: SourceFile, record: Mapping[str, Any], options: Options) -> Iterator[Labels]:
     with open_table(source.path, options) as table:
         if has_changed(source, record):
             raise SourceError("it has changed since it was ingested. Ingest it again with --replace first.")
-        column = Finder(table).one("label", options.label)
+        column = ColumnFinder(table).one("label", options.label)
         assert column is not None
         for batch in table.batches([], [column]):
             yield Labels.of(batch.cells(column))

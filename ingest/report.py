@@ -1,6 +1,5 @@
 """What an ingest found and did."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from shardwin.errors import ShardwinError, listing, printable
@@ -12,9 +11,24 @@ _MAX_NOTES = 30
 
 @dataclass
 class IngestReport:
-    """`ingested`, `skipped` and the keys of `failed` are paths. `rows` and `bytes` are what this run added.
+    """What a call of `ingest` did or, after a dry run, is expected to do.
 
-    After a dry run they are what a real one is expected to do.
+    Args:
+        store: The store's folder or URL.
+        version: The store's version afterwards. None after a dry run, or if there is no store.
+        ingested: The paths of the sources that were added.
+        skipped: Those that the store had already.
+        failed: Why each of the others was refused, by path.
+        rows: The rows that were added.
+        bytes: Their size in the store.
+        columns: The names of the features.
+        classes: The labels, by class id.
+        notes: What was inferred, such as a delimiter.
+
+    Example:
+        >>> report = ingest("monday.npy", "pumps.zarr", quiet=True)  # For the second time.
+        >>> report.rows, len(report.skipped)
+        (0, 1)
     """
 
     store: str
@@ -34,19 +48,31 @@ class IngestReport:
 
 
 class IngestError(ShardwinError):
-    """Some sources could not be ingested. All others are in the store; `report` says which are which."""
+    """Some sources could not be ingested. All others are in the store.
+
+    Attributes:
+        report: The `IngestReport`, whose `failed` has the reasons.
+
+    Example:
+        >>> Path("empty.csv").touch()
+        >>> try:
+        ...     ingest("empty.csv", "pumps.zarr", quiet=True)
+        ... except IngestError as error:
+        ...     print(*error.report.failed.values())
+        it is empty.
+    """
 
     report: IngestReport
 
     @classmethod
     def of(cls, report: IngestReport) -> "IngestError":
         total = len(report.failed) + len(report.ingested) + len(report.skipped)
-        lines = failure_lines(report.failed)
+        lines = [printable(f"{path}: {reason}") for path, reason in report.failed.items()]
+        if len(lines) > _LISTED_FAILURES:
+            lines[_LISTED_FAILURES:] = [f"... and {len(lines) - _LISTED_FAILURES} more."]
         if total > 1:
-            lines = [
-                f"{len(report.failed)} of {total} sources cannot be ingested:",
-                *(f"  {x}" for x in lines),
-            ]
+            lines = [f"  {line}" for line in lines]
+            lines.insert(0, f"{len(report.failed)} of {total} sources cannot be ingested:")
         if report.version is not None and total > len(report.failed):
             lines.append(
                 "The others are in the store. Run the command again to add these once they are mended."
@@ -56,17 +82,18 @@ class IngestError(ShardwinError):
         return error
 
 
-class Voice:
+class Messages:
     """Says each thing once, as plain text, and keeps the notes for the report."""
 
     def __init__(self, notes: list[str], quiet: bool) -> None:
-        self.notes, self.quiet = notes, quiet
+        self.notes = notes
+        self.quiet = quiet
 
     def say(self, *lines: str) -> None:
         if not self.quiet:
             print("\n".join(map(printable, lines)), flush=True)
 
-    def note(self, notes: Iterable[str]) -> None:
+    def note(self, *notes: str) -> None:
         for note in notes:
             if note not in self.notes and len(self.notes) < _MAX_NOTES:
                 self.notes.append(note)
@@ -75,12 +102,6 @@ class Voice:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
-
-
-def failure_lines(failed: Mapping[str, str]) -> list[str]:
-    lines = [printable(f"{path}: {reason}") for path, reason in failed.items()]
-    left = len(lines) - _LISTED_FAILURES
-    return lines[:_LISTED_FAILURES] + [f"... and {left} more."] * (left > 0)
 
 
 def schema_lines(schema: Schema) -> list[str]:

@@ -1,145 +1,97 @@
-"""The task that writes one part. It is picklable, and safe to run twice."""
+"""Running many tasks on Dask, with a progress bar and a way to stop them early."""
 
-from collections.abc import Iterator, Sequence
+import os
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
-from dataclasses import dataclass, field
-from itertools import chain
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeVar
 
-import numpy as np
+from tqdm import tqdm
 
-from shardwin.ingest.classes import Coder, Numbering
-from shardwin.ingest.discovery import Source, digest_of, stamp
-from shardwin.ingest.labelers import labels_digest
-from shardwin.ingest.options import Options
-from shardwin.ingest.reader import Block, Reader, open_reader
-from shardwin.ingest.series import Piece, by_id, in_time_order, whole_file
-from shardwin.ingest.sources.table import SourceError
-from shardwin.ingest.watch import Watch
-from shardwin.storage.local import Storage
-from shardwin.store.index import PartIndex
-from shardwin.store.schema import FEATURES, UNLABELED, ClassName, Schema
-from shardwin.store.write.part_writer import PartWriter
+from shardwin.errors import ShardwinError, whole_number
+from shardwin.tasks.metrics import meter_bytes
+from shardwin.tasks.runner import Runner, in_process
 
-HELD_BYTES = 2**26
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Pack:
-    """The sources of one part. If it `replaces` a part, either all of them get in or none."""
-
-    order: tuple[int, ...]
-    sources: tuple[Source, ...]
-    replaces: str | None = None
-
-    @property
-    def size(self) -> int:
-        return sum(source.size for source in self.sources)
+class Stopped(ShardwinError):
+    """Ends a task whose result nobody waits for any more."""
 
 
-@dataclass
-class Outcome:
-    """`names` says which label each id in the part stands for. `failures` has reasons by path."""
+class Progress:
+    """The bytes that a task has done, and whether it should stop. Neither reaches another process."""
 
-    part: PartIndex | None = None
-    names: dict[int, ClassName] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    warnings: set[str] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.bytes = 0.0
+        self.stopped = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Progress, ()
 
-@dataclass(frozen=True)
-class PartTask:
-    storage: Storage
-    schema: Schema
-    options: Options
-    numbering: Numbering
-    pack: Pack
-
-    def __call__(self, watch: Watch) -> Outcome:
-        outcome = Outcome()
-        while sources := [source for source in self.pack.sources if source.path not in outcome.failures]:
-            with PartWriter(self.storage, self.schema) as writer:
-                if records := self._fill(writer, sources, outcome, watch):
-                    outcome.part = writer.finish(self.pack.order, records)
-                    break
-            self.storage.delete(writer.path)
-            if self.pack.replaces:
-                break
-        return outcome
-
-    def _fill(
-        self, writer: PartWriter, sources: Sequence[Source], outcome: Outcome, watch: Watch
-    ) -> list[dict[str, Any]]:
-        """The records of the sources that got in; none if the part must be begun again without one."""
-        records, coder = [], Coder(self.numbering, self.options)
-        for source in sources:
-            series: list[str] = []
-            record: dict[str, Any] = {}
-            try:
-                with closing(self._pieces(source, coder, outcome, record, watch)) as pieces:
-                    # A small file is read to its end first, so that a bad row in it does not spoil the part.
-                    for piece in chain(_read_ahead(pieces) if len(sources) > 1 else (), pieces):
-                        if series[-1:] != [piece.name]:
-                            series.append(piece.name)
-                            writer.begin_series(piece.name)
-                        writer.append(self._complete(piece))
-            except SourceError as error:
-                outcome.failures[source.path] = str(error)
-                if series or self.pack.replaces or coder.is_crowded:
-                    return []
-            else:
-                records.append(record | {"series": len(series)})
-        outcome.names = coder.names
-        outcome.notes = list(dict.fromkeys(outcome.notes + sorted(coder.notes)))
-        return records
-
-    def _pieces(
-        self, source: Source, coder: Coder, outcome: Outcome, record: dict[str, Any], watch: Watch
-    ) -> Any:
-        before = stamp(source.path)
-        with open_reader(source, self.options) as reader:
-            blocks = _watched(reader, reader.blocks(self.schema, coder), source.size, watch)
-            pieces = (whole_file if self.options.series is None else by_id)(source.name, blocks)
-            if self.schema.time:
-                pieces = in_time_order(pieces, self.schema.time, self.options.time_reset == "split")
-            rows, reordered = 0, False
-            for piece in pieces:
-                reordered |= bool(piece.rows[0] != rows or piece.rows[-1] != rows + len(piece.rows) - 1)
-                rows += len(piece.rows)
-                yield piece
-            record.update(
-                path=str(source.path),
-                name=source.name,
-                size=before[0],
-                modified=before[1],
-                digest=digest_of(source.path),
-                labels=labels_digest(source, self.options),
-                meaning=self.options.meaning,
-                reordered=reordered,
-            )
-        if stamp(source.path) != before:
-            raise SourceError("it changed while it was being read. Run again once it is fully written.")
-        outcome.notes += reader.notes
-        outcome.warnings |= reader.warnings
-
-    def _complete(self, piece: Piece) -> dict[str, Any]:
-        """Label sets that `relabel` added have nothing to say about new rows."""
-        unlabeled = np.broadcast_to(np.int32(UNLABELED), len(piece.rows))
-        return dict.fromkeys(self.schema.fields, unlabeled) | piece.fields
+    def advance(self, size: float) -> None:
+        if self.stopped:
+            raise Stopped
+        self.bytes += size
+        meter_bytes(size)
 
 
-def _read_ahead(pieces: Iterator[Piece]) -> list[Piece]:
-    held, size = [], 0
-    for piece in pieces:
-        held.append(piece)
-        size += piece.fields[FEATURES].nbytes + 1000
-        if size > HELD_BYTES:
-            break
-    return held
+class _ProgressBar(tqdm):  # type: ignore[misc]
+    monitor_interval = 0  # Its monitor is a thread that nothing would stop.
+    _lock = threading.RLock()  # Its own lock is a semaphore that is shared between processes.
 
 
-def _watched(reader: Reader, blocks: Iterator[Block], size: int, watch: Watch) -> Iterator[Block]:
-    for block in blocks:
-        watch.advance(size * min(len(block.fields[FEATURES]) / reader.table.rows, 1))
-        yield block
+def open_runner(threads: int | None, client: Any) -> Runner:
+    """By default a task more than there are cores, to work while another waits for the disk."""
+    if threads is None:
+        remote = client and not in_process(client.scheduler and client.scheduler.address)
+        threads = max(sum(client.nthreads().values()), 1) if remote else min((os.cpu_count() or 1) + 1, 8)
+    return Runner(whole_number("threads", threads, 1), client)
+
+
+def run_all(
+    runner: Runner, name: str, tasks: Iterable[Callable[[Progress], T]], sizes: Sequence[int], show_bar: bool
+) -> Generator[list[tuple[int, T]], None, None]:
+    """Yield the places and results of the tasks that have ended since the last time. Close it when done.
+
+    A task is taken from `tasks` just before it is handed in, so a generator can use the results so far.
+    """
+    waiting = enumerate(tasks)
+    done = 0
+    running: dict[Future[T], tuple[int, Progress]] = {}
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    pace = {"mininterval": 0.2, "delay": 0.2} if on_terminal else {"mininterval": 10, "delay": 2}
+    bar = _ProgressBar(desc=name, total=sum(sizes), unit="B", unit_scale=True, disable=not show_bar, **pace)
+    try:
+        while True:
+            for place, task in islice(waiting, 2 * runner.threads - len(running)):
+                progress = Progress()
+                running[runner.submit(f"shardwin-{name}", task, progress)] = place, progress
+            if not running:
+                return
+            ended = wait(running, 0.2, FIRST_COMPLETED).done
+            failed = [future for future in ended if future.exception()]
+            results = [(running.pop(future)[0], future.result()) for future in ended if future not in failed]
+            done += sum(sizes[place] for place, _ in results)
+            bar.update(done + sum(min(int(w.bytes), sizes[i]) for i, w in running.values()) - bar.n)
+            if results:
+                yield results
+            for future in failed:  # Only now, so that the caller can commit what ended beside them.
+                future.result()
+    finally:
+        for future, (_, progress) in running.items():
+            progress.stopped = True
+            future.cancel()
+        bar.close()
+
+
+def results_of(
+    runner: Runner, name: str, tasks: Sequence[Callable[[Progress], T]], sizes: Sequence[int] | None = None
+) -> list[T]:
+    """The results of all tasks, in their order. With `sizes`, in bytes, a progress bar is shown."""
+    with closing(run_all(runner, name, tasks, sizes or [0] * len(tasks), sizes is not None)) as rounds:
+        results = dict(chain.from_iterable(rounds))
+    return [results[place] for place in range(len(tasks))]

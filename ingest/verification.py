@@ -2,14 +2,13 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from shardwin.errors import DamagedStoreError, printable
-from shardwin.ingest.discovery import PathLike
-from shardwin.ingest.watch import Watch, open_runner, run_all
+from shardwin.ingest.discover.files import PathLike
+from shardwin.ingest.tasks import Progress, open_runner, results_of
 from shardwin.storage.local import Storage, open_storage
 from shardwin.store.audit import audit_part, audit_root
 from shardwin.store.index import PartIndex
@@ -38,7 +37,22 @@ def verify(
 ) -> Verified:
     """Read every chunk of the current version, and compare it with its checksum and with the index.
 
-    Damage is a ShardwinError that lists it, and names the source files to ingest again with `repair=True`.
+    Args:
+        store: The store's folder or URL.
+        threads: Tasks at a time. By default one more than there are cores, up to 8.
+        client: A `distributed.Client` to run the tasks on.
+        storage_options: Settings for a URL, such as {"region": "eu-west-1"}.
+        quiet: Whether to show no progress bar.
+
+    Returns:
+        The `version`, the `parts` and `bytes` that were checked, and whether its ingest is `complete`.
+
+    Raises:
+        ShardwinError: The store is damaged. It names the sources to ingest again with `repair=True`.
+
+    Example:
+        >>> verify("pumps.zarr", quiet=True).complete
+        True
     """
     storage = open_storage(store, storage_options)
     manifest = read_manifest(storage)
@@ -53,18 +67,16 @@ def verify(
 
 
 def damaged_parts(
-    runner: Runner, storage: Storage, schema: Schema, parts: Sequence[PartIndex], progress: bool
+    runner: Runner, storage: Storage, schema: Schema, parts: Sequence[PartIndex], show_bar: bool
 ) -> list[tuple[PartIndex, list[str]]]:
-    def call(part: PartIndex) -> partial[list[str]]:
-        return partial(_audit, storage, schema, part)
-
-    with closing(run_all(runner, "verify", parts, call, _size, progress)) as rounds:
-        damaged = [(part, problems) for ended in rounds for part, problems in ended if problems]
+    tasks = [partial(_audit, storage, schema, part) for part in parts]
+    found = results_of(runner, "verify", tasks, list(map(_size, parts)) if show_bar else None)
+    damaged = [(part, problems) for part, problems in zip(parts, found, strict=True) if problems]
     return sorted(damaged, key=lambda pair: pair[0].order)
 
 
-def _audit(storage: Storage, schema: Schema, part: PartIndex, watch: Watch) -> list[str]:
-    return audit_part(storage, schema, part, watch.advance)
+def _audit(storage: Storage, schema: Schema, part: PartIndex, progress: Progress) -> list[str]:
+    return audit_part(storage, schema, part, progress.advance)
 
 
 def _size(part: PartIndex) -> int:

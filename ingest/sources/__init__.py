@@ -1,4 +1,4 @@
-"""Reading source files: one module per format, each of which opens a file as a `Table`."""
+"""Reading source files: one module per format, each of which opens a file as a `SourceTable`."""
 
 import os
 import stat
@@ -11,12 +11,12 @@ from shardwin.ingest.sources.arrow import open_arrow, open_parquet
 from shardwin.ingest.sources.hdf5 import open_hdf5
 from shardwin.ingest.sources.npy import open_npy, open_npz
 from shardwin.ingest.sources.pth import open_pth
-from shardwin.ingest.sources.table import SourceError, Table
-from shardwin.ingest.sources.text import open_text
+from shardwin.ingest.sources.table import SourceError, SourceTable
+from shardwin.ingest.sources.text.blocks import open_text
+from shardwin.ingest.sources.urls import ZARR_MARKS, local_copy
 from shardwin.ingest.sources.zarr import open_zarr
-from shardwin.ingest.urls import ZARR_MARKS, local_copy
 
-_Opener = Callable[[str, Options, ExitStack], Table]
+_Opener = Callable[[str, Options, ExitStack], SourceTable]
 
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 _SUFFIXES: dict[str, _Opener] = {
@@ -53,7 +53,7 @@ def is_zarr(path: str) -> bool:
 
 
 @contextmanager
-def open_table(path: str, options: Options) -> Iterator[Table]:
+def open_table(path: str, options: Options) -> Iterator[SourceTable]:
     """The one place where a source is opened. All that goes wrong in the block is a SourceError."""
     try:
         with ExitStack() as stack:

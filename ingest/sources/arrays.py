@@ -19,7 +19,7 @@ from shardwin.ingest.sources.table import (
     Column,
     Misfit,
     SourceError,
-    Table,
+    SourceTable,
     batch_rows,
     check_width,
     name_key,
@@ -41,12 +41,22 @@ class Array(Protocol):
     def __getitem__(self, rows: Any, /) -> Any: ...
 
 
-class ArrayTable(Table):
-    """A file's only array has the key "" and the columns "0", "1"...; those of "x" are "x.0", "x.1"..."""
+class ArrayTable(SourceTable):
+    """A file's only array has the key "" and the columns "0", "1"...; those of "x" are "x.0", "x.1"...
 
-    def __init__(self, arrays: Mapping[str, Array], options: Options) -> None:
+    In `found`, a string in the place of an array says why that one is not read.
+    """
+
+    def __init__(self, found: Mapping[str, Array | str], options: Options) -> None:
         super().__init__()
-        self._arrays = arrays
+        self._arrays = arrays = {key: array for key, array in found.items() if not isinstance(array, str)}
+        refused = {
+            key: f"{key!r} {why}" if key else f"it {why}"
+            for key, why in found.items()
+            if isinstance(why, str)
+        }
+        if refused and not arrays:
+            raise SourceError(next(iter(refused.values())))
         main = _main_key(arrays, options)
         if len(arrays[main].shape) > 2:
             raise SourceError(_too_deep(main, arrays[main].shape))
@@ -56,11 +66,13 @@ class ArrayTable(Table):
             self._place(key, array.shape, options.transpose, main)
         advice = " If the rows are along the second axis (channels first), pass --transpose."
         check_width(sum(map(self._width, self._axes)), "" if options.transpose else advice)
-        self.columns, self._places = [], []
+        self.columns = []
+        self._places = []
         for key in self._axes:
             for place, column in self._columns_of(key, key == main):
                 self.columns.append(column)
                 self._places.append((key, place))
+        self.misfits += [Misfit(key, reason, True) for key, reason in refused.items()]
         if len(self.columns) > max(10 * self.rows, 1000) and not options.transpose:
             self.notes.append(f"There are far more columns than rows.{advice}")
 
@@ -100,12 +112,11 @@ class ArrayTable(Table):
         array = self._arrays[key]
         if array.dtype.names:
             for name in array.dtype.names:
-                yield (
-                    name,
-                    Column(tidy(name), _kind(array.dtype[name]) if len(array.shape) == 1 else OTHER, key),
-                )
+                kind = _kind(array.dtype[name]) if len(array.shape) == 1 else OTHER
+                yield name, Column(tidy(name), kind, key)
             return
-        kind, width = _kind(array.dtype), self._width(key)
+        kind = _kind(array.dtype)
+        width = self._width(key)
         numbered = [f"{key}.{i}" if key else str(i) for i in range(width)]
         names = [key] if key and len(array.shape) == 1 else (is_main and self._names(width)) or numbered
         for place, name in enumerate(names):
@@ -131,7 +142,9 @@ class _ArrayBatch(Batch):
     def __init__(
         self, arrays: Mapping[str, NDArray[Any]], places: Sequence[tuple[str, int | str]], rows: int
     ) -> None:
-        self._arrays, self._places, self.rows = arrays, places, rows
+        self._arrays = arrays
+        self._places = places
+        self.rows = rows
 
     def cells(self, column: int) -> Cells:
         key, place = self._places[column]
@@ -139,7 +152,8 @@ class _ArrayBatch(Batch):
         return _strings(values) if _kind(values.dtype) == TEXT else values
 
     def numbers(self, columns: Sequence[int]) -> NDArray[Any]:
-        (key, first), (last_key, _) = self._places[columns[0]], self._places[columns[-1]]
+        (key, first) = self._places[columns[0]]
+        (last_key, _) = self._places[columns[-1]]
         if key == last_key and isinstance(first, int):
             if list(columns) == list(range(columns[0], columns[0] + len(columns))):
                 return self._arrays[key][:, first : first + len(columns)]

@@ -21,7 +21,7 @@ from shardwin.ingest.sources.table import (
     Cells,
     Column,
     SourceError,
-    Table,
+    SourceTable,
     batch_rows,
     check_width,
     tidy,
@@ -35,7 +35,9 @@ class ArrowBatch(Batch):
     """`arrays` holds an Arrow array for each column that was asked for."""
 
     def __init__(self, arrays: dict[int, Any], rows: int, decimal: str | None = ".") -> None:
-        self._arrays, self.rows, self._decimal = arrays, rows, decimal
+        self._arrays = arrays
+        self.rows = rows
+        self._decimal = decimal
 
     def cells(self, column: int) -> Cells:
         array = self._arrays[column]
@@ -58,7 +60,7 @@ class ArrowBatch(Batch):
         return np.stack(values).T
 
 
-class _ArrowTable(Table):
+class _ArrowTable(SourceTable):
     """A field of equally long lists of numbers is as many columns, under the field's name as their key."""
 
     def __init__(self, schema: Any, rows: int, read: _Read, with_nulls: set[str]) -> None:
@@ -66,12 +68,14 @@ class _ArrowTable(Table):
         check_width(len(schema))
         if len(set(schema.names)) < len(schema):
             raise SourceError("two of its columns have the same name. Rename one.")
-        self.rows, self._read = rows, read
+        self.rows = rows
+        self._read = read
         self.columns = []
         self._places: list[tuple[str, int, int]] = []
         indexes = (schema.pandas_metadata or {}).get("index_columns", [])
         for field in schema:
-            name, width = tidy(field.name), self._list_width(field)
+            name = tidy(field.name)
+            width = self._list_width(field)
             dtype = _dtype(field.type.value_type if width else field.type)
             if field.name in with_nulls and dtype.startswith(("int", "uint", "bool")):
                 dtype = "float64"
@@ -99,7 +103,7 @@ class _ArrowTable(Table):
         return 0 if first is None else len(first.column(field.name)[0].as_py() or ())
 
 
-def open_parquet(path: str, options: Options, stack: ExitStack) -> Table:
+def open_parquet(path: str, options: Options, stack: ExitStack) -> SourceTable:
     from pyarrow import parquet
 
     def opened(**settings: Any) -> Any:
@@ -129,7 +133,7 @@ def open_parquet(path: str, options: Options, stack: ExitStack) -> Table:
     return _ArrowTable(file.schema_arrow, file.metadata.num_rows, read, with_nulls)
 
 
-def open_arrow(path: str, options: Options, stack: ExitStack) -> Table:
+def open_arrow(path: str, options: Options, stack: ExitStack) -> SourceTable:
     def read(names: list[str], rows: int) -> Iterator[Any]:
         source.seek(0)
         if magic == b"FEA1":
@@ -147,7 +151,8 @@ def open_arrow(path: str, options: Options, stack: ExitStack) -> Table:
     sample = list(itertools.islice(read([], 0), 4))
     if not sample:
         raise SourceError("it has no rows.")
-    schema, rows = sample[0].schema, sum(batch.num_rows for batch in sample)
+    schema = sample[0].schema
+    rows = sum(batch.num_rows for batch in sample)
     if len(sample) == 4:
         rows = max(rows, rows * os.path.getsize(path) // max(sum(batch.nbytes for batch in sample), 1))
     with_nulls = {name for batch in sample for i, name in enumerate(schema.names) if batch[i].null_count}

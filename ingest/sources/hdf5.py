@@ -7,10 +7,10 @@ from typing import Any
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrays import ArrayTable
-from shardwin.ingest.sources.table import MAX_NESTING, Misfit, SourceError, Table, check_width
+from shardwin.ingest.sources.table import MAX_NESTING, SourceError, SourceTable, check_width
 
 
-def open_hdf5(path: str, options: Options, stack: ExitStack) -> Table:
+def open_hdf5(path: str, options: Options, stack: ExitStack) -> SourceTable:
     try:
         import h5py
     except ImportError:
@@ -18,13 +18,7 @@ def open_hdf5(path: str, options: Options, stack: ExitStack) -> Table:
     file = stack.enter_context(h5py.File(path, "r"))
     found = dict(_datasets(file, "", [file.id]))
     check_width(len(found))
-    misfits = [Misfit(key, f"{key!r} {why}", True) for key, why in found.items() if isinstance(why, str)]
-    arrays = {key: dataset for key, dataset in found.items() if not isinstance(dataset, str)}
-    if misfits and not arrays:
-        raise SourceError(misfits[0].reason)
-    table = ArrayTable(arrays, options)
-    table.misfits += misfits
-    return table
+    return ArrayTable(found, options)
 
 
 def _datasets(group: Any, prefix: str, seen: list[Any]) -> Iterator[tuple[str, Any]]:
@@ -45,10 +39,10 @@ def _datasets(group: Any, prefix: str, seen: list[Any]) -> Iterator[tuple[str, A
                 seen.append(node.id)
                 yield from _datasets(node, f"{prefix}{name}/", seen)
             elif isinstance(node, h5py.Dataset) and node.shape is not None:
-                yield prefix + name, _objection(node) or node
+                yield prefix + name, _why_unreadable(node) or node
 
 
-def _objection(dataset: Any) -> str | None:
+def _why_unreadable(dataset: Any) -> str | None:
     if dataset.is_virtual or dataset.external:
         return "keeps its data in other files, which are never opened. Copy the data into this file."
     if "scale_factor" in dataset.attrs or "add_offset" in dataset.attrs:
@@ -58,6 +52,6 @@ def _objection(dataset: Any) -> str | None:
         written = dataset.id.get_num_chunks() == chunks
     else:
         written = dataset.id.get_storage_size() > 0 or not dataset.size
-    return (
-        None if written else f"claims shape {dataset.shape}, but not all of it was written. Write it again."
-    )
+    if not written:
+        return f"claims shape {dataset.shape}, but not all of it was written. Write it again."
+    return None

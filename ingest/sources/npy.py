@@ -12,7 +12,7 @@ from numpy.lib import format as npy_format
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrays import Array, ArrayTable
 from shardwin.ingest.sources.regions import Region, RegionArray, member_region
-from shardwin.ingest.sources.table import Misfit, SourceError, Table, check_width
+from shardwin.ingest.sources.table import SourceError, SourceTable, check_width
 
 _MAX_HEADER_BYTES = 2**22
 _PICKLED = (
@@ -21,31 +21,22 @@ _PICKLED = (
 )
 
 
-def open_npy(path: str, options: Options, stack: ExitStack) -> Table:
+def open_npy(path: str, options: Options, stack: ExitStack) -> SourceTable:
     file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-    array = _array(Region(file, 0, os.fstat(file.fileno()).st_size))
-    if array is None:
-        raise SourceError(f"it {_PICKLED}")
-    return ArrayTable({"": array}, options)
+    return ArrayTable({"": _array(Region(file, 0, os.fstat(file.fileno()).st_size))}, options)
 
 
-def open_npz(path: str, options: Options, stack: ExitStack) -> Table:
+def open_npz(path: str, options: Options, stack: ExitStack) -> SourceTable:
     file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
     archive = stack.enter_context(zipfile.ZipFile(file))
     names = [name for name in archive.namelist() if name.endswith(".npy")]
     check_width(len(names))
     found = {name[:-4]: _array(member_region(file, archive, name, stack)) for name in names}
-    arrays = {key: array for key, array in found.items() if array is not None}
-    pickled = [Misfit(key, f"{key!r} {_PICKLED}", True) for key in found if key not in arrays]
-    if pickled and not arrays:
-        raise SourceError(pickled[0].reason)
-    table = ArrayTable(arrays, options)
-    table.misfits += pickled
-    return table
+    return ArrayTable(found, options)
 
 
-def _array(region: Region) -> Array | None:
-    """None for an array of objects."""
+def _array(region: Region) -> Array | str:
+    """Or why it is not read."""
     start = region.read(0, min(12, region.size)).tobytes()
     if not start.startswith(npy_format.MAGIC_PREFIX) or len(start) < 12:
         raise SourceError("it does not begin as a .npy file does. Save it again with numpy.save.")
@@ -60,7 +51,7 @@ def _array(region: Region) -> Array | None:
         io.BytesIO(len(header).to_bytes(4, "little") + header), _MAX_HEADER_BYTES
     )
     if dtype.hasobject:
-        return None
+        return _PICKLED
     inner = [shape[:axis] if fortran else shape[axis + 1 :] for axis in range(len(shape))]
     strides = tuple(math.prod(lengths) * dtype.itemsize for lengths in inner)
     return RegionArray(region, end, np.dtype(dtype), shape, strides)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardwin.ingest.sources.table import CellError, first_true
+from shardwin.ingest.sources.table import parse_each
 
 NO_VALUE = frozenset({"", "na", "n/a", "n.a.", "nan", "-nan", "null", "<na>", "#n/a", "#na", "nat", "\\n"})
 """These mean "missing" in any column, in any case."""
@@ -20,6 +20,7 @@ MISSING |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 
 _WORDS = {"true": 1.0, "false": 0.0, "\u221e": np.inf, "-\u221e": -np.inf}
 _PLAIN = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf|infinity)", re.ASCII)
+# As in 1,234, where the mark may be a decimal or a thousands one.
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([ ',.\u2019])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?")
 
@@ -31,14 +32,7 @@ def parse_numbers(cells: Any, decimal: str | None) -> NDArray[np.float64]:
             return np.asarray(cells.cast(pa.float64()).to_numpy(zero_copy_only=False))
         except pa.ArrowInvalid:
             pass
-    coded = cells.fill_null("").dictionary_encode()
-    codes, values = coded.indices.to_numpy(), []
-    for code, text in enumerate(coded.dictionary.to_pylist()):
-        try:
-            values.append(parse_number(text, decimal))
-        except ValueError as error:
-            raise CellError(first_true(codes == code), f"{text[:60]!r} {error}") from None
-    return np.asarray(np.array(values, np.float64)[codes])
+    return parse_each(cells, lambda text: parse_number(text, decimal), np.float64)
 
 
 def parse_number(text: str, decimal: str | None) -> float:

@@ -15,7 +15,7 @@ from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrays import Array, ArrayTable
 from shardwin.ingest.sources.pickles import NumpyRef, TensorRef, load
 from shardwin.ingest.sources.regions import Region, RegionArray, member_region
-from shardwin.ingest.sources.table import MAX_COLUMNS, MAX_NESTING, SourceError, Table
+from shardwin.ingest.sources.table import MAX_COLUMNS, MAX_NESTING, SourceError, SourceTable
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
@@ -23,7 +23,7 @@ _Content = tuple[Any, Callable[[str], Region], str]
 """The unpickled object, the bytes of a storage by its key, and their byte order."""
 
 
-def open_pth(path: str, options: Options, stack: ExitStack) -> Table:
+def open_pth(path: str, options: Options, stack: ExitStack) -> SourceTable:
     file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
     is_zip = file.read(2) == b"PK"
     file.seek(0)
@@ -61,7 +61,8 @@ def _legacy(file: IO[bytes]) -> _Content:
     load(file)  # The saving machine. Storages are little-endian whatever it says.
     content, storages = load(file)
     keys, _ = load(file)
-    regions, total = {}, os.fstat(file.fileno()).st_size
+    regions = {}
+    total = os.fstat(file.fileno()).st_size
     for key in keys:
         size = int.from_bytes(file.read(8), "little") * _stored_dtype(storages[key].dtype, "<").itemsize
         if file.tell() + size > total:

@@ -25,8 +25,12 @@ class Region:
     """`size` bytes of a seekable file. With `checksum`, a reader that goes from end to end checks them."""
 
     def __init__(self, file: IO[bytes], offset: int, size: int, checksum: int = 0) -> None:
-        self._file, self._offset, self.size = file, offset, size
-        self._expected, self._checksum, self._checked = checksum, 0, 0
+        self._file = file
+        self._offset = offset
+        self.size = size
+        self._expected = checksum
+        self._checksum = 0
+        self._checked = 0
 
     def read(self, start: int, size: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
@@ -51,7 +55,8 @@ class _DeflatedRegion(Region):
 
     def __init__(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo, stack: ExitStack) -> None:
         super().__init__(stack.enter_context(archive.open(member)), 0, member.file_size)
-        self._stack, self._unpacked = stack, False
+        self._stack = stack
+        self._unpacked = False
 
     def gather(self, start: int, dtype: np.dtype[Any], shape: list[int], strides: list[int]) -> NDArray[Any]:
         if not self._unpacked:
@@ -59,12 +64,14 @@ class _DeflatedRegion(Region):
             self._file.seek(0)
             shutil.copyfileobj(self._file, copy, 2**20)
             copy.flush()
-            self._file, self._unpacked = copy, True
+            self._file = copy
+            self._unpacked = True
         return super().gather(start, dtype, shape, strides)
 
 
 def member_region(file: IO[bytes], archive: zipfile.ZipFile, name: str, stack: ExitStack) -> Region:
-    member, total = archive.getinfo(name), file.seek(0, 2)
+    member = archive.getinfo(name)
+    total = file.seek(0, 2)
     if member.compress_type != zipfile.ZIP_STORED:
         if member.compress_type == zipfile.ZIP_DEFLATED and member.file_size > total * _MAX_DEFLATE_RATIO:
             raise SourceError(f"{name!r} claims more data than the file can hold. Save it again.")
@@ -101,16 +108,22 @@ class RegionArray:
                 f"its header claims shape {shape} for a view of only {region.size:,} bytes. "
                 "If that is meant, save tensor.contiguous()."
             )
-        self._region, self._offset, self._stored, self._strides = region, offset, dtype, strides
+        self._region = region
+        self._offset = offset
+        self._stored = dtype
+        self._strides = strides
         self._bfloat16 = bfloat16
         self.shape = shape
         self.dtype = np.dtype(np.float32) if bfloat16 else dtype
 
     def __getitem__(self, rows: slice | tuple[slice, ...]) -> NDArray[Any]:
-        shape, strides, start = list(self.shape), list(self._strides), self._offset
+        shape = list(self.shape)
+        strides = list(self._strides)
+        start = self._offset
         for axis, some in enumerate(rows if isinstance(rows, tuple) else (rows,)):
             first, stop, _ = some.indices(shape[axis])
-            shape[axis], start = stop - first, start + first * strides[axis]
+            shape[axis] = stop - first
+            start = start + first * strides[axis]
         span = _span(shape, strides, self._stored)
         if not all(shape):
             return np.empty(shape, self.dtype)

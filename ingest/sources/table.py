@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,8 @@ class CellError(SourceError):
 
     def __init__(self, row: int, problem: str, column: int = 0) -> None:
         super().__init__(problem)
-        self.row, self.column = int(row), int(column)
+        self.row = int(row)
+        self.column = int(column)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Batch(ABC):
         """(rows, columns), in a dtype that holds them all, with NaN where a value is missing."""
 
 
-class Table(ABC):
+class SourceTable(ABC):
     """`rows` is an estimate for text. `notes` say what was inferred, and may grow while batches are read."""
 
     columns: Sequence[Column]
@@ -106,3 +107,41 @@ def name_key(name: str) -> str:
 
 def first_true(flags: NDArray[np.bool_]) -> int:
     return int(np.argmax(flags))
+
+
+def changed_by_cast(values: NDArray[Any], stored: NDArray[Any]) -> NDArray[np.bool_]:
+    """A cast between signed and unsigned comes back unchanged, so the signs are compared too."""
+    changed = (stored.astype(values.dtype) != values) | ((stored < 0) != (values < 0))
+    return np.asarray(changed & ~(np.isnan(values) & np.isnan(stored)))
+
+
+def distinct(cells: Cells) -> tuple[list[Any], NDArray[Any]]:
+    """The different values, and each row's place among them. A missing text counts as an empty one."""
+    if not isinstance(cells, np.ndarray):
+        coded = cells.fill_null("").dictionary_encode()
+        return coded.dictionary.to_pylist(), coded.indices.to_numpy()
+    # Labels and ids come in long runs, so only the first of each run is sorted.
+    cells = np.ascontiguousarray(cells)
+    values = np.unique(cells[np.flatnonzero(np.append(True, cells[1:] != cells[:-1]))])
+    return values.tolist(), np.asarray(np.searchsorted(values, cells))
+
+
+def parse_each(texts: Cells, parse: Callable[[str], Any], dtype: Any, shown: Cells = None) -> NDArray[Any]:
+    """Calls `parse` once for each different text. Its ValueError reads on from the cell, or that in `shown`."""
+    different, codes = distinct(texts)
+    values = np.empty(len(different), dtype)
+    for code, text in enumerate(different):
+        try:
+            values[code] = parse(text)
+        except ValueError as error:
+            row = first_true(codes == code)
+            cell = text if shown is None else shown[row].as_py()
+            raise CellError(row, f"{cell[:60]!r} {error}") from None
+    return np.asarray(values[codes])
+
+
+def series_ids(values: Sequence[Any]) -> list[str]:
+    """As text, so that 7, 7.0 and " 7" are one id."""
+    values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
+    texts = ["" if value is None or value != value else tidy(str(value)) for value in values]
+    return [text.removesuffix(".0") if text.removesuffix(".0").isdigit() else text for text in texts]

@@ -6,13 +6,13 @@ from typing import Any
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrays import ArrayTable
-from shardwin.ingest.sources.table import MAX_NESTING, Misfit, SourceError, Table, check_width
+from shardwin.ingest.sources.table import MAX_NESTING, SourceError, SourceTable, check_width
 
 # Zarr leaves out chunks that hold only the fill value, but hardly all those of an array this large.
 _MOSTLY_ABSENT_BYTES = 2**30
 
 
-def open_zarr(path: str, options: Options, stack: ExitStack) -> Table:
+def open_zarr(path: str, options: Options, stack: ExitStack) -> SourceTable:
     import zarr
 
     root = zarr.open(path, mode="r")
@@ -24,17 +24,14 @@ def open_zarr(path: str, options: Options, stack: ExitStack) -> Table:
         found = {key: node for key, node in members if isinstance(node, zarr.Array)}
     check_width(len(found))
     notes: list[str] = []
-    objections = {key: _objection(key, array, notes) for key, array in found.items()}
-    misfits = [Misfit(key, f"{key or 'its array'!r} {why}", True) for key, why in objections.items() if why]
-    if misfits and len(misfits) == len(found):
-        raise SourceError(misfits[0].reason)
-    table = ArrayTable({key: array for key, array in found.items() if not objections[key]}, options)
-    table.misfits += misfits
+    table = ArrayTable(
+        {key: _why_unreadable(key, array, notes) or array for key, array in found.items()}, options
+    )
     table.notes += notes
     return table
 
 
-def _objection(key: str, array: Any, notes: list[str]) -> str | None:
+def _why_unreadable(key: str, array: Any, notes: list[str]) -> str | None:
     metadata = array.metadata.to_dict()
     codecs = [metadata.get(name) for name in ("codecs", "filters", "compressor")]
     if "pickle" in json.dumps(codecs, default=repr).lower():

@@ -91,7 +91,8 @@ def add_task_flags(parser: argparse.ArgumentParser) -> None:
 def task_keywords(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """All the arguments as keywords for the library, with a `client` in the place of --scheduler and --dashboard."""
     keywords: dict[str, Any] = vars(arguments) | {"storage_options": storage_options(arguments)}
-    address, watched = keywords.pop("scheduler"), keywords.pop("dashboard")
+    address = keywords.pop("scheduler")
+    watched = keywords.pop("dashboard")
     with ExitStack() as stack:
         client = None if address is None else stack.enter_context(_connect(address))
         if watched:

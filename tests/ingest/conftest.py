@@ -8,11 +8,11 @@ def out(tmp_path):
 
 @pytest.fixture
 def part_per_file(monkeypatch):
-    monkeypatch.setattr("shardwin.ingest.catalog.ALONE_FROM_BYTES", 0)
+    monkeypatch.setattr("shardwin.ingest.plan.catalog.ALONE_FROM_BYTES", 0)
 
 
 @pytest.fixture
 def small_batches(monkeypatch):
     """So that small files cross the edges of blocks and batches."""
     monkeypatch.setattr("shardwin.ingest.sources.table.BATCH_BYTES", 256)
-    monkeypatch.setattr("shardwin.ingest.sources.lines.BLOCK_BYTES", 997)
+    monkeypatch.setattr("shardwin.ingest.sources.text.lines.BLOCK_BYTES", 997)

@@ -16,7 +16,7 @@ from tests.ingest.helpers import assert_same, contents, ingested, recording, ref
 
 @pytest.fixture(params=["none", "lz4"])
 def store(request, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardwin.ingest.catalog.ALONE_FROM_BYTES", 0)
+    monkeypatch.setattr("shardwin.ingest.plan.catalog.ALONE_FROM_BYTES", 0)
     for number in range(3):
         write(tmp_path / f"raw/{number}.npy", recording(number))
     ingested(tmp_path / "raw", tmp_path / "store", label=-1, chunk_rows=8, codec=request.param)

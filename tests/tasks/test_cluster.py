@@ -183,7 +183,7 @@ def test_batches_are_the_same_when_a_worker_is_killed_in_mid_epoch(farm, client,
 
 
 def test_a_store_is_the_same_when_a_worker_is_killed_in_mid_ingest(farm, client, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardwin.ingest.catalog.ALONE_FROM_BYTES", 0)
+    monkeypatch.setattr("shardwin.ingest.plan.catalog.ALONE_FROM_BYTES", 0)
     (raw := tmp_path / "raw").mkdir()
     for number in range(12):
         labels = bursts(np.random.default_rng(number), 50_000)

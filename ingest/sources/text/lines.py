@@ -14,16 +14,11 @@ from typing import Any
 import pyarrow as pa
 
 from shardwin.ingest.sources.table import SourceError
+from shardwin.ingest.sources.text.encoding import wide_encoding
 
 BLOCK_BYTES = 2**22
 MAX_LINE_BYTES = 2**24
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # Matches up to a quote that is never closed. Only one at the start of a cell opens: not that in `5" pipe`.
 _CLOSED = re.compile(rb'(?:[^"]++|(?<=[^\n,;|\t ])"|"(?:[^"]++|"")*+")*+')
 
@@ -35,7 +30,7 @@ class Lines:
         self._raw = stack.enter_context(open(path, "rb"))  # noqa: SIM115
         self._stream = _unpacked(self._raw, stack)
         self._start = self._stream.read(4096)
-        self.encoding = encoding or _encoding(self._start)
+        self.encoding = encoding or wide_encoding(self._start)
         self.bytes_out = 0
 
     @property
@@ -44,7 +39,8 @@ class Lines:
 
     def blocks(self, size: int) -> Iterator[bytes]:
         """Each ends with a line end that is not inside quotes."""
-        held, line = b"", 1
+        held = b""
+        line = 1
         for data in self._pieces(size):
             held += data
             cut = _last_line_end(held)
@@ -54,7 +50,8 @@ class Lines:
                     "or a quote in it is never closed."
                 )
             if cut:
-                block, held = held[:cut], held[cut:]
+                block = held[:cut]
+                held = held[cut:]
                 line += block.count(b"\n")
                 yield block
         if held:
@@ -64,7 +61,9 @@ class Lines:
 
     def _pieces(self, size: int) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(self.encoding)() if self.encoding else None
-        data, first, after_return = self._start + self._stream.read(size), True, False
+        data = self._start + self._stream.read(size)
+        first = True
+        after_return = False
         while data:
             following = self._stream.read(size)
             if decoder:
@@ -73,30 +72,16 @@ class Lines:
                 except UnicodeError as error:
                     raise SourceError(f"it is not {self.encoding} text ({error}). Pass --encoding.") from None
             if first:
-                data = data.removeprefix(codecs.BOM_UTF8)
-            elif after_return:
+                data = data.removeprefix("\ufeff".encode())
+            elif after_return:  # A \r\n that is split between two pieces is one line end.
                 data = data.removeprefix(b"\n")
-            first, after_return = False, data.endswith(b"\r")
+            first = False
+            after_return = data.endswith(b"\r")
             if b"\r" in data:
                 data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             self.bytes_out += len(data)
             yield data
             data = following
-
-
-def decoded(block: bytes) -> tuple[str, bool]:
-    """The text, and whether it had to be read as Windows-1252."""
-    try:
-        return block.decode(), False
-    except UnicodeDecodeError:
-        return "\n".join(map(_decoded_line, block.split(b"\n"))), True
-
-
-def _decoded_line(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode("cp1252", "backslashreplace")
 
 
 def _last_line_end(data: bytes) -> int:
@@ -122,17 +107,3 @@ def _unpacked(raw: io.BufferedReader, stack: ExitStack) -> Any:
             raise SourceError(f"it is a zip of {len(names)} files, not of one table. {advice}.")
         return stack.enter_context(archive.open(names[0]))
     return raw
-
-
-def _encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 3 and min(even, odd) <= len(start) // 50:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if len(re.findall(rb"[\x00-\x08\x0e-\x19]", start)) > len(start) // 50 + 1:
-        raise SourceError(
-            "it is not text, nor .pth, .npy, .npz, Parquet, Arrow, HDF5 or Zarr. Convert it to one of them."
-        )
-    return None

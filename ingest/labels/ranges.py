@@ -2,23 +2,30 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing, printable
-from shardwin.ingest.classes import Labels, class_name
-from shardwin.ingest.discovery import Source
+from shardwin.ingest.discover.files import Range, Ranges, SourceFile
+from shardwin.ingest.labels.classes import class_name
 from shardwin.ingest.options import Options
+from shardwin.ingest.report import Messages
 from shardwin.ingest.sources import open_table, split_suffix
-from shardwin.ingest.sources.table import CellError, Cells, Column, SourceError, first_true, name_key, tidy
-from shardwin.ingest.times import TimeParser
-from shardwin.ingest.urls import locate
-from shardwin.store.schema import ClassName, TimeAxis
+from shardwin.ingest.sources.table import (
+    CellError,
+    Cells,
+    Column,
+    SourceError,
+    name_key,
+    series_ids,
+)
+from shardwin.ingest.sources.times import TimeParser
+from shardwin.ingest.sources.urls import locate
+from shardwin.store.schema import TimeAxis
 
 _SHAPE = (
     "It needs the columns file and label, and either start with stop or last (row numbers), "
@@ -26,49 +33,9 @@ _SHAPE = (
 )
 
 
-@dataclass(frozen=True)
-class Range:
-    """`last` is inclusive. A `series` of None is every series of the file."""
-
-    start: Any
-    last: Any
-    label: ClassName | None
-    series: str | None = None
-
-
-@dataclass(frozen=True)
-class Ranges:
-    """Those of one file. `axis` is None for row numbers."""
-
-    ranges: tuple[Range, ...]
-    axis: TimeAxis | None
-
-    def labels(self, places: NDArray[Any], ids: NDArray[Any] | None, background: ClassName | None) -> Labels:
-        values = {None: 0} | {r.label: 0 for r in self.ranges}
-        values = {value: code for code, value in enumerate(values, 1)}
-        codes, low, high = np.zeros(len(places), np.int32), places.min(), places.max()
-        for each in self.ranges:
-            if each.start <= high and each.last >= low:
-                inside = (places >= each.start) & (places <= each.last)
-                if each.series is not None:
-                    if ids is None:
-                        raise SourceError("--label-ranges names series. Pass --series too.")
-                    inside &= ids == each.series
-                if (clash := inside & (codes != 0) & (codes != values[each.label])).any():
-                    raise CellError(first_true(clash), "ranges with different labels overlap here. Trim one.")
-                codes[inside] = values[each.label]
-        return Labels([background, *values], codes)
-
-    def check_end(self, rows: int) -> None:
-        last = max((each.last for each in self.ranges), default=0)
-        if self.axis is None and last >= rows:
-            raise SourceError(
-                f"a range in --label-ranges reaches row {last}, but it ends at row {rows - 1}. Correct the "
-                "range: rows count from 0, `stop` is exclusive and `last` is inclusive."
-            )
-
-
-def with_ranges(sources: Sequence[Source], options: Options, others: int, notes: list[str]) -> list[Source]:
+def with_ranges(
+    sources: Sequence[SourceFile], options: Options, others: int, messages: Messages
+) -> list[SourceFile]:
     """`others`: how many more files the store has, which the table may be about instead."""
     assert options.label_ranges
     by_file, axis = _read_table(locate(options.label_ranges, options.storage_options), options)
@@ -93,19 +60,11 @@ def with_ranges(sources: Sequence[Source], options: Options, others: int, notes:
             f"({listing((source.name for source in sources), 4)}). Correct its column `file`."
         )
     if unknown:
-        notes.append(f"--label-ranges also names {len(unknown)} other files: {listing(unknown, 4)}.")
+        messages.note(f"--label-ranges also names {len(unknown)} other files: {listing(unknown, 4)}.")
     return [replace(s, ranges=Ranges(tuple(some), axis)) for s, some in zip(sources, ranges, strict=True)]
 
 
-def series_ids(cells: Cells) -> list[str]:
-    """As text, so that 7, 7.0 and " 7" are one id."""
-    values = cells.tolist() if isinstance(cells, np.ndarray) else cells.to_pylist()
-    values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
-    texts = ["" if value is None or value != value else tidy(str(value)) for value in values]
-    return [text.removesuffix(".0") if text.removesuffix(".0").isdigit() else text for text in texts]
-
-
-def _spellings(source: Source) -> set[str]:
+def _spellings(source: SourceFile) -> set[str]:
     """The path and each of its tails, with and without the suffix."""
     pieces = source.path.split(os.sep)
     tails = {source.name, *("/".join(pieces[i:]) for i in range(len(pieces)))}
@@ -114,7 +73,7 @@ def _spellings(source: Source) -> set[str]:
 
 def _read_table(path: str, options: Options) -> tuple[dict[str, list[Range]], TimeAxis | None]:
     by_file: dict[str, list[Range]] = defaultdict(list)
-    axis, row = None, 0
+    axis = None
     try:
         with open_table(path, Options(label="label")) as table:
             places = {name_key(column.name): i for i, column in enumerate(table.columns)}
@@ -130,21 +89,19 @@ def _read_table(path: str, options: Options) -> tuple[dict[str, list[Range]], Ti
             form = options.time_format if suffix else None
             starts, axis = _bounds(cells[wanted[0]], table.columns[places[wanted[0]]], form, table.decimal)
             stops, _ = _bounds(cells[ends[0]], table.columns[places[ends[0]]], form, table.decimal)
-            texts = {name: series_ids(cells[name]) for name in wanted[2:]}
+            texts = {name: series_ids(cells[name].tolist()) for name in wanted[2:]}
             for row, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
                 if stop < start or (not suffix and (start < 0 or start % 1 or stop % 1)):
                     raise CellError(
                         row, f"{start} to {stop} is not a range of {suffix or 'row'}s. Correct it."
                     )
                 if not suffix:
-                    start, stop = int(start), int(stop)
-                before = (
-                    stop - 1 if not suffix or axis.kind != "float" else np.nextafter(stop, -np.inf).item()
-                )
+                    start = int(start)
+                    stop = int(stop)
+                if "stop" in ends[0]:  # It is exclusive, and a Range's end is not.
+                    stop = np.nextafter(stop, -np.inf).item() if suffix and axis.kind == "float" else stop - 1
                 series = texts["series"][row] or None if "series" in texts else None
-                each = Range(
-                    start, before if "stop" in ends[0] else stop, class_name(texts["label"][row]), series
-                )
+                each = Range(start, stop, class_name(texts["label"][row]), series)
                 by_file[texts["file"][row] if "file" in texts else ""].append(each)
     except SourceError as error:
         where = f", row {error.row} (from 0)" if isinstance(error, CellError) else ""
@@ -153,13 +110,10 @@ def _read_table(path: str, options: Options) -> tuple[dict[str, list[Range]], Ti
 
 
 def _bounds(cells: Cells, column: Column, form: str | None, decimal: str | None) -> tuple[Any, TimeAxis]:
-    def scan() -> Iterator[Cells]:
-        yield cells
-
     try:
-        return TimeParser(column, form, decimal, scan).parse(cells)
+        return TimeParser(column, form, decimal, lambda: [cells]).parse(cells)
     except CellError:  # The table need not spell its times as the sources do.
-        return TimeParser(column, None, decimal, scan).parse(cells)
+        return TimeParser(column, None, decimal, lambda: [cells]).parse(cells)
 
 
 def _joined(pieces: list[Cells]) -> Cells:

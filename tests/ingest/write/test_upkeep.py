@@ -88,7 +88,8 @@ def _at_once(runner, name, function, *arguments):
 def test_a_killed_process_leaves_no_lock(tmp_path, out, raw):
     script = f"""
 import os, signal
-from shardwin.ingest import catalog, ingest
+from shardwin.ingest import ingest
+from shardwin.ingest.plan import catalog
 from shardwin.store.write import writer
 catalog.ALONE_FROM_BYTES, commit = 0, writer.commit
 def fatal(storage, manifest):
@@ -158,7 +159,7 @@ def test_a_changed_source_is_reported_and_can_be_replaced(out, raw):
 
 @pytest.mark.parametrize("held_bytes", [0, 2**26])
 def test_bad_files_do_not_cost_the_rest(tmp_path, out, small_batches, monkeypatch, held_bytes):
-    monkeypatch.setattr("shardwin.ingest.tasks.HELD_BYTES", held_bytes)
+    monkeypatch.setattr("shardwin.ingest.write.part.HELD_BYTES", held_bytes)
     late = recording(3, 40, [9] * 39 + [0.5])
     for number, content in enumerate([np.zeros((9, 7)), recording(1), b"junk", late, recording(4)]):
         write(tmp_path / f"raw/{number}.npy", content)

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.numbers import is_number
-from shardwin.ingest.sources.rows import Row, cell_kind
 from shardwin.ingest.sources.table import SourceError, name_key, tidy
+from shardwin.ingest.sources.text.rows import Row, cell_kind
 
 _COMMA_NUMBER = re.compile(r"-?\d+,\d+")
 _UNIT = re.compile(

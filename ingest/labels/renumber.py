@@ -1,13 +1,12 @@
 """Changing the class ids of written parts. Only their label arrays are written again."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from functools import partial
 
 import numpy as np
 
-from shardwin.ingest.classes import Numbering
-from shardwin.ingest.watch import Watch, run_all
+from shardwin.ingest.labels.classes import Numbering
+from shardwin.ingest.tasks import Progress, results_of
 from shardwin.storage.local import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import MAX_CLASSES, UNLABELED, ClassName, Schema, label_field
@@ -34,17 +33,13 @@ def renumbered(
 ) -> list[PartIndex]:
     """Each part with the ids of `numbering`; the same object if it has them. `version` is the one to come."""
     moves = [{i: numbering.find(name) for i, name in labels_in(p, label_set, n).items()} for p, n in parts]
-    result = [part for part, _ in parts]
-    stale = [place for place, move in enumerate(moves) if any(old != new for old, new in move.items())]
-
-    def call(place: int) -> partial[PartIndex]:
-        return partial(_rewrite, storage, schema, version, label_set, result[place], moves[place])
-
-    with closing(run_all(runner, "renumber", stale, call, lambda _: 0, False)) as rounds:
-        for ended in rounds:
-            for place, part in ended:
-                result[place] = part
-    return result
+    tasks = {
+        place: partial(_rewrite, storage, schema, version, label_set, parts[place][0], move)
+        for place, move in enumerate(moves)
+        if any(old != new for old, new in move.items())
+    }
+    rewritten = dict(zip(tasks, results_of(runner, "renumber", list(tasks.values())), strict=True))
+    return [rewritten.get(place, part) for place, (part, _) in enumerate(parts)]
 
 
 def _rewrite(
@@ -54,8 +49,9 @@ def _rewrite(
     label_set: str,
     part: PartIndex,
     move: Mapping[int, int | None],
-    watch: Watch,
+    progress: Progress,
 ) -> PartIndex:
+    # One entry more than there are classes, for the index UNLABELED, which is -1.
     table = np.full(MAX_CLASSES + 1, UNLABELED, np.int32)
     table[list(move)] = np.array(list(move.values()), np.int32)
     blocks = (table[ids] for ids in stored_blocks(storage, schema, part, label_field(label_set)))

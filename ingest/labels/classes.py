@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from shardwin.errors import ShardwinError, listing
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.numbers import NO_VALUE
-from shardwin.ingest.sources.table import CellError, Cells, SourceError, first_true, tidy
+from shardwin.ingest.sources.table import CellError, Cells, SourceError, distinct, first_true, tidy
 from shardwin.store.schema import MAX_CLASSES, UNLABELED, ClassName, LabelSet
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d*)?|\.\d+)([eE][+-]\d\d)?", re.ASCII)
@@ -33,22 +33,10 @@ class Labels:
 
     @classmethod
     def of(cls, cells: Cells) -> "Labels":
-        if not isinstance(cells, np.ndarray):
-            coded = cells.fill_null("").dictionary_encode()
-            values, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
-        elif cells.dtype.kind == "M":
+        if isinstance(cells, np.ndarray) and cells.dtype.kind == "M":
             raise SourceError("its labels are dates. Name another column in --label.")
-        else:
-            cells = np.ascontiguousarray(cells)
-            unique = np.unique(cells[np.flatnonzero(np.append(True, cells[1:] != cells[:-1]))])
-            values, codes = unique.tolist(), np.searchsorted(unique, cells)
+        values, codes = distinct(cells)
         return cls([class_name(value) for value in values], codes)
-
-    def counts(self) -> Counter[Any]:
-        counts: Counter[Any] = Counter()
-        for value, rows in zip(self.values, np.bincount(self.codes, minlength=len(self.values)), strict=True):
-            counts[value] += int(rows)
-        return +counts
 
 
 def class_name(value: Any) -> ClassName | None:
@@ -133,7 +121,7 @@ class Numbering:
         return ids, {_folded(value): i for value, i in reversed(ids.items())}
 
 
-class Coder:
+class LabelEncoder:
     """Gives ids within one task. A label that the numbering lacks gets a stand-in, to be replaced later."""
 
     def __init__(self, numbering: Numbering, options: Options) -> None:
@@ -148,19 +136,27 @@ class Coder:
         ids = np.full(len(labels.values), UNLABELED, np.int32)
         for code, value in enumerate(labels.values):
             try:
-                ids[code] = UNLABELED if value is None or self.is_unlabeled(value) else self._code(value)
+                ids[code] = (
+                    UNLABELED if value is None or _folded(value) in self._unlabeled else self._code(value)
+                )
             except ValueError as error:
                 if (rows := labels.codes == code).any():
                     raise CellError(first_true(rows), f"the label {value!r} {error}") from None
         return ids.take(labels.codes)
 
+    def count(self, labels: Labels) -> Counter[Any]:
+        """Rows by label, without those that have none. A label that can get no id is an error."""
+        self.encode(labels)
+        counts: Counter[Any] = Counter()
+        for value, rows in zip(labels.values, np.bincount(labels.codes).tolist(), strict=False):
+            if rows and _folded(value) not in self._unlabeled:
+                counts[value] += rows
+        return counts
+
     @property
     def is_crowded(self) -> bool:
         """Whether the labels so far, perhaps of a file that failed, leave little room for others."""
         return len(self.names) > MAX_CLASSES // 2
-
-    def is_unlabeled(self, value: ClassName | None) -> bool:
-        return _folded(value) in self._unlabeled
 
     def _code(self, value: ClassName) -> int:
         if value not in self._codes:
@@ -184,6 +180,7 @@ class Coder:
             raise ValueError("is not a whole number. For a quantity to predict, pass --targets instead.")
         if numbering.own_ids and _is_id(value) and value not in self.names:
             return int(value)
+        # Stand-ins count down from the top, away from the labels that are their own ids.
         while self._spare in self.names:
             self._spare -= 1
         if self._spare < len(numbering.classes):

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing
-from shardwin.ingest.classes import Coder, Numbering
-from shardwin.ingest.discovery import Source
+from shardwin.ingest.discover.files import SourceFile
+from shardwin.ingest.labels.classes import LabelEncoder, Numbering
 from shardwin.ingest.options import Options, Selector
-from shardwin.ingest.reader import Reader, open_reader
+from shardwin.ingest.read.reader import SourceReader, open_reader
 from shardwin.ingest.sources.table import SourceError, name_key
-from shardwin.ingest.times import common_axis
-from shardwin.ingest.watch import Watch
+from shardwin.ingest.sources.times import common_axis
+from shardwin.ingest.tasks import Progress
 from shardwin.store.codecs import encode
 from shardwin.store.schema import Schema, TimeAxis, default_block_rows, default_chunk_rows
 
@@ -28,7 +28,7 @@ _SAMPLE_BYTES = 2**19
 
 
 @dataclass
-class Sample:
+class SourceSample:
     """What the first batch of a source shows. `lz4` is the share of its size that is left when compressed."""
 
     rows: int
@@ -44,46 +44,48 @@ class Sample:
     notes: list[str] = field(default_factory=list)
 
 
-def sample_source(source: Source, options: Options, numbering: Numbering, watch: Watch) -> Sample | str:
+def sample_source(
+    source: SourceFile, options: Options, numbering: Numbering, progress: Progress
+) -> SourceSample | str:
     """A string is the reason why the source cannot be read."""
     try:
         with open_reader(source, options) as reader:
-            return _sample(reader, options, Coder(numbering, options))
+            return _sample(reader, options, LabelEncoder(numbering, options))
     except SourceError as error:
         return str(error)
 
 
-def check_source(source: Source, options: Options, numbering: Numbering, schema: Schema, watch: Watch) -> str:
+def check_source(
+    source: SourceFile, options: Options, numbering: Numbering, schema: Schema, progress: Progress
+) -> str:
     """Why the source's first rows do not fit the store, if they do not."""
     try:
         with open_reader(source, options) as reader:
-            next(reader.blocks(schema, Coder(numbering, options)))
+            next(reader.blocks(schema, LabelEncoder(numbering, options)))
     except SourceError as error:
         return str(error)
     return ""
 
 
 def count_labels(
-    sources: Sequence[Source], options: Options, axis: TimeAxis | None, watch: Watch
+    sources: Sequence[SourceFile], options: Options, axis: TimeAxis | None, progress: Progress
 ) -> Counter[Any]:
     """Rows by label. A source that fails here is reported when its part is written."""
     total: Counter[Any] = Counter()
     for source in sources:
         counts: Counter[Any] = Counter()
-        coder = Coder(Numbering(), options)
+        encoder = LabelEncoder(Numbering(), options)
         try:
-            with open_reader(source, options) as reader:
+            with open_reader(source, options, progress) as reader:
                 for labels in reader.all_labels(axis):
-                    watch.advance(source.size * min(len(labels.codes) / reader.table.rows, 1))
-                    coder.encode(labels)
-                    counts += labels.counts()
+                    counts += encoder.count(labels)
         except SourceError:
             continue
-        total.update({value: rows for value, rows in counts.items() if not coder.is_unlabeled(value)})
+        total += counts
     return total
 
 
-def choose_schema(samples: Sequence[Sample], options: Options) -> Schema:
+def choose_schema(samples: Sequence[SourceSample], options: Options) -> Schema:
     """Without label sets. The columns are those of most samples, so that one odd file does not set them."""
     shapes = [(frozenset(map(name_key, s.columns)), len(s.targets), s.flags, not s.time) for s in samples]
     usual = Counter(shapes).most_common(1)[0][0]
@@ -93,7 +95,8 @@ def choose_schema(samples: Sequence[Sample], options: Options) -> Schema:
             f"--drop names {listing(unknown)}, but there is no such column; the features are "
             f"{listing(alike[0].columns)}. Correct the name."
         )
-    first, dtype = alike[0], np.result_type(*(sample.dtype for sample in alike))
+    first = alike[0]
+    dtype = np.result_type(*(sample.dtype for sample in alike))
     row_bytes = dtype.itemsize * len(first.columns)
     chunk_rows = options.chunk_rows or default_chunk_rows(row_bytes)
     if chunk_rows * row_bytes > MAX_CHUNK_BYTES:
@@ -112,13 +115,14 @@ def choose_schema(samples: Sequence[Sample], options: Options) -> Schema:
     )
 
 
-def compressed_share(samples: Sequence[Sample]) -> float:
+def compressed_share(samples: Sequence[SourceSample]) -> float:
     return float(np.average([s.lz4 for s in samples], weights=[s.rows for s in samples]))
 
 
-def _sample(reader: Reader, options: Options, coder: Coder) -> Sample:
-    table, roles = reader.table, reader.roles
-    sample = Sample(
+def _sample(reader: SourceReader, options: Options, encoder: LabelEncoder) -> SourceSample:
+    table = reader.table
+    roles = reader.roles
+    sample = SourceSample(
         table.rows,
         tuple(table.columns[i].name for i in roles.features),
         options.dtype or _natural_dtype(reader, roles.features),
@@ -135,21 +139,19 @@ def _sample(reader: Reader, options: Options, coder: Coder) -> Sample:
             times, sample.time = reader.time_parser.parse(batch.cells(roles.time))
     if options.has_labels:
         with reader.at([roles.label]):
-            labels = reader.labels(batch, sample.time, times, reader.ids(batch))
-            coder.encode(labels)
-        sample.labels.update({v: rows for v, rows in labels.counts().items() if not coder.is_unlabeled(v)})
+            sample.labels = encoder.count(reader.labels(batch, sample.time, times, reader.ids(batch)))
     sample.notes = reader.notes
     return sample
 
 
-def _natural_dtype(reader: Reader, columns: Sequence[int]) -> str:
+def _natural_dtype(reader: SourceReader, columns: Sequence[int]) -> str:
     if reader.table.is_text or not columns:
         return "float32"
     dtype = np.result_type(*{reader.table.columns[i].dtype for i in columns})
     return "uint8" if dtype.kind == "b" else dtype.name
 
 
-def _target_dtype(reader: Reader, options: Options) -> str:
+def _target_dtype(reader: SourceReader, options: Options) -> str:
     """A --dtype that makes the features small is no reason to round the targets."""
     natural = _natural_dtype(reader, reader.roles.targets)
     return options.dtype if options.dtype in ("float32", "float64") else natural

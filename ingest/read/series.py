@@ -10,13 +10,14 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.ingest.discovery import natural_rank
-from shardwin.ingest.reader import Block, Fields
+from shardwin.ingest.discover.files import natural_rank
+from shardwin.ingest.read.reader import Block, Fields
 from shardwin.ingest.sources.table import SourceError, batch_rows
 from shardwin.store.overview import plain_time
 from shardwin.store.schema import TIME, TimeAxis
 
-_ROW, _ID = "row", "id"
+_ROW = "row"
+_ID = "id"
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,15 @@ def by_id(name: str, blocks: Iterable[Block]) -> Iterator[Piece]:
 
 def in_time_order(pieces: Iterable[Piece], axis: TimeAxis, split: bool) -> Iterator[Piece]:
     """Where time steps back, a new series begins if `split`, and is named after its first row."""
-    series, name, last = None, "", 0
+    series = None
+    name = ""
+    last = 0
     for piece in pieces:
         times = piece.fields[TIME]
         if piece.name != series:
-            series, name, last = piece.name, piece.name, times[0]
+            series = piece.name
+            name = piece.name
+            last = times[0]
         before = np.append(last, times[:-1])
         done = 0
         for step in np.flatnonzero(times < before).tolist():
@@ -72,7 +77,8 @@ def in_time_order(pieces: Iterable[Piece], axis: TimeAxis, split: bool) -> Itera
                 )
             if step > done:
                 yield piece.cut(name, done, step)
-            name, done = f"{series}@{piece.rows[step]}", step
+            name = f"{series}@{piece.rows[step]}"
+            done = step
         yield piece.cut(name, done, len(times))
         last = times[-1]
 
@@ -104,14 +110,14 @@ def _scatter(
     shutil.copyfileobj(arrived, grouped, 2**20)  # Takes the room first: a full disk under a map is a crash.
     grouped.flush()
     arrived.seek(0)
+    opaque = f"V{record.itemsize}"  # NumPy moves these whole, and records field by field.
     while data := arrived.read(step * record.itemsize):
         ids = np.frombuffer(data, record)[_ID]
-        order, counts = ids.argsort(kind="stable"), np.bincount(ids, minlength=len(starts))
+        order = ids.argsort(kind="stable")
+        counts = np.bincount(ids, minlength=len(starts))
         places = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(len(ids))
         starts += counts
         with mmap.mmap(grouped.fileno(), 0) as mapped:
-            np.frombuffer(mapped, f"V{record.itemsize}")[places] = np.frombuffer(data, f"V{record.itemsize}")[
-                order
-            ]
+            np.frombuffer(mapped, opaque)[places] = np.frombuffer(data, opaque)[order]
     grouped.seek(0)
     arrived.truncate(0)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 from shardwin.errors import listing
 from shardwin.ingest.options import Options, Selector, flag
-from shardwin.ingest.sources.table import DATETIME, OTHER, TEXT, SourceError, Table, name_key
+from shardwin.ingest.sources.table import DATETIME, OTHER, TEXT, SourceError, SourceTable, name_key
 
 _NOT_NUMBERS = {TEXT: "text", DATETIME: "dates", OTHER: "neither numbers nor text"}
 
 
 @dataclass
 class Roles:
-    """Positions in `Table.columns`. `not_dropped` are the names in --drop that the table does not have."""
+    """Positions in `SourceTable.columns`. `not_dropped` are the names in --drop that the table does not have."""
 
     features: list[int] = field(default_factory=list)
     targets: list[int] = field(default_factory=list)
@@ -33,10 +33,10 @@ class Roles:
         return [column for column in (self.label, self.time, self.series) if column is not None]
 
 
-class Finder:
+class ColumnFinder:
     """Finds columns by name or key, then by name in any case and spacing, then by position."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: SourceTable) -> None:
         self._table = table
         self._exact: dict[str, list[int]] = defaultdict(list)
         self._keys: dict[str, list[int]] = defaultdict(list)
@@ -47,7 +47,8 @@ class Finder:
 
     def find(self, selector: Selector) -> list[int]:
         """None found is an empty list."""
-        text, count = str(selector).strip(), len(self._table.columns)
+        text = str(selector).strip()
+        count = len(self._table.columns)
         found = self._keys.get(text)
         if not found and isinstance(selector, str):
             found = self._exact.get(text) or self._loosely(text)
@@ -84,7 +85,8 @@ class Finder:
         return found[0]
 
     def _loosely(self, text: str) -> list[int]:
-        key, columns = name_key(text), self._table.columns
+        key = name_key(text)
+        columns = self._table.columns
         return [
             i
             for i, column in enumerate(columns)
@@ -92,8 +94,9 @@ class Finder:
         ]
 
 
-def find_roles(table: Table, options: Options) -> Roles:
-    finder, columns = Finder(table), table.columns
+def find_roles(table: SourceTable, options: Options) -> Roles:
+    finder = ColumnFinder(table)
+    columns = table.columns
     unlabeled = (
         options.background is not None and options.label is not None and not finder.find(options.label)
     )
@@ -126,13 +129,14 @@ def find_roles(table: Table, options: Options) -> Roles:
     return roles
 
 
-def in_order(table: Table, found: Sequence[int], wanted: Sequence[str], kind: str) -> list[int]:
+def in_order(table: SourceTable, found: Sequence[int], wanted: Sequence[str], kind: str) -> list[int]:
     """The columns `found`, in the order of the store's names for them."""
     names = [table.columns[i].name for i in found]
     if names == list(wanted):
         return list(found)
     key = name_key if len(set(map(name_key, wanted))) == len(wanted) else str
-    places, known = dict(zip(map(key, names), found, strict=True)), set(map(key, wanted))
+    places = dict(zip(map(key, names), found, strict=True))
+    known = set(map(key, wanted))
     lacking = [name for name in wanted if key(name) not in places]
     extra = [name for name in names if key(name) not in known]
     if not lacking and len(names) == len(wanted):
@@ -144,7 +148,7 @@ def in_order(table: Table, found: Sequence[int], wanted: Sequence[str], kind: st
     )
 
 
-def _check_misfits(table: Table, options: Options) -> None:
+def _check_misfits(table: SourceTable, options: Options) -> None:
     dropped = {name_key(str(selector)) for selector in options.drop}
     misfits = [misfit for misfit in table.misfits if name_key(misfit.key) not in dropped]
     for misfit in misfits:
@@ -154,7 +158,7 @@ def _check_misfits(table: Table, options: Options) -> None:
         table.notes.append(f"Left out, as they are not columns: {listing(m.key for m in misfits)}.")
 
 
-def _check_numbers(table: Table, roles: Roles) -> None:
+def _check_numbers(table: SourceTable, roles: Roles) -> None:
     for column in (table.columns[i] for i in roles.numbers):
         if column.dtype in _NOT_NUMBERS:
             raise SourceError(

@@ -52,9 +52,11 @@ def locate(path: str, access: Access) -> str:
 def _url(path: str, access: Access, objects: Objects = ()) -> Url:
     bucket, key = split_url(path)
     url = Url(f"{bucket}/{key}")
-    url.storage, url.key = RemoteStorage(bucket, access), key
+    url.storage = RemoteStorage(bucket, access)
+    url.key = key
     if objects:
-        url.listed, url.is_folder = stamp_of(objects), objects[0]["path"] != key
+        url.listed = stamp_of(objects)
+        url.is_folder = objects[0]["path"] != key
     return url
 
 

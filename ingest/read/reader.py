@@ -8,15 +8,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.ingest.classes import Coder, Labels
-from shardwin.ingest.discovery import Source
-from shardwin.ingest.labelers import Labeler, open_labeler
+from shardwin.ingest.discover.files import SourceFile
+from shardwin.ingest.labels.classes import LabelEncoder, Labels
+from shardwin.ingest.labels.labelers import Labeler, open_labeler
 from shardwin.ingest.options import Options
-from shardwin.ingest.ranges import series_ids
-from shardwin.ingest.roles import find_roles, in_order
+from shardwin.ingest.read.roles import find_roles, in_order
 from shardwin.ingest.sources import open_table
-from shardwin.ingest.sources.table import Batch, CellError, Cells, SourceError, Table, first_true
-from shardwin.ingest.times import TimeParser
+from shardwin.ingest.sources.table import (
+    Batch,
+    CellError,
+    Cells,
+    SourceError,
+    SourceTable,
+    changed_by_cast,
+    distinct,
+    first_true,
+    series_ids,
+)
+from shardwin.ingest.sources.times import TimeParser
+from shardwin.ingest.tasks import Progress
 from shardwin.store.schema import DEFAULT_LABELS, FEATURES, MASK, TARGETS, TIME, Schema, TimeAxis, label_field
 
 Fields = dict[str, NDArray[Any]]
@@ -33,14 +43,25 @@ class Block:
     ids: NDArray[Any] | None
 
 
-class Reader:
+class SourceReader:
     """One pass over a source. `warnings` and `notes` are complete when the pass is."""
 
-    def __init__(self, source: Source, options: Options, table: Table, stack: ExitStack) -> None:
-        self.table, self.roles = table, find_roles(table, options)
+    def __init__(
+        self,
+        source: SourceFile,
+        options: Options,
+        table: SourceTable,
+        stack: ExitStack,
+        progress: Progress | None,
+    ) -> None:
+        self.table = table
+        self.roles = find_roles(table, options)
         self.warnings: set[str] = set()
         self.first = 0
-        self._source, self._options, self._stack = source, options, stack
+        self._source = source
+        self._options = options
+        self._stack = stack
+        self._progress = progress
         self._labeler: Labeler | None = None
         self.time_parser = None
         if self.roles.time is not None:
@@ -56,6 +77,8 @@ class Reader:
         counting = self.roles.features[:1] if self.table.is_text or not self.roles.cells else []
         numbers = self.roles.numbers if with_numbers else counting
         for batch in self.table.batches(numbers, self.roles.cells):
+            if self._progress:
+                self._progress.advance(self._source.size * min(batch.rows / self.table.rows, 1))
             yield batch
             self.first += batch.rows
         if not self.first:
@@ -63,7 +86,7 @@ class Reader:
         if self._labeler:
             self._labeler.check_end(self.first)
 
-    def blocks(self, schema: Schema, coder: Coder) -> Iterator[Block]:
+    def blocks(self, schema: Schema, encoder: LabelEncoder) -> Iterator[Block]:
         """The label sets that came from `relabel` are left to the caller."""
         self._match(schema)
         for batch in self.batches():
@@ -72,13 +95,14 @@ class Reader:
                 fields[TARGETS] = self.numbers(batch, self.roles.targets, schema.target_dtype)
             if schema.mask_shape is not None:
                 fields[MASK] = self.numbers(batch, self.roles.mask, "bool").reshape(-1, *schema.mask_shape)
-            times, ids = self.times(batch, schema.time), self.ids(batch)
+            times = self.times(batch, schema.time)
+            ids = self.ids(batch)
             if times is not None:
                 fields[TIME] = times
             if self._options.has_labels:
                 with self.at([self.roles.label]):
                     labels = self.labels(batch, schema.time, times, ids)
-                    fields[label_field(DEFAULT_LABELS)] = coder.encode(labels)
+                    fields[label_field(DEFAULT_LABELS)] = encoder.encode(labels)
             yield Block(self.first, fields, ids)
 
     def all_labels(self, axis: TimeAxis | None) -> Iterator[Labels]:
@@ -104,19 +128,14 @@ class Reader:
     def ids(self, batch: Batch) -> NDArray[Any] | None:
         if self.roles.series is None:
             return None
-        cells = batch.cells(self.roles.series)
-        if isinstance(cells, np.ndarray):
-            values, codes = np.unique(cells, return_inverse=True)
-        else:
-            coded = cells.fill_null("").dictionary_encode()
-            values, codes = coded.dictionary, coded.indices.to_numpy()
+        values, codes = distinct(batch.cells(self.roles.series))
         names = series_ids(values)
         if "" in names:
             with self.at([self.roles.series]):
                 raise CellError(
                     first_true(codes == names.index("")), "the series' id is missing. Fill it in."
                 )
-        return np.array(names, object)[codes]
+        return np.array(names, object).take(codes)
 
     def numbers(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:
         kinds = [self.table.columns[column].dtype for column in columns]
@@ -167,6 +186,7 @@ class Reader:
 
     def _check_cast(self, values: NDArray[Any], stored: NDArray[Any], columns: Sequence[int]) -> None:
         if stored.dtype.kind == "f" and (self.table.is_text or self._options.dtype):
+            # Rounding is expected here, so only overflow is an error.
             limit = 2 ** (np.finfo(stored.dtype).nmant + 1)
             if not (large := np.abs(stored) >= limit).any():
                 return
@@ -178,9 +198,7 @@ class Reader:
                     f"{stored.dtype}. Pass --dtype float64, or --time or --drop if it is no feature."
                 )
         else:
-            bad = ((stored.astype(values.dtype) != values) | ((stored < 0) != (values < 0))) & ~(
-                np.isnan(values) & np.isnan(stored)
-            )
+            bad = changed_by_cast(values, stored)
         if bad.any():
             row, place = np.unravel_index(first_true(bad), bad.shape)
             remedy = "Ingest into a new store with --dtype float64, or float32 to round."
@@ -189,7 +207,8 @@ class Reader:
             raise CellError(int(row), f"{values[row, place]} {problem}", int(place))
 
     def _match(self, schema: Schema) -> None:
-        roles, flags = self.roles, 0 if schema.mask_shape is None else int(np.prod(schema.mask_shape))
+        roles = self.roles
+        flags = 0 if schema.mask_shape is None else int(np.prod(schema.mask_shape))
         roles.features = in_order(self.table, roles.features, schema.columns, "feature")
         roles.targets = in_order(self.table, roles.targets, schema.targets, "target")
         if len(roles.mask) != flags:
@@ -209,9 +228,11 @@ class Reader:
 
 
 @contextmanager
-def open_reader(source: Source, options: Options) -> Iterator[Reader]:
+def open_reader(
+    source: SourceFile, options: Options, progress: Progress | None = None
+) -> Iterator[SourceReader]:
     with open_table(source.path, options) as table, ExitStack() as stack:
-        yield Reader(source, options, table, stack)
+        yield SourceReader(source, options, table, stack, progress)
 
 
 def _holds_all(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:

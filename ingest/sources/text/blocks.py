@@ -9,34 +9,42 @@ import pyarrow as pa
 from pyarrow import csv
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources import lines as text_lines
 from shardwin.ingest.sources.arrow import ArrowBatch
-from shardwin.ingest.sources.dialect import SAMPLE_LINES, sniff
-from shardwin.ingest.sources.lines import Lines, decoded
 from shardwin.ingest.sources.numbers import MISSING
-from shardwin.ingest.sources.rows import Row, split_rows
-from shardwin.ingest.sources.table import Batch, SourceError, Table
+from shardwin.ingest.sources.table import Batch, SourceError, SourceTable
+from shardwin.ingest.sources.text import lines as text_lines
+from shardwin.ingest.sources.text.dialect import SAMPLE_LINES, sniff
+from shardwin.ingest.sources.text.encoding import decoded
+from shardwin.ingest.sources.text.lines import Lines
+from shardwin.ingest.sources.text.rows import Row, split_rows
 
 _SAMPLE_BYTES = 2**16
 _NULLS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, str.title)} | {"NaN"})
 
 
-class _TextTable(Table):
+class _TextTable(SourceTable):
     is_text = True
 
     def __init__(self, path: str, options: Options) -> None:
         super().__init__()
-        self._path, self._encoding = path, options.encoding
+        self._path = path
+        self._encoding = options.encoding
         with ExitStack() as stack:
-            lines, sample = Lines(path, self._encoding, stack), b""
+            lines = Lines(path, self._encoding, stack)
+            sample = b""
             for block in lines.blocks(_SAMPLE_BYTES):
                 sample += block
                 if sample.count(b"\n") >= (SAMPLE_LINES if len(sample) < 2**21 else 8):
                     break
             unpacked = os.path.getsize(path) * lines.bytes_out / max(lines.bytes_in - _SAMPLE_BYTES, 1)
             size = len(sample) if lines.bytes_in < 2 * _SAMPLE_BYTES else max(unpacked, len(sample))
+        if lines.encoding and not options.encoding:
+            self._note(
+                f"Text is read as {lines.encoding.upper().replace('_', '-')}; --encoding names another."
+            )
         self._dialect = sniff(self._text(sample).split("\n")[:SAMPLE_LINES], options)
-        self.columns, self.decimal = self._dialect.columns, self._dialect.decimal
+        self.columns = self._dialect.columns
+        self.decimal = self._dialect.decimal
         self.rows = max(round(sample.count(b"\n") * size / len(sample)) - self._dialect.skip, 1)
         self.notes += self._dialect.notes
 
@@ -48,7 +56,8 @@ class _TextTable(Table):
         line = 1
         with ExitStack() as stack:
             for block in Lines(self._path, self._encoding, stack).blocks(text_lines.BLOCK_BYTES):
-                count, skip = block.count(b"\n"), max(self._dialect.skip + 1 - line, 0)
+                count = block.count(b"\n")
+                skip = max(self._dialect.skip + 1 - line, 0)
                 if skip < count:
                     block = block.split(b"\n", skip)[-1]
                     arrays = self._parse(block, types) or self._parse_slowly(block, types, line + skip)
@@ -60,7 +69,8 @@ class _TextTable(Table):
 
     def _parse(self, block: bytes, types: dict[int, Any]) -> dict[int, Any] | None:
         """None if the block needs a closer look."""
-        delimiter, quoted = self._dialect.delimiter, b'"' in block
+        delimiter = self._dialect.delimiter
+        quoted = b'"' in block
         if block.startswith((b"#", b"//")) or (b"#" in block and b"\n#" in block):
             return None
         if delimiter == " ":
@@ -102,8 +112,10 @@ class _TextTable(Table):
         return filled is not None and bool(filled.all())
 
     def _parse_slowly(self, block: bytes, types: dict[int, Any], line: int) -> dict[int, Any]:
-        dialect, lines = self._dialect, self._text(block).split("\n")[:-1]
-        rows, unused = [], [place for place, kind in types.items() if kind == pa.null()]
+        dialect = self._dialect
+        lines = self._text(block).split("\n")[:-1]
+        rows = []
+        unused = [place for place, kind in types.items() if kind == pa.null()]
         for row in split_rows(lines, dialect.delimiter, line):
             if tuple(row.cells) == dialect.header and not row.cells[-1].isdecimal():
                 self._note("The header is repeated among the rows, and skipped there.")
@@ -120,7 +132,8 @@ class _TextTable(Table):
         return self.columns[0].dtype != "float64"
 
     def _checked(self, row: Row, unused: list[int]) -> list[str]:
-        width, cells = self._dialect.width, row.cells
+        width = self._dialect.width
+        cells = row.cells
         if len(cells) <= self._dialect.places[-1] or any(cells[width:]):
             raise SourceError(
                 f"line {row.line} has {len(cells)} cells where the other rows have {width}: "
@@ -142,5 +155,5 @@ class _TextTable(Table):
             self.notes.append(note)
 
 
-def open_text(path: str, options: Options, stack: ExitStack) -> Table:
+def open_text(path: str, options: Options, stack: ExitStack) -> SourceTable:
     return _TextTable(path, options)

@@ -10,7 +10,8 @@ import torch
 import zarr
 
 import shardwin as sw
-from shardwin.ingest import ingest, relabel, urls
+from shardwin.ingest import ingest, relabel
+from shardwin.ingest.sources import urls
 from tests.s3_proxy import at_random
 from tests.stores import positions
 

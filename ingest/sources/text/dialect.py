@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.header import column_names, find_header
 from shardwin.ingest.sources.numbers import decimal_marks
-from shardwin.ingest.sources.rows import Row, cell_kind, split_rows
 from shardwin.ingest.sources.table import TEXT, Column, SourceError, check_width
+from shardwin.ingest.sources.text.header import column_names, find_header
+from shardwin.ingest.sources.text.rows import Row, cell_kind, split_rows
 
 SAMPLE_LINES = 400
 

@@ -85,7 +85,7 @@ def test_a_long_table_with_interleaved_ids(tmp_path, out, small_batches):
 
 
 def test_many_small_files_share_parts(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("shardwin.ingest.catalog.PACK_FILES", 100)
+    monkeypatch.setattr("shardwin.ingest.plan.catalog.PART_FILES", 100)
     for number in range(250):
         write(tmp_path / f"raw/{number}.npy", recording(number, 3))
     got = ingested(tmp_path / "raw", out, label=-1, chunk_rows=7)

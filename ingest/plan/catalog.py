@@ -8,28 +8,41 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.ingest.discovery import WHOLE_DIGEST_BYTES, Source, describe, digest_of, exists, natural_rank
-from shardwin.ingest.labelers import labels_digest
+from shardwin.ingest.discover.files import (
+    WHOLE_DIGEST_BYTES,
+    SourceFile,
+    describe,
+    digest_of,
+    exists,
+    natural_rank,
+)
+from shardwin.ingest.labels.labelers import labels_digest
 from shardwin.ingest.options import Options
-from shardwin.ingest.tasks import Pack
-from shardwin.ingest.urls import as_path, locate
+from shardwin.ingest.sources.urls import as_path, locate
 from shardwin.store.index import PartIndex
-from shardwin.store.write.writer import part_path
 
 ALONE_FROM_BYTES = 2**24
-PACK_BYTES = 2**26
-PACK_FILES = 1000
+PART_BYTES = 2**26
+PART_FILES = 1000
 
 Record = Mapping[str, Any]
 """One source, as `PartIndex.sources` keeps it."""
 
 
-@dataclass
-class Sorted:
-    """The sources of a command. `changed` says by name how a stored one differs now."""
+@dataclass(frozen=True)
+class PlannedPart:
+    """The sources of one part. If it `replaces` a part, either all of them get in or none."""
 
-    new: list[Source] = field(default_factory=list)
-    stored: dict[str, Source] = field(default_factory=dict)
+    order: tuple[int, ...]
+    sources: tuple[SourceFile, ...]
+    replaces: str | None = None
+
+
+@dataclass
+class KnownSources:
+    """Those of a command's sources that the store has, by name. `changed` says how some differ now."""
+
+    stored: dict[str, SourceFile] = field(default_factory=dict)
     changed: dict[str, str] = field(default_factory=dict)
 
 
@@ -38,13 +51,15 @@ class Catalog:
         self.parts = list(parts)
         self.records = {record["name"]: record for part in self.parts for record in part.sources}
         self._by_path = {record["path"]: record for record in self.records.values()}
-        self._by_look: dict[tuple[str, int], list[Record]] = defaultdict(list)
+        self._by_name_and_size: dict[tuple[str, int], list[Record]] = defaultdict(list)
         for record in self.records.values():
-            self._by_look[os.path.basename(record["path"]), record["size"]].append(record)
+            self._by_name_and_size[os.path.basename(record["path"]), record["size"]].append(record)
 
-    def name_files(self, files: Sequence[str], root: str, options: Options) -> list[Source]:
+    def name_files(self, files: Sequence[str], root: str, options: Options) -> list[SourceFile]:
         """In natural order. A file that is in the store keeps its name, also if it has moved."""
-        taken, claimed, sources = set(self.records), set[str](), []
+        taken = set(self.records)
+        claimed = set[str]()
+        sources = []
         ranked = sorted(
             (natural_rank(name := os.path.relpath(as_path(file), root)), name, file) for file in files
         )
@@ -57,12 +72,11 @@ class Catalog:
             sources.append(dataclasses.replace(source, name=name))
         return sources
 
-    def sort(self, sources: Iterable[Source], options: Options, replace: bool) -> Sorted:
-        result = Sorted()
+    def compare(self, sources: Iterable[SourceFile], options: Options, replace: bool) -> KnownSources:
+        result = KnownSources()
         for source in sources:
             record = self.records.get(source.name)
             if record is None:
-                result.new.append(source)
                 continue
             result.stored[source.name] = source
             if record["meaning"] != options.meaning and not replace:
@@ -76,28 +90,33 @@ class Catalog:
                 result.changed[source.name] = "its labels have changed since it was ingested."
         return result
 
-    def packs(self, sources: Sequence[Source], batch: int) -> Iterator[Pack]:
-        """The new ones of `sources`, in the parts that an unbroken run of `batch` would make."""
-        begun = {record["name"] for part in self.parts if part.order[0] == batch for record in part.sources}
-        pack: list[Source] = []
+    def added_by(self, command: int) -> set[str]:
+        return {record["name"] for part in self.parts if part.order[0] == command for record in part.sources}
+
+    def new_parts(self, sources: Sequence[SourceFile], command: int) -> Iterator[PlannedPart]:
+        """The new ones of `sources`, in the parts that an unbroken run of `command` would make."""
+        begun = self.added_by(command)
+        planned: list[SourceFile] = []
         size = 0
         for source in sources:
             if source.name in self.records and source.name not in begun:
                 continue
             alone = source.size >= ALONE_FROM_BYTES
-            if pack and (
-                alone or source.name in begun or size + source.size > PACK_BYTES or len(pack) == PACK_FILES
+            if planned and (
+                alone or source.name in begun or size + source.size > PART_BYTES or len(planned) == PART_FILES
             ):
-                yield Pack((batch, *pack[0].rank), tuple(pack))
-                pack, size = [], 0
+                yield PlannedPart((command, *planned[0].rank), tuple(planned))
+                planned = []
+                size = 0
             if source.name not in begun:
-                pack.append(source)
-                size += PACK_BYTES + 1 if alone else source.size
-        if pack:
-            yield Pack((batch, *pack[0].rank), tuple(pack))
+                planned.append(source)
+                # A large source fills its part, so that the next one begins another.
+                size += PART_BYTES + 1 if alone else source.size
+        if planned:
+            yield PlannedPart((command, *planned[0].rank), tuple(planned))
 
-    def _moved(self, source: Source, claimed: set[str], options: Options) -> Record | None:
-        alike = self._by_look.get((os.path.basename(source.path), source.size), [])
+    def _moved(self, source: SourceFile, claimed: set[str], options: Options) -> Record | None:
+        alike = self._by_name_and_size.get((os.path.basename(source.path), source.size), [])
         gone = [
             r
             for r in alike
@@ -107,7 +126,7 @@ class Catalog:
         return next((record for record in gone if record["digest"] == digest), None)
 
 
-def has_changed(source: Source, record: Record) -> bool:
+def has_changed(source: SourceFile, record: Record) -> bool:
     """A large file is not read whole to find out: one that was touched in its place counts as changed."""
     if (source.size, source.modified) == (record["size"], record["modified"]):
         return False
@@ -115,11 +134,7 @@ def has_changed(source: Source, record: Record) -> bool:
     return bool(unsure or source.size != record["size"] or _digest(source) != record["digest"])
 
 
-def pack_again(part: PartIndex, sources: Mapping[str, Source]) -> Pack:
-    return Pack(part.order, tuple(sources[record["name"]] for record in part.sources), part_path(part))
-
-
-def _digest(source: Source) -> int | None:
+def _digest(source: SourceFile) -> int | None:
     try:
         return digest_of(source.path)
     except OSError:

@@ -1,6 +1,6 @@
 """A time column as 64-bit values: nanoseconds since 1970, or plain numbers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardwin.ingest.dates import DateParser
+from shardwin.ingest.sources.dates import NO_TIME, DateParser
 from shardwin.ingest.sources.numbers import is_number, parse_numbers
-from shardwin.ingest.sources.table import CellError, Cells, Column, SourceError, first_true
+from shardwin.ingest.sources.table import CellError, Cells, Column, SourceError, changed_by_cast, first_true
 from shardwin.store.schema import TimeAxis
 
 _EPOCH_UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _EXCEL_1970 = 25_569
-_NO_TIME = "the time is missing. Fill it in or remove the row."
 _OUT_OF_RANGE = "the time lies outside the years 1678 to 2261. Correct it, or check --time-format."
 
 # In text, smaller whole numbers may turn fractional further down, and float64 holds them exactly.
@@ -26,9 +25,11 @@ class TimeParser:
     """For one file. `scan` reads the whole column again, to find the order of day and month."""
 
     def __init__(
-        self, column: Column, form: str | None, decimal: str | None, scan: Callable[[], Iterator[Cells]]
+        self, column: Column, form: str | None, decimal: str | None, scan: Callable[[], Iterable[Cells]]
     ) -> None:
-        self._column, self._form, self._decimal = column, form, decimal
+        self._column = column
+        self._form = form
+        self._decimal = decimal
         self._dates = DateParser(form, scan)
 
     @property
@@ -37,16 +38,18 @@ class TimeParser:
 
     def parse(self, cells: Cells) -> tuple[NDArray[Any], TimeAxis]:
         """The values, and the axis that suits them."""
-        name, is_text = self._column.name, not isinstance(cells, np.ndarray)
+        name = self._column.name
+        is_text = not isinstance(cells, np.ndarray)
         if self._form and "%" in self._form and (is_text or cells.dtype.kind != "M"):
-            cells, is_text = cells if is_text else pa.array(cells).cast(pa.string()), True
+            cells = cells if is_text else pa.array(cells).cast(pa.string())
+            is_text = True
         elif is_text and is_number(cells[0].as_py() or ""):
             cells = self._numbers(cells)
         if not isinstance(cells, np.ndarray):
             values, zone = self._dates.parse(cells)
             return values, TimeAxis(name, "datetime", zone)
         if (missing := ~np.isfinite(cells)).any():
-            raise CellError(first_true(missing), _NO_TIME)
+            raise CellError(first_true(missing), NO_TIME)
         if cells.dtype.kind == "M":
             return _nanoseconds(cells), TimeAxis(name, "datetime", self._column.zone)
         if self._form in _EPOCH_UNITS:
@@ -66,7 +69,7 @@ class TimeParser:
             )
         with np.errstate(invalid="ignore"):
             stored = values.astype(axis.dtype)
-            changed = (stored.astype(values.dtype) != values) | ((stored < 0) != (values < 0))
+            changed = changed_by_cast(values, stored)
         if changed.any():
             row = first_true(changed)
             raise CellError(row, f"{values[row]} does not fit the {axis.dtype} of the store's other times.")

@@ -1,18 +1,22 @@
-"""Dates and clock times in text, in their usual spellings."""
+"""Dates and clock times in text, in their usual spellings.
+
+Arrow reads ISO 8601. In other spellings Arrow splits off the clock, and `strptime` reads each different date
+once. Parsers that guess a format, such as dateutil's, would swap day and month or fill in what is missing.
+"""
 
 import re
-from collections.abc import Callable, Iterator
-from datetime import UTC, date, datetime, timedelta
-from typing import Any
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwin.ingest.sources.numbers import MISSING
-from shardwin.ingest.sources.table import CellError, Cells, SourceError, first_true
+from shardwin.ingest.sources.table import CellError, Cells, SourceError, first_true, parse_each
 
-_DAY = 86_400 * 10**9
+NO_TIME = "the time is missing. Fill it in or remove the row."
+
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _ZONE = r"Z|UTC|GMT|(?:UTC|GMT)?[+-]\d\d?(?::?\d\d)?"
 _PARTS = (
@@ -20,15 +24,14 @@ _PARTS = (
     rf"[\s\x{{202f}}]*(?P<half>[AaPp][Mm])?\s*(?P<zone>{_ZONE})?)?\s*$"
 )
 _NUMERIC = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)")
-_YEAR_FIRST = re.compile(r"(\d{4})([-/.]?)(\d\d?)\2(\d\d?)")
-_NAMED = re.compile(r"(?:[a-z]+,? )?(?:(\d\d?)[-. ]+([a-z]{3,})|([a-z]{3,})\.? +(\d\d?))[-., ]+(\d{4}|\d\d)")
+_WEEKDAY = re.compile(r"^[a-z]+,? (?=.*[a-z])")
 _UNKNOWN = "is not a date that shardwin knows. Correct it, or pass --time-format, such as '%d/%m/%Y %H:%M'."
 
 
 class DateParser:
     """`form` is a strptime format, "dayfirst", "monthfirst" or None."""
 
-    def __init__(self, form: str | None, scan: Callable[[], Iterator[Cells]]) -> None:
+    def __init__(self, form: str | None, scan: Callable[[], Iterable[Cells]]) -> None:
         self._format = form if form and "%" in form else None
         self._day_first = {"dayfirst": True, "monthfirst": False}.get(form or "")
         self._scan = scan
@@ -51,13 +54,11 @@ class DateParser:
         parts = _split(cells)
         parts["f"] = pc.utf8_rpad(parts["f"], 9, "0")
         h, m, s, f = (pc.utf8_lpad(parts[name], 1, "0").cast(pa.int64()).to_numpy() for name in "hmsf")
-        half = _each(parts["half"], lambda text: ["", "a", "p"].index(text[:1].lower()), cells)
-        zoned = _each(parts["zone"], bool, cells).astype(bool)
-        dated = _each(parts["date"], bool, cells).astype(bool)
-        no_date = _each(parts["date"], lambda text: text.lower() in MISSING, cells)
-        if (blank := no_date > _each(parts["h"], bool, cells)).any():
-            raise CellError(first_true(blank), "the time is missing. Fill it in or remove the row.")
-        days = _each(parts["date"], self._days, cells)
+        half = parse_each(parts["half"], lambda text: ["", "a", "p"].index(text[:1].lower()), np.int64)
+        zoned, dated, clocked = (parse_each(parts[name], bool, bool) for name in ("zone", "date", "h"))
+        if (blank := parse_each(parts["date"], lambda text: text.lower() in MISSING, bool) & ~clocked).any():
+            raise CellError(first_true(blank), NO_TIME)
+        midnights = parse_each(parts["date"], self._midnight, np.int64, cells)
         for bad, problem in (
             ((h > np.where(half, 12, 23)) | (m > 59) | (s > 59), "is not a time of day. Correct it."),
             (zoned != has_zone, "has a time zone where other rows do not, or the reverse. Write them alike."),
@@ -66,27 +67,23 @@ class DateParser:
             if bad.any():
                 raise CellError(row := first_true(bad), f"{cells[row].as_py()!r} {problem}")
         h = np.where(half, h % 12 + 12 * (half == 2), h)
-        minutes = h * 60 + m - _each(parts["zone"], _offset_minutes, cells)
-        return np.asarray(days * _DAY + (minutes * 60 + s) * 10**9 + f)
+        minutes = h * 60 + m - parse_each(parts["zone"], _offset_minutes, np.int64)
+        return np.asarray(midnights + (minutes * 60 + s) * 10**9 + f)
 
-    def _days(self, text: str) -> int:
-        if not text:
+    def _midnight(self, text: str) -> int:
+        if not text:  # A bare clock time.
             return 0
-        if match := _YEAR_FIRST.fullmatch(text):
-            year, month, day = int(match[1]), int(match[3]), int(match[4])
-        elif (match := _NUMERIC.fullmatch(text)) and (match[2] != "-" or len(match[4]) == 4):
-            year, day, month = _year(match[4]), int(match[1]), int(match[3])
-            if day != month and not self._is_day_first(text, match[2]):
-                day, month = month, day
-        elif match := _NAMED.fullmatch(text.lower()):
-            name = match[2] or match[3]
-            month = next((i for i, full in enumerate(_MONTHS, 1) if full.startswith(name)), 0)
-            year, day = _year(match[5]), int(match[1] or match[4])
+        # "Friday, 1 March 2024" becomes "1 m3 2024", since strptime's own month names follow the locale.
+        words = " ".join(map(_plain_word, re.split(r"[-/., ]+", _WEEKDAY.sub("", text.lower()))))
+        year = "%Y" if re.search(r"\d{4}", words) else "%y"
+        if (match := _NUMERIC.fullmatch(text)) and (match[2] != "-" or year == "%Y"):  # 01-02-03 is anything.
+            day_first = int(match[1]) == int(match[3]) or self._is_day_first(text, match[2])
+            form = f"%d %m {year}" if day_first else f"%m %d {year}"
+        elif "m" in words:
+            form = f"m%m %d {year}" if words.startswith("m") else f"%d m%m {year}"
         else:
-            raise ValueError
-        if not 1678 <= year <= 2261:
-            raise ValueError
-        return (date(year, month, day) - date(1970, 1, 1)).days
+            form = "%Y %m %d" if " " in words else "%Y%m%d"
+        return _strptime(words, form, _UNKNOWN)
 
     def _is_day_first(self, example: str, mark: str) -> bool:
         if self._day_first is None:
@@ -108,20 +105,9 @@ class DateParser:
         return None
 
     def _by_format(self, cells: Cells, form: str) -> tuple[NDArray[np.int64], str | None]:
-        zones = []
-
-        def nanoseconds(text: str) -> int:
-            time = datetime.strptime(text.strip(), form)
-            zones.append(time.strftime("%z"))
-            if not 1678 <= time.year <= 2261:
-                raise ValueError
-            since = time.replace(tzinfo=time.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)
-            return since // timedelta(microseconds=1) * 1000
-
-        values = _each(
-            cells, nanoseconds, cells, f"does not match --time-format {form!r}. Correct one of them."
-        )
-        return values, _zone_name(zones[0])
+        problem = f"does not match --time-format {form!r}. Correct one of them."
+        values = parse_each(cells, lambda text: _strptime(text.strip(), form, problem), np.int64)
+        return values, _zone_name(datetime.strptime(cells[0].as_py().strip(), form).strftime("%z"))
 
 
 def _split(cells: Cells) -> dict[str, Cells]:
@@ -131,23 +117,25 @@ def _split(cells: Cells) -> dict[str, Cells]:
     return {field.name: parts.field(field.name) for field in parts.type}
 
 
-def _each(
-    texts: Cells, read: Callable[[str], Any], cells: Cells, problem: str = _UNKNOWN
-) -> NDArray[np.int64]:
-    """`read` of every text, called once for each that differs."""
-    coded = texts.dictionary_encode()
-    codes, values = coded.indices.to_numpy(), []
-    for code, text in enumerate(coded.dictionary.to_pylist()):
-        try:
-            values.append(read(text))
-        except ValueError:
-            row = first_true(codes == code)
-            raise CellError(row, f"{cells[row].as_py()[:60]!r} {problem}") from None
-    return np.asarray(np.array(values, np.int64)[codes])
+def _strptime(text: str, form: str, problem: str) -> int:
+    """Nanoseconds since 1970."""
+    try:
+        time = datetime.strptime(text, form)
+    except ValueError:
+        raise ValueError(problem) from None
+    if not 1678 <= time.year <= 2261:
+        raise ValueError(problem)
+    since = time.replace(tzinfo=time.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)
+    return since // timedelta(microseconds=1) * 1000
 
 
-def _year(text: str) -> int:
-    return int(text) if len(text) == 4 else (int(text) - 1969) % 100 + 1969  # As strptime's %y.
+def _plain_word(word: str) -> str:
+    """Digits of any script in ASCII, and a month's name, cut to three letters or more, as "m" and its number."""
+    if word.isdecimal():
+        return str(int(word)).zfill(len(word))
+    return next(
+        (f"m{i}" for i, name in enumerate(_MONTHS, 1) if len(word) > 2 and name.startswith(word)), "?"
+    )
 
 
 def _offset_minutes(zone: str) -> int:

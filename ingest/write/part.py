@@ -1,0 +1,137 @@
+"""The task that writes one part. It is picklable, and safe to run twice."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from shardwin.ingest.discover.files import SourceFile, digest_of, stamp
+from shardwin.ingest.labels.classes import LabelEncoder, Numbering
+from shardwin.ingest.labels.labelers import labels_digest
+from shardwin.ingest.options import Options
+from shardwin.ingest.plan.catalog import PlannedPart
+from shardwin.ingest.read.reader import open_reader
+from shardwin.ingest.read.series import Piece, by_id, in_time_order, whole_file
+from shardwin.ingest.sources.table import SourceError
+from shardwin.ingest.tasks import Progress
+from shardwin.storage.local import Storage
+from shardwin.store.index import PartIndex
+from shardwin.store.schema import FEATURES, UNLABELED, ClassName, Schema
+from shardwin.store.write.part_writer import PartWriter
+
+HELD_BYTES = 2**26
+
+
+@dataclass
+class PartResult:
+    """`names` says which label each id in the part stands for. `failures` has reasons by path."""
+
+    part: PartIndex | None = None
+    names: dict[int, ClassName] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class PartTask:
+    storage: Storage
+    schema: Schema
+    options: Options
+    numbering: Numbering
+    planned: PlannedPart
+
+    def __call__(self, progress: Progress) -> PartResult:
+        result = PartResult()
+        # Rows cannot be taken out of a part, so after a source fails halfway it is begun again without it.
+        while sources := [source for source in self.planned.sources if source.path not in result.failures]:
+            with PartWriter(self.storage, self.schema) as writer:
+                if records := self._fill(writer, sources, result, progress):
+                    result.part = writer.finish(self.planned.order, records)
+                    break
+            self.storage.delete(writer.path)
+            if self.planned.replaces:
+                break
+        return result
+
+    def _fill(
+        self, writer: PartWriter, sources: Sequence[SourceFile], result: PartResult, progress: Progress
+    ) -> list[dict[str, Any]]:
+        """The records of the sources that got in; none if the part must be begun again without one."""
+        records = []
+        encoder = LabelEncoder(self.numbering, self.options)
+        for source in sources:
+            series: list[str] = []
+            record: dict[str, Any] = {}
+            try:
+                with closing(self._pieces(source, encoder, result, record, progress)) as pieces:
+                    # A small file is read to its end first, so that a bad row in it does not spoil the part.
+                    for piece in chain(_read_ahead(pieces) if len(sources) > 1 else (), pieces):
+                        if series[-1:] != [piece.name]:
+                            series.append(piece.name)
+                            writer.begin_series(piece.name)
+                        writer.append(self._complete(piece))
+            except SourceError as error:
+                result.failures[source.path] = str(error)
+                if series or self.planned.replaces or encoder.is_crowded:
+                    return []
+            else:
+                records.append(record | {"series": len(series)})
+        result.names = encoder.names
+        result.notes = list(dict.fromkeys(result.notes + sorted(encoder.notes)))
+        return records
+
+    def _pieces(
+        self,
+        source: SourceFile,
+        encoder: LabelEncoder,
+        result: PartResult,
+        record: dict[str, Any],
+        progress: Progress,
+    ) -> Any:
+        before = stamp(source.path)
+        with open_reader(source, self.options, progress) as reader:
+            blocks = reader.blocks(self.schema, encoder)
+            pieces = (whole_file if self.options.series is None else by_id)(source.name, blocks)
+            if self.schema.time:
+                pieces = in_time_order(pieces, self.schema.time, self.options.time_reset == "split")
+            rows = 0
+            reordered = False
+            for piece in pieces:
+                reordered |= bool(piece.rows[0] != rows or piece.rows[-1] != rows + len(piece.rows) - 1)
+                rows += len(piece.rows)
+                yield piece
+            record.update(
+                path=str(source.path),
+                name=source.name,
+                size=before[0],
+                modified=before[1],
+                digest=digest_of(source.path),
+                labels=labels_digest(source, self.options),
+                meaning=self.options.meaning,
+                reordered=reordered,
+            )
+        if stamp(source.path) != before:
+            raise SourceError("it changed while it was being read. Run again once it is fully written.")
+        result.notes += reader.notes
+        result.warnings |= reader.warnings
+
+    def _complete(self, piece: Piece) -> dict[str, Any]:
+        """Label sets that `relabel` added have nothing to say about new rows."""
+        unlabeled = np.broadcast_to(np.int32(UNLABELED), len(piece.rows))
+        return dict.fromkeys(self.schema.fields, unlabeled) | piece.fields
+
+
+def _read_ahead(pieces: Iterator[Piece]) -> list[Piece]:
+    held = []
+    size = 0
+    for piece in pieces:
+        held.append(piece)
+        # A piece costs memory even if its rows are next to none.
+        size += piece.fields[FEATURES].nbytes + 1000
+        if size > HELD_BYTES:
+            break
+    return held
