@@ -10,7 +10,7 @@ from shardwin.ingest.discover.search import find_files
 from shardwin.ingest.labels.classes import Numbering
 from shardwin.ingest.labels.ranges import with_ranges
 from shardwin.ingest.options import Options, flag
-from shardwin.ingest.plan.catalog import Catalog, KnownSources, PlannedPart
+from shardwin.ingest.plan.catalog import Catalog, PlannedPart
 from shardwin.ingest.report import IngestReport, Messages
 from shardwin.ingest.verification import damaged_parts
 from shardwin.store.index import PartIndex
@@ -85,10 +85,14 @@ def make_plan(
     if options.label_ranges:
         sources = with_ranges(sources, options, len(catalog.records), messages)
     found = catalog.compare(sources[: len(named)], options, request.replace)
-    again = _parts_to_redo(request, found, store, runner, messages)
+    again = _holding(store, found.changed) if request.replace else {}
+    if request.repair and store.manifest:
+        suspects = [part for path, part in _holding(store, found.stored).items() if path not in again]
+        damaged = damaged_parts(runner, store.storage, store.manifest.schema, suspects, not messages.quiet)
+        again |= {part_path(part): part for part, _ in damaged}
     by_name = {source.name: source for source in sources}
-    again = [part for part in again if _can_redo(part, by_name, catalog, request, report)]
-    redone = {record["name"] for part in again for record in part.sources}
+    redo = [part for part in again.values() if _can_redo(part, by_name, catalog, request, report)]
+    redone = {record["name"] for part in redo for record in part.sources}
     for name, source in found.stored.items():
         if name in found.changed and name not in redone:
             report.failed.setdefault(source.path, f"{found.changed[name]} Pass --replace to ingest it again.")
@@ -100,26 +104,15 @@ def make_plan(
     if not completes:
         messages.note("An earlier ingest is unfinished. The store stays incomplete until that is run again.")
     parts = [
-        PlannedPart(old.order, tuple(by_name[r["name"]] for r in old.sources), part_path(old))
-        for old in again
+        PlannedPart(old.order, tuple(by_name[r["name"]] for r in old.sources), part_path(old)) for old in redo
     ]
     parts += catalog.new_parts(sources[: len(named)], command)
     numbering = _numbering(manifest.schema if manifest else None, state).with_given(options.classes)
     return IngestPlan(parts, numbering, command, root, options.remembered(), completes)
 
 
-def _parts_to_redo(
-    request: IngestRequest, found: KnownSources, store: StoreWriter, runner: Runner, messages: Messages
-) -> list[PartIndex]:
-    def holding(names: Mapping[str, Any]) -> dict[str, PartIndex]:
-        return {path: p for path, p in store.parts.items() if any(r["name"] in names for r in p.sources)}
-
-    again = holding(found.changed) if request.replace else {}
-    if request.repair and store.manifest:
-        suspects = [part for path, part in holding(found.stored).items() if path not in again]
-        damaged = damaged_parts(runner, store.storage, store.manifest.schema, suspects, not messages.quiet)
-        again |= {part_path(part): part for part, _ in damaged}
-    return list(again.values())
+def _holding(store: StoreWriter, names: Mapping[str, Any]) -> dict[str, PartIndex]:
+    return {path: p for path, p in store.parts.items() if any(r["name"] in names for r in p.sources)}
 
 
 def _can_redo(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -138,13 +139,11 @@ class ArrayTable(SourceTable):
         return names
 
 
+@dataclass
 class _ArrayBatch(Batch):
-    def __init__(
-        self, arrays: Mapping[str, NDArray[Any]], places: Sequence[tuple[str, int | str]], rows: int
-    ) -> None:
-        self._arrays = arrays
-        self._places = places
-        self.rows = rows
+    _arrays: Mapping[str, NDArray[Any]]
+    _places: Sequence[tuple[str, int | str]]
+    rows: int
 
     def cells(self, column: int) -> Cells:
         key, place = self._places[column]

@@ -79,7 +79,7 @@ class DateParser:
         if (match := _NUMERIC.fullmatch(text)) and (match[2] != "-" or year == "%Y"):  # 01-02-03 is anything.
             day_first = int(match[1]) == int(match[3]) or self._is_day_first(text, match[2])
             form = f"%d %m {year}" if day_first else f"%m %d {year}"
-        elif "m" in words:
+        elif "m" in words and ("/" not in text or year == "%Y"):  # 05/Mar/13 may begin with the year.
             form = f"m%m %d {year}" if words.startswith("m") else f"%d m%m {year}"
         else:
             form = "%Y %m %d" if " " in words else "%Y%m%d"

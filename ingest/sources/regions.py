@@ -8,6 +8,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import IO, Any, cast
 
 import fastcrc
@@ -83,55 +84,51 @@ def member_region(file: IO[bytes], archive: zipfile.ZipFile, name: str, stack: E
     return Region(file, offset, member.file_size, member.CRC)
 
 
+@dataclass
 class RegionArray:
-    """`offset` and `strides` are in bytes. `bfloat16` values are stored as uint16 and come out as float32."""
+    """`offset` and `strides` are in bytes. `bfloat16` values are `stored` as uint16 and come out as float32."""
 
-    def __init__(
-        self,
-        region: Region,
-        offset: int,
-        dtype: np.dtype[Any],
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        bfloat16: bool = False,
-    ) -> None:
-        if len(shape) != len(strides) or min(offset, *shape, *strides, 0) < 0:
+    region: Region
+    offset: int
+    stored: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    bfloat16: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.shape) != len(self.strides) or min(self.offset, *self.shape, *self.strides, 0) < 0:
             raise SourceError("its header is damaged. Save it again.")
-        end = offset + _span(shape, strides, dtype)
-        if all(shape) and end > region.size:
+        end = self.offset + _span(self.shape, self.strides, self.stored)
+        if all(self.shape) and end > self.region.size:
             raise SourceError(
-                f"its header claims {end:,} bytes for shape {shape}, but it has only {region.size:,}. "
+                f"its header claims {end:,} bytes for shape {self.shape}, but it has only {self.region.size:,}. "
                 "The file is cut short: copy or save it again."
             )
-        if math.prod(shape) * dtype.itemsize > max(region.size * _MAX_DEFLATE_RATIO, _MAX_EXPANDED_BYTES):
+        if math.prod(self.shape) * self.stored.itemsize > max(
+            self.region.size * _MAX_DEFLATE_RATIO, _MAX_EXPANDED_BYTES
+        ):
             raise SourceError(
-                f"its header claims shape {shape} for a view of only {region.size:,} bytes. "
+                f"its header claims shape {self.shape} for a view of only {self.region.size:,} bytes. "
                 "If that is meant, save tensor.contiguous()."
             )
-        self._region = region
-        self._offset = offset
-        self._stored = dtype
-        self._strides = strides
-        self._bfloat16 = bfloat16
-        self.shape = shape
-        self.dtype = np.dtype(np.float32) if bfloat16 else dtype
+        self.dtype = np.dtype(np.float32) if self.bfloat16 else self.stored
 
     def __getitem__(self, rows: slice | tuple[slice, ...]) -> NDArray[Any]:
         shape = list(self.shape)
-        strides = list(self._strides)
-        start = self._offset
+        strides = list(self.strides)
+        start = self.offset
         for axis, some in enumerate(rows if isinstance(rows, tuple) else (rows,)):
             first, stop, _ = some.indices(shape[axis])
             shape[axis] = stop - first
             start = start + first * strides[axis]
-        span = _span(shape, strides, self._stored)
+        span = _span(shape, strides, self.stored)
         if not all(shape):
             return np.empty(shape, self.dtype)
-        if span <= 2 * math.prod(shape) * self._stored.itemsize:
-            values: NDArray[Any] = np.ndarray(shape, self._stored, self._region.read(start, span), 0, strides)
+        if span <= 2 * math.prod(shape) * self.stored.itemsize:
+            values: NDArray[Any] = np.ndarray(shape, self.stored, self.region.read(start, span), 0, strides)
         else:
-            values = self._region.gather(start, self._stored, shape, strides)
-        return (values.astype(np.uint32) << 16).view(np.float32) if self._bfloat16 else values
+            values = self.region.gather(start, self.stored, shape, strides)
+        return (values.astype(np.uint32) << 16).view(np.float32) if self.bfloat16 else values
 
 
 def _span(shape: Any, strides: Any, dtype: np.dtype[Any]) -> int:

@@ -36,8 +36,7 @@ class _TextTable(SourceTable):
                 sample += block
                 if sample.count(b"\n") >= (SAMPLE_LINES if len(sample) < 2**21 else 8):
                     break
-            unpacked = os.path.getsize(path) * lines.bytes_out / max(lines.bytes_in - _SAMPLE_BYTES, 1)
-            size = len(sample) if lines.bytes_in < 2 * _SAMPLE_BYTES else max(unpacked, len(sample))
+            size = max(os.path.getsize(path) * lines.bytes_out / lines.bytes_in, len(sample))
         if lines.encoding and not options.encoding:
             self._note(
                 f"Text is read as {lines.encoding.upper().replace('_', '-')}; --encoding names another."

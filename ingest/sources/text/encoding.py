@@ -12,11 +12,10 @@ _WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 def wide_encoding(start: bytes) -> str | None:
     """Which UTF-16 or UTF-32 a file that begins with `start` is in, if any."""
     if zeros := start.count(0):
-        # One of the two samples does not end in half a character.
-        found = [
-            m for sample in (start, start[:-2]) for m in from_bytes(sample, threshold=1, cp_isolation=_WIDE)
-        ]
-        best = min(found, key=lambda match: (not match.bom, match), default=None)
+        # One of the two samples does not end in half a character. Read rightly, it is shortest in UTF-8.
+        samples = (start, start[:-2] or start)
+        found = [match for some in samples for match in from_bytes(some, threshold=1, cp_isolation=_WIDE)]
+        best = min(found, key=lambda match: (not match.bom, len(match.output())), default=None)
         # Nearly any bytes are valid UTF-16. A table in it is mostly ASCII: many zero bytes, but few NULs.
         if best and (best.bom or (zeros > len(start) // 4 and str(best).count("\0") <= len(start) // 50)):
             return best.encoding

@@ -1,7 +1,6 @@
 """A text file as blocks of whole lines: unpacked, and with one kind of line end."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -28,9 +27,11 @@ class Lines:
 
     def __init__(self, path: str, encoding: str | None, stack: ExitStack) -> None:
         self._raw = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-        self._stream = _unpacked(self._raw, stack)
-        self._start = self._stream.read(4096)
-        self.encoding = encoding or wide_encoding(self._start)
+        stream = io.BufferedReader(_unpacked(self._raw, stack))
+        self.encoding = encoding or wide_encoding(stream.peek(4096)[:4096])
+        # Without an encoding, bytes that are not UTF-8 pass through as they are, for `decoded` to read.
+        self._errors = "strict" if self.encoding else "surrogateescape"
+        self._text = stack.enter_context(io.TextIOWrapper(stream, self.encoding or "utf-8", self._errors))
         self.bytes_out = 0
 
     @property
@@ -41,7 +42,7 @@ class Lines:
         """Each ends with a line end that is not inside quotes."""
         held = b""
         line = 1
-        for data in self._pieces(size):
+        while data := self._read(size):
             held += data
             cut = _last_line_end(held)
             if len(held) - cut > MAX_LINE_BYTES:
@@ -59,29 +60,14 @@ class Lines:
                 raise SourceError(f"a quote in line {line} is never closed. Close or remove it.")
             yield held + b"\n"
 
-    def _pieces(self, size: int) -> Iterator[bytes]:
-        decoder = codecs.getincrementaldecoder(self.encoding)() if self.encoding else None
-        data = self._start + self._stream.read(size)
-        first = True
-        after_return = False
-        while data:
-            following = self._stream.read(size)
-            if decoder:
-                try:
-                    data = decoder.decode(data, not following).encode()
-                except UnicodeError as error:
-                    raise SourceError(f"it is not {self.encoding} text ({error}). Pass --encoding.") from None
-            if first:
-                data = data.removeprefix("\ufeff".encode())
-            elif after_return:  # A \r\n that is split between two pieces is one line end.
-                data = data.removeprefix(b"\n")
-            first = False
-            after_return = data.endswith(b"\r")
-            if b"\r" in data:
-                data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            self.bytes_out += len(data)
-            yield data
-            data = following
+    def _read(self, size: int) -> bytes:
+        try:
+            text = self._text.read(size)
+            data = (text if self.bytes_out else text.removeprefix("\ufeff")).encode(errors=self._errors)
+        except UnicodeError as error:
+            raise SourceError(f"it is not {self.encoding} text ({error}). Pass --encoding.") from None
+        self.bytes_out += len(data)
+        return data
 
 
 def _last_line_end(data: bytes) -> int:

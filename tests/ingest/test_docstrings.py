@@ -1,0 +1,26 @@
+"""The public docstrings explain every argument, and their examples run."""
+
+import doctest
+import inspect
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shardwin.ingest import IngestError, IngestReport, ingest, relabel, verify
+
+
+@pytest.mark.parametrize("public", [ingest, relabel, verify, IngestReport])
+def test_every_argument_is_explained(public):
+    assert [name for name in inspect.signature(public).parameters if f" {name}: " not in public.__doc__] == []
+
+
+def test_the_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # The first example makes the store that the others use.
+    for public in (ingest, relabel, verify, IngestReport, IngestError):
+        example = doctest.DocTestParser().get_doctest(
+            public.__doc__, globals() | {"np": np, "Path": Path}, public.__name__, None, 0
+        )
+        result = doctest.DocTestRunner(verbose=False).run(example)
+        assert result.attempted and not result.failed
