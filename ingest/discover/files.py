@@ -88,7 +88,7 @@ def natural_rank(name: str) -> tuple[int, ...]:
     rank: list[int] = []
     for digits, other in re.findall(r"([0-9]+)|(.)", name.casefold(), re.DOTALL):
         rank += (ord("0"), int(digits)) if digits else (1 if other == "/" else ord(other),)
-    return (*rank, 0, crc32c(os.fsencode(name)))
+    return (*rank, 0, crc32c(name.encode(errors="surrogateescape")))
 
 
 def stamp(path: str) -> tuple[int, int]:

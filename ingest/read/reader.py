@@ -23,6 +23,7 @@ from shardwin.ingest.sources.table import (
     changed_by_cast,
     distinct,
     first_true,
+    name_key,
     series_ids,
 )
 from shardwin.ingest.sources.times import TimeParser
@@ -62,6 +63,7 @@ class SourceReader:
         self._options = options
         self._stack = stack
         self._progress = progress
+        self._spellings: dict[str, str] = {}
         self._labeler: Labeler | None = None
         self.time_parser = None
         if self.roles.time is not None:
@@ -135,6 +137,10 @@ class SourceReader:
                 raise CellError(
                     first_true(codes == names.index("")), "the series' id is missing. Fill it in."
                 )
+        for name in names:
+            if (first := self._spellings.setdefault(name_key(name).rstrip(".\0"), name)) != name:
+                self.table.note(f"The ids {first!r} and {name!r} look alike, but are different series.")
+                break
         return np.array(names, object).take(codes)
 
     def numbers(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:

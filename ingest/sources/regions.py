@@ -104,9 +104,8 @@ class RegionArray:
                 f"its header claims {end:,} bytes for shape {self.shape}, but it has only {self.region.size:,}. "
                 "The file is cut short: copy or save it again."
             )
-        if math.prod(self.shape) * self.stored.itemsize > max(
-            self.region.size * _MAX_DEFLATE_RATIO, _MAX_EXPANDED_BYTES
-        ):
+        most = max(self.region.size * _MAX_DEFLATE_RATIO, _MAX_EXPANDED_BYTES)
+        if math.prod(self.shape) * self.stored.itemsize > most:
             raise SourceError(
                 f"its header claims shape {self.shape} for a view of only {self.region.size:,} bytes. "
                 "If that is meant, save tensor.contiguous()."
@@ -120,7 +119,7 @@ class RegionArray:
         for axis, some in enumerate(rows if isinstance(rows, tuple) else (rows,)):
             first, stop, _ = some.indices(shape[axis])
             shape[axis] = stop - first
-            start = start + first * strides[axis]
+            start += first * strides[axis]
         span = _span(shape, strides, self.stored)
         if not all(shape):
             return np.empty(shape, self.dtype)

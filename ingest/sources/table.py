@@ -81,6 +81,10 @@ class SourceTable(ABC):
         self.notes: list[str] = []
         self.misfits: list[Misfit] = []
 
+    def note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
     @abstractmethod
     def batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
         """From the first row on, with the columns that will be asked for in each way. None is empty."""

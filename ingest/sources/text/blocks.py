@@ -38,7 +38,7 @@ class _TextTable(SourceTable):
                     break
             size = max(os.path.getsize(path) * lines.bytes_out / lines.bytes_in, len(sample))
         if lines.encoding and not options.encoding:
-            self._note(
+            self.note(
                 f"Text is read as {lines.encoding.upper().replace('_', '-')}; --encoding names another."
             )
         self._dialect = sniff(self._text(sample).split("\n")[:SAMPLE_LINES], options)
@@ -117,13 +117,13 @@ class _TextTable(SourceTable):
         unused = [place for place, kind in types.items() if kind == pa.null()]
         for row in split_rows(lines, dialect.delimiter, line):
             if tuple(row.cells) == dialect.header and not row.cells[-1].isdecimal():
-                self._note("The header is repeated among the rows, and skipped there.")
+                self.note("The header is repeated among the rows, and skipped there.")
             elif row.is_comment and not (len(row.cells) == dialect.width and self._starts_with_text()):
-                self._note("Lines that begin with # are skipped.")
+                self.note("Lines that begin with # are skipped.")
             else:
                 rows.append(self._checked(row, unused))
         if len(rows) < len(lines):
-            self._note("Lines that hold no row are skipped.")
+            self.note("Lines that hold no row are skipped.")
         return {place: pa.array([cells[place] for cells in rows], pa.string()) for place in types}
 
     def _starts_with_text(self) -> bool:
@@ -146,12 +146,8 @@ class _TextTable(SourceTable):
     def _text(self, block: bytes) -> str:
         text, is_windows = decoded(block)
         if is_windows:
-            self._note("Text that is not UTF-8 is read as Windows-1252; --encoding names another encoding.")
+            self.note("Text that is not UTF-8 is read as Windows-1252; --encoding names another encoding.")
         return text
-
-    def _note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
 
 
 def open_text(path: str, options: Options, stack: ExitStack) -> SourceTable:

@@ -29,9 +29,8 @@ class Lines:
         self._raw = stack.enter_context(open(path, "rb"))  # noqa: SIM115
         stream = io.BufferedReader(_unpacked(self._raw, stack))
         self.encoding = encoding or wide_encoding(stream.peek(4096)[:4096])
-        # Without an encoding, bytes that are not UTF-8 pass through as they are, for `decoded` to read.
-        self._errors = "strict" if self.encoding else "surrogateescape"
-        self._text = stack.enter_context(io.TextIOWrapper(stream, self.encoding or "utf-8", self._errors))
+        # Without an encoding, Latin-1 passes each byte through as it is, at the cost of a copy.
+        self._text = stack.enter_context(io.TextIOWrapper(stream, self.encoding or "latin-1"))
         self.bytes_out = 0
 
     @property
@@ -62,10 +61,11 @@ class Lines:
 
     def _read(self, size: int) -> bytes:
         try:
-            text = self._text.read(size)
-            data = (text if self.bytes_out else text.removeprefix("\ufeff")).encode(errors=self._errors)
+            data = self._text.read(size).encode("utf-8" if self.encoding else "latin-1")
         except UnicodeError as error:
             raise SourceError(f"it is not {self.encoding} text ({error}). Pass --encoding.") from None
+        if not self.bytes_out:
+            data = data.removeprefix("\ufeff".encode())
         self.bytes_out += len(data)
         return data
 

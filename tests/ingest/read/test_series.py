@@ -1,13 +1,15 @@
 """Finding sources, and cutting them into series."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import shardwin as sw
 from shardwin.ingest import ingest
-from tests.ingest.helpers import ingested, recording, refusal, write
+from tests.ingest.helpers import contents, ingested, recording, refusal, write
 
 
 def test_natural_order_and_unique_names(tmp_path, out):
@@ -102,3 +104,17 @@ def test_a_dry_run_writes_nothing_and_foretells_the_size(tmp_path, out, capsys):
     assert "semicolons" in capsys.readouterr().out
     real = ingest(tmp_path, out)
     assert (expected.rows, expected.bytes) == pytest.approx((real.rows, real.bytes), rel=0.15)
+
+
+def test_ids_that_look_alike_stay_apart_with_a_note(tmp_path, out):
+    got = ingested(write(tmp_path / "a.csv", "id,v\nnorth,1\nNORTH,2\nsouth,3\n"), out, series="id")
+    assert got.rows == [1, 1, 1]
+    assert "'north' and 'NORTH' look alike" in got.notes
+
+
+def test_ids_need_not_fit_the_locale(tmp_path, out):
+    path = write(tmp_path / "a.csv", "id,v\nZoë,1\n")
+    command = [sys.executable, "-m", "shardwin", "ingest", path, "-o", out, "--series", "id", "-q"]
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    subprocess.run(command, env=os.environ | ascii_locale, check=True)
+    assert contents(out).names == ["a.csv#Zoë"]
