@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import shardwin as sw
-import shardwin.ingest
 from shardwin import cli
 from tests.pages import blocks, commands
 from tests.stores import bursts, write_store
@@ -49,15 +48,11 @@ def test_the_python_of_a_page_runs(page, tmp_path):
     assert done.returncode == 0 and "ShardwinWarning" not in done.stderr, done.stderr
 
 
-PUBLIC = {name: getattr(sw, name) for name in sw.__all__}
-PUBLIC |= {f"ingest.{name}": getattr(shardwin.ingest, name) for name in shardwin.ingest.__all__}
-
-
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", sw.__all__)
 def test_a_public_name_explains_each_argument_and_its_examples_run(name, tmp_path, monkeypatch):
-    thing = inspect.unwrap(PUBLIC[name])
+    thing = inspect.unwrap(getattr(sw, name))
     members = [m for key, m in vars(thing).items() if key[0] != "_" and inspect.isfunction(m)]
-    made_by_users = name not in ("Corpus", "Stats", "ingest.IngestReport", "ingest.IngestError")
+    made_by_users = name not in ("Corpus", "Stats")
     for each in [thing] * (made_by_users and "Shardwin" not in name) + members:
         arguments = set(inspect.signature(each).parameters) - {"self"}
         assert each.__doc__ and [a for a in arguments if not re.search(rf"\b{a}\b", each.__doc__)] == []

@@ -8,6 +8,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import IO, Any, cast
 
 import fastcrc
@@ -25,8 +26,12 @@ class Region:
     """`size` bytes of a seekable file. With `checksum`, a reader that goes from end to end checks them."""
 
     def __init__(self, file: IO[bytes], offset: int, size: int, checksum: int = 0) -> None:
-        self._file, self._offset, self.size = file, offset, size
-        self._expected, self._checksum, self._checked = checksum, 0, 0
+        self._file = file
+        self._offset = offset
+        self.size = size
+        self._expected = checksum
+        self._checksum = 0
+        self._checked = 0
 
     def read(self, start: int, size: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
@@ -51,7 +56,8 @@ class _DeflatedRegion(Region):
 
     def __init__(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo, stack: ExitStack) -> None:
         super().__init__(stack.enter_context(archive.open(member)), 0, member.file_size)
-        self._stack, self._unpacked = stack, False
+        self._stack = stack
+        self._unpacked = False
 
     def gather(self, start: int, dtype: np.dtype[Any], shape: list[int], strides: list[int]) -> NDArray[Any]:
         if not self._unpacked:
@@ -59,12 +65,14 @@ class _DeflatedRegion(Region):
             self._file.seek(0)
             shutil.copyfileobj(self._file, copy, 2**20)
             copy.flush()
-            self._file, self._unpacked = copy, True
+            self._file = copy
+            self._unpacked = True
         return super().gather(start, dtype, shape, strides)
 
 
 def member_region(file: IO[bytes], archive: zipfile.ZipFile, name: str, stack: ExitStack) -> Region:
-    member, total = archive.getinfo(name), file.seek(0, 2)
+    member = archive.getinfo(name)
+    total = file.seek(0, 2)
     if member.compress_type != zipfile.ZIP_STORED:
         if member.compress_type == zipfile.ZIP_DEFLATED and member.file_size > total * _MAX_DEFLATE_RATIO:
             raise SourceError(f"{name!r} claims more data than the file can hold. Save it again.")
@@ -76,49 +84,50 @@ def member_region(file: IO[bytes], archive: zipfile.ZipFile, name: str, stack: E
     return Region(file, offset, member.file_size, member.CRC)
 
 
+@dataclass
 class RegionArray:
-    """`offset` and `strides` are in bytes. `bfloat16` values are stored as uint16 and come out as float32."""
+    """`offset` and `strides` are in bytes. `bfloat16` values are `stored` as uint16 and come out as float32."""
 
-    def __init__(
-        self,
-        region: Region,
-        offset: int,
-        dtype: np.dtype[Any],
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        bfloat16: bool = False,
-    ) -> None:
-        if len(shape) != len(strides) or min(offset, *shape, *strides, 0) < 0:
+    region: Region
+    offset: int
+    stored: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    bfloat16: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.shape) != len(self.strides) or min(self.offset, *self.shape, *self.strides, 0) < 0:
             raise SourceError("its header is damaged. Save it again.")
-        end = offset + _span(shape, strides, dtype)
-        if all(shape) and end > region.size:
+        end = self.offset + _span(self.shape, self.strides, self.stored)
+        if all(self.shape) and end > self.region.size:
             raise SourceError(
-                f"its header claims {end:,} bytes for shape {shape}, but it has only {region.size:,}. "
+                f"its header claims {end:,} bytes for shape {self.shape}, but it has only {self.region.size:,}. "
                 "The file is cut short: copy or save it again."
             )
-        if math.prod(shape) * dtype.itemsize > max(region.size * _MAX_DEFLATE_RATIO, _MAX_EXPANDED_BYTES):
+        most = max(self.region.size * _MAX_DEFLATE_RATIO, _MAX_EXPANDED_BYTES)
+        if math.prod(self.shape) * self.stored.itemsize > most:
             raise SourceError(
-                f"its header claims shape {shape} for a view of only {region.size:,} bytes. "
+                f"its header claims shape {self.shape} for a view of only {self.region.size:,} bytes. "
                 "If that is meant, save tensor.contiguous()."
             )
-        self._region, self._offset, self._stored, self._strides = region, offset, dtype, strides
-        self._bfloat16 = bfloat16
-        self.shape = shape
-        self.dtype = np.dtype(np.float32) if bfloat16 else dtype
+        self.dtype = np.dtype(np.float32) if self.bfloat16 else self.stored
 
     def __getitem__(self, rows: slice | tuple[slice, ...]) -> NDArray[Any]:
-        shape, strides, start = list(self.shape), list(self._strides), self._offset
+        shape = list(self.shape)
+        strides = list(self.strides)
+        start = self.offset
         for axis, some in enumerate(rows if isinstance(rows, tuple) else (rows,)):
             first, stop, _ = some.indices(shape[axis])
-            shape[axis], start = stop - first, start + first * strides[axis]
-        span = _span(shape, strides, self._stored)
+            shape[axis] = stop - first
+            start += first * strides[axis]
+        span = _span(shape, strides, self.stored)
         if not all(shape):
             return np.empty(shape, self.dtype)
-        if span <= 2 * math.prod(shape) * self._stored.itemsize:
-            values: NDArray[Any] = np.ndarray(shape, self._stored, self._region.read(start, span), 0, strides)
+        if span <= 2 * math.prod(shape) * self.stored.itemsize:
+            values: NDArray[Any] = np.ndarray(shape, self.stored, self.region.read(start, span), 0, strides)
         else:
-            values = self._region.gather(start, self._stored, shape, strides)
-        return (values.astype(np.uint32) << 16).view(np.float32) if self._bfloat16 else values
+            values = self.region.gather(start, self.stored, shape, strides)
+        return (values.astype(np.uint32) << 16).view(np.float32) if self.bfloat16 else values
 
 
 def _span(shape: Any, strides: Any, dtype: np.dtype[Any]) -> int:

@@ -30,10 +30,6 @@ _DRAFT = re.compile(r"zarr\.json\.[0-9a-f]{32}\.partial")
 _FOR_VERSION = re.compile(r"(?:labels-)?(\d+)(?:-[0-9a-f]+)?")
 
 
-def part_path(part: PartIndex) -> str:
-    return part.path
-
-
 def _is_relabeled(part: PartIndex) -> bool:
     return any("/labels-" in array.path for array in part.arrays.values())
 

@@ -1,0 +1,95 @@
+"""A text file as blocks of whole lines: unpacked, and with one kind of line end."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import pyarrow as pa
+
+from shardwin.ingest.sources.table import SourceError
+from shardwin.ingest.sources.text.encoding import wide_encoding
+
+BLOCK_BYTES = 2**22
+MAX_LINE_BYTES = 2**24
+
+# Matches up to a quote that is never closed. Only one at the start of a cell opens: not that in `5" pipe`.
+_CLOSED = re.compile(rb'(?:[^"]++|(?<=[^\n,;|\t ])"|"(?:[^"]++|"")*+")*+')
+
+
+class Lines:
+    """One pass over a file. Blocks are UTF-8, or a Windows code page if the file names no encoding."""
+
+    def __init__(self, path: str, encoding: str | None, stack: ExitStack) -> None:
+        self._raw = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+        stream = io.BufferedReader(_unpacked(self._raw, stack))
+        self.encoding = encoding or wide_encoding(stream.peek(4096)[:4096])
+        # Without an encoding, Latin-1 passes each byte through as it is, at the cost of a copy.
+        self._text = stack.enter_context(io.TextIOWrapper(stream, self.encoding or "latin-1"))
+        self.bytes_out = 0
+
+    @property
+    def bytes_in(self) -> int:
+        return self._raw.tell()
+
+    def blocks(self, size: int) -> Iterator[bytes]:
+        """Each ends with a line end that is not inside quotes."""
+        held = b""
+        line = 1
+        while data := self._read(size):
+            held += data
+            cut = _last_line_end(held)
+            if len(held) - cut > MAX_LINE_BYTES:
+                raise SourceError(
+                    f"a line from line {line} on is longer than the limit of {MAX_LINE_BYTES >> 20} MiB, "
+                    "or a quote in it is never closed."
+                )
+            if cut:
+                block = held[:cut]
+                held = held[cut:]
+                line += block.count(b"\n")
+                yield block
+        if held:
+            if _last_line_end(held + b"\n") <= len(held):
+                raise SourceError(f"a quote in line {line} is never closed. Close or remove it.")
+            yield held + b"\n"
+
+    def _read(self, size: int) -> bytes:
+        try:
+            data = self._text.read(size).encode("utf-8" if self.encoding else "latin-1")
+        except UnicodeError as error:
+            raise SourceError(f"it is not {self.encoding} text ({error}). Pass --encoding.") from None
+        if not self.bytes_out:
+            data = data.removeprefix("\ufeff".encode())
+        self.bytes_out += len(data)
+        return data
+
+
+def _last_line_end(data: bytes) -> int:
+    cut = data.rfind(b"\n") + 1
+    while b'"' in data and (closed := _CLOSED.match(data, 0, cut)) and closed.end() < cut:
+        cut = data.rfind(b"\n", 0, closed.end()) + 1
+    return cut
+
+
+def _unpacked(raw: io.BufferedReader, stack: ExitStack) -> Any:
+    start = raw.peek(10)
+    for magic, module in ((rb"\x1f\x8b", gzip), (rb"BZh\d1AY", bz2), (rb"\xfd7zXZ", lzma)):
+        if re.match(magic, start):
+            return stack.enter_context(module.open(raw))
+    for prefix, codec in ((b"\x28\xb5\x2f\xfd", "zstd"), (b"\x04\x22\x4d\x18", "lz4")):
+        if start.startswith(prefix):
+            return stack.enter_context(pa.CompressedInputStream(raw, codec))
+    if start.startswith(b"PK\x03\x04"):
+        archive = stack.enter_context(zipfile.ZipFile(raw))
+        names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+        if len(names) != 1:
+            advice = "Save the sheet as CSV" if "[Content_Types].xml" in names else "Unpack it"
+            raise SourceError(f"it is a zip of {len(names)} files, not of one table. {advice}.")
+        return stack.enter_context(archive.open(names[0]))
+    return raw
