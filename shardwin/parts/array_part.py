@@ -42,10 +42,13 @@ class ArrayPart:
             return np.stack([np.hstack([moments_of(some) for some in block]) for block in blocks])
         return self.fields[field][start:stop].astype(self.schema.spec(field).dtype, copy=False)
 
-    def read_chunks(self, field: str, first: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
-        rows = self.fields[field][first * self.schema.chunk_rows : stop * self.schema.chunk_rows]
+    def read_into(self, field: str, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
+        rows = self.fields[field][start:stop]
         out[: len(rows)] = rows
         cost.bytes += rows.nbytes
+
+    def unit_rows(self, field: str) -> int:
+        return 1
 
     @property
     def mapped(self) -> bool:

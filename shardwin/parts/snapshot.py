@@ -29,8 +29,11 @@ class Part(Protocol):
     def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
         """Rows that the caller must not change. Those of MOMENTS are blocks."""
 
-    def read_chunks(self, field: str, first: int, stop: int, out: NDArray[Any], cost: ReadCost) -> object:
-        """Put whole chunks in `out`. What lies past the part's last row is unspecified."""
+    def read_into(self, field: str, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
+        """Fill the C-contiguous `out`. `stop` may lie in the last chunk's padding, whose content is unspecified."""
+
+    def unit_rows(self, field: str) -> int:
+        """A read costs as much as the whole *units* that it touches. They divide a chunk, or are whole chunks."""
 
 
 Summary = PartIndex | ArrayPart
@@ -55,8 +58,17 @@ class StoredPart:
     def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
         return self.array(field).read(start, stop, cost)
 
-    def read_chunks(self, field: str, first: int, stop: int, out: NDArray[Any], cost: ReadCost) -> object:
-        return self.array(field).read_chunks(first, stop, out, cost)
+    def read_into(self, field: str, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
+        array = self.array(field)
+        size = array.spec.chunk_rows
+        if start % size or stop % size:
+            rows = array.read(start, min(stop, self.rows), cost)
+            out[: len(rows)] = rows
+        else:
+            array.read_chunks(start // size, stop // size, out, cost)
+
+    def unit_rows(self, field: str) -> int:
+        return self.schema.spec(field).chunk_rows
 
 
 class Snapshot:

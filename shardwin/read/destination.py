@@ -71,13 +71,8 @@ def read_ranges(
 
 
 def _read(schema: Schema, chunks: ChunkRange, out: NDArray[Any], cost: ReadCost) -> None:
-    field = chunks.fetch.field
     size = schema.chunk_rows
-    if schema.spec(field).chunk_rows == size:
-        chunks.part.read_chunks(field, chunks.first, chunks.stop, out, cost)
-    else:
-        rows = chunks.part.read(field, chunks.first * size, min(chunks.stop * size, chunks.part.rows), cost)
-        out[: len(rows)] = rows
+    chunks.part.read_into(chunks.fetch.field, chunks.first * size, chunks.stop * size, out, cost)
 
 
 def _pack(schema: Schema, chunks: ChunkRange, starts: Ints | None, cost: ReadCost) -> RemoteRows:
