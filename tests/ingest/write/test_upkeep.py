@@ -112,7 +112,7 @@ ingest({str(raw)!r}, {str(out)!r}, label=-1, threads=1)
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
 @pytest.mark.parametrize("after", [0, 3, 14, 25, 38])
 def test_a_full_disk_and_ctrl_c(tmp_path, out, raw, monkeypatch, after, error):
-    calls, create, threads = itertools.count(), LocalStorage.create, threading.active_count()
+    calls, create, threads = itertools.count(), LocalStorage.create, set(threading.enumerate())
 
     def failing(storage, key):
         if next(calls) >= after:
@@ -123,7 +123,7 @@ def test_a_full_disk_and_ctrl_c(tmp_path, out, raw, monkeypatch, after, error):
         patch.setattr(LocalStorage, "create", failing)
         with pytest.raises((sw.ShardwinError, KeyboardInterrupt), match=getattr(error, "strerror", None)):
             ingest(raw, out, label=-1, threads=1)
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
     assert not (out / "zarr.json").exists() or not contents(out).complete
     assert_same(ingested(raw, out, label=-1), ingested(raw, tmp_path / "unbroken", label=-1))
     assert_no_litter(out)
