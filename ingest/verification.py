@@ -11,7 +11,7 @@ from shardwin.ingest.discover.files import PathLike
 from shardwin.ingest.tasks import Progress, open_runner, results_of
 from shardwin.storage.opening import open_storage
 from shardwin.storage.protocol import Storage
-from shardwin.store.audit import audit_part, audit_root
+from shardwin.store.audit import BAD_TABLE, audit_part, audit_root
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.schema import Schema
@@ -60,18 +60,17 @@ def verify(
     parts = read_parts(storage, manifest)
     with open_runner(threads, client) as runner:
         damaged = damaged_parts(runner, storage, manifest.schema, parts, not quiet)
-    problems = audit_root(storage, manifest) + [problem for _, some in damaged for problem in some]
-    if problems:
-        sources = [record["path"] for part, _ in damaged for record in part.sources]
-        raise DamagedStoreError("\n".join(map(printable, _message(storage.url, problems, sources))))
-    return Verified(manifest.version, len(parts), sum(map(_size, parts)), manifest.complete)
+    problems = audit_root(storage, manifest)
+    if problems or damaged:
+        raise damage_error(storage.url, problems, damaged)
+    return Verified(manifest.version, len(parts), sum(part.bytes for part in parts), manifest.complete)
 
 
 def damaged_parts(
     runner: Runner, storage: Storage, schema: Schema, parts: Sequence[PartIndex], show_bar: bool
 ) -> list[tuple[PartIndex, list[str]]]:
     tasks = [partial(_audit, storage, schema, part) for part in parts]
-    found = results_of(runner, "verify", tasks, list(map(_size, parts)) if show_bar else None)
+    found = results_of(runner, "verify", tasks, [part.bytes for part in parts] if show_bar else None)
     damaged = [(part, problems) for part, problems in zip(parts, found, strict=True) if problems]
     return sorted(damaged, key=lambda pair: pair[0].order)
 
@@ -80,13 +79,18 @@ def _audit(storage: Storage, schema: Schema, part: PartIndex, progress: Progress
     return audit_part(storage, schema, part, progress.advance)
 
 
-def _size(part: PartIndex) -> int:
-    return sum(array.bytes for array in part.arrays.values())
-
-
-def _message(url: str, problems: Sequence[str], sources: Sequence[str]) -> list[str]:
+def damage_error(
+    url: str, above_parts: Sequence[str], damaged: Sequence[tuple[PartIndex, list[str]]], *more: str
+) -> DamagedStoreError:
+    """It lists the problems, and says how to repair them."""
+    problems = [*above_parts, *(problem for _, some in damaged for problem in some)]
     lines = [f"The store {url} is damaged:", *(f"  {problem}" for problem in problems)]
-    if sources:
-        lines += ["Source files to ingest again:", *(f"  {source}" for source in sources)]
-    named = shlex.join(sources) if 0 < len(sources) <= 3 else "SOURCES"
-    return [*lines, f"To repair it: shardwin ingest {named} -o {shlex.quote(url)} --repair"]
+    if all(problem.endswith(BAD_TABLE) for problem in problems):
+        lines.append(f"The rows are sound. To write the tables again: shardwin upgrade {shlex.quote(url)}")
+    else:
+        sources = [record["path"] for part, _ in damaged for record in part.sources]
+        if sources:
+            lines += ["Source files to ingest again:", *(f"  {source}" for source in sources)]
+        named = shlex.join(sources) if 0 < len(sources) <= 3 else "SOURCES"
+        lines.append(f"To repair it: shardwin ingest {named} -o {shlex.quote(url)} --repair")
+    return DamagedStoreError("\n".join(map(printable, [*lines, *more])))

@@ -38,7 +38,10 @@ def bursts(rng, rows, shares=(0.02, 0.01), length=20):
 
 
 def write_store(path, x, labels=None, time=None, targets=None, mask=None, *, per_part=1, **layout):
-    """A store of the series in the list `x`; the other lists run beside it. `layout` goes to the schema."""
+    """A store of the series in the list `x`; the other lists run beside it.
+
+    `layout` goes to the schema: `format=1` makes a store without checksum tables.
+    """
     fields = {
         "features": x,
         label_field(DEFAULT_LABELS): labels,

@@ -9,6 +9,7 @@ from shardwin.cli.flags import add_storage_flag, storage_options
 from shardwin.errors import listing, printable
 from shardwin.storage.opening import open_storage
 from shardwin.store.overview import overview
+from shardwin.store.schema import FORMAT_VERSION
 from shardwin.units import format_bytes
 
 EXAMPLE = "shardwin info corpus.zarr\nshardwin info corpus.zarr --json"
@@ -43,6 +44,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"Time      {time['name']!r}: {time['first']} to {time['last']}{zone}"
     layout = f"parts: {facts['parts']:,}; chunks of {facts['chunk_rows']:,} rows; codec {facts['codec']}"
     yield f"Size      {format_bytes(facts['bytes'])} ({layout})"
+    advice = "; `shardwin upgrade` adds checksum tables" if facts["format"] < FORMAT_VERSION else ""
+    yield f"Format    {facts['format']}{advice}"
     for labels in facts["label_sets"]:
         yield f"Labels    {labels['name']!r}"
         yield from _class_lines(labels, max(facts["rows"], 1))

@@ -6,6 +6,7 @@ A *corpus row* is a row's place in that whole; a *part row* and a *series row* c
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -51,24 +52,28 @@ class StoredPart:
     origin: str = ""
     once: bool = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_opened"}
+
+    @cached_property
+    def _opened(self) -> dict[str, ShardedArray]:
+        return {}
+
     def array(self, field: str) -> ShardedArray:
-        path = self.arrays[field].path
-        return part_array(self.storage, self.schema, field, path, self.rows, self.origin, self.once)
+        if (array := self._opened.get(field)) is None:
+            record = self.arrays[field]
+            array = part_array(self.storage, self.schema, field, record, self.rows, self.origin, self.once)
+            self._opened[field] = array
+        return array
 
     def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
         return self.array(field).read(start, stop, cost)
 
     def read_into(self, field: str, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
-        array = self.array(field)
-        size = array.spec.chunk_rows
-        if start % size or stop % size:
-            rows = array.read(start, min(stop, self.rows), cost)
-            out[: len(rows)] = rows
-        else:
-            array.read_chunks(start // size, stop // size, out, cost)
+        self.array(field).read_into(start, stop, out, cost)
 
     def unit_rows(self, field: str) -> int:
-        return self.schema.spec(field).chunk_rows
+        return self.array(field).unit_rows
 
 
 class Snapshot:
@@ -127,7 +132,7 @@ class Snapshot:
 def open_snapshot(storage: Storage, version: int | None = None) -> Snapshot:
     manifest = read_manifest(storage, version)
     indexes = read_parts(storage, manifest)
-    once = _outgrows_page_cache(sum(array.bytes for index in indexes for array in index.arrays.values()))
+    once = _outgrows_page_cache(sum(index.bytes for index in indexes))
     parts = [
         StoredPart(storage, manifest.schema, index.arrays, index.rows, listing(index.series_names, 3), once)
         for index in indexes

@@ -65,11 +65,16 @@ class DiskCache:
         _process.full_until.pop(cache, None)
         return cache
 
+    @property
+    def has_room(self) -> bool:
+        """As far as this process has seen lately."""
+        return time.monotonic() >= _process.full_until.get(self, 0)
+
     def retain(self, arrays: Collection[str]) -> None:
         """Drop what belongs to other arrays than these, such as those of a store that was once at this URL."""
         with suppress(OSError), self._usage_file() as usage:
             for file in _files(Path(self.folder)):
-                if file.name.replace("~", "/").partition("/c/")[0] not in arrays:
+                if "/".join(file.name.split("~")[:3]) not in arrays:
                     _write_usage(usage, _read_usage(usage) - _remove(file))
 
     def held(self, key: str, first: int, count: int) -> bytes:
@@ -88,7 +93,7 @@ class DiskCache:
         self, key: str, entries: int, chunks: range, offset: int, buffers: Sequence[memoryview]
     ) -> None:
         """Keep the checked `chunks` of a shard, which are `buffers` from `offset` on, if there is room."""
-        if time.monotonic() < _process.full_until.get(self, 0):
+        if not self.has_room:
             return
         most = (
             _rounded(sum(map(len, buffers))) + 4 * _BLOCK

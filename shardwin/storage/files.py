@@ -32,8 +32,11 @@ def fill(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> int:
     """One scattered read, repeated where the system call stops short of the end of the file."""
     pending = list(buffers)
     done = 0
-    while pending and (got := os.preadv(descriptor, pending[:1024], offset + done)):
+    wanted = sum(map(len, pending))
+    while done < wanted and (got := os.preadv(descriptor, pending[:1024], offset + done)):
         done += got
+        if done == wanted:
+            break
         full = 0
         while full < len(pending) and got >= len(pending[full]):
             got -= len(pending[full])

@@ -1,5 +1,6 @@
 """A store in a local folder."""
 
+import ctypes
 import errno
 import os
 import shutil
@@ -12,6 +13,7 @@ from shardwin.storage.files import fill, opened
 from shardwin.storage.protocol import Sink
 
 _SECTOR = 512
+_PAGE = 4096
 
 
 class LocalStorage:
@@ -24,6 +26,10 @@ class LocalStorage:
         self.url = os.path.abspath(os.path.expanduser(root))
         self._direct = hasattr(os, "O_DIRECT")
 
+    @property
+    def direct(self) -> bool:
+        return self._direct
+
     def read(self, key: str) -> bytes:
         return Path(self.url, key).read_bytes()
 
@@ -33,16 +39,22 @@ class LocalStorage:
             return os.pread(descriptor, min(size, total), max(total - size, 0)), total
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview], *, once: bool = False) -> int:
+        path = f"{self.url}/{key}"
         if once and self._direct and not any(n % _SECTOR for n in (offset, *map(len, buffers))):
             try:
-                with opened(f"{self.url}/{key}", os.O_RDONLY | os.O_DIRECT) as descriptor:
+                with opened(path, os.O_RDONLY | os.O_DIRECT) as descriptor:
                     return fill(descriptor, offset, buffers)
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.EFAULT):
                     raise
-                self._direct = False  # Not with this file system, this alignment or this memory.
-        with opened(f"{self.url}/{key}") as descriptor:
-            return fill(descriptor, offset, buffers)
+                # Only a refusal of whole, aligned pages is the file system's fault, and so holds for other reads.
+                if error.errno == errno.EINVAL and _in_whole_pages(offset, buffers):
+                    self._direct = False
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return (_fill_and_drop if once else fill)(descriptor, offset, buffers)
+        finally:
+            os.close(descriptor)
 
     def forget(self, key: str) -> bool:
         return False
@@ -79,6 +91,25 @@ class LocalStorage:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
+
+
+def _in_whole_pages(offset: int, buffers: Sequence[memoryview]) -> bool:
+    addresses = (ctypes.addressof(ctypes.c_char.from_buffer(buffer)) for buffer in buffers if buffer)
+    return not any(n % _PAGE for n in (offset, *map(len, buffers), *addresses))
+
+
+def _fill_and_drop(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> int:
+    """Through the page cache, but without reading ahead, and leaving nothing there."""
+    if not hasattr(os, "posix_fadvise"):
+        return fill(descriptor, offset, buffers)
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    got = fill(descriptor, offset, buffers)
+    # The kernel keeps a page that the range only touches.
+    length = offset % _PAGE + got
+    os.posix_fadvise(
+        descriptor, offset - offset % _PAGE, length + _PAGE - length % _PAGE, os.POSIX_FADV_DONTNEED
+    )
+    return got
 
 
 def _make_folder(path: Path) -> None:

@@ -30,6 +30,10 @@ class Storage(Protocol):
     def cache(self) -> DiskCache | None:
         """Where readers look for chunks first, and offer those that they have checked."""
 
+    @property
+    def direct(self) -> bool:
+        """Whether a read that is wanted `once` is cheaper in whole pages, into page-aligned memory."""
+
     def __hash__(self) -> int:
         """Shard indexes are cached by storage and key."""
 

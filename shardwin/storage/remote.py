@@ -28,6 +28,8 @@ class RemoteStorage:
     `guard` is called before anything is replaced or deleted, and raises if that is no longer allowed.
     """
 
+    direct = False
+
     def __init__(self, url: str, options: Mapping[str, Any] | Access | None = None) -> None:
         self._bucket_url, self._prefix = split_url(url)
         self.url = f"{self._bucket_url}/{self._prefix}".rstrip("/")

@@ -62,6 +62,10 @@ class PartIndex:
         return int(self.series_rows.sum())
 
     @property
+    def bytes(self) -> int:
+        return sum(array.bytes for array in self.arrays.values())
+
+    @property
     def path(self) -> str:
         return self.arrays[FEATURES].path.rpartition("/")[0]
 

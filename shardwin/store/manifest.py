@@ -16,10 +16,8 @@ from shardwin.storage.protocol import MISSING, Storage, unreadable
 from shardwin.store.checksum import crc32c
 from shardwin.store.codecs import CODECS
 from shardwin.store.index import PartIndex
-from shardwin.store.schema import MAX_CHUNK_ROWS, LabelSet, Schema, TimeAxis
+from shardwin.store.schema import FORMAT_VERSION, MAX_CHUNK_ROWS, LabelSet, Schema, TimeAxis
 from shardwin.store.segment import decode_segment
-
-FORMAT_VERSION = 1
 
 _SEGMENT_NAME = re.compile(r"[\w-]+", re.ASCII)
 _NONSENSE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError, OverflowError)
@@ -55,7 +53,8 @@ class Manifest:
     retired: tuple[str, ...] = ()
 
     def attributes(self) -> dict[str, Any]:
-        body = {"format": FORMAT_VERSION, **asdict(self)}
+        fields = asdict(self)
+        body = {"format": fields["schema"].pop("format"), **fields}
         return {"shardwin": {**body, "checksum": _checksum(body)}}
 
 
@@ -138,6 +137,7 @@ def _parse(body: dict[str, Any]) -> Manifest:
         "label_sets": tuple(LabelSet(s["name"], tuple(s["classes"]), s["ranked"]) for s in raw["label_sets"]),
         "mask_shape": None if raw["mask_shape"] is None else tuple(raw["mask_shape"]),
         "time": raw["time"] and TimeAxis(**raw["time"]),
+        "format": operator.index(body["format"]),
     }
     segments = tuple(SegmentRecord(**segment) for segment in body["segments"])
     if not all(_SEGMENT_NAME.fullmatch(segment.name) for segment in segments):

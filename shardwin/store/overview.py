@@ -21,6 +21,7 @@ def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
     series = [zip(part.series_names, part.series_rows.tolist(), strict=True) for part in parts]
     return {
         "store": storage.url,
+        "format": schema.format,
         "version": manifest.version,
         "complete": manifest.complete,
         "rows": sum(part.rows for part in parts),
@@ -32,7 +33,7 @@ def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
         "targets": list(schema.targets),
         "mask_columns": 0 if schema.mask_shape is None else int(np.prod(schema.mask_shape)),
         "time": schema.time and _time(schema.time, parts),
-        "bytes": sum(array.bytes for part in parts for array in part.arrays.values()),
+        "bytes": sum(part.bytes for part in parts),
         "parts": len(parts),
         "chunk_rows": schema.chunk_rows,
         "codec": schema.codec,

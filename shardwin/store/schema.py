@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
 
 ClassName = int | float | str | bool
 
+FORMAT_VERSION = 2
 UNLABELED = -1
 MAX_CLASSES = 65_536
 MAX_CHUNK_ROWS = 2**20
@@ -19,6 +21,8 @@ MASK = "mask"
 TIME = "time"
 NONFINITE = "nonfinite"
 MOMENTS = "moments"
+
+_LEAST_UNIT_BYTES = 2**15
 
 
 def label_field(name: str) -> str:
@@ -32,6 +36,12 @@ def default_chunk_rows(row_bytes: int) -> int:
 
 def default_block_rows(chunk_rows: int) -> int:
     return chunk_rows * -(-8192 // chunk_rows)
+
+
+@lru_cache(maxsize=64)
+def _unit_rows(chunk_rows: int, row_bytes: int) -> int:
+    least = -(-_LEAST_UNIT_BYTES // row_bytes)
+    return next((rows for rows in range(least, chunk_rows) if chunk_rows % rows == 0), chunk_rows)
 
 
 @dataclass(frozen=True)
@@ -66,13 +76,18 @@ class ArraySpec:
     codec: str
     dimensions: tuple[str, ...]
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         return np.dtype(self.dtype).itemsize * math.prod(self.row_shape)
 
     @property
     def chunk_bytes(self) -> int:
         return self.chunk_rows * self.row_bytes
+
+    @cached_property
+    def unit_rows(self) -> int:
+        """The rows that one entry of a checksum table stands for. The rule is part of the format."""
+        return _unit_rows(self.chunk_rows, self.row_bytes) if self.codec == "none" else self.chunk_rows
 
     def empty(self, rows: int) -> np.ndarray[Any, np.dtype[Any]]:
         return np.empty((rows, *self.row_shape), self.dtype)
@@ -83,7 +98,7 @@ class Schema:
     """Features, targets and masks are cut into *chunks*; the narrow arrays and the moments into *blocks*.
 
     A block is a whole number of chunks. `mask_shape` is () for one flag per row, (n,) for n, None for no
-    mask. The first label set is the default one.
+    mask. The first label set is the default one. `format` is the store's.
     """
 
     columns: tuple[str, ...]
@@ -97,6 +112,16 @@ class Schema:
     target_dtype: str = "float32"
     mask_shape: tuple[int, ...] | None = None
     time: TimeAxis | None = None
+    format: int = FORMAT_VERSION
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle that names no format is from a release that had only the first."""
+        vars(self).update({"format": 1} | state)
+
+    @property
+    def has_tables(self) -> bool:
+        """Whether each array has a checksum table."""
+        return self.format >= 2
 
     @property
     def value_count(self) -> int:

@@ -1,26 +1,28 @@
 """Reading chunks of a sharded Zarr array by byte range: checked, and decoded straight to where they go."""
 
-import mmap
-import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import DamagedStoreError, printable
 from shardwin.storage.protocol import MISSING, Storage, unreadable
 from shardwin.store import shard_index
 from shardwin.store.checksum import crc32c, joined_crc
+from shardwin.store.checksum_table import BadTable, ChecksumTable, table_key
 from shardwin.store.codecs import decode
-from shardwin.store.schema import MOMENTS, ArraySpec, Schema
+from shardwin.store.index import ArrayRecord
+from shardwin.store.schema import FEATURES, MOMENTS, TARGETS, ArraySpec, Schema
+from shardwin.store.scratch import PAGE, scratch
+from shardwin.store.unit_reads import ReadAt, UnitRange, fetch_aligned, fetch_scattered
 
 ABSENT = 2**64 - 1
-PAGE = 4096
 MAX_READ_BYTES = 2**23
-
-_local = threading.local()
+FOREIGN = "has sound chunks, but not those that were written there"
 
 
 @dataclass
@@ -47,7 +49,10 @@ def shard_key(path: str, shard: int, spec: ArraySpec) -> str:
 
 @dataclass(frozen=True)
 class ShardedArray:
-    """`origin` names the source files, for errors. `once` is passed on to `Storage.read_into`."""
+    """`origin` names the source files, for errors. `once` is passed on to `Storage.read_into`.
+
+    Without a `table`, a read shows only that each chunk is sound, and not that it belongs here.
+    """
 
     storage: Storage
     path: str
@@ -56,10 +61,20 @@ class ShardedArray:
     chunks_per_shard: int
     origin: str = ""
     once: bool = False
+    table: ChecksumTable | None = None
 
-    @property
+    @cached_property
     def chunks(self) -> int:
         return -(-self.rows // self.spec.chunk_rows)
+
+    @property
+    def unit_rows(self) -> int:
+        """The least that can be read and checked."""
+        return self.spec.unit_rows if self.table else self.spec.chunk_rows
+
+    def unchecked(self) -> "ShardedArray":
+        """The same array without its table."""
+        return replace(self, table=None)
 
     def read(self, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
         """Rows `start` to `stop`, exclusive, in new memory."""
@@ -70,6 +85,29 @@ class ShardedArray:
         out = self.spec.empty((last - first) * size)
         self.read_chunks(first, last, out, cost)
         return out[start - first * size : stop - first * size]
+
+    def read_into(self, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
+        """Fill the C-contiguous `out`, at any address. `stop` may lie in the last chunk's padding."""
+        size = self.spec.chunk_rows
+        row_bytes = self.spec.row_bytes
+        if not 0 <= start <= stop <= self.chunks * size or out.nbytes != (stop - start) * row_bytes:
+            raise ValueError(f"Rows {start} to {stop} do not fit {self.path}, or {out.nbytes} bytes.")
+        if start == stop:
+            return
+        if start % size == 0 and stop % size == 0:
+            self.read_chunks(start // size, stop // size, out, cost)
+            return
+        target = out.data.cast("B")
+        key = self.path
+        try:
+            for run in self._runs(start // size, -(-stop // size)):
+                key = run.key
+                skipped = (start - run.chunk * size) * row_bytes
+                place = target[max(-skipped, 0) : len(run.extents) * size * row_bytes - skipped]
+                if not self._read_units(run, max(skipped, 0), place, cost):
+                    self._read_around(run, max(skipped, 0), place, cost)
+        except OSError as error:
+            raise self._failure(key, error) from error
 
     def read_chunks(
         self, first: int, stop: int, out: NDArray[Any], cost: ReadCost | None = None
@@ -84,13 +122,11 @@ class ShardedArray:
                 key = run.key
                 place = target[(run.chunk - first) * size :][: len(run.extents) * size]
                 checksums += self._read_run(run, place, cost or ReadCost())
-        except MISSING:
-            raise self._damaged(key, "is missing") from None
         except OSError as error:
-            raise unreadable(self.storage, key, error) from error
+            raise self._failure(key, error) from error
         return checksums
 
-    @property
+    @cached_property
     def _per_shard(self) -> int:
         return min(self.chunks_per_shard, self.chunks)
 
@@ -126,6 +162,49 @@ class ShardedArray:
         cuts = (0, begin, True), (begin, end, False), (end, len(held), True)
         return [_ChunkRun(run.key, run.chunk + a, run.extents[a:b], cached) for a, b, cached in cuts if a < b]
 
+    def _read_units(self, run: _ChunkRun, start: int, out: memoryview, cost: ReadCost) -> bool:
+        """Fill `out` from byte `start` of the run's rows, by reading only its units. Whether that worked."""
+        storage = self.storage
+        cache = storage.cache
+        size = self.spec.chunk_bytes
+        if self.table is None or self.spec.codec != "none":
+            return False
+        read: ReadAt
+        if cache and run.cached:
+            read = partial(cache.read_into, run.key, self._per_shard)
+        elif cache and cache.has_room:
+            return False  # It keeps whole chunks.
+        else:
+            read = partial(storage.read_into, run.key, once=self.once)
+        unit = self.spec.unit_rows * self.spec.row_bytes
+        first, before = divmod(run.chunk * size + start, unit)
+        after = -(before + len(out)) % unit
+        began = time.perf_counter()
+        checksum, expected = self._bounds(run, first, first + (before + len(out) + after) // unit)
+        fetch = fetch_aligned if self.once and storage.direct else fetch_scattered
+        head, tail, got, complete = fetch(read, UnitRange(run.extents, size, start, before, after), out)
+        fetched = time.perf_counter()
+        checksum = crc32c(tail, crc32c(out, crc32c(head, checksum)))
+        cost.bytes += got
+        cost.read_seconds += fetched - began
+        cost.decode_seconds += time.perf_counter() - fetched
+        return complete and checksum == expected
+
+    def _read_around(self, run: _ChunkRun, start: int, out: memoryview, cost: ReadCost) -> None:
+        """The same by reading whole chunks. After units have failed their check, this finds out why."""
+        chunks = np.empty(len(run.extents) * self.spec.chunk_bytes, np.uint8).data
+        self._read_run(run, chunks, cost)
+        out[:] = chunks[start : start + len(out)]
+
+    def _bounds(self, run: _ChunkRun, first: int, stop: int) -> tuple[int, int]:
+        assert self.table is not None
+        try:
+            return self.table.bounds(first, stop)
+        except BadTable as problem:
+            raise self._damaged(self.table.key, f"{problem}, so {run.key} cannot be checked") from None
+        except OSError as error:
+            raise unreadable(self.storage, self.table.key, error) from error
+
     def _read_run(self, run: _ChunkRun, out: memoryview, cost: ReadCost) -> list[int]:
         """Damage may be the cache's or the network's, so a second read from the source has the last word."""
         try:
@@ -143,7 +222,7 @@ class ShardedArray:
                 raise self._bad_chunk(run, i, "has the wrong size")
         offset = run.extents[0][0]
         length = sum(run.extents[-1]) - offset
-        buffers = self._raw_buffers(run, out) if raw else [_scratch(length)]
+        buffers = self._raw_buffers(run, out) if raw else [scratch(length)]
         cache = self.storage.cache
         began = time.perf_counter()
         if cache and run.cached:
@@ -157,6 +236,8 @@ class ShardedArray:
         cost.read_seconds += fetched - began
         checksums = self._check_raw(run, buffers, out) if raw else self._decode(run, buffers[0], out)
         cost.decode_seconds += time.perf_counter() - fetched
+        if self.table:
+            self._check_place(run, checksums, cost)
         if cache and not run.cached:
             if raw:
                 buffers[-1] = buffers[-1][:4]  # What follows the last checksum is not checked.
@@ -169,7 +250,7 @@ class ShardedArray:
         size = self.spec.chunk_bytes
         end = sum(run.extents[-1])
         ends = [offset for offset, _ in run.extents[1:]] + [end + -end % PAGE]
-        aside = _scratch(len(ends) * 2 * PAGE)
+        aside = scratch(len(ends) * 2 * PAGE)
         buffers = []
         for i, (offset, _) in enumerate(run.extents):
             buffers += [out[i * size : (i + 1) * size], aside[i * 2 * PAGE :][: ends[i] - offset - size]]
@@ -181,6 +262,22 @@ class ShardedArray:
             bad = next(i for i, checksum in enumerate(checksums) if crc32c(buffers[2 * i]) != checksum)
             raise self._bad_chunk(run, bad, "fails its checksum")
         return checksums
+
+    def _check_place(self, run: _ChunkRun, checksums: list[int], cost: ReadCost) -> None:
+        """The checksums of sound chunks stand for their rows, so those need no second pass."""
+        spec = self.spec
+        units = spec.chunk_rows // spec.unit_rows
+        stop = run.chunk + len(checksums)
+        began = time.perf_counter()
+        before, expected = self._bounds(run, run.chunk * units, stop * units)
+        cost.read_seconds += time.perf_counter() - began
+        if spec.codec == "none":
+            found = joined_crc([before, *checksums], spec.chunk_bytes)
+        else:
+            found = crc32c(np.array(checksums, "<u4").tobytes(), before)
+        if found != expected:
+            rows = f"rows {run.chunk * spec.chunk_rows} to {min(stop * spec.chunk_rows, self.rows) - 1}"
+            raise self._damaged(run.key, f"{FOREIGN} (among {rows})")
 
     def _decode(self, run: _ChunkRun, fetched: memoryview, out: memoryview) -> list[int]:
         size = self.spec.chunk_bytes
@@ -201,26 +298,44 @@ class ShardedArray:
         where = f"chunk {chunk}, rows {start} to {stop - 1}"
         return self._damaged(run.key, f"has a chunk that {problem} ({where})")
 
+    def _failure(self, key: str, error: OSError) -> Exception:
+        if isinstance(error, MISSING):
+            return self._damaged(key, "is missing")
+        return unreadable(self.storage, key, error)
+
     def _damaged(self, key: str, problem: str) -> DamagedStoreError:
-        url = printable(self.storage.url)
-        origin = f" It holds rows of {printable(self.origin)}." if self.origin else ""
-        return DamagedStoreError(
-            f"The store {url} is damaged: {key} {problem}.{origin} "
-            f"Run `shardwin verify {url}` to see which source files to ingest again."
-        )
+        return damaged_file(self.storage, key, problem, self.origin)
+
+
+def damaged_file(storage: Storage, key: str, problem: str, origin: str = "") -> DamagedStoreError:
+    url = printable(storage.url)
+    holds = f" It holds rows of {printable(origin)}." if origin else ""
+    return DamagedStoreError(
+        f"The store {url} is damaged: {key} {problem}.{holds} "
+        f"Run `shardwin verify {url}` to see which source files to ingest again."
+    )
+
+
+def problem_of(error: DamagedStoreError) -> str:
+    """What an error of `damaged_file` says of the file, for a list of problems."""
+    return str(error).partition(" is damaged: ")[2].partition(". Run `")[0]
 
 
 def part_array(
-    storage: Storage, schema: Schema, field: str, path: str, rows: int, origin: str = "", once: bool = False
+    storage: Storage,
+    schema: Schema,
+    field: str,
+    record: ArrayRecord,
+    rows: int,
+    origin: str = "",
+    once: bool = False,
 ) -> ShardedArray:
-    """The array of `field` at `path`, in a part of `rows` rows."""
+    """The array of `field` in a part of `rows` rows. `once` spares the narrow ones, which are read often."""
     rows = -(-rows // schema.block_rows) if field == MOMENTS else rows
-    return ShardedArray(storage, path, schema.spec(field), rows, schema.chunks_per_shard, origin, once)
-
-
-def _scratch(size: int) -> memoryview:
-    """Page-aligned memory of this thread's, valid until its next call."""
-    if len(getattr(_local, "scratch", b"")) < size:
-        _local.scratch = memoryview(mmap.mmap(-1, size + size // 4, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
-    scratch: memoryview = _local.scratch
-    return scratch[:size]
+    spec = schema.spec(field)
+    table = None
+    if schema.has_tables:
+        units = -(-rows // spec.chunk_rows) * (spec.chunk_rows // spec.unit_rows)
+        table = ChecksumTable(storage, table_key(record.path), record.digest, units)
+    once = once and field in (FEATURES, TARGETS)
+    return ShardedArray(storage, record.path, spec, rows, schema.chunks_per_shard, origin, once, table)

@@ -19,7 +19,7 @@ from tests.stores import positions, write_store
 
 
 def rows(request):
-    return "/features/" in request.path and request.range
+    return "/features/c/" in request.path and request.range
 
 
 @pytest.mark.parametrize("codec", ["none", "lz4"])
@@ -46,9 +46,11 @@ def test_neighbouring_chunks_are_one_request_and_small_shards_come_whole(s3, s3_
     corpus = sw.open(s3_twins["none"][1], storage_options=s3.options)
     s3.requests.clear()
     corpus.read(0, 0, 32 * 256)
-    assert [bool(rows(request)) for request in s3.requests] == [False, True]  # The index, and 32 chunks.
+    of_shards = [request for request in s3.requests if "/c/" in request.path]
+    assert [bool(rows(request)) for request in of_shards] == [False, True]  # The index, and 32 chunks.
+    assert len(s3.requests) == 3  # And a page of the checksum table.
     epoch(corpus)
-    labels = [request for request in s3.requests if "/labels" in request.path]
+    labels = [request for request in s3.requests if "/labels/c/" in request.path]
     assert labels and not any(request.range for request in labels)
 
 

@@ -178,7 +178,7 @@ def test_no_path_leads_out_of_the_store(store):
 
 
 def test_a_newer_format_is_refused(tmp_path, store):
-    edit_manifest(store, lambda body: body.update(format=2))
-    with pytest.raises(sw.ShardwinError, match=r"format version 2.*Upgrade"):
+    edit_manifest(store, lambda body: body.update(format=3))
+    with pytest.raises(sw.ShardwinError, match=r"format version 3.*Upgrade"):
         sw.open(store)
     assert "Upgrade" in refusal(tmp_path / "raw", store, repair=True)

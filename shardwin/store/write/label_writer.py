@@ -26,7 +26,7 @@ def with_labels(
     path = f"{part.path}/labels-{version}-{uuid.uuid4().hex[:8]}"
     counter = LabelCounter(schema.chunk_rows)
     rows = 0
-    with ShardWriter(storage, path, schema.spec(field), schema.chunks_per_shard) as writer:
+    with ShardWriter(storage, path, schema, field) as writer:
         for some in ids:
             writer.append(some)
             counter.add(some)
@@ -42,7 +42,7 @@ def with_labels(
 def stored_blocks(
     storage: Storage, schema: Schema, part: PartIndex, field: str, start: int = 0, stop: int | None = None
 ) -> Iterator[NDArray[Any]]:
-    array = part_array(storage, schema, field, part.arrays[field].path, part.rows)
+    array = part_array(storage, schema, field, part.arrays[field], part.rows)
     stop = part.rows if stop is None else stop
     for first in range(start, stop, BLOCK_ROWS):
         yield array.read(first, min(first + BLOCK_ROWS, stop))

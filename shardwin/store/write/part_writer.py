@@ -107,9 +107,7 @@ class PartWriter(ExitStack):
         labels = [label_field(labels.name) for labels in self._schema.label_sets]
         # The names of label sets are the user's, and never become paths.
         name = f"labels{labels.index(field) or ''}" if field in labels else field
-        spec = self._schema.spec(field)
-        per_shard = self._schema.chunks_per_shard
-        writer = ShardWriter(self._storage, f"{self.path}/{name}", spec, per_shard)
+        writer = ShardWriter(self._storage, f"{self.path}/{name}", self._schema, field)
         self._writers[field] = self.enter_context(writer)
 
     def _sum_up(self, values: list[NDArray[Any]]) -> None:

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from shardwin.storage.protocol import Sink, Storage
 from shardwin.store.checksum import crc32c
+from shardwin.store.checksum_table import TableBuilder, table_key
 from shardwin.store.codecs import encode
 from shardwin.store.index import ArrayRecord
 from shardwin.store.metadata import array_metadata
-from shardwin.store.schema import ArraySpec
-from shardwin.store.shards import ABSENT, PAGE, shard_key
+from shardwin.store.schema import Schema
+from shardwin.store.scratch import PAGE
+from shardwin.store.shards import ABSENT, shard_key
 
 _ALIGN_FROM_BYTES = 2**18
 
@@ -21,12 +23,14 @@ _ALIGN_FROM_BYTES = 2**18
 class ShardWriter(ExitStack):
     """Use it as a context manager, so that an open shard is let go of after an error."""
 
-    def __init__(self, storage: Storage, path: str, spec: ArraySpec, chunks_per_shard: int) -> None:
+    def __init__(self, storage: Storage, path: str, schema: Schema, field: str) -> None:
         super().__init__()
+        spec = schema.spec(field)
         self._storage = storage
         self._path = path
         self._spec = spec
-        self._chunks_per_shard = chunks_per_shard
+        self._chunks_per_shard = schema.chunks_per_shard
+        self._table = TableBuilder(spec) if schema.has_tables else None
         # Large raw chunks start on page boundaries, so that direct I/O can put them straight into the buffer.
         self._alignment = PAGE if spec.codec == "none" and spec.chunk_bytes >= _ALIGN_FROM_BYTES else 1
         self._sink: Sink | None = None
@@ -58,6 +62,9 @@ class ShardWriter(ExitStack):
             self._close_shard(per_shard)
         with self._storage.create(f"{self._path}/zarr.json") as file:
             file.write(array_metadata(self._spec, self._rows, per_shard, attributes))
+        if self._table:
+            with self._storage.create(table_key(self._path)) as file:
+                file.write(self._table.finish(self._digest))
         return ArrayRecord(self._path, self._bytes, self._digest)
 
     def _write_chunk(self, rows: NDArray[Any]) -> None:
@@ -65,7 +72,7 @@ class ShardWriter(ExitStack):
             key = shard_key(self._path, self._shards, self._spec)
             self._sink = self.enter_context(self._storage.create(key))
         encoded = encode(self._spec.codec, rows)
-        checksum = crc32c(encoded).to_bytes(4, "little")
+        checksum = self._checksum(encoded).to_bytes(4, "little")
         size = len(encoded) + 4
         padding = -size % self._alignment
         self._sink.write(encoded)
@@ -75,6 +82,15 @@ class ShardWriter(ExitStack):
         self._digest = crc32c(checksum, self._digest)
         if len(self._entries) == self._chunks_per_shard:
             self._close_shard(self._chunks_per_shard)
+
+    def _checksum(self, encoded: bytes | memoryview) -> int:
+        """A chunk's own checksum. The table is told of the chunk on the way."""
+        if self._table and self._spec.codec == "none":
+            return self._table.add_raw(encoded)
+        checksum = crc32c(encoded)
+        if self._table:
+            self._table.add_compressed(checksum)
+        return checksum
 
     def _close_shard(self, per_shard: int) -> None:
         assert self._sink is not None

@@ -1,0 +1,74 @@
+"""Bringing a store to the current format, by giving each array its checksum table."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from shardwin.ingest.discover.files import PathLike
+from shardwin.ingest.report import Messages, counted
+from shardwin.ingest.tasks import Progress, open_runner, results_of
+from shardwin.ingest.verification import damage_error
+from shardwin.storage.opening import open_storage
+from shardwin.storage.protocol import Storage
+from shardwin.store.index import PartIndex
+from shardwin.store.manifest import read_manifest
+from shardwin.store.schema import FORMAT_VERSION, Schema
+from shardwin.store.write.table_writer import AddedTables, add_tables
+from shardwin.store.write.writer import open_writer
+
+
+def upgrade(
+    store: PathLike,
+    *,
+    threads: int | None = None,
+    client: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> int:
+    """Bring a store to format 2, in which a swapped shard is an error and a random window is cheap to read.
+
+    Each array that lacks a sound checksum table is read once, compared with the index, and given one. No rows are
+    written again, and saved states stay valid. The same call finishes an interrupted one, and replaces a damaged
+    table. Releases that know only format 1 cannot open the store afterwards.
+
+    Args:
+        store: The store's folder or URL.
+        threads: Tasks at a time. By default one more than there are cores, up to 8.
+        client: A `distributed.Client` to run the tasks on.
+        storage_options: Settings for a URL, such as {"region": "eu-west-1"}.
+        quiet: Whether to print nothing.
+
+    Returns:
+        The number of tables that were written.
+
+    Raises:
+        ShardwinError: Some rows are not those that were ingested. The store keeps its format until it is repaired.
+
+    Example:
+        >>> upgrade("pumps.zarr", quiet=True)  # A new store has its tables.
+        0
+    """
+    storage = open_storage(store, storage_options)
+    read_manifest(storage)  # Before the writer makes a folder at a mistyped path.
+    with open_writer(storage) as writer, open_runner(threads, client) as runner:
+        manifest = writer.manifest
+        assert manifest is not None
+        schema = replace(manifest.schema, format=FORMAT_VERSION)
+        parts = sorted(writer.parts.values(), key=lambda part: part.order)
+        tasks = [partial(_add_tables, storage, schema, part) for part in parts]
+        results = results_of(runner, "upgrade", tasks, None if quiet else [part.bytes for part in parts])
+        damaged = [(part, done.problems) for part, done in zip(parts, results, strict=True) if done.problems]
+        if damaged:
+            raise damage_error(storage.url, [], damaged, "Then run the upgrade again.")
+        if schema != manifest.schema:
+            writer.commit(schema, [], [], manifest.complete, manifest.ingest)
+    written = sum(done.count for done in results)
+    Messages([], quiet).say(
+        f"Wrote {counted(written, 'checksum table')}. The store has format {schema.format}."
+    )
+    return written
+
+
+def _add_tables(storage: Storage, schema: Schema, part: PartIndex, progress: Progress) -> AddedTables:
+    return add_tables(storage, schema, part, progress.advance)
