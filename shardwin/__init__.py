@@ -11,6 +11,7 @@ from shardwin.monitor.dashboard.start import dashboard
 from shardwin.moved import keep_released_names
 from shardwin.select.balance import Balance
 from shardwin.select.window import Default, Label, Values, Window
+from shardwin.settings import Shuffle
 
 if TYPE_CHECKING:
     from shardwin.dataset import WindowDataset
@@ -23,6 +24,7 @@ __all__ = [
     "Prefetcher",
     "ShardwinError",
     "ShardwinWarning",
+    "Shuffle",
     "Stats",
     "Values",
     "Window",

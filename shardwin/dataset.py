@@ -36,7 +36,7 @@ from shardwin.resume.tracker import Pass, Tracker
 from shardwin.resume.workers import WorkerTracker
 from shardwin.select.balance import Balance
 from shardwin.select.window import Window
-from shardwin.settings import BatchOptions, Settings
+from shardwin.settings import BatchOptions, Settings, Shuffle
 from shardwin.tasks.cluster import Cluster
 
 
@@ -53,7 +53,9 @@ class WindowDataset(IterableDataset[Any]):
         window: A `Window`, or just its length in rows.
         batch_size: Windows in a batch. With None it yields single windows, which have no batch axis.
         balance: How many windows of each class an epoch takes: "equal", a `Balance`, or None for all.
-        shuffle: With False each window comes once, in corpus order, the same in every pass.
+        shuffle: The order. "global" is a true permutation, and reads most. `Shuffle(per_visit=16)` trains much
+            like it for far fewer reads. True reads least: it visits each place once. With False each window
+            comes once, in corpus order, the same in every pass.
         seed: Of the order, the thinning and the transform's generator.
         drop_last: Drop fewer than ranks x `batch_size` windows, so that all batches are full.
         memory: The most that one rank holds, its workers included: bytes, or text such as "24GB". More shuffles
@@ -86,7 +88,7 @@ class WindowDataset(IterableDataset[Any]):
         batch_size: int | None,
         *,
         balance: Literal["equal"] | Balance | None = None,
-        shuffle: bool = True,
+        shuffle: bool | Literal["global"] | Shuffle = True,
         seed: int = 0,
         drop_last: bool = False,
         memory: str | int = "4GB",
@@ -125,7 +127,7 @@ class WindowDataset(IterableDataset[Any]):
             self._pipeline.planner.shares(
                 self._given_rank[1]
             )  # It raises if the ranks cannot share an epoch.
-        self._rank_tracker = Tracker(SharedStart(Position(0, view.snapshot.version), settings.shuffle))
+        self._rank_tracker = Tracker(SharedStart(Position(0, view.snapshot.version), bool(settings.shuffle)))
         self._worker_tracker: WorkerTracker | None = None
         self._launches = Launches()
         self._prepared: Pass | None = None
@@ -137,7 +139,7 @@ class WindowDataset(IterableDataset[Any]):
         rank, ranks = self._rank()
         planner = self._pipeline_at(self._tracker.start()).planner
         length = planner.shares(ranks).batches(rank)
-        frameworks.check_length(self, length, planner.settings.shuffle)
+        frameworks.check_length(self, length, bool(planner.settings.shuffle))
         frameworks.let_skipping_loaders_set_the_epoch(WindowDataset)
         return length
 
@@ -192,7 +194,7 @@ class WindowDataset(IterableDataset[Any]):
             state: What `state_dict` returned. Ranks, workers, `memory` and the batch size may have changed since.
                 Other data, windows, balance or seed are an error that says what differs.
         """
-        position = position_of(state)
+        position = position_of(state, self._pipeline.planner.settings.shuffle)
         pipeline = self._pipeline_like(state["identity"], position.version)
         position = replace(position, version=pipeline.planner.view.snapshot.version)
         # Both raise if the epoch cannot be finished, which is better known now than at the first batch.

@@ -12,7 +12,7 @@ import time
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -32,6 +32,7 @@ from shardwin.metrics.counters import Counters
 from shardwin.order.choice import make_order
 from shardwin.order.layout import Layout
 from shardwin.planner import Planner
+from shardwin.read.direct import DirectFeed
 from shardwin.read.feed import Feed, Windows
 from shardwin.read.reader import Reader
 from shardwin.read.resident import ResidentFeed, ResidentRows
@@ -93,9 +94,10 @@ class _Stages:
         route = self._memory.route
         stack.callback(route.settle)
         # A cluster's tasks cost milliseconds each, so more of them in flight must not make them small.
-        most = layout.reader_bytes // max(pipeline.planner.sizes.reader_bytes(layout.group_chunks), 2**24)
+        most = layout.reader_bytes // max(layout.read_bytes, 2**24)
         runner = stack.enter_context(pipeline.cluster.runner(pipeline.read_threads(layout), most))
-        reader = Reader(runner, pipeline.spec.reads, self._counters, layout.reader_bytes)
+        reads = replace(pipeline.spec.reads, whole_chunks=layout.whole_chunks)
+        reader = Reader(runner, reads, self._counters, layout.reader_bytes)
         if not route.in_background:
             return self._bundles(reader, None, 1)
         count = _gather_threads(self._batches.worker.workers) - 1
@@ -130,6 +132,8 @@ class _Stages:
         if memory.resident:
             return ResidentFeed(order, epoch, census, memory.resident, memory.layout.lookahead, reader)
         assert memory.route.buffer is not None
+        if not memory.layout.slots:
+            return DirectFeed(order, epoch, census, memory.route.buffer, reader)
         return RollingFeed(order, epoch, census, planner.sizes, memory.layout, memory.route.buffer, reader)
 
     def _make(self, bundle: Bundle, feed: Feed, gatherer: Gatherer) -> Any:
@@ -230,7 +234,7 @@ class Pipeline:
             latest[1].close.now()
 
     def read_threads(self, layout: Layout) -> int:
-        fit = layout.reader_bytes // self.planner.sizes.reader_bytes(layout.group_chunks)
+        fit = layout.reader_bytes // layout.read_bytes
         return max(min(fit, self.planner.view.snapshot.concurrency), 1)
 
     def _start(self, batches: WorkerBatches, first: int, counters: Counters) -> _Stages:
@@ -248,7 +252,7 @@ class Pipeline:
     def _allocate(self, layout: Layout) -> _Memory:
         planner = self.planner
         batch_size = planner.settings.batch_size
-        if planner.settings.shuffle and 0 < layout.lanes < min(_FEW_LANES, batch_size):
+        if planner.settings.shuffle and layout.slots and layout.lanes < min(_FEW_LANES, batch_size):
             log.warning(
                 f"With this memory, batches of {batch_size} are drawn from only {layout.lanes} places of the "
                 "corpus at a time, which can harm training. Raise memory, or ingest with a smaller --chunk-rows."

@@ -7,8 +7,9 @@ import numpy as np
 from shardwin.arithmetic import Ints, joined, key_of, offsets
 from shardwin.corpus.corpus import View
 from shardwin.errors import ShardwinError
+from shardwin.order.budget import group_length, lay_out
 from shardwin.order.epoch import Epoch
-from shardwin.order.layout import Layout, Sizes, group_length, lay_out
+from shardwin.order.layout import Layout, Sizes
 from shardwin.order.shares import Shares
 from shardwin.parts.array_part import ArrayPart
 from shardwin.select.anchors import find_anchors
@@ -68,7 +69,9 @@ class Planner:
             )
         self.chunk_starts = offsets(-(-np.diff(view.snapshot.part_starts) // rule.schema.chunk_rows))
         self.sizes = self._sizes()
-        self.census = Census(view, rule, self.anchors, group_length(self.sizes, settings.memory), runner)
+        self.census = Census(
+            view, rule, self.anchors, group_length(self.sizes, settings, settings.memory), runner
+        )
         self._resumed_census = self.census
         self.available = self.census.cells.by_class(rule.classes)
         self.quotas = self._quotas()
@@ -86,7 +89,9 @@ class Planner:
         )
 
     def layout(self, workers: int = 1, group_chunks: int | None = None) -> Layout:
-        return lay_out(self.sizes, self.windows, self.settings.memory, workers, group_chunks)
+        """`group_chunks` are those that a resumed epoch began with. The global order goes on in any."""
+        group_chunks = None if self.settings.shuffle == "global" else group_chunks
+        return lay_out(self.sizes, self.settings, self.windows, workers, group_chunks)
 
     def shares(self, ranks: int) -> Shares:
         """Of a whole epoch."""
@@ -107,12 +112,11 @@ class Planner:
         settings = self.settings
         fraction = settings.balance.read_fraction if settings.balance else 1.0
         # An ordered pass is the same in every epoch.
-        thinning = Thinning(
-            census.cells, self.quotas, fraction, settings.seed, number if settings.shuffle else 0
-        )
-        return Epoch(
-            thinning, census.groups, key_of("epoch", settings.seed, number) if settings.shuffle else None
-        )
+        turn = number if settings.shuffle else 0
+        in_time_order = isinstance(settings.shuffle, bool)
+        thinning = Thinning(census.cells, self.quotas, fraction, settings.seed, turn, in_time_order)
+        key = key_of("epoch", settings.seed, number) if settings.shuffle else None
+        return Epoch(thinning, census.groups, key, settings.per_visit)
 
     def counts(self, runner: Runner) -> WindowCounts:
         edges, gaps = (self.census.lost(anchors, runner) for anchors in self._lost)
@@ -169,4 +173,5 @@ class Planner:
             view_chunks=int((stop - first).sum()),
             anchors=self.anchors.total,
             borrowed=all(isinstance(part, ArrayPart) and not part.mapped for part in snapshot.parts),
+            reach=rule.geometry.reach,
         )

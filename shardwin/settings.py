@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from shardwin.errors import ShardwinError, one_of, whole_number
 from shardwin.select.balance import Balance
@@ -14,17 +14,53 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Shuffle:
+    """An order that comes back to each place of the corpus all through the epoch, for a few windows each time.
+
+    It trains much like `shuffle="global"`, for a fraction of the reads. `shardwin plan` compares the orders.
+
+    Args:
+        per_visit: The most windows that one read of a place gives. Fewer shuffle better, and read more.
+
+    Example:
+        >>> data = sw.WindowDataset(sw.open("corpus.zarr"), 64, 32, shuffle=sw.Shuffle(per_visit=16))
+    """
+
+    per_visit: int
+
+    def __post_init__(self) -> None:
+        try:
+            object.__setattr__(self, "per_visit", whole_number("per_visit", self.per_visit, 1))
+        except ShardwinError as error:
+            raise ShardwinError(f"{error} The choices for shuffle are {_SHUFFLES}.") from None
+
+
+ShuffleChoice = bool | Literal["global"] | Shuffle
+
+_SHUFFLES = 'True, False, "global" or Shuffle(per_visit=k), such as 16'
+
+
+def describe_shuffle(shuffle: ShuffleChoice) -> bool | str:
+    """As plain JSON. States hold this, so the wording stays."""
+    return f"{shuffle.per_visit} per visit" if isinstance(shuffle, Shuffle) else shuffle
+
+
+@dataclass(frozen=True)
 class Settings:
     """The arguments that decide which windows come in which order. `memory` is in bytes; `itemsize` is of `x`."""
 
     window: Window
     batch_size: int
     balance: Balance | None
-    shuffle: bool
+    shuffle: ShuffleChoice
     seed: int
     drop_last: bool
     memory: int
     itemsize: int
+
+    @property
+    def per_visit(self) -> int | None:
+        return self.shuffle.per_visit if isinstance(self.shuffle, Shuffle) else None
 
     @classmethod
     def checked(
@@ -44,14 +80,17 @@ class Settings:
             raise ShardwinError(
                 f'balance must be "equal", a Balance(ratio=, keep=) or None, not {balance!r}.'
             )
-        for name, flag in (("shuffle", shuffle), ("drop_last", drop_last)):
-            if flag not in (True, False):
-                raise ShardwinError(f"{name} must be True or False, not {flag!r}.")
+        if getattr(shuffle, "ndim", 0) == 0 and shuffle in (True, False):
+            shuffle = bool(shuffle)
+        elif not (isinstance(shuffle, Shuffle) or (isinstance(shuffle, str) and shuffle == "global")):
+            raise ShardwinError(f"shuffle must be {_SHUFFLES}, not {shuffle!r}.")
+        if drop_last not in (True, False):
+            raise ShardwinError(f"drop_last must be True or False, not {drop_last!r}.")
         return cls(
             window if isinstance(window, Window) else Window(window),
             1 if batch_size is None else whole_number("batch_size", batch_size, 1),
             None if balance == Balance() else balance,
-            bool(shuffle),
+            shuffle,
             whole_number("seed", seed, 0),
             bool(drop_last),
             parse_bytes("memory", memory),

@@ -2,6 +2,7 @@
 
 from shardwin.display import html_card
 from shardwin.planner import Planner
+from shardwin.settings import describe_shuffle
 from shardwin.units import format_bytes
 
 
@@ -9,7 +10,7 @@ def in_a_line(planner: Planner, shape: tuple[int, ...]) -> str:
     settings = planner.settings
     return (
         f"<WindowDataset: {planner.windows:,} of {planner.available.sum():,} windows {shape} per epoch, "
-        f"{'shuffled' if settings.shuffle else 'in order'}, in batches of {settings.batch_size}>"
+        f"{_order(planner)}, in batches of {settings.batch_size}>"
     )
 
 
@@ -17,12 +18,17 @@ def in_html(planner: Planner, shape: tuple[int, ...]) -> str:
     settings = planner.settings
     layout = planner.layout()
     labels = planner.rule.labels
-    rolling = f"{layout.lanes:,} groups of {planner.census.groups.rows:,} rows at a time"
+    rolling = (
+        f"{layout.lanes:,} groups of {planner.census.groups.rows:,} rows at a time"
+        if layout.slots
+        else "only batches"
+    )
     facts = {
         "windows": f"{planner.windows:,} of {planner.available.sum():,} per epoch, each {shape}",
         "target": repr(planner.rule.window.target),
         "batches": f"of {settings.batch_size:,}, "
-        + (f"shuffled with seed {settings.seed}" if settings.shuffle else "in order"),
+        + _order(planner)
+        + f" with seed {settings.seed}" * bool(settings.shuffle),
         "memory": f"{format_bytes(settings.memory)}, which holds {'all rows' if layout.resident else rolling}",
     }
     counts = zip(
@@ -34,3 +40,8 @@ def in_html(planner: Planner, shape: tuple[int, ...]) -> str:
         if available
     )
     return html_card("WindowDataset", facts, ("class", "available", "kept", "share"), rows)
+
+
+def _order(planner: Planner) -> str:
+    shuffle = describe_shuffle(planner.settings.shuffle)
+    return f"shuffled ({shuffle})" if isinstance(shuffle, str) else "shuffled" if shuffle else "in order"

@@ -77,13 +77,13 @@ def draw_balance(rng, available, shuffle):
     return pick(rng, *options)
 
 
-def least_memory(make):
+def least_memory(make, workers=0):
     with pytest.raises(sw.ShardwinError, match="minimum is") as caught:
-        make(memory=1)
+        make(memory=least_memory(make) if workers else 1)._pipeline.planner.layout(workers)
     return parse_bytes("memory", re.search(r"minimum is (\S+),", str(caught.value))[1])
 
 
-@settings(max_examples=200)
+@settings(max_examples=250)
 @given(st.integers(0, 2**32))
 def test_an_epoch_equals_naive_slicing(tmp_path_factory, seed):
     rng = np.random.default_rng(seed)
@@ -92,7 +92,10 @@ def test_an_epoch_equals_naive_slicing(tmp_path_factory, seed):
     if by and view.rows > 200 and len(view.series) > 3:
         view = pick(rng, *view.split(0.6, 0.4, by=by, gap=0 if by == "series" else pick(rng, 0, 3)))
     view = view.select(columns=pick(rng, None, None, ["c2", "c0"]))
-    window, shuffle = draw_window(rng), rng.random() < 0.75
+    window, shuffle = (
+        draw_window(rng),
+        pick(rng, False, True, True, "global", sw.Shuffle(pick(rng, 1, 3, 16))),
+    )
     expected, spoilt = all_windows(data, view, window)
     if isinstance(window.target, sw.Values) and window.target.columns:
         target = vars(window.target) | {
@@ -116,7 +119,7 @@ def test_an_epoch_equals_naive_slicing(tmp_path_factory, seed):
         fixed = {"balance": balance, "shuffle": shuffle, "seed": seed, "drop_last": drop_last, "info": True}
         return sw.WindowDataset(view, window, size, **fixed, **options)
 
-    memory = int(least_memory(make) * pick(rng, 1, 1.3, 2, 100)) * (3 if workers else 1)
+    memory = int(least_memory(make, workers) * pick(rng, 1, 1 if workers else 1.3, 2, 100))
     batches, lengths = [], set()
     for rank in range(ranks):
         dataset = make(memory=memory, rank=rank, world_size=ranks)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import shardwin as sw
-from shardwin.read import destination
+from shardwin.parts.snapshot import StoredPart
 from tests.stores import bursts, positions, write_store
 
 MEMORY = "12MB"
@@ -126,16 +126,14 @@ def test_damage_reaches_the_training_loop(tmp_path, damage, memory):
 def test_groups_without_a_kept_window_are_not_read(tmp_path, monkeypatch):
     labels = np.zeros(40_000, np.int32)
     labels[[9000, 31_000]] = 1
-    corpus, chunks, read = (
-        sw.open(write_store(tmp_path, [positions(0, 40_000)], [labels])),
-        [],
-        destination._read,
-    )
-    monkeypatch.setattr(
-        destination,
-        "_read",
-        lambda schema, load, *rest: (chunks.extend(range(load.first, load.stop)), read(schema, load, *rest)),
-    )
+    corpus = sw.open(write_store(tmp_path, [positions(0, 40_000)], [labels]))
+    chunks, read_into = [], StoredPart.read_into
+
+    def noting(part, field, start, stop, *rest):
+        chunks.extend(range(start // 16, stop // 16))
+        read_into(part, field, start, stop, *rest)
+
+    monkeypatch.setattr(StoredPart, "read_into", noting)
     ((_, y),) = sw.WindowDataset(corpus, 20, 8, balance=sw.Balance(keep={0: 0}), memory="400kB")
     assert y.tolist() == [1, 1] and sorted(chunks) == [561, 562, 1936, 1937]
 

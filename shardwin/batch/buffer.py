@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
+from shardwin.batch.gather import RowSource
 from shardwin.batch.memory import as_array, pages, typed
 from shardwin.batch.openmp import single_threaded
 from shardwin.batch.outputs import OutputSpec
@@ -23,7 +24,7 @@ _SLAB_BYTES = 2**21
 _SLICE_FROM_BYTES = 2**11
 
 
-class HostBuffer:
+class HostBuffer(RowSource):
     def __init__(self, spec: OutputSpec, rows: int) -> None:
         self._schema = spec.rule.schema
         self._conversions = spec.conversions()
@@ -77,7 +78,7 @@ class HostBuffer:
         return block[:size]
 
 
-class BorrowedRows:
+class BorrowedRows(RowSource):
     """The caller's own arrays as the buffer, whose rows are corpus rows. They are converted after the gather."""
 
     def __init__(self, spec: OutputSpec, snapshot: Snapshot) -> None:

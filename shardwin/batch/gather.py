@@ -20,6 +20,10 @@ _SHARE_FROM_BYTES = 2**22
 
 
 class RowSource(Protocol):
+    def begin(self, bundle: dict[str, torch.Tensor]) -> None:
+        """This bundle is made next. An empty one says that the last is done, and must not be held."""
+        return None
+
     def gather(self, name: str, starts: Ints, out: torch.Tensor) -> None:
         """Copy one output of the windows that start at these buffer rows into `out`."""
 
@@ -70,10 +74,12 @@ class Gatherer:
             self._tensors["finite"] = (*self._tensors["x"][:2], torch.bool)
 
     def allocate(self, count: int) -> dict[str, torch.Tensor]:
-        return {
+        bundle = {
             name: self._allocator.empty(name, (count, *shape), dtype)
             for name, (shape, _, dtype) in self._tensors.items()
         }
+        self._rows.begin(bundle)
+        return bundle
 
     def gather(self, windows: Windows, bundle: dict[str, torch.Tensor], offset: int) -> None:
         """Put `windows` into the bundle from its place `offset` on."""
@@ -92,6 +98,7 @@ class Gatherer:
 
     def finish(self, bundle: dict[str, torch.Tensor], gathered: Sequence[Windows]) -> dict[str, Any]:
         """The bundle's tensors in their final shapes, and small NumPy arrays for the labels and the info."""
+        self._rows.begin({})
         done: dict[str, Any] = {}
         for name, (shape, final, _) in self._tensors.items():
             # Even a view that changes nothing gives the GIL away.

@@ -13,9 +13,9 @@ from shardwin.corpus.corpus import Series, find_names
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.metrics.counters import Counters
 from shardwin.planner import Planner
-from shardwin.read.destination import ChunkRange
+from shardwin.read.destination import RowRange
 from shardwin.read.feed import Windows
-from shardwin.read.tasks import read_chunks, read_labels
+from shardwin.read.tasks import read_labels, read_rows
 from shardwin.select.groups import NO_LABEL
 
 
@@ -41,16 +41,13 @@ def look_up(planner: Planner, spec: OutputSpec, series: Any, start: Any) -> Any:
     place = number - planner.anchors.before(task_groups.starts)
     if (label := found.classes[place][0]) < 0:
         raise ShardwinError(f"{absent}: it {'has no label' if label == NO_LABEL else 'holds a NaN'}.")
-    size = planner.rule.schema.chunk_rows
-    first, inside = divmod(row - int(task_groups.origins[0]), size)
-    chunks = -(-(inside + geometry.reach) // size)
-    buffer = HostBuffer(spec, chunks * size)
-    ranges = [
-        ChunkRange(task_groups.parts[0], fetch, first, first + chunks, 0) for fetch in spec.reads.fetches
-    ]
-    read_chunks(spec.reads, ranges, buffer)
+    first = row - int(task_groups.origins[0])
+    buffer = HostBuffer(spec, geometry.reach)
+    part = task_groups.parts[0]
+    ranges = [RowRange(part, f, first + f.first, first + f.last + 1, f.first) for f in spec.reads.fetches]
+    read_rows(spec.reads, ranges, buffer)
     times = None if found.times is None else found.times[place]
-    windows = Windows(np.array([inside]), np.array([row]), found.classes[place], times)
+    windows = Windows(np.array([0]), np.array([row]), found.classes[place], times)
     gatherer = Gatherer(planner, spec, buffer, HostAllocator(1, 0), Counters())
     tensors = gatherer.allocate(1)
     gatherer.gather(windows, tensors, 0)

@@ -20,6 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
+from shardwin.batch.gather import RowSource
 from shardwin.batch.outputs import OutputSpec, torch_dtype
 from shardwin.device.cuda import Gpu
 from shardwin.errors import ShardwinError
@@ -31,7 +32,7 @@ def table_bytes(spec: OutputSpec, rows: int) -> int:
     return rows * sum(output.width * spec.dtypes[name].itemsize for name, output in spec.outputs.items())
 
 
-class DeviceBuffer:
+class DeviceBuffer(RowSource):
     """It is also the allocator of its batches. Each of `stages` staging blocks holds `stage_bytes`."""
 
     def __init__(self, gpu: Gpu, spec: OutputSpec, rows: int, stage_bytes: int, stages: int) -> None:

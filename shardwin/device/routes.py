@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from shardwin.batch.buffer import BorrowedRows, HostBuffer
+from shardwin.batch.direct import DirectBuffer
 from shardwin.batch.gather import Allocator, RowSource
 from shardwin.batch.info import assemble
 from shardwin.batch.memory import HostAllocator, separate
@@ -129,14 +130,16 @@ def open_route(
     rows = sizes.view_chunks * sizes.chunk_rows if layout.resident else layout.slots * slot_rows
     size = table_bytes(spec, rows)
     gpu = cuda.open_gpu(options.device) if options.device.type == "cuda" else None
-    if gpu and _belongs_on_gpu(gpu, options.buffer, size, planner.settings.memory):
+    direct = not rows  # There is no buffer then, wherever it was asked to be.
+    if gpu and not direct and _belongs_on_gpu(gpu, options.buffer, size, planner.settings.memory):
         stage = slot_rows * max(spec.rule.schema.spec(fetch.field).row_bytes for fetch in spec.reads.fetches)
         stages = max(min(2 * readers, layout.reader_bytes // (2 * stage)), 1)
         route = RowsRoute(DeviceBuffer(gpu, spec, rows, stage, stages), gpu.device, options.single)
         stays = "stays" if layout.resident else "rolls"
         log.info(f"Rows route: a buffer of {format_bytes(size)} is on {gpu.device}, and {stays}.")
         return route
-    buffer = None if layout.resident and sizes.borrowed else HostBuffer(spec, rows)
+    borrowed = layout.resident and sizes.borrowed
+    buffer = DirectBuffer(spec) if direct else None if borrowed else HostBuffer(spec, rows)
     bundle_windows = layout.bundle_batches * sizes.batch_size
     allocator = HostAllocator(bundle_windows, layout.bundles_ahead + 1, gpu.pinned if gpu else None)
     host = Route(buffer, buffer or BorrowedRows(spec, planner.view.snapshot), allocator, options.single)

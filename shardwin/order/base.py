@@ -8,7 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from shardwin.arithmetic import Ints, offsets
+from shardwin.order.epoch import Epoch
 
 
 @dataclass(frozen=True)
@@ -60,3 +63,26 @@ class Order(ABC):
         first = int(numbers.min())
         visits = self.visits(first, int(numbers.max()) + 1 - first)
         return visits.draws().take(offsets(visits.sizes)[numbers - first] + turns)
+
+
+class SingleDraws(Order):
+    """An order of `length` draws, from `position` on, in which each draw is a visit of its own."""
+
+    def __init__(self, epoch: Epoch, position: int, length: int) -> None:
+        self.length = length
+        self._first_draws = epoch.first_draws
+        self._position = position
+
+    @abstractmethod
+    def draws(self, start: int, count: int) -> Ints:
+        """Exactly `count`, or as many as there are."""
+
+    def visits(self, first: int, count: int) -> Visits:
+        start = self._position + first
+        draws = self.draws(start, count)
+        groups = np.searchsorted(self._first_draws, draws, "right") - 1
+        return Visits(groups, np.ones_like(draws), start + 1 + np.arange(len(draws)), lambda: draws)
+
+    def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
+        visits = np.arange(start, min(start + count, self.length)) - self._position
+        return visits, np.zeros_like(visits)

@@ -5,32 +5,57 @@ from typing import Any
 
 from shardwin.order.base import Order
 from shardwin.order.epoch import Epoch, EpochSegment, OrderName
+from shardwin.order.global_shuffle import GlobalShuffle, Tail
 from shardwin.order.lanes import Lanes
 from shardwin.order.layout import Layout
 from shardwin.order.permutation import Permutation
 from shardwin.order.remainder import Remainder
+from shardwin.order.revisits import Revisits
 from shardwin.order.sequential import Sequential
-from shardwin.settings import Settings
+from shardwin.order.stretches import Stretches
+from shardwin.order.timetable import Timetable
+from shardwin.settings import Settings, Shuffle, ShuffleChoice
 
-ORDERS: dict[OrderName, Any] = {"sequential": Sequential, "permutation": Permutation, "lanes": Lanes}
+ORDERS: dict[OrderName, Any] = {
+    "sequential": Sequential,
+    "permutation": Permutation,
+    "lanes": Lanes,
+    "global": GlobalShuffle,
+    "revisits": Revisits,
+}
+
+
+def order_name(shuffle: ShuffleChoice, lanes: int) -> OrderName:
+    if isinstance(shuffle, Shuffle):
+        return "revisits"
+    if shuffle is True:
+        return "lanes" if lanes else "permutation"
+    return "global" if shuffle else "sequential"
 
 
 def segment_for(settings: Settings, layout: Layout, ranks: int, workers: int) -> EpochSegment:
-    """Only in lanes has each worker a sequence of its own. Elsewhere each takes every n-th batch of one."""
-    batches = settings.batch_size, settings.drop_last
-    if not settings.shuffle:
-        return EpochSegment("sequential", ranks, 1, *batches, lanes=1)
-    if layout.resident:
-        return EpochSegment("permutation", ranks, 1, *batches, lanes=0)
-    return EpochSegment("lanes", ranks, workers, *batches, layout.lanes)
+    name = order_name(settings.shuffle, layout.lanes)
+    if name in ("sequential", "permutation"):  # Each worker takes every n-th batch of one sequence.
+        workers = 1
+    lanes = 1 if name == "sequential" else layout.lanes
+    return EpochSegment(name, ranks, workers, settings.batch_size, settings.drop_last, lanes)
 
 
 def make_order(
     epoch: Epoch, segments: Sequence[EpochSegment], rank: int, worker: int, position: int
 ) -> Order:
     """One worker's order in the last of `segments`, from `position` on. The others are finished."""
-    left = Remainder(epoch)
-    for segment in segments[:-1]:
+    *earlier, last = segments
+    left = _whole(epoch, last.order)
+    for segment in earlier:
         left = ORDERS[segment.order].left_after(left, segment)
-    order: Order = ORDERS[segments[-1].order](left, segments[-1], rank, worker, position)
+    order: Order = ORDERS[last.order](left, last, rank, worker, position)
     return order
+
+
+def _whole(epoch: Epoch, name: OrderName) -> Tail | Stretches | Remainder:
+    """All draws, in the form in which that order says what is left."""
+    if name == "revisits":
+        assert epoch.per_visit is not None
+        return Stretches(Timetable(epoch, epoch.per_visit))
+    return Tail(epoch) if name == "global" else Remainder(epoch)

@@ -8,19 +8,23 @@ from shardwin.order.shares import Shares
 from shardwin.select.groups import Groups
 from shardwin.select.thinning import Thinning
 
-OrderName = Literal["sequential", "permutation", "lanes"]
+OrderName = Literal["sequential", "permutation", "lanes", "global", "revisits"]
 
 
 class Epoch:
     """Group g has the draws from `first_draws[g]` to `first_draws[g + 1]`. It is the same on every rank.
 
-    `key` comes from the seed and the epoch's number, and is None where nothing is shuffled.
+    `key` comes from the seed and the epoch's number, and is None where nothing is shuffled. `per_visit` is
+    that of a `Shuffle`.
     """
 
-    def __init__(self, thinning: Thinning, groups: Groups, key: int | None) -> None:
+    def __init__(
+        self, thinning: Thinning, groups: Groups, key: int | None, per_visit: int | None = None
+    ) -> None:
         self.thinning = thinning
         self.group_rows = groups.rows
         self.key = key
+        self.per_visit = per_visit
         self.first_draws = offsets(sums_by(thinning.cells.groups, thinning.draws, len(groups)))
 
 
@@ -29,6 +33,7 @@ class EpochSegment:
     """A stretch of an epoch under one set of settings, of which each rank has `done` batches behind it.
 
     Each rank has `workers` sequences of windows. Where the DataLoader's workers all follow one, that is 1.
+    `lanes` visits are mixed at a time, or with 0 all draws.
     """
 
     order: OrderName

@@ -1,16 +1,14 @@
 """How `memory` is divided. THIS ARITHMETIC IS FROZEN: it is part of the order, and so of every saved state.
 
-It decides the length of a group, whether the corpus is resident, and the number of lanes. The byte counts are
-allowances. The pipeline may spend them in any way, and must not feed back into them what it really uses.
+For `shuffle=True` and False it decides the length of a group, whether the corpus is resident, and the number of
+lanes. The byte counts are allowances. The pipeline may spend them in any way, and must not feed back into them what
+it really uses.
 """
 
 from dataclasses import dataclass
 from functools import lru_cache
 
-from shardwin.errors import ShardwinError
-from shardwin.units import format_bytes
-
-_MOST_LANES = 16_384
+MOST_LANES = 16_384
 _PLAN_BYTES_PER_GROUP = 160
 _PLAN_BYTES_PER_COUNT = 80
 _READER_BYTES_PER_ROW = 96
@@ -22,7 +20,8 @@ class Sizes:
     """What a dataset has to hold. Bytes per row are of the buffer, and `raw_row_bytes` as stored.
 
     `chunks`, `parts` and `entries` (of the label index) are of the whole store, `view_chunks` those that
-    windows lie in. `borrowed` rows are the caller's arrays, which need no buffer to be resident.
+    windows lie in. `borrowed` rows are the caller's arrays, which need no buffer to be resident. A window
+    spans `reach` rows with its target.
     """
 
     row_bytes: int
@@ -39,6 +38,7 @@ class Sizes:
     view_chunks: int
     anchors: int
     borrowed: bool
+    reach: int = 1
 
     def slot_rows(self, group_chunks: int) -> int:
         return (group_chunks + self.overlap_chunks) * self.chunk_rows
@@ -47,6 +47,11 @@ class Sizes:
         """A group's rows with the overlap, and its windows' places, classes and times."""
         index = group_chunks * self.chunk_rows * (6 + self.time_bytes)
         return self.slot_rows(group_chunks) * self.row_bytes + index + 64
+
+    def resident_bytes(self, draws: int) -> int:
+        """All rows; each anchor's class and time; and each draw's hash and anchor."""
+        rows = 0 if self.borrowed else self.view_chunks * self.chunk_rows * self.row_bytes
+        return rows + self.anchors * (4 + self.time_bytes) + draws * 16
 
     def plan_bytes(self, group_chunks: int) -> int:
         groups = self.chunks // group_chunks + self.parts
@@ -61,63 +66,40 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Layout:
-    """One process's share. Without `slots` the corpus is resident.
+    """One process's share. A corpus that is neither `resident` nor in `slots` is read straight into the batches.
 
-    A *bundle* is the batches that are gathered in one go, and `bundles_ahead` of them may wait for the caller.
-    The order may be worked out `lookahead` windows in advance.
+    The order mixes `lanes` visits, or with 0 all draws, and may be worked out `lookahead` windows in advance. A
+    *bundle* is the batches that are gathered in one go, and `bundles_ahead` of them may wait for the caller. One
+    read in flight needs `read_bytes` of `reader_bytes`. With `whole_chunks`, no less than a chunk is read.
     """
 
     group_chunks: int
+    resident: bool
     slots: int
+    lanes: int
     bundle_batches: int
     bundles_ahead: int
     lookahead: int
     buffer_bytes: int
     batch_bytes: int
     reader_bytes: int
+    read_bytes: int
     plan_bytes: int
+    whole_chunks: bool = True
 
-    @property
-    def resident(self) -> bool:
-        return not self.slots
 
-    @property
-    def lanes(self) -> int:
-        """A sixth of the slots is kept for reading ahead."""
-        return self.slots and self.slots - max(self.slots // 6, 1)
+def lanes_in(slots: int) -> int:
+    """A sixth of the slots is kept for reading ahead."""
+    return slots and slots - max(slots // 6, 1)
 
 
 def group_length(sizes: Sizes, memory: int) -> int:
     """Chunks in a group: as preferred, or else as takes least memory, so that more memory never fits worse."""
     rolling, resident = _leanest_groups(sizes)
     for chunks in (_preferred_group(sizes, memory), rolling):
-        if _fit(sizes, sizes.anchors, memory, chunks):
+        if fit(sizes, sizes.anchors, memory, chunks):
             return chunks
     return resident
-
-
-def lay_out(sizes: Sizes, draws: int, memory: int, workers: int, group_chunks: int | None = None) -> Layout:
-    """The layout of each of `workers` processes; `group_chunks` is given to finish a resumed epoch."""
-
-    def attempt(memory: int) -> Layout | None:
-        return _fit(sizes, draws, memory // workers, group_chunks or group_length(sizes, memory))
-
-    if layout := attempt(memory):
-        return layout
-    least = memory + 1
-    while not attempt(least):
-        least += least // 200 + 1
-    # The figure is quoted with three digits, and must be enough as quoted.
-    step = 10 ** max(len(str(least)) - 3, 0)
-    least += -least % step
-    while not attempt(least):
-        least += step
-    shared = f", shared by {workers} workers," if workers > 1 else ""
-    raise ShardwinError(
-        f"memory={format_bytes(memory)}{shared} is too little for these windows: the minimum is "
-        f"{format_bytes(least)}, and more shuffles better. Raise memory, or lower batch_size"
-        f"{' or num_workers' if workers > 1 else ''}."
-    )
 
 
 def _longest_group(sizes: Sizes) -> int:
@@ -150,12 +132,14 @@ def _preferred_group(sizes: Sizes, memory: int) -> int:
     return max(min(max(roomy, small_plan), _longest_group(sizes)), min(usual, leaving(32, room)), 1)
 
 
-def _fit(sizes: Sizes, draws: int, memory: int, group_chunks: int) -> Layout | None:
-    """Batches, reads and the lookahead get their shares of `memory`, or else just what they cannot do without."""
+def fit(sizes: Sizes, draws: int, memory: int, group_chunks: int) -> Layout | None:
+    """None if `memory` is too little.
+
+    Batches, reads and the lookahead get their shares of it, or else just what they cannot do without.
+    """
     batch = sizes.batch_size * sizes.window_bytes
     slot = sizes.slot_bytes(group_chunks)
-    whole = 0 if sizes.borrowed else sizes.view_chunks * sizes.chunk_rows * sizes.row_bytes
-    whole += sizes.anchors * (4 + sizes.time_bytes) + draws * 16
+    whole = sizes.resident_bytes(draws)
     for ample in (memory, 0):
         bundle_batches = min(max(min(ample // 64, 2**22) // batch, 1), 1024)
         ahead = 2 if 6 * batch <= ample else 1
@@ -165,10 +149,20 @@ def _fit(sizes: Sizes, draws: int, memory: int, group_chunks: int) -> Layout | N
         lookahead = min(max(ample // 64 // _LOOKAHEAD_BYTES_PER_WINDOW, min(sizes.batch_size, 16)), 2**16)
         plan = sizes.plan_bytes(group_chunks) + lookahead * _LOOKAHEAD_BYTES_PER_WINDOW
         room = memory - batches - readers - plan
-        slots = 0 if whole <= room else min(room // slot, _MOST_LANES * 6 // 5)
+        slots = 0 if whole <= room else min(room // slot, MOST_LANES * 6 // 5)
         if whole <= room or slots >= 2:
-            buffer = slots * slot or whole
             return Layout(
-                group_chunks, slots, bundle_batches, ahead, lookahead, buffer, batches, readers, plan
+                group_chunks=group_chunks,
+                resident=not slots,
+                slots=slots,
+                lanes=lanes_in(slots),
+                bundle_batches=bundle_batches,
+                bundles_ahead=ahead,
+                lookahead=lookahead,
+                buffer_bytes=slots * slot or whole,
+                batch_bytes=batches,
+                reader_bytes=readers,
+                read_bytes=sizes.reader_bytes(group_chunks),
+                plan_bytes=plan,
             )
     return None

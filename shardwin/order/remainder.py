@@ -48,23 +48,26 @@ class Remainder:
         groups = np.flatnonzero(self.sizes)
         return Pieces(groups, np.zeros_like(groups), self.sizes[groups])
 
-    def draws_in(self, groups: Ints) -> Ints:
-        """The numbers of the draws that are left of each of `groups`, in time order."""
-        firsts = self.epoch.first_draws[groups]
-        sizes = self.epoch.first_draws[groups + 1] - firsts
+    def draws_of(self, pieces: Pieces, *, shuffled: bool = True) -> Ints:
+        """The numbers of each piece's draws: in the order in which this segment hands them out, or in time order."""
+        firsts = self.epoch.first_draws
+        key = self.key if shuffled else None
+        draws = firsts[pieces.groups].repeat(pieces.sizes) + self._places(pieces)
+        return draws if key is None else draws[shuffled_within(key, draws, owners(pieces.sizes))]
+
+    def _places(self, pieces: Pieces) -> Ints:
+        """Where the pieces' draws are among all of their groups', in time order."""
+        if not self._earlier:
+            return ranges(pieces.lows, pieces.sizes)
+        firsts = self.epoch.first_draws[pieces.groups]
+        sizes = self.epoch.first_draws[pieces.groups + 1] - firsts
         draws = ranges(firsts, sizes)
         for segment, whole in enumerate(self._earlier):
-            taken = whole.of(groups)
+            taken = whole.of(pieces.groups)
             in_turn = _in_turn(taken.pieces, draws, sizes, self._key(segment))
             draws = np.delete(draws, in_turn[ranges(offsets(taken.pieces.sizes)[:-1], taken.counts)])
             sizes = sizes - sums_by(taken.pieces.groups, taken.counts, len(sizes))
-        return draws
-
-    def draws_of(self, pieces: Pieces) -> Ints:
-        """The numbers of each piece's draws, in the order in which this segment hands them out."""
-        draws = self.draws_in(pieces.groups)
-        apart = replace(pieces, groups=np.arange(len(pieces)))
-        return draws[_in_turn(apart, draws, self.sizes[pieces.groups], self.key)]
+        return draws[ranges(offsets(sizes)[:-1] + pieces.lows, pieces.sizes)] - firsts.repeat(pieces.sizes)
 
     def _key(self, segment: int) -> int | None:
         """Of the hashes by which a segment orders draws."""

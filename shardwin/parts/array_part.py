@@ -48,7 +48,7 @@ class ArrayPart:
         cost.bytes += rows.nbytes
 
     def unit_rows(self, field: str) -> int:
-        return 1
+        return self.schema.chunk_rows
 
     @property
     def mapped(self) -> bool:

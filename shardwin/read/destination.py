@@ -24,12 +24,12 @@ class Destination(Protocol):
 
 
 @dataclass(frozen=True)
-class ChunkRange:
-    """Chunks `first` to `stop` of a part, for the buffer from `row` on."""
+class RowRange:
+    """Rows `start` to `stop` of a part, for the buffer from `row` on. They may end in the last chunk's padding."""
 
     part: Part
     fetch: Fetch
-    first: int
+    start: int
     stop: int
     row: int
 
@@ -54,7 +54,7 @@ class RemoteRows:
 
 def read_ranges(
     schema: Schema,
-    ranges: Sequence[ChunkRange],
+    ranges: Sequence[RowRange],
     destination: Destination | None,
     cost: ReadCost,
     starts: Ints | None = None,
@@ -62,29 +62,23 @@ def read_ranges(
     """Without a `destination` the rows are returned: all, or those of the windows at the buffer rows `starts`."""
     if destination is None:
         starts = None if starts is None else np.sort(starts)
-        return [_pack(schema, chunks, starts, cost) for chunks in ranges]
-    for chunks in ranges:
-        count = (chunks.stop - chunks.first) * schema.chunk_rows
-        with destination.place(chunks.fetch.field, chunks.row, count) as out:
-            _read(schema, chunks, out, cost)
+        return [_pack(schema, wanted, starts, cost) for wanted in ranges]
+    for rows in ranges:
+        with destination.place(rows.fetch.field, rows.row, rows.stop - rows.start) as out:
+            rows.part.read_into(rows.fetch.field, rows.start, rows.stop, out, cost)
     return []
 
 
-def _read(schema: Schema, chunks: ChunkRange, out: NDArray[Any], cost: ReadCost) -> None:
-    size = schema.chunk_rows
-    chunks.part.read_into(chunks.fetch.field, chunks.first * size, chunks.stop * size, out, cost)
-
-
-def _pack(schema: Schema, chunks: ChunkRange, starts: Ints | None, cost: ReadCost) -> RemoteRows:
-    fetch = chunks.fetch
-    out = schema.spec(fetch.field).empty((chunks.stop - chunks.first) * schema.chunk_rows)
-    _read(schema, chunks, out, cost)
-    wanted = np.arange(len(out)) < chunks.part.rows - chunks.first * schema.chunk_rows
+def _pack(schema: Schema, rows: RowRange, starts: Ints | None, cost: ReadCost) -> RemoteRows:
+    fetch = rows.fetch
+    out = schema.spec(fetch.field).empty(rows.stop - rows.start)
+    rows.part.read_into(fetch.field, rows.start, rows.stop, out, cost)
+    wanted = np.arange(rows.start, rows.stop) < rows.part.rows
     if starts is not None:
-        rows = chunks.row + np.arange(len(out))
-        begun = np.searchsorted(starts, rows - fetch.first, "right")
-        wanted &= begun > np.searchsorted(starts, rows - fetch.last)
+        in_buffer = rows.row + np.arange(len(out))
+        begun = np.searchsorted(starts, in_buffer - fetch.first, "right")
+        wanted &= begun > np.searchsorted(starts, in_buffer - fetch.last)
     values = out.reshape(len(out), -1)[wanted]
     if len(fetch.columns) < values.shape[1]:
         values = values.take(fetch.columns, axis=1)
-    return RemoteRows(fetch, chunks.row, wanted, values)
+    return RemoteRows(fetch, rows.row, wanted, values)

@@ -14,9 +14,6 @@ from shardwin.read.destination import Destination
 from shardwin.read.tasks import ReadResult, ReadSpec, timed
 from shardwin.tasks.runner import Runner
 
-BYTES_PER_DRAW = 96
-"""What a task needs for each draw, or run of one class, of the groups whose windows it is finding."""
-
 _LOCAL_TASK_BYTES = 2**25
 _CLUSTER_TASK_BYTES = 2**28
 

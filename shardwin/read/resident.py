@@ -5,14 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from shardwin.arithmetic import Ints, ranges
+from shardwin.arithmetic import Ints, offsets, ranges
 from shardwin.order.base import Order
 from shardwin.order.epoch import Epoch
 from shardwin.planner import Planner
-from shardwin.read.destination import ChunkRange, Destination
+from shardwin.read.destination import Destination, RowRange
 from shardwin.read.feed import Windows
-from shardwin.read.reader import BYTES_PER_DRAW, Buffer, Reader
-from shardwin.read.tasks import read_chunks, read_labels
+from shardwin.read.reader import Buffer, Reader
+from shardwin.read.tasks import read_labels, read_rows
+from shardwin.read.wanted import BYTES_PER_ITEM
 from shardwin.select.anchors import ClassRuns
 from shardwin.select.census import Census
 from shardwin.store.schema import TIME
@@ -72,7 +73,7 @@ class ResidentRows:
         if census is not own:  # A resumed epoch has groups of another length.
             first, last = map(own.groups.holding, census.end_anchors(groups))
             groups = np.intersect1d(ranges(first, last - first + 1), own.cells.groups)
-        slabs = list(own.slabs(groups[~self._labelled[groups]], reader.thread_bytes // BYTES_PER_DRAW))
+        slabs = list(own.slabs(groups[~self._labelled[groups]], reader.thread_bytes // BYTES_PER_ITEM))
         for future in [reader.runner.spawn(self._read_labels, reader, slab) for slab in slabs]:
             reader.wait(future)
 
@@ -92,15 +93,16 @@ class ResidentRows:
         chunks = self._chunks[places]
         parts = np.searchsorted(planner.chunk_starts, chunks, "right") - 1
         breaks = (np.diff(chunks) != 1) | (np.diff(parts) != 0) | (np.arange(1, len(chunks)) % longest == 0)
+        size = planner.sizes.chunk_rows
         wanted = []
         for begin, end in itertools.pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(chunks)]):
             part = planner.view.snapshot.parts[parts[begin]]
-            first = int(chunks[begin] - planner.chunk_starts[parts[begin]])
-            row = int(places[begin]) * planner.sizes.chunk_rows
+            start = int(chunks[begin] - planner.chunk_starts[parts[begin]]) * size
+            stop = start + (end - begin) * size
             wanted += [
-                ChunkRange(part, fetch, first, first + end - begin, row) for fetch in reader.spec.fetches
+                RowRange(part, fetch, start, stop, int(places[begin]) * size) for fetch in reader.spec.fetches
             ]
-        reader.read_into(destination, read_chunks, wanted)
+        reader.read_into(destination, read_rows, wanted)
 
 
 class ResidentFeed:
@@ -116,7 +118,7 @@ class ResidentFeed:
         rows.load_labels(census, order.groups, reader)
         rows.load_rows(census, order.groups, reader)
         reader.counters.buffer_fill = 1.0
-        self._anchor_of_draw = self._find_draws(epoch, min(reader.thread_bytes // BYTES_PER_DRAW, 2**16))
+        self._anchor_of_draw = self._find_draws(epoch, min(reader.thread_bytes // BYTES_PER_ITEM, 2**16))
         self._known = range(0)
 
     def read_ahead(self, position: int) -> None:
@@ -139,8 +141,14 @@ class ResidentFeed:
             found = census.task_groups(groups)
             numbers = ranges(census.anchors.before(found.starts), found.anchors.sizes)
             class_runs = ClassRuns.of(self._rows.classes[numbers])
-            places = epoch.thinning.finder(groups).drawn(found.anchors, class_runs, census.groups.chunk_rows)
-            anchors[ranges(firsts[groups], firsts[groups + 1] - firsts[groups])] = numbers[places]
+            finder = epoch.thinning.finder(groups)
+            bounds = offsets(firsts[groups + 1] - firsts[groups])
+            # Repeated windows can make many more draws than there are anchors.
+            for start in range(0, bounds[-1], step := max(len(numbers), slab)):
+                places = np.arange(start, min(start + step, bounds[-1]))
+                own = np.searchsorted(bounds, places, "right") - 1
+                drawn = finder.find(found.anchors, class_runs, census.groups.chunk_rows, places)
+                anchors[firsts[groups[own]] + places - bounds[own]] = numbers[drawn]
         return anchors
 
     def _locate(self, draws: Ints) -> Windows:

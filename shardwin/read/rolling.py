@@ -5,19 +5,19 @@ from functools import partial
 
 import numpy as np
 
-from shardwin.arithmetic import Ints, offsets, ranges
+from shardwin.arithmetic import Ints, ranges
 from shardwin.order.base import Order, Visits
 from shardwin.order.epoch import Epoch
 from shardwin.order.layout import Layout, Sizes
 from shardwin.read.destination import Destination
 from shardwin.read.feed import Windows
-from shardwin.read.reader import BYTES_PER_DRAW, Buffer, Read, Reader
-from shardwin.read.tasks import VisitedGroups, read_visits
+from shardwin.read.reader import Buffer, Read, Reader
+from shardwin.read.tasks import read_visits
+from shardwin.read.wanted import task_memory, wanted_draws
 from shardwin.select.census import Census
 from shardwin.store.schema import TIME
 
 _TASKS_PER_THREAD = 4
-_BYTES_PER_VISIT = 2**13
 
 
 class RollingFeed:
@@ -43,7 +43,7 @@ class RollingFeed:
 
         stored = self._slot_rows * sizes.raw_row_bytes
         spare = layout.slots - order.open_visits
-        self._visit_bytes = _BYTES_PER_VISIT + stored * reader.runner.remote
+        self._returned_bytes = stored * reader.runner.remote
         self._task_memory = reader.thread_bytes - 2 * stored
         self._task_visits = max(min(reader.task_bytes // stored, spare // reader.runner.threads, 1024), 1)
         self._most_reads = reader.runner.threads * _TASKS_PER_THREAD
@@ -127,23 +127,16 @@ class RollingFeed:
 
     def _plan_task(self) -> int:
         """How many of the next visits a thread has the memory to work out at once; 0 after the last."""
-        groups = self._order.visits(self._started, self._task_visits).groups
-        items = self._draws_in(groups) + self._census.most_class_runs[groups]
-        memory = np.cumsum(items * BYTES_PER_DRAW + self._visit_bytes)
-        return min(max(int(np.searchsorted(memory, self._task_memory)), 1), len(groups))
-
-    def _draws_in(self, groups: Ints) -> Ints:
-        return self._epoch.first_draws[groups + 1] - self._epoch.first_draws[groups]
+        visits = self._order.visits(self._started, self._task_visits)
+        memory = task_memory(self._census, self._epoch, visits.groups, visits.sizes) + self._returned_bytes
+        return min(max(int(np.searchsorted(memory.cumsum(), self._task_memory)), 1), len(visits))
 
     def _read(self, visits: Visits, slots: Ints, destination: Destination) -> None:
         """In a thread of the runner. It writes only to its own slots."""
-        groups = visits.groups
-        # The task numbers the draws of its own groups from 0.
-        shifts = offsets(self._draws_in(groups))[:-1] - self._epoch.first_draws[groups]
-        places = visits.draws() + np.repeat(shifts, visits.sizes)
-        finder = self._epoch.thinning.finder(groups)
-        visited = VisitedGroups(self._census.task_groups(groups), visits.sizes, finder, places)
-        result = self._reader.read_into(destination, read_visits, visited, slots, self._slot_rows)
+        wanted = wanted_draws(
+            self._census, self._epoch, visits.draws(), self._task_memory, (visits.groups, visits.sizes)
+        )
+        result = self._reader.read_into(destination, read_visits, wanted, slots, self._slot_rows)
         cells = ranges(slots * self._order.largest_visit, visits.sizes)
         self._shifts[slots] = result.shifts
         self._offsets[cells] = result.starts - np.repeat(slots * self._slot_rows, visits.sizes)

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.arithmetic import Ints
-from shardwin.read.destination import ChunkRange, Destination, RemoteRows, read_ranges
+from shardwin.arithmetic import Ints, owners
+from shardwin.read.destination import Destination, RemoteRows, RowRange, read_ranges
+from shardwin.read.wanted import WantedDraws
 from shardwin.select.classify import TaskGroups, classify, window_times
 from shardwin.select.rule import Fetch, WindowRule
-from shardwin.select.thinning import DrawFinder
 from shardwin.store.shards import ReadCost
 
 
@@ -27,6 +27,7 @@ class ReadSpec:
     rule: WindowRule
     fetches: Sequence[Fetch]
     times: bool
+    whole_chunks: bool = True
 
 
 @dataclass
@@ -45,16 +46,6 @@ class ReadResult:
     times: NDArray[Any] | None = None
 
 
-@dataclass(frozen=True)
-class VisitedGroups:
-    """One visit to each of `groups`, for `sizes` draws. Those are at `places` among all that `finder` finds."""
-
-    groups: TaskGroups
-    sizes: Ints
-    finder: DrawFinder
-    places: Ints
-
-
 def timed(task: Callable[..., ReadResult], *args: Any) -> ReadResult:
     """Note how long `task` takes where it runs, apart from the way there and back."""
     began = time.perf_counter()
@@ -64,43 +55,53 @@ def timed(task: Callable[..., ReadResult], *args: Any) -> ReadResult:
 
 
 def read_visits(
-    spec: ReadSpec, visited: VisitedGroups, slots: Ints, slot_rows: int, destination: Destination | None
+    spec: ReadSpec, wanted: WantedDraws, slots: Ints, slot_rows: int, destination: Destination | None
 ) -> ReadResult:
-    """Find the windows of some visits, and read the chunks that they need into the visits' slots."""
+    """Find the windows of some visits, and read the rows that they need into the visits' slots."""
     rule = spec.rule
-    groups = visited.groups
+    groups = wanted.groups
     size = rule.schema.chunk_rows
-    result = ReadResult()
-
-    class_runs = classify(rule, groups, result.cost)
-    anchors = visited.finder.drawn(groups.anchors, class_runs, size)[visited.places]
-    rows = groups.anchors.rows(anchors)
-    result.classes = class_runs.at(anchors).astype(np.int32)
-    if spec.times:
-        result.times = window_times(rule, groups, rows, visited.sizes, result.cost)
+    result = _find(spec, wanted)
 
     # A slot begins with the first chunk that any window of its group could need.
-    first_chunks = np.maximum(groups.starts - groups.origins - rule.geometry.anchor, 0) // size
-    result.shifts = groups.origins + first_chunks * size - slots * slot_rows
-    result.starts = rows - np.repeat(result.shifts + rule.geometry.anchor, visited.sizes)
+    first_rows = np.maximum(groups.starts - groups.origins - rule.geometry.anchor, 0) // size * size
+    result.shifts = groups.origins + first_rows - slots * slot_rows
+    result.starts -= np.repeat(result.shifts, wanted.sizes)
 
-    # Laid out with a spare chunk after each slot, the chunks of all visits are marked in one go.
-    width = slot_rows // size + 1
-    starts = result.starts + np.repeat(
-        np.arange(len(slots)) * width * size - slots * slot_rows, visited.sizes
-    )
+    # Laid out with a spare chunk after each slot, the rows of all visits are marked in one go.
+    width = slot_rows + size
+    starts = result.starts + np.repeat(np.arange(len(slots)) * width - slots * slot_rows, wanted.sizes)
     ranges = []
     for fetch in spec.fetches:
-        for begin, end in _union((starts + fetch.first) // size, (starts + fetch.last) // size + 1):
-            visit, chunk = divmod(begin, width)
-            first = int(first_chunks[visit]) + chunk
-            row = int(slots[visit]) * slot_rows + chunk * size
-            ranges.append(ChunkRange(groups.parts[visit], fetch, first, first + end - begin, row))
+        unit = size if spec.whole_chunks else min(groups.parts[0].unit_rows(fetch.field), size)
+        for begin, end in _union((starts + fetch.first) // unit, (starts + fetch.last) // unit + 1):
+            visit, inside = divmod(begin * unit, width)
+            start = int(first_rows[visit]) + inside
+            row = int(slots[visit]) * slot_rows + inside
+            ranges.append(RowRange(groups.parts[visit], fetch, start, start + (end - begin) * unit, row))
     result.rows = read_ranges(rule.schema, ranges, destination, result.cost, result.starts)
     return result
 
 
-def read_chunks(spec: ReadSpec, ranges: Sequence[ChunkRange], destination: Destination | None) -> ReadResult:
+def read_windows(
+    spec: ReadSpec, wanted: WantedDraws, places: Ints, destination: Destination | None
+) -> ReadResult:
+    """Find some windows, and read just their rows into their `places` of a bundle. It returns corpus rows."""
+    groups = wanted.groups
+    result = _find(spec, wanted)
+    own = owners(wanted.sizes)
+    starts = result.starts - groups.origins[own]
+    rows = places * spec.rule.geometry.reach
+    ranges = [
+        RowRange(groups.parts[group], fetch, start + fetch.first, start + fetch.last + 1, row + fetch.first)
+        for group, start, row in zip(own.tolist(), starts.tolist(), rows.tolist(), strict=True)
+        for fetch in spec.fetches
+    ]
+    result.rows = read_ranges(spec.rule.schema, ranges, destination, result.cost)
+    return result
+
+
+def read_rows(spec: ReadSpec, ranges: Sequence[RowRange], destination: Destination | None) -> ReadResult:
     """Read rows that will stay in the buffer."""
     result = ReadResult()
     result.rows = read_ranges(spec.rule.schema, ranges, destination, result.cost)
@@ -116,6 +117,17 @@ def read_labels(spec: ReadSpec, groups: TaskGroups) -> ReadResult:
     if spec.times:
         rows = groups.anchors.rows(np.arange(total))
         result.times = window_times(spec.rule, groups, rows, groups.anchors.sizes, result.cost)
+    return result
+
+
+def _find(spec: ReadSpec, wanted: WantedDraws) -> ReadResult:
+    """The windows' starts, as corpus rows, with their classes and times."""
+    result = ReadResult()
+    anchors, classes = wanted.find(spec.rule, result.cost)
+    result.starts = anchors - spec.rule.geometry.anchor
+    result.classes = classes.astype(np.int32)
+    if spec.times:
+        result.times = window_times(spec.rule, wanted.groups, anchors, wanted.sizes, result.cost)
     return result
 
 

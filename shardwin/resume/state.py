@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from shardwin.errors import ShardwinError
-from shardwin.order.epoch import EpochSegment, OrderName
+from shardwin.order.choice import order_name
+from shardwin.order.epoch import EpochSegment
 from shardwin.planner import Planner
+from shardwin.settings import ShuffleChoice, describe_shuffle
 
 FORMAT_VERSION = 1
 
@@ -72,7 +74,7 @@ def identity(planner: Planner) -> dict[str, Any]:
         "window nan": window.nan,
         "balance": f"{planner.windows} windows, {_digest(planner.quotas.tolist())}",
         "read_fraction": float(settings.balance.read_fraction) if settings.balance else 1.0,
-        "shuffle": settings.shuffle,
+        "shuffle": describe_shuffle(settings.shuffle),
         "seed": settings.seed,
     }
 
@@ -89,18 +91,22 @@ def to_state(position: Position, marks: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def position_of(state: Any) -> Position:
+def position_of(state: Any, shuffle: ShuffleChoice) -> Position:
+    """`shuffle` is the dataset's. The state's identity names its order, and the caller compares that."""
     try:
         if state["shardwin_state"] > FORMAT_VERSION:
             raise ShardwinError(
                 f"The state has format {state['shardwin_state']}, which is newer. Upgrade shardwin."
             )
-        shuffled = state["identity"].get("shuffle")
-        segments = tuple(EpochSegment(_order_of(leg["lanes"], shuffled), **leg) for leg in state["legs"])
+        segments = tuple(EpochSegment(order_name(shuffle, leg["lanes"]), **leg) for leg in state["legs"])
+        same = state["identity"].get("shuffle") == describe_shuffle(shuffle)
         numbers = [state["epoch"], state["version"] or 0, state.get("turn", 0)]
         for segment in segments:
             positive = state["group_chunks"], segment.ranks, segment.workers, segment.batch_size, segment.done
-            numbers += [segment.lanes, *(number - 1 for number in positive)]
+            numbers += [
+                segment.lanes - (segment.order == "revisits" and same),
+                *(number - 1 for number in positive),
+            ]
         if not all(type(number) is int and number >= 0 for number in numbers):
             raise ValueError("a figure is out of range")
         return Position(state["epoch"], state["version"], state["group_chunks"], segments)
@@ -115,13 +121,6 @@ def differences(saved: dict[str, Any], marks: dict[str, Any]) -> str:
     """Between two identities, in words; empty if there are none."""
     differing = [name for name, value in marks.items() if saved.get(name) != value]
     return "; ".join(f"{name} was {saved.get(name)!r} and is {marks[name]!r}" for name in differing)
-
-
-def _order_of(lanes: int, shuffled: bool) -> OrderName:
-    """Format 1 does not name a segment's order."""
-    if not shuffled:
-        return "sequential"
-    return "lanes" if lanes else "permutation"
 
 
 def _digest(*values: Any) -> str:

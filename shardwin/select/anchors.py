@@ -94,6 +94,13 @@ class ClassRuns:
         begins = np.append(0, np.flatnonzero(classes[1:] != classes[:-1]) + 1)
         return cls(begins + first, classes[begins].astype(np.int64))
 
+    @classmethod
+    def merge(cls, some: list["ClassRuns"]) -> "ClassRuns":
+        begins = np.concatenate([runs.begins for runs in some])
+        classes = np.concatenate([runs.classes for runs in some])
+        order = begins.argsort(kind="stable")
+        return cls(begins[order], classes[order])
+
     def at(self, numbers: Ints) -> Ints:
         return self.classes[np.searchsorted(self.begins, numbers, "right") - 1]
 

@@ -38,11 +38,6 @@ class Census:
             found.groups, found.classes - NONFINITE * (found.classes < NO_LABEL), found.counts
         )
         self._only = _only_class(labelled, len(self.groups))
-        sizes = sums_by(found.groups, found.counts, len(self.groups))
-        commonest = np.zeros_like(self._only)
-        np.maximum.at(commonest, found.groups, found.counts)
-        self.most_class_runs = np.minimum(2 * (sizes - commonest) + 1, sizes)
-        """By group, the most runs of one class that its anchors can fall into."""
         self._suspect = np.zeros(len(self.groups), bool)
         self._suspect[spoilt.groups] = True
         if rule.window.nan == "error" and len(spoilt.groups):
@@ -56,6 +51,12 @@ class Census:
         before = self.anchors.before(self.groups.bounds[groups])
         after = self.anchors.before(self.groups.bounds[groups + 1])
         return self.anchors.rows(before), self.anchors.rows(after - 1)
+
+    def anchor_runs(self, groups: Ints) -> Ints:
+        """How many runs of anchors begin in each group, after an edge or a gap."""
+        bounds = self.groups.bounds
+        firsts = self.anchors.firsts
+        return np.searchsorted(firsts, bounds[groups + 1]) - np.searchsorted(firsts, bounds[groups])
 
     def lost(self, anchors: Anchors, runner: Runner) -> Ints:
         """Windows that would be at `anchors`, by the class of that row."""

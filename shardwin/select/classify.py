@@ -1,6 +1,7 @@
 """The class of every window of some groups, from their labels and their flags of non-finite values."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,16 +39,41 @@ def classify(rule: WindowRule, task_groups: TaskGroups, cost: ReadCost, at_ancho
 
     With `at_anchor` the class is that of the anchor's own row, whatever the label rule.
     """
+    return next(classify_in_turns(rule, task_groups, cost, math.inf, at_anchor))[1]
+
+
+def classify_in_turns(
+    rule: WindowRule, task_groups: TaskGroups, cost: ReadCost, most_runs: float, at_anchor: bool = False
+) -> Iterator[tuple[range, ClassRuns]]:
+    """As `classify`, for some groups at a time. In each turn the other groups' anchors have no label.
+
+    Labels may change on every row, which is not known before they are read. A turn ends once it has `most_runs`.
+    """
     bounds = offsets(task_groups.anchors.sizes)
     read = (task_groups.only == MIXED) | task_groups.suspect
-    found = [ClassRuns(bounds[:-1][~read], task_groups.only[~read])]
+
+    def turn(groups: range, found: dict[int, ClassRuns]) -> tuple[range, ClassRuns]:
+        classes = np.full(len(read), NO_LABEL)
+        classes[groups.start : groups.stop] = task_groups.only[groups.start : groups.stop]
+        unread = np.ones_like(read)
+        unread[list(found)] = False
+        return groups, ClassRuns.merge([ClassRuns(bounds[:-1][unread], classes[unread]), *found.values()])
+
     ends = task_groups.anchors.rows(np.stack([bounds[:-1], bounds[1:] - 1])) - (
         task_groups.origins + rule.geometry.anchor
     )
     # Only within one run are anchors evenly spaced: after an edge or a gap the stride begins anew.
     runs = task_groups.anchors.moved.run_of(np.stack([bounds[:-1], bounds[1:] - 1]))
     even = (runs[0] == runs[1]).tolist()
+    found: dict[int, ClassRuns] = {}
+    done = 0
+    held = 0
     for group in np.flatnonzero(read).tolist():
+        if held >= most_runs:
+            yield turn(range(done, group), found)
+            found = {}
+            done = group
+            held = 0
         (begin, end) = bounds[group : group + 2].tolist()
         (first, last) = ends[:, group].tolist()
         places: Ints | slice = slice(0, last - first + 1, rule.geometry.stride)
@@ -60,11 +86,9 @@ def classify(rule: WindowRule, task_groups: TaskGroups, cost: ReadCost, at_ancho
         if task_groups.suspect[group]:
             spoilt = np.any([_spoilt(check, starts) for check in rule.checks], axis=0)
             classes = classes + NONFINITE * (spoilt & (classes >= 0))
-        found.append(ClassRuns.of(classes, begin))
-    begins = np.concatenate([f.begins for f in found])
-    classes = np.concatenate([f.classes for f in found])
-    order = begins.argsort(kind="stable")
-    return ClassRuns(begins[order], classes[order])
+        found[group] = ClassRuns.of(classes, begin)
+        held += len(found[group].begins)
+    yield turn(range(done, len(read)), found)
 
 
 def count_windows(rule: WindowRule, task_groups: TaskGroups, groups: Ints, at_anchor: bool) -> Cells:

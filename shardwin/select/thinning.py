@@ -42,10 +42,23 @@ class Circles:
 
 
 class Thinning:
-    """One epoch's draws from each cell of the census."""
+    """One epoch's draws from each cell of the census.
 
-    def __init__(self, cells: Cells, quotas: Ints, read_fraction: float, seed: int, epoch: int) -> None:
+    Draws are numbered chunk after chunk. Within a chunk they go by time if `in_time_order`, and to find one all of
+    the chunk's must then be listed. Otherwise they go by class and as they are drawn, and each is found alone.
+    """
+
+    def __init__(
+        self,
+        cells: Cells,
+        quotas: Ints,
+        read_fraction: float,
+        seed: int,
+        epoch: int,
+        in_time_order: bool = True,
+    ) -> None:
         self.cells = cells
+        self.in_time_order = in_time_order
         self._seed = seed
         available = cells.by_class(len(quotas))
         self.keeps_all = bool((quotas == available).all())
@@ -74,9 +87,8 @@ class Thinning:
         order = self.cells.classes[which].argsort(kind="stable")
         which = which[order]
         cells = Cells(entries[order], self.cells.classes[which], self.cells.counts[which])
-        return DrawFinder(
-            cells, self.draws[which], None if self.keeps_all else self._circles_of(which), self._seed
-        )
+        circles = None if self.keeps_all else self._circles_of(which)
+        return DrawFinder(cells, circles, self._seed, self.in_time_order)
 
     def _circles_of(self, which: Ints) -> Circles:
         circles = self._circles.take(self._circle_of[which])
@@ -109,15 +121,20 @@ class DrawFinder:
     """Picks the drawn windows of some groups. `cells` are by class, and name groups by their place here."""
 
     cells: Cells
-    draws: Ints
     circles: Circles | None
     seed: int
+    in_time_order: bool
 
-    def drawn(self, anchors: GroupAnchors, class_runs: ClassRuns, chunk_rows: int) -> Ints:
-        """The numbers of the drawn anchors, rising, and repeated for a window that is drawn again.
+    def among(self, groups: range) -> "DrawFinder":
+        """For some of its groups alone, which keep their places."""
+        which = np.flatnonzero((self.cells.groups >= groups.start) & (self.cells.groups < groups.stop))
+        return replace(self, cells=self.cells.take(which), circles=self.circles and self.circles.take(which))
 
-        It works on *stretches*, the anchors in a row that share a chunk and a class, so that the cost follows
-        the draws and not the rows.
+    def find(self, anchors: GroupAnchors, class_runs: ClassRuns, chunk_rows: int, places: Ints) -> Ints:
+        """The numbers of the anchors of some draws, given their `places` among the groups' draws.
+
+        It works on *stretches*, the anchors in a row that share a chunk and a class, and works out only the chunks
+        that hold one of `places`. So the cost follows those, and not the rows.
         """
         chunk_starts = np.arange(0, len(anchors.sizes) * anchors.pitch, chunk_rows)
         chunk_begins = anchors.moved.before(chunk_starts)
@@ -126,31 +143,42 @@ class DrawFinder:
         lengths = np.diff(begins, append=total)
         classes = class_runs.at(begins)
         usable = np.flatnonzero(classes >= 0)
-        order = usable[classes[usable].argsort(kind="stable")]
-        rows = chunk_starts[np.searchsorted(chunk_begins, begins[order], "right") - 1]
-        self._verify(classes[order], rows // anchors.pitch, lengths[order])
-        if self.circles is None:
-            return ranges(begins[usable], lengths[usable])
-        bounds = offsets(lengths[order])
+        order = usable[classes[usable].astype(np.uint16).argsort(kind="stable")]
+        chunks = np.searchsorted(chunk_begins, begins[order], "right") - 1
         classes = classes[order]
-        # The windows of one class in one chunk are shuffled among themselves.
-        heads = np.flatnonzero(np.diff(rows, prepend=-1) | np.diff(classes, prepend=-1))
-        keys = hashed(key_of("number", self.seed), anchors.corpus_rows(rows[heads]) << 16 | classes[heads])
-        sets = np.append(bounds[heads], bounds[-1])
-        places = self._places()
-        own = np.searchsorted(sets, places, "right") - 1
-        places = np.sort(sets[own] + permuted(keys[own], places - sets[own], np.diff(sets)[own]))
-        stretches = np.searchsorted(bounds, places, "right") - 1
-        return np.sort(begins[order][stretches] + places - bounds[stretches])
+        self._verify(classes, chunk_starts[chunks] // anchors.pitch, lengths[order])
+        if self.circles is None:
+            return _at(begins[usable], lengths[usable], places)
 
-    def _places(self) -> Ints:
-        """Of each draw, when the cells' windows are laid end to end."""
+        # A *set* is the windows of one class in one chunk. They are shuffled among themselves.
+        heads = np.flatnonzero(np.diff(chunks, prepend=-1) | np.diff(classes, prepend=-1))
+        bounds = offsets(np.add.reduceat(lengths[order], heads))
+        all_sets = self._sets(bounds, chunks[heads])
+        rows = anchors.corpus_rows(chunk_starts[chunks[heads]])
+        keys = hashed(key_of("number", self.seed), rows << 16 | classes[heads])
+
+        def shuffled(sets: Ints, inside: Ints) -> Ints:
+            return bounds[sets] + permuted(keys[sets], inside, all_sets.sizes[sets])
+
+        if not self.in_time_order:
+            return _at(begins[order], lengths[order], shuffled(*all_sets.drawn_at(places)))
+        sets, inside, repeats, places = all_sets.drawn_around(places)
+        if repeats is None:
+            return np.sort(_at(begins[order], lengths[order], np.sort(shuffled(sets, inside))))[places]
+        drawn = _at(begins[order], lengths[order], shuffled(sets, inside))
+        by_time = drawn.argsort()
+        return drawn[by_time[np.searchsorted(offsets(repeats[by_time]), places, "right") - 1]]
+
+    def _sets(self, bounds: Ints, chunks: Ints) -> "_Sets":
+        """Those that lie end to end between `bounds`."""
         assert self.circles is not None
-        cells = owners(self.draws)
-        places = self.circles.take(cells).place_of(
-            ranges(self.circles.draws_before(self.circles.first), self.draws)
-        )
-        return places + (offsets(self.cells.counts)[:-1] - self.circles.first)[cells]
+        cell_bounds = offsets(self.cells.counts)
+        cells = np.searchsorted(cell_bounds, bounds[:-1], "right") - 1
+        circles = self.circles.take(cells)
+        circles = replace(circles, first=circles.first + bounds[:-1] - cell_bounds[cells])
+        sizes = np.diff(bounds)
+        before = circles.draws_before(circles.first)
+        return _Sets(chunks, sizes, circles, before, circles.draws_before(circles.first + sizes) - before)
 
     def _verify(self, classes: Ints, groups: Ints, lengths: Ints) -> None:
         heads = np.flatnonzero(np.diff(groups, prepend=-1) | np.diff(classes, prepend=-1))
@@ -162,6 +190,56 @@ class DrawFinder:
                 "corpus is of arrays that have changed, call from_arrays again; if it is a store, run "
                 "`shardwin verify` on it."
             )
+
+
+@dataclass(frozen=True)
+class _Sets:
+    """Each set's chunk, its windows, where they lie on their circle, and the draws `before` them and from them."""
+
+    chunks: Ints
+    sizes: Ints
+    circles: Circles
+    before: Ints
+    counts: Ints
+
+    def drawn_at(self, places: Ints) -> tuple[Ints, Ints]:
+        """The set of the draw at each of `places`, and its window's place in that before the shuffle."""
+        by_chunk = self.chunks.argsort(kind="stable")
+        bounds = offsets(self.counts[by_chunk])
+        holding = np.searchsorted(bounds, places, "right") - 1
+        sets = by_chunk[holding]
+        circles = self.circles.take(sets)
+        return sets, circles.place_of(self.before[sets] + places - bounds[holding]) - circles.first
+
+    def drawn_around(self, places: Ints) -> tuple[Ints, Ints, Ints | None, Ints]:
+        """The same for all drawn windows of the chunks that hold one of `places`.
+
+        It also returns how often each is drawn unless all are drawn once, and `places` among these chunks alone.
+        """
+        by_chunk = sums_by(self.chunks, self.counts, int(self.chunks.max()) + 1)
+        holding = np.searchsorted(offsets(by_chunk), places, "right") - 1
+        needed = np.zeros(len(by_chunk), bool)
+        needed[holding] = True
+        places = places - offsets(by_chunk * ~needed)[holding]
+
+        # A repeated class is listed by its windows and a thinned one by its draws, whichever are fewer.
+        repeated = self.circles.draws > self.circles.arc
+        listed = np.where(repeated, self.sizes, self.counts) * needed[self.chunks]
+        sets = owners(listed)
+        circles = self.circles.take(sets)
+        on_circle = circles.place_of(ranges(self.before, listed))
+        if not repeated.any():
+            return sets, on_circle - circles.first, None, places
+        on_circle = np.where(repeated[sets], ranges(self.circles.first, listed), on_circle)
+        repeats = circles.draws_before(on_circle + 1) - circles.draws_before(on_circle)
+        return sets, on_circle - circles.first, repeats, places
+
+
+def _at(begins: Ints, lengths: Ints, places: Ints) -> Ints:
+    """The anchors at `places` of some stretches that are laid end to end."""
+    bounds = offsets(lengths)
+    stretches = np.searchsorted(bounds, places, "right") - 1
+    return begins[stretches] + places - bounds[stretches]
 
 
 def _places(circles: Ints, counts: Ints, order: Ints) -> Ints:

@@ -13,17 +13,17 @@ from shardwin.select.thinning import Thinning
 GROUP_ROWS = 40
 
 
-def epoch_of(table, key=1):
+def epoch_of(table, key=1, per_visit=None):
     """`table` has the draws of each group (rows) and class (columns)."""
     table = np.array(table)
     groups, classes = np.nonzero(table)
     thinning = Thinning(Cells(groups, classes, table[groups, classes]), table.sum(0), 1.0, 0, 0)
-    return Epoch(thinning, Groups(np.array([0, len(table) * GROUP_ROWS]), GROUP_ROWS, 1), key)
+    return Epoch(thinning, Groups(np.array([0, len(table) * GROUP_ROWS]), GROUP_ROWS, 1), key, per_visit)
 
 
 def epochs(keys=st.integers(0, 2**64 - 1)):  # noqa: B008
     tables = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 10)), min_size=1, max_size=12)
-    return st.builds(epoch_of, tables.filter(np.any), keys)
+    return st.builds(epoch_of, tables.filter(np.any), keys, st.integers(1, 9))
 
 
 def segments(order, workers=st.just(1), lanes=st.just(1)):  # noqa: B008

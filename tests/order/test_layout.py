@@ -6,7 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwin.errors import ShardwinError
-from shardwin.order.layout import Sizes, lay_out
+from shardwin.order.budget import lay_out
+from shardwin.order.layout import Sizes
+from shardwin.settings import Settings, Shuffle
 from shardwin.units import parse_bytes
 
 
@@ -15,10 +17,11 @@ def up_to(bits):
     return st.floats(1, bits).map(lambda power: int(2**power))
 
 
+@pytest.mark.parametrize("shuffle", [True, "global", Shuffle(16)])
 @settings(max_examples=25)
 @given(up_to(10), up_to(9), up_to(7), up_to(8), up_to(16), st.booleans(), st.sampled_from([1, 30]))
 def test_any_memory_from_the_quoted_minimum_on_is_enough_and_is_not_overspent(
-    row, size, length, batch, chunks, borrowed, thinning
+    shuffle, row, size, length, batch, chunks, borrowed, thinning
 ):
     sizes = Sizes(
         row_bytes=row,
@@ -35,11 +38,16 @@ def test_any_memory_from_the_quoted_minimum_on_is_enough_and_is_not_overspent(
         view_chunks=chunks,
         anchors=chunks * size,
         borrowed=borrowed,
+        reach=length,
     )
     draws = max(sizes.anchors // thinning, 1)
+
+    def within(memory):
+        return lay_out(sizes, Settings.checked(length, batch, shuffle=shuffle, memory=memory), draws, 1)
+
     with pytest.raises(ShardwinError, match="minimum is") as caught:
-        lay_out(sizes, draws, 100, 1)
+        within(100)
     least = parse_bytes("memory", re.search(r"minimum is (\S+),", str(caught.value))[1])
     for memory in np.geomspace(least, 30 * least, 400).round().astype(int).tolist():
-        layout = lay_out(sizes, draws, memory, 1)
+        layout = within(memory)
         assert layout.buffer_bytes + layout.batch_bytes + layout.reader_bytes + layout.plan_bytes <= memory

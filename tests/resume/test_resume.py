@@ -24,7 +24,10 @@ def pick(rng, *choices):
     return choices[rng.integers(len(choices))]
 
 
-def draw_rules(rng, folder):
+ORDERS = pytest.mark.parametrize("order", [True, "global", sw.Shuffle(5)], ids=str)
+
+
+def draw_rules(rng, folder, order=True):
     """A maker of datasets that agree in everything that a state insists on."""
     rows = rng.integers(1, 700, rng.integers(2, 5)) + np.array(100)
     x = [positions(i, count, 40) for i, count in enumerate(rows)]
@@ -43,7 +46,7 @@ def draw_rules(rng, folder):
         pick(rng, 1, 4, 9), stride=pick(rng, 1, 1, 3), target=sw.Label(pick(rng, "last", "center"))
     )
     return partial(
-        dataset, corpus, window=window, balance=balance, shuffle=shuffle, seed=int(rng.integers(99))
+        dataset, corpus, window=window, balance=balance, shuffle=shuffle and order, seed=int(rng.integers(99))
     )
 
 
@@ -85,10 +88,11 @@ def first_state(make, epoch):
     return data.state_dict()
 
 
+@ORDERS
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_a_resumed_run_equals_the_unbroken_one_in_later_epochs_too(tmp_path, seed):
+def test_a_resumed_run_equals_the_unbroken_one_in_later_epochs_too(tmp_path, seed, order):
     rng = np.random.default_rng(seed)
-    make = draw_rules(rng, tmp_path)
+    make = draw_rules(rng, tmp_path, order)
     job, state = Job(rng, make), first_state(make, int(rng.integers(3)))
     unbroken = [(plain(loader), plain(loader)) for loader in job.loaders(state, transform=jitter)]
     total, done = min(len(first) for first, _ in unbroken), 0
@@ -105,10 +109,11 @@ def test_a_resumed_run_equals_the_unbroken_one_in_later_epochs_too(tmp_path, see
         assert plain(loader) == second
 
 
+@ORDERS
 @pytest.mark.parametrize("seed", range(SEEDS, 3 * SEEDS))
-def test_other_hardware_gets_each_remaining_window_once(tmp_path, seed):
+def test_other_hardware_gets_each_remaining_window_once(tmp_path, seed, order):
     rng = np.random.default_rng(seed)
-    make = draw_rules(rng, tmp_path)
+    make = draw_rules(rng, tmp_path, order)
     job, state = Job(rng, make), first_state(make, int(rng.integers(3)))
     # Under read_fraction the windows of an epoch depend on the memory that it began with.
     whole = job.make(drop_last=False)

@@ -1,0 +1,152 @@
+"""`Shuffle(per_visit=k)`: places are come back to all through the epoch, for a few windows each time.
+
+Each worker takes one share of the timetable's line, and mixes its visits in the buffer. Time goes in *steps*. At
+each step one *block* of visits opens and the oldest ends, and a visit's windows are spread over the steps for which
+it is open. So what comes at any position follows from the visits around it alone.
+"""
+
+import bisect
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from shardwin.arithmetic import Ints, key_of, offsets, owners, ranges
+from shardwin.order.base import Order, Visits
+from shardwin.order.epoch import EpochSegment
+from shardwin.order.stretches import Stretches
+from shardwin.order.timetable import MOMENTS, LineVisits, items_before, moments
+
+_OPEN_STEPS = 16
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """Some whole blocks: `visits` from number `first` on, the step at which each opens, and the draws before them."""
+
+    first: int
+    visits: LineVisits
+    on_line: Ints
+    opens: Ints
+    before: int
+
+
+class Revisits(Order):
+    """It mixes up to `segment.lanes` visits at a time."""
+
+    def __init__(self, left: Stretches, segment: EpochSegment, rank: int, worker: int, position: int) -> None:
+        sequence = rank * segment.workers + worker
+        bounds = offsets(segment.shares(left.total).worker_windows(segment.workers))
+        self._own = left.between(int(bounds[sequence]), int(bounds[sequence + 1]))
+        self._timetable = left.timetable
+        self._key = key_of("steps", left.timetable.key, left.segments)
+        # A power of two, so that steps divide a visit's time evenly.
+        self._steps = min(_OPEN_STEPS, 1 << segment.lanes.bit_length() - 1)
+        self._block = segment.lanes // self._steps
+        self._position = position
+        self._ends: dict[int, int] = {}
+        self.groups = np.flatnonzero(np.bincount(left.timetable.groups))
+        self.open_visits = self._steps * self._block
+        self.largest_visit = left.timetable.largest_visit
+
+    def visits(self, first: int, count: int) -> Visits:
+        first += self._first_visit
+        visits = self._own.visits(first, first + count)[0]
+        blocks, repeats = np.unique((first + np.arange(len(visits.sizes))) // self._block, return_counts=True)
+        ends = np.repeat(np.array(self._block_ends(blocks.tolist()), np.int64), repeats)
+
+        def draws() -> Ints:
+            return self._timetable.draws(
+                np.repeat(visits.places, visits.sizes), ranges(visits.lows, visits.sizes)
+            )
+
+        return Visits(self._timetable.groups[visits.places], visits.sizes, ends, draws)
+
+    def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
+        blocks, visits, turns = self._windows(start, count)
+        return blocks.first - self._first_visit + visits, turns
+
+    def draws(self, start: int, count: int) -> Ints:
+        blocks, visits, turns = self._windows(start, count)
+        return self._timetable.draws(blocks.visits.places[visits], blocks.visits.lows[visits] + turns)
+
+    @staticmethod
+    def left_after(left: Stretches, segment: EpochSegment) -> Stretches:
+        shares = segment.shares(left.total)
+        tables = []
+        for rank, worker in np.ndindex(segment.ranks, segment.workers):
+            position = shares.worker_start(rank, segment.workers, worker, segment.done)
+            tables += Revisits(left, segment, rank, worker, position)._rest()
+        dropped = left.between(int(shares.worker_windows(segment.workers).sum()), left.total)
+        return Stretches(left.timetable, np.hstack([*tables, dropped.table]), left.segments + 1)
+
+    @cached_property
+    def _first_visit(self) -> int:
+        """The first that is still open where this order starts, which it numbers 0."""
+        return max(self._step_at(self._position)[1] - self._steps + 1, 0) * self._block
+
+    def _rest(self) -> list[Ints]:
+        """The stretches that come at its position or later: the ends of the open visits, and all after them."""
+        if self._position >= self._own.total:
+            return []
+        blocks, step = self._step_at(self._position)
+        visits = blocks.visits
+        given = self._given(blocks, step)
+        in_step = self._in_steps(blocks, step, step + 1)[0][
+            : self._position - self._drawn_before(blocks, step)
+        ]
+        given += np.bincount(in_step, minlength=len(given))
+        ends = np.stack([visits.starts + given, visits.starts + visits.sizes, blocks.on_line, blocks.on_line])
+        return [ends, self._own.between(blocks.before + int(visits.sizes.sum()), self._own.total).table]
+
+    def _windows(self, start: int, count: int) -> tuple[_Blocks, Ints, Ints]:
+        more = count // (self._block * self.largest_visit)
+        blocks, step = self._step_at(start, more)
+        visits, turns = self._in_steps(blocks, step, step + 1 + more)
+        skipped = start - self._drawn_before(blocks, step)
+        return blocks, visits[skipped:], turns[skipped:]
+
+    def _step_at(self, position: int, more: int = 0) -> tuple[_Blocks, int]:
+        """The step that holds a position, with the blocks that are open in it and in `more` steps after it."""
+        # The draw at this place of the line is in an open visit or a later one, and has come when that one ends.
+        earliest = self._own.visit_at(position) // self._block
+        blocks = self._blocks(earliest - self._steps, earliest + self._steps + more)
+        steps = range(earliest + 1, earliest + self._steps)
+        return blocks, earliest + bisect.bisect_right(
+            steps, position, key=lambda s: self._drawn_before(blocks, s)
+        )
+
+    def _blocks(self, first: int, stop: int) -> _Blocks:
+        first = max(first, 0) * self._block
+        visits, on_line, before = self._own.visits(first, stop * self._block)
+        return _Blocks(
+            first, visits, on_line, (first + np.arange(len(on_line))) // self._block, int(before[0])
+        )
+
+    def _block_ends(self, numbers: list[int]) -> list[int]:
+        """The position by which each block has ended. Those of the last call are kept, since calls overlap."""
+        if new := [number for number in numbers if number not in self._ends]:
+            blocks = self._blocks(new[0], new[-1] + self._steps)
+            self._ends |= {number: self._drawn_before(blocks, number + self._steps) for number in new}
+            self._ends = {
+                number: end for number, end in self._ends.items() if numbers[0] <= number <= numbers[-1]
+            }
+        return [self._ends[number] for number in numbers]
+
+    def _given(self, blocks: _Blocks, step: int) -> Ints:
+        """How many windows each visit has given before a step."""
+        moment = np.clip(step - blocks.opens, 0, self._steps) * (MOMENTS // self._steps)
+        return items_before(self._key, blocks.visits.starts, moment, blocks.visits.sizes)
+
+    def _drawn_before(self, blocks: _Blocks, step: int) -> int:
+        return blocks.before + int(self._given(blocks, step).sum())
+
+    def _in_steps(self, blocks: _Blocks, first: int, stop: int) -> tuple[Ints, Ints]:
+        """The windows of these steps in their order: each one's place among the blocks' visits, and its turn."""
+        given = self._given(blocks, first)
+        counts = self._given(blocks, stop) - given
+        visits = owners(counts)
+        turns = ranges(given, counts)
+        when = moments(self._key, blocks.visits.starts[visits], turns, blocks.visits.sizes[visits])
+        order = (when + (blocks.opens[visits] - first) * (MOMENTS // self._steps)).argsort(kind="stable")
+        return visits[order], turns[order]
