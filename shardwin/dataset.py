@@ -22,6 +22,7 @@ from shardwin.errors import ShardwinError, whole_number
 from shardwin.metrics.counters import Counters
 from shardwin.metrics.passes import PassMetrics
 from shardwin.metrics.verdict import PassInfo
+from shardwin.notices import notice_poor_variety
 from shardwin.pipeline import Pipeline
 from shardwin.planner import WindowCounts
 from shardwin.processes import rank_pid
@@ -53,7 +54,7 @@ class WindowDataset(IterableDataset[Any]):
         window: A `Window`, or just its length in rows.
         batch_size: Windows in a batch. With None it yields single windows, which have no batch axis.
         balance: How many windows of each class an epoch takes: "equal", a `Balance`, or None for all.
-        shuffle: The order. "global" is a true permutation, and reads most. `Shuffle(per_visit=16)` trains much
+        shuffle: The order. "global" is a true permutation, and reads most. `Shuffle(per_visit=8)` trains much
             like it for far fewer reads. True reads least: it visits each place once. With False each window
             comes once, in corpus order, the same in every pass.
         seed: Of the order, the thinning and the transform's generator.
@@ -124,9 +125,9 @@ class WindowDataset(IterableDataset[Any]):
         self._parent_rank: tuple[int, tuple[int, int]] | None = None
         self._pipeline = Pipeline(view, settings, self._options, cluster)
         if self._given_rank:
-            self._pipeline.planner.shares(
-                self._given_rank[1]
-            )  # It raises if the ranks cannot share an epoch.
+            # It raises if the ranks cannot share an epoch.
+            self._pipeline.planner.shares(self._given_rank[1])
+        notice_poor_variety(self._pipeline.planner)
         self._rank_tracker = Tracker(SharedStart(Position(0, view.snapshot.version), bool(settings.shuffle)))
         self._worker_tracker: WorkerTracker | None = None
         self._launches = Launches()
@@ -385,4 +386,5 @@ class WindowDataset(IterableDataset[Any]):
             codec=snapshot.schema.codec if snapshot.storage else None,
             # The buffer is full once a window has been taken from each of its lanes.
             startup_batches=-(-batches.segment.lanes // batches.segment.batch_size),
+            order=batches.segment.order,
         )

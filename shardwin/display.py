@@ -1,6 +1,6 @@
-"""Tables for notebooks. Every cell is text, whatever the data's names hold."""
+"""Tables for notebooks and terminals. Every cell is text, whatever the data's names hold."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from itertools import islice
 
@@ -34,3 +34,10 @@ def _cell(tag: str, value: object, side: str) -> str:
 
 def _text(value: object) -> str:
     return escape(printable(f"{value:,}" if isinstance(value, int) else value))
+
+
+def table_lines(table: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Indented, with the first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for label, *cells in table:
+        yield (f"    {label:<{widths[0]}}  " + "  ".join(map(str.rjust, cells, widths[1:]))).rstrip()

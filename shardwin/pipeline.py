@@ -29,6 +29,7 @@ from shardwin.device import cuda
 from shardwin.device.routes import Route, open_route
 from shardwin.errors import ShardwinError
 from shardwin.metrics.counters import Counters
+from shardwin.notices import notice_few_lanes
 from shardwin.order.choice import make_order
 from shardwin.order.layout import Layout
 from shardwin.planner import Planner
@@ -46,7 +47,6 @@ from shardwin.threads import Closer, adopt_thread, core_count
 
 log = logging.getLogger("shardwin")
 
-_FEW_LANES = 24
 _REFILLS_BEFORE_NOTICE = 3
 
 
@@ -251,12 +251,7 @@ class Pipeline:
 
     def _allocate(self, layout: Layout) -> _Memory:
         planner = self.planner
-        batch_size = planner.settings.batch_size
-        if planner.settings.shuffle and layout.slots and layout.lanes < min(_FEW_LANES, batch_size):
-            log.warning(
-                f"With this memory, batches of {batch_size} are drawn from only {layout.lanes} places of the "
-                "corpus at a time, which can harm training. Raise memory, or ingest with a smaller --chunk-rows."
-            )
+        notice_few_lanes(planner, layout)
         with torch.inference_mode(False):  # Other threads could not write to inference tensors.
             route = open_route(planner, self.spec, layout, self._options, self.read_threads(layout))
         resident = ResidentRows(planner, route.buffer, self.spec.reads.times) if layout.resident else None

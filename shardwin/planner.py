@@ -1,6 +1,7 @@
 """From a view and a dataset's settings to counts, a memory layout and each epoch's draws. No feature is read."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from shardwin.select.census import Census
 from shardwin.select.gaps import find_gaps
 from shardwin.select.rule import make_rule
 from shardwin.select.thinning import Thinning
-from shardwin.settings import Settings
+from shardwin.settings import Settings, ShuffleChoice
 from shardwin.store.schema import ClassName
 from shardwin.tasks.runner import Runner
 
@@ -107,6 +108,21 @@ class Planner:
         if group_chunks != self._resumed_census.groups.chunks:
             self._resumed_census = Census(self.view, self.rule, self.anchors, group_chunks, runner)
         return self._resumed_census
+
+    def allows(self, shuffle: ShuffleChoice, ranks: int) -> bool:
+        """Whether `memory` is enough for another shuffled order, and the ranks can share its epochs."""
+        try:
+            lay_out(self.sizes, replace(self.settings, shuffle=shuffle), self.windows, 1)
+        except ShardwinError:
+            return False
+        return self.shares(ranks).even
+
+    def with_shuffle(self, shuffle: ShuffleChoice, runner: Runner) -> "Planner":
+        """The same windows in another shuffled order that it `allows`."""
+        other = copy(self)
+        other.settings = replace(self.settings, shuffle=shuffle)
+        other.census = self.census_with(other.layout().group_chunks, runner)
+        return other
 
     def epoch(self, number: int, census: Census) -> Epoch:
         settings = self.settings

@@ -38,7 +38,22 @@ def forecasting(corpus):
     return corpus, window, {"shuffle": False, "dtype": torch.float16}
 
 
-CASES = {"plain": plain, "scaled": scaled, "forecasting": forecasting}
+def in_order(case, shuffle):
+    def make(corpus):
+        view, window, options = case(corpus)
+        return view, window, options | {"shuffle": shuffle}
+
+    return make
+
+
+CASES = {
+    "plain": plain,
+    "scaled": scaled,
+    "forecasting": forecasting,
+    "global": in_order(plain, "global"),
+    "scaled, global": in_order(scaled, "global"),
+    "revisits": in_order(plain, sw.Shuffle(per_visit=4)),
+}
 
 
 def dataset(case, corpus, memory, batch_size=16, **more):

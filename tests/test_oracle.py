@@ -77,10 +77,13 @@ def draw_balance(rng, available, shuffle):
     return pick(rng, *options)
 
 
-def least_memory(make, workers=0):
-    with pytest.raises(sw.ShardwinError, match="minimum is") as caught:
-        make(memory=least_memory(make) if workers else 1)._pipeline.planner.layout(workers)
-    return parse_bytes("memory", re.search(r"minimum is (\S+),", str(caught.value))[1])
+def enough_memory(make, memory, workers=1):
+    """`memory`, or else the minimum that the error names."""
+    try:
+        make(memory=memory)._pipeline.planner.layout(workers)
+    except sw.ShardwinError as error:
+        return parse_bytes("memory", re.search(r"minimum is (\S+),", str(error))[1])
+    return memory
 
 
 @settings(max_examples=250)
@@ -119,7 +122,9 @@ def test_an_epoch_equals_naive_slicing(tmp_path_factory, seed):
         fixed = {"balance": balance, "shuffle": shuffle, "seed": seed, "drop_last": drop_last, "info": True}
         return sw.WindowDataset(view, window, size, **fixed, **options)
 
-    memory = int(least_memory(make, workers) * pick(rng, 1, 1 if workers else 1.3, 2, 100))
+    memory = int(enough_memory(make, 1) * pick(rng, 1, 1.3, 2, 100))
+    if workers:
+        memory = enough_memory(make, 3 * memory, workers)
     batches, lengths = [], set()
     for rank in range(ranks):
         dataset = make(memory=memory, rank=rank, world_size=ranks)

@@ -109,9 +109,11 @@ def test_it_runs_under_inference_mode(store):
     assert torch.equal(x.diff(dim=1), torch.ones(32, 63, 64, dtype=torch.float64))
 
 
-@pytest.mark.parametrize("memory", [MEMORY, "1GB"])
+@pytest.mark.parametrize(
+    ("memory", "shuffle"), [(MEMORY, True), ("1GB", True), (MEMORY, "global"), (MEMORY, sw.Shuffle(4))]
+)
 @pytest.mark.parametrize("damage", ["flip", "cut", "delete"])
-def test_damage_reaches_the_training_loop(tmp_path, damage, memory):
+def test_damage_reaches_the_training_loop(tmp_path, damage, memory, shuffle):
     write_store(tmp_path, [positions(0, 60_000, 64)], chunk_rows=1024)
     shard = next(tmp_path.glob("parts/*/features/c/3/0"))
     good = shard.read_bytes()
@@ -119,7 +121,7 @@ def test_damage_reaches_the_training_loop(tmp_path, damage, memory):
     if damage == "delete":
         shard.unlink()
     with pytest.raises(sw.ShardwinError, match=r"damaged: parts/\w+/features/c/3/0 .*'s0'.*shardwin verify"):
-        list(sw.WindowDataset(sw.open(tmp_path), sw.Window(8, stride=50), 32, memory=memory))
+        list(sw.WindowDataset(sw.open(tmp_path), sw.Window(8, stride=50), 32, memory=memory, shuffle=shuffle))
     assert not our_threads()
 
 
@@ -139,7 +141,7 @@ def test_groups_without_a_kept_window_are_not_read(tmp_path, monkeypatch):
 
 
 def run(code, store):
-    prelude = f"import shardwin as sw\ndata = sw.WindowDataset(sw.open({str(store)!r}), 64, 32, memory={MEMORY!r})\n"
+    prelude = f"import shardwin as sw\ndata = sw.WindowDataset(sw.open({str(store)!r}), 64, 32, memory={MEMORY!r}, shuffle=sw.Shuffle(16))\n"
     return subprocess.Popen(
         [sys.executable, "-c", prelude + code], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
@@ -165,7 +167,8 @@ def test_ctrl_c_ends_the_process(store):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_memory_is_level_and_within_the_budget(tmp_path):
+@pytest.mark.parametrize(("shuffle", "least"), [("True", 125e6), ("sw.Shuffle(16)", 125e6), ("'global'", 0)])
+def test_memory_is_level_and_within_the_budget(tmp_path, shuffle, least):
     x = np.ones((50_000, 256), np.float32)
     write_store(
         tmp_path, [x] * 8, [bursts(np.random.default_rng(0), 50_000)] * 8, chunk_rows=256, codec="lz4"
@@ -174,10 +177,10 @@ def test_memory_is_level_and_within_the_budget(tmp_path):
 def held(field): return next(int(l.split()[1]) * 1024 for l in open("/proc/self/status") if l.startswith(field))
 next(iter(data)); data.close()
 before = held("RssAnon")
-data = sw.WindowDataset(sw.open({str(tmp_path)!r}), 128, 32, memory="250MB", balance="equal")
+data = sw.WindowDataset(sw.open({str(tmp_path)!r}), 128, 32, memory="250MB", balance="equal", shuffle={shuffle})
 print(*(held("RssAnon") - before for _ in range(3) for _ in data))
 """
     with run(code, tmp_path) as process:
         levels = np.array(process.communicate(timeout=200)[0].split(), float)
     _, second, third = np.array_split(levels, 3)  # In the first, the threads' malloc arenas still grow.
-    assert 125e6 < levels.max() < 1.15 * 250e6 and np.median(third) < np.median(second) + 15e6
+    assert least < levels.max() < 1.15 * 250e6 and np.median(third) < np.median(second) + 15e6

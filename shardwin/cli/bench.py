@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
-from shardwin.cli.windows import add_dataset_flags, dataset_of
+from shardwin.cli.windows import add_dataset_flags, dataset_of, order_flag
+from shardwin.display import table_lines
 from shardwin.monitor.dashboard.start import dashboard
 from shardwin.units import format_bytes
 
 EXAMPLE = """\
 shardwin bench corpus.zarr
+shardwin bench corpus.zarr --window 512 --balance equal --step-seconds 0.05
 shardwin bench corpus.zarr --window 512 --balance equal --memory 24GB --device cuda --dashboard"""
 
 
@@ -21,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--buffer", choices=("auto", "host", "device"), default="auto", help="where rows live")
     parser.add_argument(
         "--seconds", type=float, default=10, metavar="S", help="how long to run (default: 10)"
+    )
+    parser.add_argument(
+        "--step-seconds",
+        type=float,
+        metavar="S",
+        help="your model's time for a batch: run each order, and name the best that keeps up",
     )
     parser.add_argument("--dashboard", action="store_true", help="watch it on the Dask dashboard")
 
@@ -42,8 +50,15 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.dashboard
         else nullcontext() as client
     ):
-        data = WindowDataset(corpus, **keywords, client=client, rank=0, world_size=arguments.ranks)
-        facts = bench(data, torch.device(arguments.device), arguments.ranks, arguments.seconds)
+        shuffle = keywords.pop("shuffle")
+        keywords |= {"client": client, "rank": 0, "world_size": arguments.ranks}
+        facts = bench(
+            lambda order: WindowDataset(corpus, **keywords, shuffle=order),
+            shuffle,
+            arguments.ranks,
+            arguments.seconds,
+            arguments.step_seconds,
+        )
     print(json.dumps(facts, indent=2) if arguments.json else "\n".join(_lines(facts)))
 
 
@@ -65,6 +80,27 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     later = "; later ones read nothing" * facts["resident"]
     yield f"Epoch     {_duration(facts['epoch_seconds'])}, {how}, if training keeps up{later}"
     yield "Limit     " + (facts["verdict"].partition(": ")[2] or facts["verdict"])
+    if "orders" in facts:
+        yield from _order_lines(facts)
+
+
+def _order_lines(facts: dict[str, Any]) -> Iterator[str]:
+    yield f"Model     takes {facts['needed_windows_per_second']:,.0f} windows/s. The orders, from the best, give"
+    yield from table_lines(
+        [
+            [
+                order_flag(order["shuffle"]),
+                f"{order['windows_per_second']:,.0f}",
+                "keeps up" * order["keeps_up"],
+            ]
+            for order in facts["orders"]
+        ]
+    )
+    if facts["best_order"] is None:
+        fastest = max(facts["orders"], key=lambda order: order["windows_per_second"])
+        yield f"Order     none keeps up. The model waits least with {order_flag(fastest['shuffle'])}"
+    else:
+        yield f"Order     {order_flag(facts['best_order'])} is the best that keeps up"
 
 
 def _duration(seconds: float) -> str:

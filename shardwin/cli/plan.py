@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from shardwin.cli.windows import ITEMSIZES, add_dataset_flags, dataset_of
+from shardwin.cli.windows import ITEMSIZES, add_dataset_flags, dataset_of, order_flag
+from shardwin.display import table_lines
 from shardwin.errors import printable
 from shardwin.units import format_bytes
 
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="plan.png",
         metavar="FILE",
-        help="draw the labels along the corpus and the class mix along the epoch (default: plan.png)",
+        help="draw the labels, the class mix along the epoch and the orders (default: plan.png)",
     )
 
 
@@ -68,9 +69,13 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     times = facts["bytes_to_read"] / facts["store_bytes"]
     yield f"Reads     about {format_bytes(facts['bytes_to_read'])}, {times:.2f} times the store, {when}"
     mixed = f"{memory['groups_mixed']:,} groups of {memory['group_rows']:,} rows are mixed at a time"
+    held = {False: "rows", "global": "none, since windows are read into their batch"}.get(
+        facts["shuffle"], mixed
+    )
+    if memory["resident"]:
+        held = "all rows"
     uses = {
-        "buffer": "the buffer: "
-        + ("all rows" if memory["resident"] else mixed if facts["shuffle"] else "rows"),
+        "buffer": f"the buffer: {held}",
         "batches": "batches cut ahead",
         "reads": "reads in flight",
         "plan": "the plan",
@@ -80,6 +85,24 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"    {format_bytes(memory[name]):>8}  {use}"
     quality = f"mixing {facts['mixing']:.2f}, class spread {facts['class_spread']:.2f}"
     yield f"Shuffle   {quality} (a true shuffle has 1 and 1)" if facts["shuffle"] else "Shuffle   none"
+    yield from _order_lines(facts)
+
+
+def _order_lines(facts: dict[str, Any]) -> Iterator[str]:
+    yield "Orders    variety is the distinct places in a run of batches; a true shuffle has 1"
+    table = [["", "over 1 batch", "32", "1,024", "reads / store", ""]]
+    for order in facts["orders"]:
+        variety = (f"{value:.2f}" for value in order["variety"].values())
+        reads = f"{order['bytes_to_read'] / facts['store_bytes']:.2f}"
+        table.append(
+            [
+                order_flag(order["shuffle"]),
+                *variety,
+                reads,
+                "this plan" * (order["shuffle"] == facts["shuffle"]),
+            ]
+        )
+    yield from table_lines(table)
 
 
 def _class_lines(facts: dict[str, Any]) -> Iterator[str]:
@@ -88,9 +111,7 @@ def _class_lines(facts: dict[str, Any]) -> Iterator[str]:
     total = "all", tuple(sum(facts[name]) for name in _COLUMNS)
     table = [["class", *_COLUMNS.values()]]
     table += [[label, *(f"{n:,}" for n in counts)] for label, counts in (*rows[:_SHOWN_CLASSES], total)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for label, *cells in table:
-        yield f"    {label:<{widths[0]}}  " + "  ".join(map(str.rjust, cells, widths[1:]))
+    yield from table_lines(table)
     if len(rows) > _SHOWN_CLASSES:
         yield f"    {len(rows) - _SHOWN_CLASSES:,} classes are not shown; --json lists all"
     if facts["unlabeled"]:

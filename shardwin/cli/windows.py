@@ -12,10 +12,12 @@ from shardwin.corpus.corpus import open as open_corpus
 from shardwin.errors import ShardwinError, listing
 from shardwin.select.balance import Balance
 from shardwin.select.window import Default, Label, Values, Window
+from shardwin.settings import Shuffle, ShuffleChoice
 
 ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 _USUAL_WINDOW = 512
+_SHUFFLES: dict[str, ShuffleChoice] = {"global": "global", "true": True, "false": False}
 _LABEL_RULES = ("last", "first", "center", "max", "majority", "each")
 
 
@@ -54,7 +56,12 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> Any:
     group.add_argument("--ranks", type=int, default=1, metavar="N", help="the world size")
     group.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
     group.add_argument("--drop-last", action="store_true", help="only full batches")
-    group.add_argument("--no-shuffle", action="store_true", help="each window once, in order")
+    order = group.add_mutually_exclusive_group()
+    order.add_argument(
+        "--shuffle", metavar="ORDER", help="global, a true permutation; true (the default); or false"
+    )
+    order.add_argument("--per-visit", metavar="K", help="revisit each place, for K windows each time")
+    order.add_argument("--no-shuffle", action="store_true", help="each window once, in order")
     return group
 
 
@@ -74,11 +81,33 @@ def dataset_of(arguments: argparse.Namespace) -> tuple[Corpus, dict[str, Any]]:
         "window": window,
         "batch_size": arguments.batch_size,
         "balance": _balance(arguments, corpus),
-        "shuffle": not arguments.no_shuffle,
+        "shuffle": _shuffle(arguments),
         "seed": arguments.seed,
         "drop_last": arguments.drop_last,
         "memory": _number_or_text(arguments.memory),
     }
+
+
+def order_flag(shuffle: bool | str) -> str:
+    """The flag for an order that `describe_shuffle` has named."""
+    if isinstance(shuffle, str) and shuffle != "global":
+        return f"--per-visit {shuffle.split()[0]}"
+    return f"--shuffle {str(shuffle).lower()}"
+
+
+def _shuffle(arguments: argparse.Namespace) -> ShuffleChoice:
+    choices = (
+        "The choices are --shuffle global, --shuffle true, --shuffle false and --per-visit K, such as 16."
+    )
+    if (text := arguments.per_visit) is not None:
+        if not (text.isdecimal() and int(text)):
+            raise ShardwinError(f"--per-visit must be a whole number of at least 1, not {text!r}. {choices}")
+        return Shuffle(int(text))
+    if arguments.shuffle is None:
+        return not arguments.no_shuffle
+    if arguments.shuffle.lower() not in _SHUFFLES:
+        raise ShardwinError(f"There is no --shuffle {arguments.shuffle!r}. {choices}")
+    return _SHUFFLES[arguments.shuffle.lower()]
 
 
 def _target(arguments: argparse.Namespace) -> Label | Values | Default | None:

@@ -27,6 +27,7 @@ class PassInfo:
     cluster: str | None
     codec: str | None
     startup_batches: int = 1
+    order: str = "lanes"
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,8 @@ def _remedy(cause: str, info: PassInfo, producers: Sequence[Figures]) -> str:
         if not info.workers:
             return "The rows now stay in the buffer, so later epochs do not read them again."
         return "The rows fit in the buffer: keep them there with num_workers=0, or persistent_workers=True."
+    if info.order in _CHEAPER_ORDERS and cause in _CAUSES_OF_READING:
+        return f"{_CHEAPER_ORDERS[info.order]}. `shardwin bench --step-seconds` names the best order that keeps up."
     if cause == "decode" and info.codec not in (None, "none"):
         return f"Ingest with --codec {'lz4 or ' * (info.codec != 'lz4')}none, or use more cores."
     return _GATHER_REMEDIES[producers[0].route] if cause == "gather" else _REMEDIES[cause]
@@ -137,6 +140,12 @@ _BOUNDS = {
 }
 
 _READ_LESS = "Read less with Balance(..., read_fraction=0.25) or a larger memory"
+
+_CAUSES_OF_READING = ("disk", "decode", "convert", "index", "upload")
+_CHEAPER_ORDERS = {
+    "global": "Read far less with shuffle=sw.Shuffle(per_visit=8)",
+    "revisits": "Read less with a larger per_visit",
+}
 
 _REMEDIES = {
     "disk": f"{_READ_LESS}; or ingest with --dtype float16 or --codec zstd; or use a faster disk.",

@@ -1,6 +1,7 @@
 """The loader's speed on this machine with nothing to wait for, beside the machine's limits."""
 
 import math
+from collections.abc import Callable
 from contextlib import closing
 from time import perf_counter
 from typing import Any
@@ -9,43 +10,95 @@ import torch
 
 from shardwin.dataset import WindowDataset
 from shardwin.errors import ShardwinError
-from shardwin.monitor.forecast import forecast
+from shardwin.monitor.comparison import orders_beside
+from shardwin.monitor.first_epoch import FirstEpoch
 from shardwin.monitor.limits import avoids_page_cache, copy_rate, disk_rate, may_be_cached
+from shardwin.monitor.reads import bytes_to_read
+from shardwin.settings import ShuffleChoice, describe_shuffle
 
 
-def bench(data: WindowDataset, device: torch.device, ranks: int, seconds: float) -> dict[str, Any]:
-    """Run rank 0's first epoch for `seconds` after the buffer has filled. Each limit takes a tenth of that more."""
-    if not 0 < seconds < math.inf:
-        raise ShardwinError(f"--seconds must be a number above 0, not {seconds}.")
+def bench(
+    make: Callable[[ShuffleChoice], WindowDataset],
+    shuffle: ShuffleChoice,
+    ranks: int,
+    seconds: float,
+    step_seconds: float | None = None,
+) -> dict[str, Any]:
+    """Run rank 0's first epoch for `seconds` after the buffer has filled. Each limit takes a tenth of that more.
+
+    `make` gives the dataset in an order. With a model's `step_seconds`, each of the other orders is run as long.
+    """
+    for flag, value in (("--seconds", seconds), ("--step-seconds", step_seconds)):
+        if value is not None and not 0 < value < math.inf:
+            raise ShardwinError(f"{flag} must be a number above 0, not {value}.")
+    data = make(shuffle)
     planner = data._pipeline.planner
     if not len(data):
         raise ShardwinError("An epoch has no batch here. Lower --batch-size, or leave --drop-last out.")
     snapshot = planner.view.snapshot
-    resident = planner.layout().resident
-    run = _run(data, device, seconds)
-    report = run.pop("report")
-    windows = planner.shares(ranks).rank_windows(0)
+    run = _run(data, seconds)
     disk = disk_rate(snapshot, seconds / 10)
-    copy = copy_rate(seconds / 10)
-    cached = may_be_cached(snapshot)
-    to_read = forecast(planner, ranks).bytes_to_read / ranks
-    finished = report["windows"] == windows
-    # A short run lives partly on rows that were read ahead, so the epoch is also timed by what it has to read.
-    rest = (windows - report["windows"]) / run["windows_per_second"]
-    if not finished and not resident and not cached:
-        rest = max(rest, (to_read - report["bytes_read"]) / disk)
-    return {
+    facts = {
         "window": planner.settings.window.length,
         "batch_size": planner.settings.batch_size,
-        "device": str(device),
+        "shuffle": describe_shuffle(shuffle),
+        "device": str(data._options.device),
         "batches": len(data),
-        "batches_timed": report["batches"],
-        **run,
+        **_epoch(data, run, ranks, disk),
         "disk_bytes_per_second": disk,
         "disk_past_page_cache": avoids_page_cache(snapshot),
-        "store_may_be_cached": cached,
-        "copy_bytes_per_second": copy,
-        "resident": resident,
+        "store_may_be_cached": may_be_cached(snapshot),
+        "copy_bytes_per_second": copy_rate(seconds / 10),
+    }
+    if step_seconds is None:
+        return facts
+    needed = planner.settings.batch_size / step_seconds
+    orders = []
+    for other in orders_beside(shuffle or True):
+        if other == shuffle:
+            rate = facts["sustained_windows_per_second"]
+        elif planner.allows(other, ranks):
+            data = make(other)
+            rate = _epoch(data, _run(data, seconds), ranks, disk)["sustained_windows_per_second"]
+        else:
+            continue
+        orders.append(
+            {"shuffle": describe_shuffle(other), "windows_per_second": rate, "keeps_up": rate >= needed}
+        )
+    return facts | {
+        "step_seconds": step_seconds,
+        "needed_windows_per_second": needed,
+        "orders": orders,
+        "best_order": _best(orders, facts["resident"]),
+    }
+
+
+def _best(orders: list[dict[str, Any]], resident: bool) -> bool | str | None:
+    """Of those that keep up. Where the corpus fits in memory, True is a true permutation too."""
+    names: list[bool | str] = [order["shuffle"] for order in orders if order["keeps_up"]]
+    if resident and True in names and "global" not in names:
+        return True
+    return names[0] if names else None
+
+
+def _epoch(data: WindowDataset, run: dict[str, Any], ranks: int, disk: float) -> dict[str, Any]:
+    """The figures of a run, and what follows for the whole epoch from a disk that reads `disk` bytes a second."""
+    planner = data._pipeline.planner
+    report = run.pop("report")
+    sample = FirstEpoch(planner, ranks)
+    finished = report["windows"] == sample.windows
+    sustained = run["windows_per_second"]
+    rest = (sample.windows - report["windows"]) / sustained
+    # A short run lives partly on rows that were read ahead, so the epoch is also timed by what it has to read.
+    if not finished and not sample.layout.resident and not may_be_cached(planner.view.snapshot):
+        to_read = bytes_to_read(sample) / ranks
+        rest = max(rest, (to_read - report["bytes_read"]) / disk)
+        sustained = min(sustained, sample.windows * disk / to_read)
+    return {
+        "batches_timed": report["batches"],
+        **run,
+        "sustained_windows_per_second": sustained,
+        "resident": sample.layout.resident,
         "epoch_seconds": run["seconds"] + rest,
         "epoch_finished": finished,
         "bound": report["bound"],
@@ -53,8 +106,9 @@ def bench(data: WindowDataset, device: torch.device, ranks: int, seconds: float)
     }
 
 
-def _run(data: WindowDataset, device: torch.device, seconds: float) -> dict[str, Any]:
+def _run(data: WindowDataset, seconds: float) -> dict[str, Any]:
     """The rates leave out the time in which the buffer fills, unless the epoch ends with it."""
+    device = data._options.device
     began = started = perf_counter()
     first = data.report(quiet=True)
     batches: Any = iter(data)

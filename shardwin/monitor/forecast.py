@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, offsets
+from shardwin.monitor.first_epoch import FirstEpoch
+from shardwin.monitor.reads import bytes_to_read
 from shardwin.order.base import Order, Visits
-from shardwin.order.choice import make_order, segment_for
 from shardwin.order.epoch import Epoch
 from shardwin.planner import Planner
 
@@ -38,31 +39,30 @@ class Forecast:
 
 def forecast(planner: Planner, ranks: int = 1) -> Forecast:
     """The order knows each window's group. Its class and its place in the group are drawn to fit the counts."""
-    layout = planner.layout()
-    epoch = planner.epoch(0, planner.census)
+    sample = FirstEpoch(planner, ranks)
+    epoch = sample.epoch
     rng = np.random.default_rng(0)
-    windows = planner.shares(ranks).rank_windows(0)
+    windows = sample.windows
     size = max(min(planner.settings.batch_size, windows), 1)
     count = max(min(windows // size, max(_SAMPLED_WINDOWS // size, _STAGES), 4096), 1)
     starts = np.linspace(0, max(windows // size - 1, 0), count).astype(np.int64) * size
+    stages = np.array_split(np.arange(count), min(_STAGES, count))
     draws = ideal = rng.integers(0, planner.windows, (count, size))
-    segment = segment_for(planner.settings, layout, ranks, 1)
-    chunks = _resident_chunks(planner, epoch) if layout.resident else 0.0
-    if segment.order != "permutation" and windows:
-        order = make_order(epoch, [segment], 0, 0, 0)
-        visits = order.visits(0, windows)
-        draws = np.stack([_batch(epoch, order, visits, start, size, rng) for start in starts.tolist()])
-        chunks = chunks if layout.resident else _rolling_chunks(planner, epoch, visits)
+    if windows and planner.settings.per_visit:
+        # Finding a position takes a pass over all groups, so each stage is a run of batches.
+        stages = np.array_split(np.arange(count), min(len(stages), max(2**22 // len(epoch.first_draws), 2)))
+        runs = [sample.draws(int(starts[stage[0]]), len(stage) * size) for stage in stages]
+        draws = np.concatenate(runs).reshape(count, size)
+    elif windows and not sample.is_permutation:
+        visits = sample.order.visits(0, windows)
+        draws = np.stack([_batch(epoch, sample.order, visits, start, size, rng) for start in starts.tolist()])
     mixing = _distinct_blocks(planner, epoch, draws) / _distinct_blocks(planner, epoch, ideal).mean()
     classes = _classes(epoch, draws, rng)
-    stages = np.array_split(np.arange(count), min(_STAGES, count))
     along = [
         np.bincount(classes[s].ravel(), minlength=planner.rule.classes) / classes[s].size for s in stages
     ]
     return Forecast(
-        round(
-            chunks * _stored_chunk_bytes(planner) * (1 if layout.resident and epoch.key is None else ranks)
-        ),
+        bytes_to_read(sample),
         float(mixing.mean()),
         _class_spread(classes, planner.quotas / planner.windows),
         np.array([(starts[stage].mean() + size / 2) / max(windows, size) for stage in stages]),
@@ -108,24 +108,3 @@ def _class_spread(classes: Ints, shares: NDArray[np.float64]) -> float:
         deviation = np.sqrt((((classes == label).mean(axis=1) - shares[label]) ** 2).mean())
         spreads.append(float(deviation / np.sqrt(shares[label] * (1 - shares[label]) / size)))
     return max(spreads, default=1.0)
-
-
-def _rolling_chunks(planner: Planner, epoch: Epoch, visits: Visits) -> float:
-    size = planner.sizes.chunk_rows
-    own = -(-np.diff(planner.census.groups.bounds)[visits.groups] // size)
-    share = visits.sizes / np.diff(epoch.first_draws)[visits.groups]
-    stretch = np.minimum(own * share + 1, own) + planner.sizes.overlap_chunks
-    return float(np.minimum(stretch, visits.sizes * (1 + (planner.rule.geometry.reach - 1) / size)).sum())
-
-
-def _resident_chunks(planner: Planner, epoch: Epoch) -> float:
-    begins, ends = planner.chunks_around(
-        *planner.census.end_anchors(np.flatnonzero(np.diff(epoch.first_draws)))
-    )
-    return 0.0 if planner.sizes.borrowed else min(float((ends - begins).sum()), planner.sizes.view_chunks)
-
-
-def _stored_chunk_bytes(planner: Planner) -> float:
-    fields = [fetch.field for fetch in planner.rule.fetches(with_mask=False)]
-    summaries = planner.view.snapshot.summaries
-    return sum(part.arrays[field].bytes for part in summaries for field in fields) / planner.sizes.chunks

@@ -1,4 +1,4 @@
-"""The picture of a plan: the labels along the corpus, and the class mix and the mixing along the epoch."""
+"""The picture of a plan: the labels along the corpus, the class mix and the mixing along the epoch, and the orders."""
 
 from pathlib import Path
 from typing import Any
@@ -37,8 +37,10 @@ def draw(preview: Preview) -> Any:
 
     planner = preview.planner
     ahead = preview.forecast
-    figure = Figure((10, 6.5 if planner.rule.labels else 2.5), layout="constrained")
-    *upper, lowest = figure.subplots(3 if planner.rule.labels else 1, squeeze=False)[:, 0]
+    rows = 4 if planner.rule.labels else 2
+    figure = Figure((10, 2.2 * rows + 0.3), layout="constrained")
+    grid = figure.add_gridspec(rows, 3)
+    *upper, lowest = (figure.add_subplot(grid[row, :]) for row in range(rows - 1))
     progress = np.concatenate([[0], (ahead.progress[1:] + ahead.progress[:-1]) / 2, [1]]) * 100
     if planner.rule.labels:
         lots, names = _lots(planner)
@@ -54,7 +56,32 @@ def draw(preview: Preview) -> Any:
     lowest.axhline(1, color="gray", linestyle=":")
     lowest.set(xlim=(0, 100), ylim=(0, max(ahead.mixing_along.max(), 1) * 1.1), xlabel="% of the epoch")
     lowest.set_title("Mixing along the epoch (1 is a true shuffle)", loc="left")
+    _compare(figure.add_subplot(grid[-1, :2]), figure.add_subplot(grid[-1, 2]), preview.facts)
     return figure
+
+
+def _compare(variety: Any, reads: Any, facts: dict[str, Any]) -> None:
+    orders = facts["orders"]
+    names = [str(order["shuffle"]).replace(" per ", "\nper ") for order in orders]
+    places = np.arange(len(orders))
+    for number, batches in enumerate(facts["variety"]):
+        heights = [order["variety"][batches] for order in orders]
+        variety.bar(
+            places + (number - 1) * 0.27, heights, 0.27, label=batches, color=str(0.75 - 0.3 * number)
+        )
+    variety.axhline(1, color="gray", linestyle=":")
+    variety.set_ylim(0, 1.4)
+    variety.legend(ncols=3, frameon=False, loc="upper right", borderaxespad=0)
+    variety.set_title("Variety over 1, 32 and 1,024 batches (1 is a true shuffle)", loc="left")
+    variety.set_xticks(places, names)
+    bars = reads.barh(
+        places, [order["bytes_to_read"] / facts["store_bytes"] for order in orders], color="gray"
+    )
+    reads.bar_label(bars, fmt="%.1f", padding=2)
+    reads.margins(x=0.2)
+    reads.invert_yaxis()
+    reads.set_title("Reads (times the store)", loc="left")
+    reads.set_yticks(places, [str(order["shuffle"]) for order in orders])
 
 
 def labels_along(planner: Planner, lots: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:

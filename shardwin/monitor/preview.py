@@ -6,9 +6,10 @@ from typing import Any
 
 from shardwin.corpus.corpus import View
 from shardwin.errors import listing, whole_number
+from shardwin.monitor.comparison import OrderFigures, compare_orders
 from shardwin.monitor.forecast import Forecast, forecast
 from shardwin.planner import Planner, WindowCounts
-from shardwin.settings import Settings
+from shardwin.settings import Settings, describe_shuffle
 from shardwin.tasks.runner import Runner
 from shardwin.units import format_bytes, parse_bytes
 
@@ -32,14 +33,16 @@ def preview(view: View, settings: Settings, ranks: int = 1, *, nan_chosen: bool 
         planner = Planner(view, settings, runner)
         counts = planner.counts(runner)
         ahead = forecast(planner, ranks)
+        orders = [_order_facts(figures) for figures in compare_orders(planner, ranks, runner)]
         warnings = [*_count_warnings(counts, nan_chosen), *_shuffle_warnings(planner, ahead, ranks, runner)]
     shares = planner.shares(ranks)
     arrays = [part.arrays for part in view.snapshot.summaries]
+    shuffle = describe_shuffle(settings.shuffle)
     facts = {
         "window": settings.window.length,
         "batch_size": settings.batch_size,
         "ranks": ranks,
-        "shuffle": settings.shuffle,
+        "shuffle": shuffle,
         **asdict(counts),
         "windows": sum(shares.rank_windows(rank) for rank in range(ranks)),
         "batches": shares.batches(0),
@@ -48,9 +51,15 @@ def preview(view: View, settings: Settings, ranks: int = 1, *, nan_chosen: bool 
         "memory": _memory(planner),
         "mixing": ahead.mixing,
         "class_spread": ahead.class_spread,
+        "variety": next(order["variety"] for order in orders if order["shuffle"] == shuffle),
+        "orders": orders,
         "warnings": warnings,
     }
     return Preview(planner, ahead, facts)
+
+
+def _order_facts(figures: OrderFigures) -> dict[str, Any]:
+    return vars(figures) | {"shuffle": describe_shuffle(figures.shuffle)}
 
 
 def _memory(planner: Planner) -> dict[str, Any]:
@@ -83,7 +92,7 @@ def _count_warnings(counts: WindowCounts, nan_chosen: bool) -> Iterator[str]:
 
 
 def _shuffle_warnings(planner: Planner, ahead: Forecast, ranks: int, runner: Runner) -> Iterator[str]:
-    if not planner.settings.shuffle or planner.layout().resident or _is_good(ahead):
+    if not planner.settings.shuffle or not planner.layout().slots or _is_good(ahead):
         return
     remedy = _more_memory(planner, ranks, runner)
     if ahead.mixing < POOR_MIXING:

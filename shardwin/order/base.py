@@ -18,17 +18,20 @@ from shardwin.order.epoch import Epoch
 class Visits:
     """A *visit* is one read of a group, for some of its draws.
 
-    Visit i is to `groups[i]`. It gives `sizes[i]` draws, all of them before the position `ends[i]`.
-    `draws()` works out their numbers, visit after visit and each in its turn. Any thread may call it.
+    Visit i is to `groups[i]`. It gives `sizes[i]` draws, all of them before the position `ends()[i]`.
+    `draws_of(which)` works out the numbers of some visits' draws, each visit's in their turn. Any thread may call it.
     """
 
     groups: Ints
     sizes: Ints
-    ends: Ints
-    draws: Callable[[], Ints]
+    ends: Callable[[], Ints]
+    draws_of: Callable[[Ints | slice], Ints]
 
     def __len__(self) -> int:
         return len(self.groups)
+
+    def draws(self) -> Ints:
+        return self.draws_of(slice(None))
 
 
 class Order(ABC):
@@ -81,7 +84,9 @@ class SingleDraws(Order):
         start = self._position + first
         draws = self.draws(start, count)
         groups = np.searchsorted(self._first_draws, draws, "right") - 1
-        return Visits(groups, np.ones_like(draws), start + 1 + np.arange(len(draws)), lambda: draws)
+        return Visits(
+            groups, np.ones_like(draws), lambda: start + 1 + np.arange(len(draws)), draws.__getitem__
+        )
 
     def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
         visits = np.arange(start, min(start + count, self.length)) - self._position

@@ -7,7 +7,6 @@ any other.
 """
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
@@ -41,7 +40,9 @@ class Lanes(Order):
         numbers = self._piece_of_visit[first : first + count]
         pieces = schedule.pieces.take(numbers)
         ends = (schedule.first_rounds[numbers] + pieces.sizes) * schedule.lanes
-        return Visits(pieces.groups, pieces.sizes, ends, partial(self._left.draws_of, pieces))
+        return Visits(
+            pieces.groups, pieces.sizes, lambda: ends, lambda which: self._left.draws_of(pieces.take(which))
+        )
 
     def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
         first, skipped = divmod(start, self.open_visits)

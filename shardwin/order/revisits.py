@@ -7,7 +7,7 @@ it is open. So what comes at any position follows from the visits around it alon
 
 import bisect
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -44,7 +44,6 @@ class Revisits(Order):
         self._steps = min(_OPEN_STEPS, 1 << segment.lanes.bit_length() - 1)
         self._block = segment.lanes // self._steps
         self._position = position
-        self._ends: dict[int, int] = {}
         self.groups = np.flatnonzero(np.bincount(left.timetable.groups))
         self.open_visits = self._steps * self._block
         self.largest_visit = left.timetable.largest_visit
@@ -52,15 +51,19 @@ class Revisits(Order):
     def visits(self, first: int, count: int) -> Visits:
         first += self._first_visit
         visits = self._own.visits(first, first + count)[0]
-        blocks, repeats = np.unique((first + np.arange(len(visits.sizes))) // self._block, return_counts=True)
-        ends = np.repeat(np.array(self._block_ends(blocks.tolist()), np.int64), repeats)
 
-        def draws() -> Ints:
+        def draws_of(which: Ints | slice) -> Ints:
+            sizes = visits.sizes[which]
             return self._timetable.draws(
-                np.repeat(visits.places, visits.sizes), ranges(visits.lows, visits.sizes)
+                np.repeat(visits.places[which], sizes), ranges(visits.lows[which], sizes)
             )
 
-        return Visits(self._timetable.groups[visits.places], visits.sizes, ends, draws)
+        return Visits(
+            self._timetable.groups[visits.places],
+            visits.sizes,
+            partial(self._ends, first, len(visits.sizes)),
+            draws_of,
+        )
 
     def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
         blocks, visits, turns = self._windows(start, count)
@@ -123,15 +126,13 @@ class Revisits(Order):
             first, visits, on_line, (first + np.arange(len(on_line))) // self._block, int(before[0])
         )
 
-    def _block_ends(self, numbers: list[int]) -> list[int]:
-        """The position by which each block has ended. Those of the last call are kept, since calls overlap."""
-        if new := [number for number in numbers if number not in self._ends]:
-            blocks = self._blocks(new[0], new[-1] + self._steps)
-            self._ends |= {number: self._drawn_before(blocks, number + self._steps) for number in new}
-            self._ends = {
-                number: end for number, end in self._ends.items() if numbers[0] <= number <= numbers[-1]
-            }
-        return [self._ends[number] for number in numbers]
+    def _ends(self, first: int, count: int) -> Ints:
+        """The position by which each of some visits has ended, together with its block."""
+        numbers, repeats = np.unique((first + np.arange(count)) // self._block, return_counts=True)
+        blocks = self._blocks(int(numbers[0]), int(numbers[-1]) + self._steps)
+        return np.repeat(
+            [self._drawn_before(blocks, number + self._steps) for number in numbers.tolist()], repeats
+        )
 
     def _given(self, blocks: _Blocks, step: int) -> Ints:
         """How many windows each visit has given before a step."""

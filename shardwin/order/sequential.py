@@ -1,7 +1,5 @@
 """`shuffle=False`: corpus order. Each rank has one stretch of it."""
 
-from functools import partial
-
 import numpy as np
 
 from shardwin.arithmetic import Ints, offsets
@@ -25,7 +23,9 @@ class Sequential(Order):
     def visits(self, first: int, count: int) -> Visits:
         pieces = self._pieces.take(slice(first, first + count))
         ends = self._starts[first + 1 : first + 1 + count]
-        return Visits(pieces.groups, pieces.sizes, ends, partial(self._left.draws_of, pieces))
+        return Visits(
+            pieces.groups, pieces.sizes, lambda: ends, lambda which: self._left.draws_of(pieces.take(which))
+        )
 
     def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
         positions = np.arange(start, min(start + count, self._starts[-1]))

@@ -115,7 +115,7 @@ class RollingFeed:
             slots, free = np.split(free, [self._next_task])
             visits = self._order.visits(self._started, len(slots))
             self._visits[slots] = self._started + np.arange(len(slots))
-            self._ends[slots] = visits.ends
+            self._ends[slots] = visits.ends()
             self._started += len(slots)
             self._reads.append(
                 (self._started, self._reader.start(self._buffer, partial(self._read, visits, slots)))

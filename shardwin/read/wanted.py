@@ -72,4 +72,4 @@ def task_memory(census: Census, epoch: Epoch, groups: Ints, sizes: Ints) -> Ints
         listed = np.minimum(draws, np.minimum(sizes, census.groups.chunks) * census.groups.chunk_rows)
         items = np.maximum(listed, sizes)
     needed = (items + census.groups.chunks + census.anchor_runs(groups)) * BYTES_PER_ITEM + _BYTES_PER_GROUP
-    return (needed / (1 - _SHARE_FOR_CLASS_RUNS)).astype(np.int64)
+    return np.asarray(needed / (1 - _SHARE_FOR_CLASS_RUNS), np.int64)

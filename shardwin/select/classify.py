@@ -33,6 +33,11 @@ class TaskGroups:
     suspect: NDArray[np.bool_]
     anchors: GroupAnchors
 
+    @property
+    def unknown(self) -> NDArray[np.bool_]:
+        """The groups whose windows can only be told apart by reading their labels or flags."""
+        return np.asarray((self.only == MIXED) | self.suspect)
+
 
 def classify(rule: WindowRule, task_groups: TaskGroups, cost: ReadCost, at_anchor: bool = False) -> ClassRuns:
     """The class of each anchor, with a new run at each group. Those of unusable windows are negative.
@@ -50,7 +55,7 @@ def classify_in_turns(
     Labels may change on every row, which is not known before they are read. A turn ends once it has `most_runs`.
     """
     bounds = offsets(task_groups.anchors.sizes)
-    read = (task_groups.only == MIXED) | task_groups.suspect
+    read = task_groups.unknown
 
     def turn(groups: range, found: dict[int, ClassRuns]) -> tuple[range, ClassRuns]:
         classes = np.full(len(read), NO_LABEL)

@@ -249,7 +249,9 @@ class ShardedArray:
         """For one scattered read that puts the rows in `out`, and each checksum with its padding aside."""
         size = self.spec.chunk_bytes
         end = sum(run.extents[-1])
-        ends = [offset for offset, _ in run.extents[1:]] + [end + -end % PAGE]
+        if self.once:  # Direct I/O reads whole pages.
+            end += -end % PAGE
+        ends = [offset for offset, _ in run.extents[1:]] + [end]
         aside = scratch(len(ends) * 2 * PAGE)
         buffers = []
         for i, (offset, _) in enumerate(run.extents):

@@ -50,6 +50,8 @@ def flawed(tmp_path_factory):
             16,
             {"balance": sw.Balance({0: 4, 1: 1, 2: 0}), "drop_last": True},
         ),
+        ("--balance equal --shuffle global", 16, {"balance": "equal", "shuffle": "global"}),
+        ("--balance equal --per-visit 5", 16, {"balance": "equal", "shuffle": sw.Shuffle(5)}),
         ("--keep 0=0.1 --ranks 3", 16, {"balance": sw.Balance(keep={0: 0.1}), "rank": 0, "world_size": 3}),
         (
             "--stride 3 --dilation 2 --target max --ahead 5 --no-shuffle",
@@ -139,6 +141,8 @@ def test_the_picture_shows_the_labels_where_they_are(tmp_path, monkeypatch):
         "Labels along the corpus",
         "Class mix along the epoch",
         "Mixing along the epoch",
+        "Variety over 1, 32 and 1,024 batches",
+        "Reads",
     ]
     assert [text.get_text() for text in figure.legends[0].get_texts()][9:] == ["others"]
 
@@ -166,6 +170,10 @@ def test_labels_stay_text_in_the_picture(run, flawed, tmp_path, target):
         ("plan --target max --steps 2", "go with --target values"),
         ("plan --plot plan.txt", "ends in .png"),
         ("plan --plot /nowhere/plan.png", "Cannot write"),
+        ("plan --shuffle fully", "--shuffle global, --shuffle true, --shuffle false and --per-visit K"),
+        ("plan --per-visit 0", "--shuffle global, --shuffle true, --shuffle false and --per-visit K"),
+        ("plan --per-visit 2.5", "a whole number"),
+        ("bench --step-seconds 0", "above 0"),
         ("bench --seconds 0", "above 0"),
         ("bench --device gpu", "device must be"),
         ("bench --window 2 --batch-size 50000 --drop-last", "drop"),
@@ -214,7 +222,7 @@ def test_bench_never_promises_more_than_the_disk_gives(run, store, monkeypatch):
 def test_the_disk_limit_is_that_of_the_storage(run, store, monkeypatch):
     read_into = LocalStorage.read_into
     monkeypatch.setattr(
-        LocalStorage, "read_into", lambda *a, **k: time.sleep(0.01 * k["once"]) or read_into(*a, **k)
+        LocalStorage, "read_into", lambda *a, **k: time.sleep(0.01 * k.get("once", 0)) or read_into(*a, **k)
     )
     facts, _ = run("bench", store, "--window", 4, "--seconds", 0.2, "--json")
     largest = max(path.stat().st_size for path in store.glob("parts/*/features/c/*/*"))

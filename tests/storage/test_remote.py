@@ -23,7 +23,16 @@ def rows(request):
 
 
 @pytest.mark.parametrize("codec", ["none", "lz4"])
-@pytest.mark.parametrize("settings", [{}, {"memory": "1GB", "balance": "equal"}], ids=["rolling", "resident"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"memory": "1GB", "balance": "equal"},
+        {"shuffle": "global", "balance": "equal"},
+        {"shuffle": sw.Shuffle(per_visit=8), "balance": "equal"},
+    ],
+    ids=["rolling", "resident", "global", "revisits"],
+)
 def test_batches_are_those_of_the_local_store(s3, s3_twins, codec, settings):
     folder, url = s3_twins[codec]
     remote, local = sw.open(url, storage_options=s3.options), sw.open(folder)

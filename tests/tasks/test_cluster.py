@@ -114,6 +114,8 @@ def landed(monkeypatch):
         {"window": sw.Window(5, target=sw.Label("each"), max_gap=5, nan="mask"), "dtype": torch.float16},
         {"window": sw.Window(6, stride=40, target=sw.Label("max", 3), nan="drop"), "shuffle": False},
         {"window": sw.Window(4, dilation=3, stride=9, target=sw.Values(["c9", "t1"], ahead=2), nan="keep")},
+        {"window": sw.Window(5, stride=3, target=sw.Label("each"), nan="mask"), "shuffle": "global"},
+        {"window": sw.Window(5, stride=3, nan="drop"), "shuffle": sw.Shuffle(per_visit=4)},
     ],
 )
 def test_batches_equal_the_local_ones(client, tmp_path, landed, memory, options):

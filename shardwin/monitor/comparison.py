@@ -1,0 +1,48 @@
+"""The orders side by side: how well each shuffles, and what it reads."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwin.monitor.first_epoch import FirstEpoch
+from shardwin.monitor.reads import bytes_to_read
+from shardwin.monitor.variety import BATCHES, distinct_shares
+from shardwin.planner import Planner
+from shardwin.settings import Shuffle, ShuffleChoice
+from shardwin.tasks.runner import Runner
+
+_PER_VISIT = (8, 16, 32)
+
+
+@dataclass(frozen=True)
+class OrderFigures:
+    """`variety` is by the number of batches, as text."""
+
+    shuffle: ShuffleChoice
+    variety: dict[str, float]
+    bytes_to_read: int
+
+
+def orders_beside(own: ShuffleChoice) -> list[ShuffleChoice]:
+    """The usual ones and `own`, from the best shuffle to the cheapest."""
+    per_visit = {*_PER_VISIT, own.per_visit} if isinstance(own, Shuffle) else _PER_VISIT
+    shuffled: list[ShuffleChoice] = ["global", *map(Shuffle, sorted(per_visit)), True]
+    return shuffled if own else [*shuffled, False]
+
+
+def compare_orders(planner: Planner, ranks: int, runner: Runner) -> list[OrderFigures]:
+    """It leaves out those that `memory` is too little for, or that cannot be shared among the ranks."""
+    own = planner.settings.shuffle
+    ideal = distinct_shares(FirstEpoch(planner, ranks).permuted())
+    figures = []
+    for shuffle in orders_beside(own):
+        if shuffle != own and not planner.allows(shuffle, ranks):
+            continue
+        sample = FirstEpoch(planner if shuffle == own else planner.with_shuffle(shuffle, runner), ranks)
+        variety = np.ones(len(BATCHES)) if sample.is_permutation else distinct_shares(sample) / ideal
+        figures.append(
+            OrderFigures(
+                shuffle, dict(zip(map(str, BATCHES), variety.tolist(), strict=True)), bytes_to_read(sample)
+            )
+        )
+    return figures

@@ -1,0 +1,95 @@
+"""*Variety* over n batches: the distinct places in n batches in a row, over the same for a true permutation.
+
+A window's *place* is its series and `start // (the rows that it spans)`. Windows that share one are much alike.
+
+Only some windows of a long epoch are looked up. If a window's place comes m times in a run of batches, the mean of
+1 / m over a sample of windows is the share of distinct places.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.arithmetic import Ints, offsets
+from shardwin.monitor.first_epoch import FirstEpoch
+from shardwin.order.base import Order
+
+BATCHES = (1, 32, 1024)
+
+_SAMPLED_WINDOWS = 2048
+_STRETCHES = 4
+_SLAB_WINDOWS = 2**18
+
+Choice = Callable[[Ints, Ints], NDArray[np.bool_]]
+"""Chooses windows, given their positions and their groups."""
+
+
+def distinct_shares(sample: FirstEpoch) -> NDArray[np.float64]:
+    """For each of BATCHES, the distinct places in so many batches, as a share of their windows."""
+    size = sample.planner.settings.batch_size
+    length = min(size * BATCHES[-1], sample.windows)
+    if not length:
+        return np.ones(len(BATCHES))
+    # Each stretch costs a pass over all groups, and one over its own windows.
+    groups = len(sample.epoch.first_draws)
+    count = max(min(sample.windows // length, _STRETCHES, 2**22 // max(length, groups)), 1)
+    middles = (np.arange(count) + 0.5) * sample.windows / count
+    starts = np.maximum(middles - length / 2, 0).astype(np.int64) // size * size
+    few = groups <= 2 * _SAMPLED_WINDOWS and length <= 4 * _SLAB_WINDOWS
+    step = 1 if few else max(count * length // _SAMPLED_WINDOWS, 1)
+    return np.asarray(
+        np.mean([_in_stretch(sample, start, length, step) for start in starts.tolist()], axis=0)
+    )
+
+
+def _in_stretch(sample: FirstEpoch, start: int, length: int, step: int) -> list[float]:
+    """Every `step`-th window is sampled. Those that may share its place are in its own group or a near one."""
+    planner = sample.planner
+    snapshot = planner.view.snapshot
+    span = planner.rule.geometry.x.last + 1
+    near = -(-span // planner.census.groups.rows)
+
+    def is_sampled(positions: Ints) -> NDArray[np.bool_]:
+        return np.asarray((positions - start) % step == 0)
+
+    sampled_draws = _chosen(sample.order, start, length, lambda positions, _: is_sampled(positions))[1]
+    own = np.unique(np.searchsorted(sample.epoch.first_draws, sampled_draws, "right") - 1)
+    around = np.unique(own[:, None] + np.arange(-near, near + 1))
+    positions, draws = _chosen(sample.order, start, length, lambda _, groups: np.isin(groups, around))
+
+    rows = sample.starts(draws)[0]
+    first_rows = rows - (rows - snapshot.series_starts[snapshot.series_at(rows)]) % span
+    places = np.unique(first_rows, return_inverse=True)[1]
+    shares = []
+    for batches in BATCHES:
+        run = min(batches * planner.settings.batch_size, length)
+        runs = (positions - start) // run
+        _, which, repeats = np.unique(places * BATCHES[-1] + runs, return_inverse=True, return_counts=True)
+        in_whole_run = runs < length // run
+        shares.append(float(np.mean(1 / repeats[which[is_sampled(positions) & in_whole_run]])))
+    return shares
+
+
+def _chosen(order: Order, start: int, length: int, choose: Choice) -> tuple[Ints, Ints]:
+    """The positions and the draws of the chosen windows of a stretch."""
+    found = []
+    for positions, numbers, turns in _slabs(order, start, start + length):
+        first = int(numbers.min())
+        visits = order.visits(first, int(numbers.max()) + 1 - first)
+        chosen = choose(positions, visits.groups[numbers - first])
+        needed, which = np.unique(numbers[chosen] - first, return_inverse=True)
+        draws = visits.draws_of(needed)[offsets(visits.sizes[needed])[which] + turns[chosen]]
+        found.append(np.stack([positions[chosen], draws]))
+    positions, draws = np.hstack(found)
+    return positions, draws
+
+
+def _slabs(order: Order, start: int, stop: int) -> Iterator[tuple[Ints, Ints, Ints]]:
+    """Positions, with the visit and the turn of the window at each."""
+    while start < stop:
+        numbers, turns = (
+            some[: stop - start] for some in order.windows(start, min(stop - start, _SLAB_WINDOWS))
+        )
+        yield start + np.arange(len(numbers)), numbers, turns
+        start += len(numbers)

@@ -1,0 +1,51 @@
+"""What a dataset says of itself when it is made: what works, but may not be what its user expects."""
+
+import logging
+
+from shardwin.order.layout import Layout
+from shardwin.order.variety import variety_of_lanes
+from shardwin.planner import Planner
+
+log = logging.getLogger("shardwin")
+
+_FEW_LANES = 24
+_POOR_VARIETY = 0.5
+
+
+def notice_poor_variety(planner: Planner) -> None:
+    """Of the default order. With few lanes, `notice_few_lanes` speaks instead."""
+    layout = planner.layout()
+    if planner.settings.shuffle is not True or layout.resident or _has_few_lanes(planner, layout):
+        return
+    geometry = planner.rule.geometry
+    per_place = max((geometry.x.last + 1) / geometry.stride, 1)
+    variety, batches = min(
+        (
+            variety_of_lanes(
+                planner.census.cells, planner.quotas, per_place, layout.lanes, n * planner.settings.batch_size
+            ),
+            n,
+        )
+        for n in (32, 1024)
+    )
+    if variety < _POOR_VARIETY:
+        log.warning(
+            f"shuffle=True has a poor variety here: {batches:,} batches in a row see about {variety:.0%} as many "
+            'places as in a true shuffle, which can harm training. shuffle="global" or sw.Shuffle(per_visit=8) '
+            "shuffle better and read more; `shardwin plan` compares them."
+        )
+
+
+def notice_few_lanes(planner: Planner, layout: Layout) -> None:
+    """For the layout of a pass, which depends on its workers."""
+    if _has_few_lanes(planner, layout):
+        log.warning(
+            f"With this memory, batches of {planner.settings.batch_size} are drawn from only {layout.lanes} places "
+            "of the corpus at a time. That is a poor variety, which can harm training. Raise memory, use "
+            'shuffle="global", or ingest with a smaller --chunk-rows.'
+        )
+
+
+def _has_few_lanes(planner: Planner, layout: Layout) -> bool:
+    settings = planner.settings
+    return bool(settings.shuffle and layout.slots) and layout.lanes < min(_FEW_LANES, settings.batch_size)
