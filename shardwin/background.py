@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from shardwin.threads import adopt_thread
+from shardwin.threads import adopt_thread, starting_threads
 
 T = TypeVar("T")
 
@@ -23,7 +23,8 @@ class Background(Generic[T]):
         self._thread = threading.Thread(target=self._run, args=(items, setup), name=name, daemon=True)
 
     def start(self) -> "Background[T]":
-        self._thread.start()
+        with starting_threads():
+            self._thread.start()
         return self
 
     def empty(self) -> bool:

@@ -22,7 +22,7 @@ from shardwin.errors import ShardwinError, whole_number
 from shardwin.metrics.counters import Counters
 from shardwin.metrics.passes import PassMetrics
 from shardwin.metrics.verdict import PassInfo
-from shardwin.notices import notice_poor_variety
+from shardwin.notices import notice_on_making
 from shardwin.pipeline import Pipeline
 from shardwin.planner import WindowCounts
 from shardwin.processes import rank_pid
@@ -127,7 +127,7 @@ class WindowDataset(IterableDataset[Any]):
         if self._given_rank:
             # It raises if the ranks cannot share an epoch.
             self._pipeline.planner.shares(self._given_rank[1])
-        notice_poor_variety(self._pipeline.planner)
+        notice_on_making(self._pipeline.planner)
         self._rank_tracker = Tracker(SharedStart(Position(0, view.snapshot.version), bool(settings.shuffle)))
         self._worker_tracker: WorkerTracker | None = None
         self._launches = Launches()

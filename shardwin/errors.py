@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -45,9 +46,10 @@ def listing(items: Iterable[object], most: int = 12) -> str:
 
 def whole_number(name: str, value: Any, least: int) -> int:
     """`value` as an int, or an error that names the argument."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
-        raise ShardwinError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return operator.index(value)
+    with suppress(TypeError):
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    raise ShardwinError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def one_of(name: str, value: object, choices: Iterable[str]) -> None:

@@ -1,7 +1,11 @@
 """What a dataset says of itself when it is made: what works, but may not be what its user expects."""
 
 import logging
+from collections.abc import Iterator
 
+import numpy as np
+
+from shardwin.errors import listing
 from shardwin.order.layout import Layout
 from shardwin.order.variety import variety_of_lanes
 from shardwin.planner import Planner
@@ -12,7 +16,35 @@ _FEW_LANES = 24
 _POOR_VARIETY = 0.5
 
 
-def notice_poor_variety(planner: Planner) -> None:
+def surprises(planner: Planner) -> Iterator[str]:
+    """Rows that give no window, and windows that lie otherwise than in the whole corpus."""
+    spans = planner.view.spans
+    snapshot = planner.view.snapshot
+    geometry = planner.rule.geometry
+    if len(short := spans.series[spans.lengths < geometry.reach]):
+        yield (
+            f"{len(short):,} of {len(spans):,} series give no window, since they have fewer than the "
+            f"{geometry.reach:,} rows that one takes: {listing((snapshot.series_names[i] for i in short), 3)}. "
+            "Use a shorter window, or leave them out with select(series=)."
+        )
+    # Windows that do not overlap are often meant to be the stages or trials that the labels follow.
+    if planner.rule.labels and geometry.stride > geometry.x.last and not planner.rule.window.offset:
+        shifts = (spans.starts - snapshot.series_starts[spans.series]) % geometry.stride
+        if shifted := np.count_nonzero(shifts):
+            yield (
+                f"In {shifted:,} series, this view begins between two strides of {geometry.stride:,} rows, so its "
+                "windows straddle those of the whole series. If the labels follow those, pass "
+                'Window(..., offset="series").'
+            )
+
+
+def notice_on_making(planner: Planner) -> None:
+    for surprise in surprises(planner):
+        log.warning(surprise)
+    _notice_poor_variety(planner)
+
+
+def _notice_poor_variety(planner: Planner) -> None:
     """Of the default order. With few lanes, `notice_few_lanes` speaks instead."""
     layout = planner.layout()
     if planner.settings.shuffle is not True or layout.resident or _has_few_lanes(planner, layout):
@@ -39,10 +71,11 @@ def notice_poor_variety(planner: Planner) -> None:
 def notice_few_lanes(planner: Planner, layout: Layout) -> None:
     """For the layout of a pass, which depends on its workers."""
     if _has_few_lanes(planner, layout):
+        smaller = ", or ingest with a smaller --chunk-rows" if planner.view.snapshot.storage else ""
         log.warning(
             f"With this memory, batches of {planner.settings.batch_size} are drawn from only {layout.lanes} places "
-            "of the corpus at a time. That is a poor variety, which can harm training. Raise memory, use "
-            'shuffle="global", or ingest with a smaller --chunk-rows.'
+            "of the corpus at a time. That is a poor variety, which can harm training. Raise memory, or use "
+            f'shuffle="global"{smaller}.'
         )
 
 

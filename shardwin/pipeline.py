@@ -10,7 +10,6 @@ import os
 import threading
 import time
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -43,7 +42,7 @@ from shardwin.resume.state import identity
 from shardwin.resume.tracker import Pass
 from shardwin.settings import BatchOptions, Settings
 from shardwin.tasks.cluster import Cluster
-from shardwin.threads import Closer, adopt_thread, core_count
+from shardwin.threads import Closer, ThreadPool, adopt_thread, core_count
 
 log = logging.getLogger("shardwin")
 
@@ -101,7 +100,7 @@ class _Stages:
         if not route.in_background:
             return self._bundles(reader, None, 1)
         count = _gather_threads(self._batches.worker.workers) - 1
-        pool = stack.enter_context(ThreadPoolExecutor(max(count, 1), "shardwin-gather", _set_up_thread))
+        pool = stack.enter_context(ThreadPool(max(count, 1), "shardwin-gather", _set_up_thread))
         bundles = self._bundles(reader, Helpers(pool, count, lambda: ahead.empty()), layout.bundle_batches)
         ahead: Background[Any] = Background(bundles, layout.bundles_ahead, "shardwin-gather", _set_up_thread)
         stack.callback(ahead.start().close)

@@ -1,5 +1,6 @@
 """From a view and a dataset's settings to counts, a memory layout and each epoch's draws. No feature is read."""
 
+from array import array
 from copy import copy
 from dataclasses import dataclass, replace
 
@@ -8,17 +9,17 @@ import numpy as np
 from shardwin.arithmetic import Ints, joined, key_of, offsets
 from shardwin.corpus.corpus import View
 from shardwin.errors import ShardwinError
-from shardwin.order.budget import group_length, lay_out
+from shardwin.order.budget import group_length, lay_out, run_bytes
 from shardwin.order.epoch import Epoch
 from shardwin.order.layout import Layout, Sizes
 from shardwin.order.shares import Shares
 from shardwin.parts.array_part import ArrayPart
-from shardwin.select.anchors import find_anchors
+from shardwin.select.anchors import Anchors
 from shardwin.select.balance import quotas
 from shardwin.select.census import Census
-from shardwin.select.gaps import find_gaps
 from shardwin.select.rule import make_rule
 from shardwin.select.thinning import Thinning
+from shardwin.select.unbroken import unbroken_rows
 from shardwin.settings import Settings, ShuffleChoice
 from shardwin.store.schema import ClassName
 from shardwin.tasks.runner import Runner
@@ -55,24 +56,19 @@ class Planner:
             raise ShardwinError(
                 "balance needs classes, so the window's target must be a Label. Leave it out."
             )
-        spans = view.spans.take(view.spans.lengths > 0)
-        if rule.geometry.reach > spans.lengths.max(initial=0):
+        longest = view.spans.lengths.max(initial=0)
+        if rule.geometry.reach > int(longest):
             raise ShardwinError(
                 f"A window takes {rule.geometry.reach:,} rows with its target, but the longest series has "
-                f"{spans.lengths.max(initial=0):,} here. Use a shorter window, or longer series or splits."
-            )
-        gaps = np.empty(0, np.int64) if rule.max_gap is None else find_gaps(view, rule.max_gap, runner)
-        self.anchors, *self._lost = find_anchors(spans.starts, spans.stops, gaps, rule.geometry)
-        if not self.anchors.total:
-            raise ShardwinError(
-                f"No stretch between the {len(gaps):,} gaps has the {rule.geometry.reach:,} rows that a window "
-                f"takes. Raise max_gap from {rule.window.max_gap!r}, or use a shorter window."
+                f"{longest:,} here. Use a shorter window, or longer series or splits."
             )
         self.chunk_starts = offsets(-(-np.diff(view.snapshot.part_starts) // rule.schema.chunk_rows))
-        self.sizes = self._sizes()
-        self.census = Census(
-            view, rule, self.anchors, group_length(self.sizes, settings, settings.memory), runner
-        )
+        self.anchors = self._find_anchors(runner)
+        firsts, stops = self.chunks_in_use()
+        self.sizes = self._sizes(len(self.anchors.firsts), self.anchors.total, int((stops - firsts).sum()))
+        if self.sizes.run_bytes:
+            lay_out(self.sizes, settings, self.anchors.total, 1)  # It raises before the census takes more.
+        self.census = self._census(group_length(self.sizes, settings, settings.memory), runner)
         self._resumed_census = self.census
         self.available = self.census.cells.by_class(rule.classes)
         self.quotas = self._quotas()
@@ -88,6 +84,11 @@ class Planner:
         return joined(
             (firsts + shifts - geometry.anchor) // size, (lasts + shifts + geometry.after) // size + 1
         )
+
+    def chunks_in_use(self) -> tuple[Ints, Ints]:
+        """The ranges of chunks that any window needs."""
+        found = [self.chunks_around(firsts, lasts) for _, firsts, lasts in self.anchors.slabs()]
+        return joined(*map(np.concatenate, zip(*found, strict=True)))
 
     def layout(self, workers: int = 1, group_chunks: int | None = None) -> Layout:
         """`group_chunks` are those that a resumed epoch began with. The global order goes on in any."""
@@ -106,7 +107,7 @@ class Planner:
         if group_chunks == self.census.groups.chunks:
             return self.census
         if group_chunks != self._resumed_census.groups.chunks:
-            self._resumed_census = Census(self.view, self.rule, self.anchors, group_chunks, runner)
+            self._resumed_census = self._census(group_chunks, runner)
         return self._resumed_census
 
     def allows(self, shuffle: ShuffleChoice, ranks: int) -> bool:
@@ -135,7 +136,10 @@ class Planner:
         return Epoch(thinning, census.groups, key, settings.per_visit)
 
     def counts(self, runner: Runner) -> WindowCounts:
-        edges, gaps = (self.census.lost(anchors, runner) for anchors in self._lost)
+        lost = np.zeros((2, self.rule.classes), np.int64)
+        for rows in unbroken_rows(self.view, self.rule, runner, self.settings.memory):
+            lost += [self.census.lost(anchors, runner) for anchors in rows.lost()]
+        edges, gaps = lost
         return WindowCounts(
             classes=list(self.rule.labels.classes) if self.rule.labels else [None],
             available=self.available.tolist(),
@@ -145,6 +149,42 @@ class Planner:
             lost_to_nans=self.census.nonfinite.tolist(),
             unlabeled=self.census.unlabeled,
         )
+
+    def _find_anchors(self, runner: Runner) -> Anchors:
+        """Runs that cannot fit in `memory` are only counted, for the error that names the minimum."""
+        settings = self.settings
+        firsts = array("q")
+        counts = array("q")
+        ranges = 0
+        runs = 0
+        total = 0
+        for rows in unbroken_rows(self.view, self.rule, runner, settings.memory // 2):
+            found = rows.whole()
+            ranges += len(rows.begins)
+            runs += len(found.firsts)
+            total += found.total
+            if run_bytes(runs) <= settings.memory:
+                firsts.frombytes(found.firsts.tobytes())
+                counts.frombytes(found.counts.tobytes())
+        if len(firsts) < runs:
+            lay_out(self._sizes(runs, total, int(self.chunk_starts[-1])), settings, total, 1)
+        if not total:
+            raise self._no_anchor(ranges - int(np.count_nonzero(self.view.spans.lengths)))
+        return Anchors(
+            np.frombuffer(firsts, np.int64), np.frombuffer(counts, np.int64), self.rule.geometry.stride
+        )
+
+    def _no_anchor(self, gaps: int) -> ShardwinError:
+        window = self.rule.window
+        advice = f"Raise max_gap from {window.max_gap!r}" if gaps else "Leave the window's offset out"
+        return ShardwinError(
+            f"No stretch between the {gaps:,} gaps has the {self.rule.geometry.reach:,} rows that a window "
+            f"takes{' at one of its strides' * bool(window.offset)}. {advice}, or use a shorter window."
+        )
+
+    def _census(self, group_chunks: int, runner: Runner) -> Census:
+        memory = self.settings.memory - self.sizes.run_bytes
+        return Census(self.view, self.rule, self.anchors, group_chunks, runner, memory)
 
     def _quotas(self) -> Ints:
         census = self.census
@@ -163,7 +203,7 @@ class Planner:
             raise ShardwinError("shuffle=False gives each window once, so keep cannot be above 1 with it.")
         return draws
 
-    def _sizes(self) -> Sizes:
+    def _sizes(self, runs: int, anchors: int, view_chunks: int) -> Sizes:
         """Frozen, like the layout. They are the same with or without `info` and `normalize`, and so is the order."""
         rule = self.rule
         snapshot = self.view.snapshot
@@ -172,7 +212,6 @@ class Planner:
         row_bytes = {name: output.width * itemsizes[name] for name, output in rule.outputs.items()}
         window_bytes = sum(row_bytes[name] * output.rows.count for name, output in rule.outputs.items())
         x = rule.outputs["x"]
-        first, stop = self.chunks_around(self.anchors.firsts, self.anchors.lasts)
         indexes = [summary.labels[rule.labels.name] for summary in snapshot.summaries] if rule.labels else []
         return Sizes(
             row_bytes=sum(row_bytes.values()),
@@ -186,8 +225,9 @@ class Planner:
             parts=len(snapshot.parts),
             entries=sum(len(index.entries) for index in indexes),
             classes=rule.classes + 1,
-            view_chunks=int((stop - first).sum()),
-            anchors=self.anchors.total,
+            view_chunks=view_chunks,
+            anchors=anchors,
             borrowed=all(isinstance(part, ArrayPart) and not part.mapped for part in snapshot.parts),
             reach=rule.geometry.reach,
+            run_bytes=run_bytes(runs),
         )

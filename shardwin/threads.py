@@ -1,13 +1,36 @@
-"""Ending the package's threads, whoever asks and from wherever."""
+"""Starting and ending the package's threads, whoever asks and from wherever."""
 
 import atexit
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
+
+from shardwin.errors import ShardwinError
 
 _local = threading.local()
+
+
+@contextmanager
+def starting_threads() -> Iterator[None]:
+    """Say what to do if the system has no thread to give."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "can't start new thread" not in str(error):
+            raise
+        raise ShardwinError(
+            "The system refuses another thread. Raise its limit on processes (ulimit -u, or a container's pids "
+            "limit) or on address space (ulimit -v), or run fewer ranks and DataLoader workers on this machine."
+        ) from error
+
+
+class ThreadPool(ThreadPoolExecutor):
+    def submit(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Future[Any]:
+        with starting_threads():
+            return super().submit(function, *args, **keywords)
 
 
 def adopt_thread(closed: threading.Event | None = None) -> None:

@@ -57,7 +57,7 @@ def all_windows(data, view, window):
     for seen in view.series:
         series = data[seen.index]
         for first, stop in stretches(series.time, seen.start, seen.start + seen.rows, window.max_gap):
-            for start in range(first, stop, window.stride):
+            for start in range(first + (-first % window.stride if window.offset else 0), stop, window.stride):
                 rows = [start + step * window.dilation for step in range(window.length)]
                 later = target_rows(rows, target)
                 if max(rows + later) >= stop:

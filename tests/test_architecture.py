@@ -59,7 +59,7 @@ def test_each_layer_imports_only_those_before_it():
 def test_an_order_does_no_io():
     allowed = ("numpy", "shardwin.order", "shardwin.select.groups", "shardwin.select.thinning")
     allowed += tuple(f"shardwin.{name}" for name in ("arithmetic", "errors", "settings", "units"))
-    allowed += ("abc", "collections", "dataclasses", "functools", "itertools", "math", "typing")
+    allowed += ("abc", "bisect", "collections", "dataclasses", "functools", "itertools", "math", "typing")
     found = {name for path in (ROOT / "shardwin" / "order").glob("*.py") for name in imports_of(path)}
     assert found and [name for name in found if not name.startswith(allowed)] == []
 

@@ -30,7 +30,8 @@ def draw_series(rng, number, classes, spoil):
 
 
 def draw_corpus(rng, folder):
-    classes, spoil = pick(rng, [0], [0, 0, 0, 0, 1, 2], [0, 0, 3, -1], list(range(9))), rng.random() < 0.4
+    classes = pick(rng, [0], [0, 0, 0, 0, 1, 2], [0, 0, 3, -1], list(range(9)), list(range(-1, 40)))
+    spoil = rng.random() < 0.4
     data = [draw_series(rng, i, classes, spoil) for i in range(rng.integers(2, 9))]
     x, labels, time, targets, mask = ([getattr(s, name) for s in data] for name in vars(data[0]))
     if rng.random() < 0.2:
@@ -55,6 +56,7 @@ def draw_window(rng):
         layout=pick(rng, "time", "channels", "flat", "image"),
         max_gap=pick(rng, None, None, 10),
         nan=pick(rng, "error", "drop", "drop", "mask", "keep"),
+        offset=pick(rng, None, None, "series"),
     )
 
 

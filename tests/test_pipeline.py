@@ -34,7 +34,9 @@ def rolling(store, **options):
 
 
 def our_threads():
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("shardwin")]
+    """But for those that tests of object stores have left idle, which belong to the process."""
+    names = [thread.name for thread in threading.enumerate()]
+    return [name for name in names if name.startswith("shardwin") and name != "shardwin-request"]
 
 
 KEEPERS = {
@@ -141,7 +143,8 @@ def test_groups_without_a_kept_window_are_not_read(tmp_path, monkeypatch):
 
 
 def run(code, store):
-    prelude = f"import shardwin as sw\ndata = sw.WindowDataset(sw.open({str(store)!r}), 64, 32, memory={MEMORY!r}, shuffle=sw.Shuffle(16))\n"
+    options = f"memory={MEMORY!r}, shuffle=sw.Shuffle(16)"
+    prelude = f"import shardwin as sw\ndata = sw.WindowDataset(sw.open({str(store)!r}), 64, 32, {options})\n"
     return subprocess.Popen(
         [sys.executable, "-c", prelude + code], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )

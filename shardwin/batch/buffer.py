@@ -34,7 +34,7 @@ class HostBuffer(RowSource):
         for name, output in spec.outputs.items():
             dtype = spec.dtypes[name]
             self._tables[name] = typed(
-                pages(rows * output.width * dtype.itemsize), (rows, output.width), dtype
+                pages(rows * output.width * dtype.itemsize, inherited=False), (rows, output.width), dtype
             )
             self._windows[name] = overlapping(self._tables[name], output.rows, spec.transposed(name))
         self._arrays = {c.field: (c, self._tables[c.output].numpy()) for c in self._conversions if c.identity}

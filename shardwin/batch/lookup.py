@@ -1,5 +1,6 @@
 """One window by series and start, read on its own."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,11 @@ def look_up(planner: Planner, spec: OutputSpec, series: Any, start: Any) -> Any:
     snapshot = planner.view.snapshot
     geometry = planner.rule.geometry
     census = planner.census
+    if any(math.prod(getattr(each, "shape", ())) != 1 or isinstance(each, list) for each in (series, start)):
+        raise ShardwinError(
+            "lookup gives one window. For a batch's i-th, pass info.series[i] and info.start[i]."
+        )
+    series = series.item() if hasattr(series, "item") else series
     (index,) = find_names(
         "series", [series.index if isinstance(series, Series) else series], snapshot.series_names
     )

@@ -3,6 +3,7 @@
 import itertools
 import math
 import mmap
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -19,16 +20,24 @@ from shardwin.units import format_bytes
 
 _RECYCLE_FROM_BYTES = 2**17
 _SLAB_BYTES = 2**21
+_MADV_WIPEONFORK = 18  # Python's mmap has no name for it.
 
 
-def pages(size: int) -> NDArray[np.uint8]:
-    """Page-aligned bytes, as direct I/O needs them, in huge pages where the system has those."""
+def pages(size: int, inherited: bool = True) -> NDArray[np.uint8]:
+    """Page-aligned bytes, as direct I/O needs them, in huge pages where the system has those.
+
+    Unless they are `inherited`, a forked child finds zeros there. It then does not keep the old contents alive
+    while the parent writes new ones.
+    """
     try:
         block = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise ShardwinError(f"The system refuses {format_bytes(size)} ({error}). Lower memory.") from error
     with suppress(AttributeError, OSError):
         block.madvise(mmap.MADV_HUGEPAGE)
+    if not inherited and sys.platform == "linux":
+        with suppress(OSError):
+            block.madvise(_MADV_WIPEONFORK)
     return np.frombuffer(block, np.uint8, size)
 
 

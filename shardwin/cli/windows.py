@@ -31,6 +31,7 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("windows", "As in Window, Label and Values.")
     group.add_argument("--window", type=int, metavar="ROWS", help="default: 512, or less for short series")
     group.add_argument("--stride", type=int, default=1, metavar="ROWS", help="between the starts of windows")
+    group.add_argument("--offset", choices=("series",), help="count strides from each series' first row")
     group.add_argument("--dilation", type=int, default=1, metavar="ROWS", help="between a window's rows")
     group.add_argument("--max-gap", metavar="TIME", help="the longest step in time inside a window: 30s")
     group.add_argument(
@@ -72,6 +73,7 @@ def dataset_of(arguments: argparse.Namespace) -> tuple[Corpus, dict[str, Any]]:
     window = Window(
         max(min(_USUAL_WINDOW, longest // 4), 1) if arguments.window is None else arguments.window,
         stride=arguments.stride,
+        offset=arguments.offset,
         dilation=arguments.dilation,
         target=_target(arguments),
         max_gap=_number_or_text(arguments.max_gap),

@@ -164,8 +164,8 @@ class Corpus:
         """Narrow the corpus to some series, columns or times. What is not given stays whole.
 
         Args:
-            series: A name, a place or a `Series`; a list of them; or a slice. They keep the corpus's order.
-            columns: A feature's name or place, a list of them, or a slice. They come in the order given.
+            series: A name, a place or a `Series`; a list of them; a slice; or a mask. They keep the corpus's order.
+            columns: A feature's name or place, a list of them, a slice or a mask. They come in the order given.
             start: The earliest time to keep: a number, or a date such as "2024-05-17 08:00" if the times
                 are dates. A date without a zone is in the corpus's zone, but a `datetime64` is UTC.
             stop: The time from which rows are left out.
@@ -315,10 +315,14 @@ def find_names(kind: str, wanted: Sequence[Any], names: Sequence[str]) -> list[i
     """The place of each wanted item, given by name or by place, among `names`."""
     by_name = {name: place for place, name in enumerate(names)}
     places = []
-    for item in wanted:
+    for item in map(_plain, wanted):
         if isinstance(item, str) and item in by_name:
             places.append(by_name[item])
-        elif hasattr(item, "__index__") and not isinstance(item, bool) and -len(names) <= item < len(names):
+        elif (
+            isinstance(item, numbers.Integral)
+            and not isinstance(item, bool)
+            and -len(names) <= int(item) < len(names)
+        ):
             places.append(int(item) % len(names))
         else:
             raise ShardwinError(f"There is no {kind} {item!r}. The {len(names):,} here are {listing(names)}.")
@@ -327,8 +331,21 @@ def find_names(kind: str, wanted: Sequence[Any], names: Sequence[str]) -> list[i
     return places
 
 
+def _plain(value: Any) -> Any:
+    """An array, a tensor or a column of a data frame as Python's own lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _as_list(wanted: Any, count: int) -> list[Any]:
     if isinstance(wanted, slice):
         return list(range(count)[wanted])
+    wanted = _plain(wanted)
     single = isinstance(wanted, str | numbers.Integral) or not isinstance(wanted, Iterable)
-    return [wanted] if single else list(wanted)
+    items = [wanted] if single else list(wanted)
+    if single or not items or not all(isinstance(_plain(item), bool) for item in items):
+        return items
+    if len(items) != count:
+        raise ShardwinError(
+            f"A mask needs one True or False for each of the {count:,} here, not {len(items):,}."
+        )
+    return [place for place, chosen in enumerate(items) if chosen]

@@ -1,6 +1,5 @@
 """Totals over a view, from the index where it covers whole cells and from reads at its edges."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -9,6 +8,7 @@ from shardwin.corpus.spans import Ints, Spans
 from shardwin.parts.snapshot import Snapshot
 from shardwin.store.moments import Moments, merged, moments_of, no_moments
 from shardwin.store.schema import FEATURES, MOMENTS, TARGETS, LabelSet, label_field
+from shardwin.threads import ThreadPool
 
 _BLOCKS_PER_READ = 256
 
@@ -37,7 +37,7 @@ def rows_by_class(snapshot: Snapshot, spans: Spans, labels: LabelSet) -> Ints:
 def view_moments(snapshot: Snapshot, spans: Spans) -> Moments:
     """Of all features, then all targets."""
     total = no_moments(snapshot.schema.value_count)
-    with ThreadPoolExecutor(snapshot.concurrency, "shardwin-stats") as pool:
+    with ThreadPool(snapshot.concurrency, "shardwin-stats") as pool:
         for moments in pool.map(partial(_part_moments, snapshot), spans.by_part(snapshot)):
             total = merged(np.stack([total, moments]))
     return total

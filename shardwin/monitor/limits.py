@@ -3,7 +3,6 @@
 import mmap
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
 import numpy as np
@@ -13,7 +12,7 @@ from shardwin.parts.snapshot import Snapshot, StoredPart
 from shardwin.storage.local import LocalStorage
 from shardwin.store.schema import FEATURES
 from shardwin.store.shards import shard_key
-from shardwin.threads import core_count
+from shardwin.threads import ThreadPool, core_count
 
 _READ_BYTES = 2**22
 _COPY_BYTES = 2**28
@@ -99,6 +98,6 @@ def _rate(jobs: list[Callable[[], int]], seconds: float) -> float:
             moved += job()
         return moved
 
-    with ThreadPoolExecutor(len(jobs), "shardwin-bench") as pool:
+    with ThreadPool(len(jobs), "shardwin-bench") as pool:
         end = perf_counter() + seconds
         return sum(pool.map(repeat, jobs)) / (perf_counter() - end + seconds)

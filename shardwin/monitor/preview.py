@@ -8,6 +8,7 @@ from shardwin.corpus.corpus import View
 from shardwin.errors import listing, whole_number
 from shardwin.monitor.comparison import OrderFigures, compare_orders
 from shardwin.monitor.forecast import Forecast, forecast
+from shardwin.notices import surprises
 from shardwin.planner import Planner, WindowCounts
 from shardwin.settings import Settings, describe_shuffle
 from shardwin.tasks.runner import Runner
@@ -34,7 +35,11 @@ def preview(view: View, settings: Settings, ranks: int = 1, *, nan_chosen: bool 
         counts = planner.counts(runner)
         ahead = forecast(planner, ranks)
         orders = [_order_facts(figures) for figures in compare_orders(planner, ranks, runner)]
-        warnings = [*_count_warnings(counts, nan_chosen), *_shuffle_warnings(planner, ahead, ranks, runner)]
+        warnings = [
+            *surprises(planner),
+            *_count_warnings(counts, nan_chosen),
+            *_shuffle_warnings(planner, ahead, ranks, runner),
+        ]
     shares = planner.shares(ranks)
     arrays = [part.arrays for part in view.snapshot.summaries]
     shuffle = describe_shuffle(settings.shuffle)

@@ -1,5 +1,7 @@
 """The layout for a dataset's settings, or an error that names the least `memory` that has one."""
 
+from dataclasses import replace
+
 from shardwin.errors import ShardwinError
 from shardwin.order import layout, sparse_layout
 from shardwin.order.layout import Layout, Sizes
@@ -7,16 +9,24 @@ from shardwin.settings import Settings
 from shardwin.units import format_bytes
 
 _MEMORY_FOR_FIXED_GROUPS = 500_000_000
+_BYTES_PER_RUN = 40
+_FREE_RUNS = 2048
+
+
+def run_bytes(runs: int) -> int:
+    """For the runs of anchors, of which each series and each gap begins one. A few are not worth counting."""
+    return max(runs - _FREE_RUNS, 0) * _BYTES_PER_RUN
 
 
 def group_length(sizes: Sizes, settings: Settings, memory: int) -> int:
     """Chunks in a group, if `memory` were the dataset's."""
-    if isinstance(settings.shuffle, bool):
-        return layout.group_length(sizes, memory)
     # The global sequence may not depend on `memory`, and with `read_fraction` it depends on the groups.
     if settings.shuffle == "global" and settings.balance and settings.balance.read_fraction < 1:
-        memory = _MEMORY_FOR_FIXED_GROUPS
-    return sparse_layout.group_length(sizes, memory, settings.per_visit)
+        return _group_length(sizes, settings, _MEMORY_FOR_FIXED_GROUPS)
+    chunks = _group_length(sizes, settings, memory)
+    if sizes.run_bytes and not _squeezed(_fit(sizes, settings, sizes.anchors, memory, chunks), sizes, memory):
+        return _group_length(sizes, settings, max(memory - sizes.run_bytes, 1))
+    return chunks
 
 
 def lay_out(
@@ -26,13 +36,11 @@ def lay_out(
 
     def attempt(memory: int) -> Layout | None:
         chunks = group_chunks or group_length(sizes, settings, memory)
-        if isinstance(settings.shuffle, bool):
-            return layout.fit(sizes, draws, memory // workers, chunks)
-        return sparse_layout.fit(sizes, draws, memory // workers, chunks, settings.per_visit)
+        return _with_runs(sizes, settings, draws, memory // workers, chunks)
 
     if found := attempt(settings.memory):
         return found
-    least = settings.memory + 1
+    least = max(settings.memory + 1, sizes.run_bytes)
     while not attempt(least):
         least += least // 200 + 1
     # The figure is quoted with three digits, and must be enough as quoted.
@@ -41,8 +49,53 @@ def lay_out(
     while not attempt(least):
         least += step
     shared = f", shared by {workers} workers," if workers > 1 else ""
+    runs = f" Of that, {format_bytes(sizes.run_bytes * workers)} say where the series and the gaps lie."
     raise ShardwinError(
         f"memory={format_bytes(settings.memory)}{shared} is too little for these windows: the minimum is "
         f"{format_bytes(least)}, and more shuffles better. Raise memory, or lower batch_size"
-        f"{' or num_workers' if workers > 1 else ''}."
+        f"{' or num_workers' if workers > 1 else ''}.{runs * bool(sizes.run_bytes)}"
+    )
+
+
+def _group_length(sizes: Sizes, settings: Settings, memory: int) -> int:
+    if isinstance(settings.shuffle, bool):
+        return layout.group_length(sizes, memory)
+    return sparse_layout.group_length(sizes, memory, settings.per_visit)
+
+
+def _fit(sizes: Sizes, settings: Settings, draws: int, memory: int, chunks: int) -> Layout | None:
+    if isinstance(settings.shuffle, bool):
+        return layout.fit(sizes, draws, memory, chunks)
+    return sparse_layout.fit(sizes, draws, memory, chunks, settings.per_visit)
+
+
+def _with_runs(sizes: Sizes, settings: Settings, draws: int, memory: int, chunks: int) -> Layout | None:
+    """The runs are paid for by what changes no order, if that is enough. Only then does the buffer shrink."""
+    if found := _squeezed(_fit(sizes, settings, draws, memory, chunks), sizes, memory):
+        return found
+    found = _fit(sizes, settings, draws, max(memory - sizes.run_bytes, 0), chunks)
+    return found and replace(found, plan_bytes=found.plan_bytes + sizes.run_bytes)
+
+
+def _squeezed(usual: Layout | None, sizes: Sizes, memory: int) -> Layout | None:
+    """With room for the runs, by reading less ahead and less at once; None if that does not give enough."""
+    if usual is None:
+        return None
+    plan = usual.plan_bytes + sizes.run_bytes
+    lacking = usual.buffer_bytes + usual.batch_bytes + usual.reader_bytes + plan - memory
+    if not sizes.run_bytes or lacking <= 0:
+        return replace(usual, plan_bytes=plan)
+    slot = usual.buffer_bytes // max(usual.slots, 1)
+    spare_slots = max(usual.slots - usual.lanes - 1, 0)
+    spare = spare_slots * slot + usual.reader_bytes - usual.read_bytes
+    if spare < lacking:
+        return None
+    # Both give the same share of what they can spare.
+    fewer = -(-spare_slots * lacking // spare)
+    return replace(
+        usual,
+        slots=usual.slots - fewer,
+        buffer_bytes=usual.buffer_bytes - fewer * slot,
+        reader_bytes=usual.reader_bytes - max(lacking - fewer * slot, 0),
+        plan_bytes=plan,
     )

@@ -59,7 +59,7 @@ class Timetable:
         self.groups = places.groups
         self._first_draws = epoch.first_draws[places.groups] + places.lows
         self._draws = places.sizes
-        self._visits = -(-places.sizes // per_visit)
+        self._visits = -(-places.sizes // min(per_visit, _LARGEST_PLACE))
         self.length = int(epoch.first_draws[-1])
         self.count = int(self._visits.sum())
         self.largest_visit = min(per_visit, int(places.sizes.max()))

@@ -34,16 +34,16 @@ class ResidentRows:
         self.classes = np.empty(anchors.total, np.int32)
         self.times = schema.spec(TIME).empty(anchors.total) if with_times else None
         self._labelled = np.zeros(len(planner.census.groups), bool)
-        firsts, stops = planner.chunks_around(anchors.firsts, anchors.lasts)
+        firsts, stops = planner.chunks_in_use()
         self._chunks = ranges(firsts, stops - firsts)
         self._loaded = np.zeros(len(self._chunks), bool)
         self.shifts = np.zeros(len(anchors.firsts), np.int64)
-        if buffer is not None:
-            snapshot = planner.view.snapshot
-            parts = snapshot.part_at(anchors.firsts)
-            chunks, inside = np.divmod(anchors.firsts - snapshot.part_starts[parts], schema.chunk_rows)
+        snapshot = planner.view.snapshot
+        for runs, rows, _ in anchors.slabs() if buffer is not None else ():
+            parts = snapshot.part_at(rows)
+            chunks, inside = np.divmod(rows - snapshot.part_starts[parts], schema.chunk_rows)
             places = np.searchsorted(self._chunks, planner.chunk_starts[parts] + chunks)
-            self.shifts = places * schema.chunk_rows + inside - anchors.firsts
+            self.shifts[runs] = places * schema.chunk_rows + inside - rows
 
     def load_rows(self, census: Census, groups: Ints, reader: Reader) -> None:
         """Have the rows of the windows of `groups` in the buffer."""

@@ -67,6 +67,7 @@ def identity(planner: Planner) -> dict[str, Any]:
         "columns": f"{len(view.columns)}, {_digest(view.column_names)}",
         "window length": window.length,
         "window stride": window.stride,
+        **({"window offset": window.offset} if window.offset else {}),
         "window dilation": window.dilation,
         "window target": target,
         "window layout": window.layout,
@@ -119,8 +120,8 @@ def position_of(state: Any, shuffle: ShuffleChoice) -> Position:
 
 def differences(saved: dict[str, Any], marks: dict[str, Any]) -> str:
     """Between two identities, in words; empty if there are none."""
-    differing = [name for name, value in marks.items() if saved.get(name) != value]
-    return "; ".join(f"{name} was {saved.get(name)!r} and is {marks[name]!r}" for name in differing)
+    differing = [name for name in marks | saved if saved.get(name) != marks.get(name)]
+    return "; ".join(f"{name} was {saved.get(name)!r} and is {marks.get(name)!r}" for name in differing)
 
 
 def _digest(*values: Any) -> str:

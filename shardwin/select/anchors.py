@@ -1,5 +1,6 @@
 """Where windows can be, as runs of anchor rows. No list of all windows is ever made."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, offsets, ranges
-from shardwin.select.window import Geometry
+
+RUNS_AT_ONCE = 2**13
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,11 @@ class Anchors:
     def total(self) -> int:
         return int(self._numbers[-1])
 
-    @property
-    def lasts(self) -> Ints:
-        return self.firsts + (self.counts - 1) * self.stride
+    def slabs(self) -> Iterator[tuple[slice, Ints, Ints]]:
+        """Some runs at a time, with the first and the last row of each, so that temporary arrays stay small."""
+        for start in range(0, len(self.firsts), RUNS_AT_ONCE):
+            runs = slice(start, start + RUNS_AT_ONCE)
+            yield runs, self.firsts[runs], self.firsts[runs] + (self.counts[runs] - 1) * self.stride
 
     def before(self, rows: Ints) -> Ints:
         """How many anchors lie before each row."""
@@ -90,8 +94,13 @@ class ClassRuns:
     classes: Ints
 
     @classmethod
-    def of(cls, classes: NDArray[Any], first: int = 0) -> "ClassRuns":
-        begins = np.append(0, np.flatnonzero(classes[1:] != classes[:-1]) + 1)
+    def of(cls, classes: NDArray[Any], cuts: Ints | None = None) -> "ClassRuns":
+        """Given each anchor's class. A run also begins at each of `cuts`, the first of which is the first anchor."""
+        first = 0 if cuts is None else cuts[0]
+        changes = np.empty(len(classes), bool)
+        np.not_equal(classes[1:], classes[:-1], out=changes[1:])
+        changes[0 if cuts is None else cuts - first] = True
+        begins = np.flatnonzero(changes)
         return cls(begins + first, classes[begins].astype(np.int64))
 
     @classmethod
@@ -106,31 +115,3 @@ class ClassRuns:
 
     def lengths(self, total: int) -> Ints:
         return np.diff(self.begins, append=total)
-
-
-def find_anchors(
-    starts: Ints, stops: Ints, gaps: Ints, geometry: Geometry
-) -> tuple[Anchors, Anchors, Anchors]:
-    """The anchors of whole windows; of those that an edge of the view cuts off; and of those that a gap does.
-
-    `starts` and `stops` bound the view's series, and a new stretch begins at each of the rows `gaps`.
-    """
-    stride = geometry.stride
-    begins = np.union1d(starts, gaps)
-    span = np.searchsorted(starts, begins, "right") - 1
-    ends = np.minimum(np.append(begins[1:], stops[-1:]), stops[span])
-    # Each stretch falls into five ranges, any of which may be empty: edge, gap, whole, gap, edge.
-    inner_begin = np.clip(starts[span] + geometry.anchor, begins, ends)
-    inner_end = np.clip(stops[span] - geometry.after, inner_begin, ends)
-    whole_begin = np.clip(begins + geometry.anchor, inner_begin, inner_end)
-    whole_end = np.clip(ends - geometry.after, whole_begin, inner_end)
-    bounds = np.stack([begins, inner_begin, whole_begin, whole_end, inner_end, ends], axis=1)
-    origin = (begins + geometry.anchor)[:, None]
-    steps = -((origin - bounds) // stride)
-
-    def runs(columns: list[int]) -> Anchors:
-        firsts = (origin + steps[:, columns] * stride).ravel()
-        counts = np.diff(steps)[:, columns].ravel()
-        return Anchors(firsts[counts > 0], counts[counts > 0], stride)
-
-    return runs([2]), runs([0, 4]), runs([1, 3])

@@ -15,15 +15,20 @@ from shardwin.select.rule import WindowRule
 from shardwin.store.shards import ReadCost
 from shardwin.tasks.runner import Runner
 
-_ANCHORS_PER_SCAN = 2**16
+_ANCHORS_PER_SCAN = (2**13, 2**16)
+_SCAN_BYTES_PER_ROW = 192
 
 
 class Census:
-    """`cells` counts the usable windows; `nonfinite` and `unlabeled` are the whole windows that are not."""
+    """`cells` counts the usable windows; `nonfinite` and `unlabeled` are the whole windows that are not.
+
+    Its scans keep within `memory`.
+    """
 
     def __init__(
-        self, view: View, rule: WindowRule, anchors: Anchors, group_chunks: int, runner: Runner
+        self, view: View, rule: WindowRule, anchors: Anchors, group_chunks: int, runner: Runner, memory: int
     ) -> None:
+        self._memory = memory
         self.view = view
         self.rule = rule
         self.anchors = anchors
@@ -60,6 +65,8 @@ class Census:
 
     def lost(self, anchors: Anchors, runner: Runner) -> Ints:
         """Windows that would be at `anchors`, by the class of that row."""
+        if not anchors.total:
+            return np.zeros(self.rule.classes, np.int64)
         cells = self._count(anchors, runner, at_anchor=True)
         return cells.take(cells.classes >= 0).by_class(self.rule.classes)
 
@@ -89,8 +96,12 @@ class Census:
             return runner.run("shardwin-scan", count_windows, self.rule, task_groups, groups, at_anchor)
 
         unknown = np.flatnonzero(~indexed & ~plain & (sizes > 0))
-        scans = [runner.spawn(scan, groups) for groups in self.slabs(unknown, _ANCHORS_PER_SCAN)]
-        return Cells.merge([*tables, *(future.result() for future in scans)])
+        rows_at_once = self._memory // _SCAN_BYTES_PER_ROW
+        reach = self.rule.geometry.reach
+        # Each scan reads a window's reach beyond its anchors, so with long windows it takes more of them.
+        size = max(int(np.clip(rows_at_once // runner.threads, *_ANCHORS_PER_SCAN)), reach // anchors.stride)
+        at_once = max(min(rows_at_once // (size + reach), 2 * runner.threads), 1)
+        return Cells.merge([*tables, *runner.spawn_each(scan, self.slabs(unknown, size), at_once)])
 
     def _rows_by_class(self) -> Cells:
         """The label index, summed by group."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, offsets
 from shardwin.parts.snapshot import Part
+from shardwin.select import sliding
 from shardwin.select.anchors import ClassRuns, GroupAnchors
 from shardwin.select.groups import MIXED, NO_LABEL, NONFINITE, Cells
 from shardwin.select.rule import FiniteCheck, WindowRule
@@ -57,43 +59,60 @@ def classify_in_turns(
     bounds = offsets(task_groups.anchors.sizes)
     read = task_groups.unknown
 
-    def turn(groups: range, found: dict[int, ClassRuns]) -> tuple[range, ClassRuns]:
+    def turn(groups: range, found: dict[range, ClassRuns]) -> tuple[range, ClassRuns]:
         classes = np.full(len(read), NO_LABEL)
         classes[groups.start : groups.stop] = task_groups.only[groups.start : groups.stop]
         unread = np.ones_like(read)
-        unread[list(found)] = False
+        unread[list(chain.from_iterable(found))] = False
         return groups, ClassRuns.merge([ClassRuns(bounds[:-1][unread], classes[unread]), *found.values()])
 
-    ends = task_groups.anchors.rows(np.stack([bounds[:-1], bounds[1:] - 1])) - (
-        task_groups.origins + rule.geometry.anchor
-    )
+    ends = np.stack([bounds[:-1], bounds[1:] - 1])
+    firsts, lasts = (task_groups.anchors.rows(ends) - (task_groups.origins + rule.geometry.anchor)).tolist()
     # Only within one run are anchors evenly spaced: after an edge or a gap the stride begins anew.
-    runs = task_groups.anchors.moved.run_of(np.stack([bounds[:-1], bounds[1:] - 1]))
-    even = (runs[0] == runs[1]).tolist()
-    found: dict[int, ClassRuns] = {}
+    first_runs, last_runs = task_groups.anchors.moved.run_of(ends).tolist()
+    found: dict[range, ClassRuns] = {}
     done = 0
     held = 0
-    for group in np.flatnonzero(read).tolist():
+    for groups in _read_together(task_groups, rule.geometry.reach):
         if held >= most_runs:
-            yield turn(range(done, group), found)
+            yield turn(range(done, groups.start), found)
             found = {}
-            done = group
+            done = groups.start
             held = 0
-        (begin, end) = bounds[group : group + 2].tolist()
-        (first, last) = ends[:, group].tolist()
+        first = firsts[groups.start]
+        last = lasts[groups[-1]]
+        begins = bounds[groups.start : groups.stop + 1]
         places: Ints | slice = slice(0, last - first + 1, rule.geometry.stride)
-        if not even[group]:
-            rows = task_groups.anchors.rows(np.arange(begin, end))
+        if first_runs[groups.start] != last_runs[groups[-1]]:
+            rows = task_groups.anchors.rows(np.arange(begins[0], begins[-1]))
             places = rows - rows[0]
-        starts = _Starts(task_groups.parts[group], first, last, places, cost)
-        only = int(task_groups.only[group])
-        classes = _labels(rule, starts, at_anchor) if only == MIXED else np.full(end - begin, only)
-        if task_groups.suspect[group]:
+        starts = _Starts(task_groups.parts[groups.start], first, last, places, cost)
+        only = int(task_groups.only[groups.start])
+        classes = _labels(rule, starts, at_anchor) if only == MIXED else np.full(begins[-1] - begins[0], only)
+        if task_groups.suspect[groups.start]:
             spoilt = np.any([_spoilt(check, starts) for check in rule.checks], axis=0)
             classes = classes + NONFINITE * (spoilt & (classes >= 0))
-        found[group] = ClassRuns.of(classes, begin)
-        held += len(found[group].begins)
+        found[groups] = ClassRuns.of(classes, begins[:-1])
+        held += len(found[groups].begins)
     yield turn(range(done, len(read)), found)
+
+
+def _read_together(task_groups: TaskGroups, reach: int) -> Iterator[range]:
+    """The groups that must be read. Where windows are longer than groups, like neighbours share one read."""
+    pitch = task_groups.anchors.pitch
+    starts = task_groups.starts.tolist()
+    kinds = np.column_stack([task_groups.origins, task_groups.only, task_groups.suspect]).tolist()
+    together = range(0)
+    for group in np.flatnonzero(task_groups.unknown).tolist():
+        has_room = 0 < len(together) * pitch < reach and group == together.stop
+        if has_room and kinds[group] == kinds[group - 1] and starts[group] == starts[group - 1] + pitch:
+            together = range(together.start, group + 1)
+            continue
+        if together:
+            yield together
+        together = range(group, group + 1)
+    if together:
+        yield together
 
 
 def count_windows(rule: WindowRule, task_groups: TaskGroups, groups: Ints, at_anchor: bool) -> Cells:
@@ -146,14 +165,6 @@ class _Starts:
         """From the first of the first window's `rows` to the last of the last window's."""
         return self.part.read(field, self.first + rows.first, self.last + rows.last + 1, self.cost)
 
-    def sums(self, flags: Any, rows: Rows) -> Ints:
-        """How many of each window's `rows` are flagged, given flags for what `read` returned."""
-        running = np.zeros((len(flags) // rows.step + 2, rows.step), np.int64)
-        running.ravel()[rows.step : rows.step + len(flags)] = flags
-        totals = running.cumsum(0).ravel()
-        sums: Ints = totals[rows.count * rows.step :][self.places] - totals[self.places]
-        return sums
-
 
 def _labels(rule: WindowRule, starts: _Starts, at_anchor: bool) -> NDArray[Any]:
     assert rule.labels is not None and rule.geometry.y is not None
@@ -161,17 +172,11 @@ def _labels(rule: WindowRule, starts: _Starts, at_anchor: bool) -> NDArray[Any]:
     rows = rule.geometry.y
     if at_anchor or rule.at not in ("max", "majority"):
         return starts.read(field, Rows(rule.geometry.anchor))[starts.places]
-    labels = starts.read(field, rows)
-    best = np.full(len(labels[starts.places]), NO_LABEL)
-    most = np.ones_like(best)
-    for label in np.unique(labels[labels >= 0]).tolist():
-        counts = starts.sums(labels == label, rows)
-        best[counts >= most] = label
-        if rule.at == "majority":
-            np.maximum(most, counts, out=most)
-    return best
+    rule_of_window = sliding.highest if rule.at == "max" else sliding.commonest
+    return rule_of_window(starts.read(field, rows), rows)[starts.places]
 
 
 def _spoilt(check: FiniteCheck, starts: _Starts) -> NDArray[np.bool_]:
     bits = starts.read(fields.NONFINITE, check.rows)
-    return starts.sums(np.any(bits & np.frombuffer(check.bits, np.uint8), axis=1), check.rows) > 0
+    flags = np.any(bits & np.frombuffer(check.bits, np.uint8), axis=1)
+    return sliding.counts(flags, check.rows)[starts.places] > 0

@@ -1,6 +1,7 @@
 """Finding the gaps in time that windows must not cross."""
 
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import groupby, islice
 
 import numpy as np
 
@@ -12,19 +13,34 @@ from shardwin.store.index import time_steps
 from shardwin.store.schema import TIME
 from shardwin.tasks.runner import Runner
 
+_BYTES_PER_ROW = 128
+_MOST_TASK_ROWS = 2**18
 
-def find_gaps(view: View, longest: float, runner: Runner) -> Ints:
-    """The corpus rows in view that follow a step longer than `longest`. Only blocks that have one are read."""
+
+def find_gaps(view: View, longest: float, runner: Runner, memory: int) -> Iterator[Ints]:
+    """The corpus rows that follow a step longer than `longest` inside a series of the view, some at a time.
+
+    Only blocks that have such a step are read. Every row may follow a gap, so they are never all held.
+    """
     snapshot = view.snapshot
     spans = view.spans
-    futures = []
-    for part, found in groupby(gap_rows(snapshot, spans, longest), lambda rows: snapshot.part_at(rows[0])):
-        origin = int(snapshot.part_starts[part])
-        futures.append(
-            runner.submit("shardwin-scan", _scan, snapshot.parts[part], origin, list(found), longest)
-        )
-    rows: Ints = np.concatenate([np.empty(0, np.int64), *(future.result() for future in futures)])
-    return rows.compress(spans.rows_before(rows + 1) - spans.rows_before(rows - 1) == 2)
+    block = snapshot.schema.block_rows
+    blocks_at_once = max(memory // _BYTES_PER_ROW // block, 1)
+    blocks_per_task = max(min(blocks_at_once // runner.threads, _MOST_TASK_ROWS // block), 1)
+
+    def tasks() -> Iterator[tuple[Part, int, list[tuple[int, int]]]]:
+        for part, found in groupby(
+            gap_rows(snapshot, spans, longest), lambda rows: snapshot.part_at(rows[0])
+        ):
+            while ranges := list(islice(found, blocks_per_task)):
+                yield snapshot.parts[part], int(snapshot.part_starts[part]), ranges
+
+    def scan(task: tuple[Part, int, list[tuple[int, int]]]) -> Ints:
+        return runner.run("shardwin-scan", _scan, *task, longest)
+
+    for rows in runner.spawn_each(scan, tasks(), min(blocks_at_once, runner.threads)):
+        span = np.maximum(np.searchsorted(spans.starts, rows, "right") - 1, 0)
+        yield rows[(rows > spans.starts[span]) & (rows < spans.stops[span])]
 
 
 def _scan(part: Part, origin: int, ranges: list[tuple[int, int]], longest: float) -> Ints:

@@ -9,6 +9,9 @@ from shardwin.errors import ShardwinError, one_of, whole_number
 
 ONE_ROW_RULES = ("last", "first", "center")
 
+_LONGEST_STEP = 2**52
+"""No series is as long, so a longer stride gives the same windows, but would overflow."""
+
 
 class Default(enum.Enum):
     TARGET = "a Label where the corpus has labels"
@@ -85,7 +88,9 @@ class Window:
 
     Args:
         length: The rows in a window, T.
-        stride: Rows between the starts of windows, counted from the first row of each unbroken stretch.
+        stride: Rows between the starts of windows.
+        offset: From where strides count. By default from the first row after each split or gap; with "series",
+            from the first row of the whole series.
         dilation: Rows between a window's own: the one at `start` holds start, start + dilation, and so on.
         target: A `Label`, a `Values`, or None for no `y`. By default the last row's label, if the corpus has labels.
         layout: The shape of `x`: "time" (B, T, F), "channels" (B, F, T), "flat" (B, T*F) or "image" (B, T, F, 1).
@@ -108,10 +113,13 @@ class Window:
     layout: Literal["time", "channels", "flat", "image"] = "time"
     max_gap: Any = None
     nan: Literal["error", "drop", "mask", "keep"] = "error"
+    offset: Literal["series"] | None = None
 
     def __post_init__(self) -> None:
         for name in ("length", "stride", "dilation"):
             object.__setattr__(self, name, whole_number(f"The window's {name}", getattr(self, name), 1))
+        if self.offset is not None:
+            one_of("offset, unless it is None,", self.offset, ("series",))
         one_of("layout", self.layout, ("time", "channels", "flat", "image"))
         one_of("nan", self.nan, ("error", "drop", "mask", "keep"))
         if self.target is Ellipsis:  # type: ignore[comparison-overlap]
@@ -151,17 +159,18 @@ class Geometry:
 
     @classmethod
     def of(cls, window: Window) -> "Geometry":
-        x = Rows(0, window.length, window.dilation)
+        x = Rows(0, window.length, window.dilation if window.length > 1 else 1)
         target = window.target
+        stride = min(window.stride, _LONGEST_STEP)
         if isinstance(target, Label):
             row = {"first": 0, "center": x.count // 2 * x.step}.get(target.at, x.last) + target.ahead
             y = Rows(row) if target.at in ONE_ROW_RULES else Rows(target.ahead, x.count, x.step)
-            return cls(x, y, row, window.stride)
+            return cls(x, y, row, stride)
         if isinstance(target, Values):
             if target.steps == "each":
-                return cls(x, Rows(target.ahead, x.count, x.step), x.last, window.stride)
-            return cls(x, Rows(x.last + target.ahead, target.steps or 1), x.last, window.stride)
-        return cls(x, None, x.last, window.stride)
+                return cls(x, Rows(target.ahead, x.count, x.step), x.last, stride)
+            return cls(x, Rows(x.last + target.ahead, target.steps or 1), x.last, stride)
+        return cls(x, None, x.last, stride)
 
     @property
     def reach(self) -> int:

@@ -2,15 +2,16 @@
 
 import threading
 import uuid
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
 from shardwin.tasks.locally import LocalScheduler
 from shardwin.tasks.metrics import metered
 from shardwin.tasks.on_cluster import run_in_process, run_remotely
-from shardwin.threads import abandoned_by, adopt_thread
+from shardwin.threads import ThreadPool, abandoned_by, adopt_thread
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class Runner:
         """Whether tasks run in other processes, where they get copies of their arguments."""
         self._local = LocalScheduler()
         self._closed = threading.Event()
-        self._pool = ThreadPoolExecutor(threads, "shardwin-task", adopt_thread, (self._closed,))
+        self._pool = ThreadPool(threads, "shardwin-task", adopt_thread, (self._closed,))
 
     def __enter__(self) -> "Runner":
         return self
@@ -48,6 +49,16 @@ class Runner:
     def spawn(self, function: Callable[..., T], *args: Any) -> Future[T]:
         """Start a plain call in one of the threads: one that prepares a task, `run`s it and uses its result."""
         return self._pool.submit(function, *args)
+
+    def spawn_each(self, function: Callable[[Any], T], items: Iterable[Any], at_once: int) -> Iterator[T]:
+        """The results of `spawn` for each item, in order. No more than `at_once` are under way or waiting."""
+        futures: deque[Future[T]] = deque()
+        for item in items:
+            if len(futures) >= at_once:
+                yield futures.popleft().result()
+            futures.append(self.spawn(function, item))
+        while futures:
+            yield futures.popleft().result()
 
     def run(self, name: str, function: Callable[..., T], *args: Any) -> T:
         """As `submit`, but to its end, and from this thread."""

@@ -7,7 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
-from tests.benchmarks import overlap, scale, shuffle_quality, throughput
+from tests.benchmarks import growth, overlap, scale, shuffle_quality, throughput
 
 SUITES = {
     "reference": throughput.reference,
@@ -15,6 +15,7 @@ SUITES = {
     "overlap": lambda folder: overlap.measure(folder).items(),
     "shuffle": lambda folder: shuffle_quality.measure().items(),
     "scale": lambda folder: scale.measure(folder).items(),
+    "growth": growth.measure,
     "beyond-ram": lambda folder: scale.beyond_ram(folder).items(),
 }
 
