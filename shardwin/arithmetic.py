@@ -120,3 +120,30 @@ def joined(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
         return starts, stops
     apart = starts[1:] > stops[:-1]
     return starts[np.append(True, apart)], stops[np.append(apart, True)]
+
+
+def sums_by_pair(major: NDArray[Any], minor: NDArray[Any], counts: NDArray[Any]) -> tuple[Ints, Ints, Ints]:
+    """The distinct pairs in rising order, with the sum of each one's counts. Those that sum to 0 are left out."""
+    if not len(counts):
+        return np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.int64)
+    least_major = int(major.min())
+    least_minor = int(minor.min())
+    width = int(minor.max()) + 1 - least_minor
+    keys = np.multiply(major, width, dtype=np.int64)
+    keys += minor
+    keys -= least_major * width + least_minor
+    if (size := int(keys.max()) + 1) <= 2 * len(keys):
+        totals = sums_by(keys, counts, size)
+        keys = np.flatnonzero(totals)
+        totals = totals[keys]
+    else:
+        order = keys.argsort(kind="stable")  # They often come in a few sorted runs, which this sort merges.
+        keys = keys[order]
+        starts = np.flatnonzero(np.diff(keys, prepend=-1))
+        totals = np.add.reduceat(counts[order], starts, dtype=np.int64)
+        keys = keys[starts][totals > 0]
+        totals = totals[totals > 0]
+    major, minor = np.divmod(keys, width)
+    major += least_major
+    minor += least_minor
+    return major, minor, totals

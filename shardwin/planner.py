@@ -9,7 +9,7 @@ import numpy as np
 from shardwin.arithmetic import Ints, joined, key_of, offsets
 from shardwin.corpus.corpus import View
 from shardwin.errors import ShardwinError
-from shardwin.order.budget import group_length, lay_out, run_bytes
+from shardwin.order.budget import group_length, lay_out, list_bytes
 from shardwin.order.epoch import Epoch
 from shardwin.order.layout import Layout, Sizes
 from shardwin.order.shares import Shares
@@ -66,7 +66,7 @@ class Planner:
         self.anchors = self._find_anchors(runner)
         firsts, stops = self.chunks_in_use()
         self.sizes = self._sizes(len(self.anchors.firsts), self.anchors.total, int((stops - firsts).sum()))
-        if self.sizes.run_bytes:
+        if self.sizes.list_bytes:
             lay_out(self.sizes, settings, self.anchors.total, 1)  # It raises before the census takes more.
         self.census = self._census(group_length(self.sizes, settings, settings.memory), runner)
         self._resumed_census = self.census
@@ -163,7 +163,7 @@ class Planner:
             ranges += len(rows.begins)
             runs += len(found.firsts)
             total += found.total
-            if run_bytes(runs) <= settings.memory:
+            if list_bytes(runs, 0) <= settings.memory:
                 firsts.frombytes(found.firsts.tobytes())
                 counts.frombytes(found.counts.tobytes())
         if len(firsts) < runs:
@@ -183,7 +183,7 @@ class Planner:
         )
 
     def _census(self, group_chunks: int, runner: Runner) -> Census:
-        memory = self.settings.memory - self.sizes.run_bytes
+        memory = self.settings.memory - self.sizes.list_bytes
         return Census(self.view, self.rule, self.anchors, group_chunks, runner, memory)
 
     def _quotas(self) -> Ints:
@@ -229,5 +229,5 @@ class Planner:
             anchors=anchors,
             borrowed=all(isinstance(part, ArrayPart) and not part.mapped for part in snapshot.parts),
             reach=rule.geometry.reach,
-            run_bytes=run_bytes(runs),
+            list_bytes=list_bytes(runs, sum(output.width for output in rule.outputs.values())),
         )

@@ -10,12 +10,13 @@ from shardwin.units import format_bytes
 
 _MEMORY_FOR_FIXED_GROUPS = 500_000_000
 _BYTES_PER_RUN = 40
-_FREE_RUNS = 2048
+_BYTES_PER_COLUMN = 128
+_FREE_LIST_BYTES = 2**17
 
 
-def run_bytes(runs: int) -> int:
-    """For the runs of anchors, of which each series and each gap begins one. A few are not worth counting."""
-    return max(runs - _FREE_RUNS, 0) * _BYTES_PER_RUN
+def list_bytes(runs: int, columns: int) -> int:
+    """For the lists of columns, and of runs of anchors: each series and each gap begins one. Short ones are free."""
+    return max(runs * _BYTES_PER_RUN + columns * _BYTES_PER_COLUMN - _FREE_LIST_BYTES, 0)
 
 
 def group_length(sizes: Sizes, settings: Settings, memory: int) -> int:
@@ -24,8 +25,10 @@ def group_length(sizes: Sizes, settings: Settings, memory: int) -> int:
     if settings.shuffle == "global" and settings.balance and settings.balance.read_fraction < 1:
         return _group_length(sizes, settings, _MEMORY_FOR_FIXED_GROUPS)
     chunks = _group_length(sizes, settings, memory)
-    if sizes.run_bytes and not _squeezed(_fit(sizes, settings, sizes.anchors, memory, chunks), sizes, memory):
-        return _group_length(sizes, settings, max(memory - sizes.run_bytes, 1))
+    if sizes.list_bytes and not _squeezed(
+        _fit(sizes, settings, sizes.anchors, memory, chunks), sizes, memory
+    ):
+        return _group_length(sizes, settings, max(memory - sizes.list_bytes, 1))
     return chunks
 
 
@@ -36,11 +39,11 @@ def lay_out(
 
     def attempt(memory: int) -> Layout | None:
         chunks = group_chunks or group_length(sizes, settings, memory)
-        return _with_runs(sizes, settings, draws, memory // workers, chunks)
+        return _with_lists(sizes, settings, draws, memory // workers, chunks)
 
     if found := attempt(settings.memory):
         return found
-    least = max(settings.memory + 1, sizes.run_bytes)
+    least = max(settings.memory + 1, sizes.list_bytes)
     while not attempt(least):
         least += least // 200 + 1
     # The figure is quoted with three digits, and must be enough as quoted.
@@ -49,11 +52,11 @@ def lay_out(
     while not attempt(least):
         least += step
     shared = f", shared by {workers} workers," if workers > 1 else ""
-    runs = f" Of that, {format_bytes(sizes.run_bytes * workers)} say where the series and the gaps lie."
+    lists = f" Of that, {format_bytes(sizes.list_bytes * workers)} list the series, gaps and columns."
     raise ShardwinError(
         f"memory={format_bytes(settings.memory)}{shared} is too little for these windows: the minimum is "
         f"{format_bytes(least)}, and more shuffles better. Raise memory, or lower batch_size"
-        f"{' or num_workers' if workers > 1 else ''}.{runs * bool(sizes.run_bytes)}"
+        f"{' or num_workers' if workers > 1 else ''}.{lists * bool(sizes.list_bytes)}"
     )
 
 
@@ -69,21 +72,21 @@ def _fit(sizes: Sizes, settings: Settings, draws: int, memory: int, chunks: int)
     return sparse_layout.fit(sizes, draws, memory, chunks, settings.per_visit)
 
 
-def _with_runs(sizes: Sizes, settings: Settings, draws: int, memory: int, chunks: int) -> Layout | None:
-    """The runs are paid for by what changes no order, if that is enough. Only then does the buffer shrink."""
+def _with_lists(sizes: Sizes, settings: Settings, draws: int, memory: int, chunks: int) -> Layout | None:
+    """The lists are paid for by what changes no order, if that is enough. Only then does the buffer shrink."""
     if found := _squeezed(_fit(sizes, settings, draws, memory, chunks), sizes, memory):
         return found
-    found = _fit(sizes, settings, draws, max(memory - sizes.run_bytes, 0), chunks)
-    return found and replace(found, plan_bytes=found.plan_bytes + sizes.run_bytes)
+    found = _fit(sizes, settings, draws, max(memory - sizes.list_bytes, 0), chunks)
+    return found and replace(found, plan_bytes=found.plan_bytes + sizes.list_bytes)
 
 
 def _squeezed(usual: Layout | None, sizes: Sizes, memory: int) -> Layout | None:
-    """With room for the runs, by reading less ahead and less at once; None if that does not give enough."""
+    """With room for the lists, by reading less ahead and less at once; None if that does not give enough."""
     if usual is None:
         return None
-    plan = usual.plan_bytes + sizes.run_bytes
+    plan = usual.plan_bytes + sizes.list_bytes
     lacking = usual.buffer_bytes + usual.batch_bytes + usual.reader_bytes + plan - memory
-    if not sizes.run_bytes or lacking <= 0:
+    if not sizes.list_bytes or lacking <= 0:
         return replace(usual, plan_bytes=plan)
     slot = usual.buffer_bytes // max(usual.slots, 1)
     spare_slots = max(usual.slots - usual.lanes - 1, 0)

@@ -21,7 +21,8 @@ class Sizes:
 
     `chunks`, `parts` and `entries` (of the label index) are of the whole store, `view_chunks` those that
     windows lie in. `borrowed` rows are the caller's arrays, which need no buffer to be resident. A window
-    spans `reach` rows with its target. `run_bytes` are for the runs of anchors, which `budget` finds room for.
+    spans `reach` rows with its target. `list_bytes` are for the lists of series, gaps and columns, which
+    `budget` finds room for.
     """
 
     row_bytes: int
@@ -39,7 +40,7 @@ class Sizes:
     anchors: int
     borrowed: bool
     reach: int = 1
-    run_bytes: int = 0
+    list_bytes: int = 0
 
     def slot_rows(self, group_chunks: int) -> int:
         return (group_chunks + self.overlap_chunks) * self.chunk_rows

@@ -8,8 +8,8 @@ from shardwin.arithmetic import Ints, offsets
 from shardwin.order.epoch import Epoch
 from shardwin.select.census import Census
 from shardwin.select.classify import TaskGroups, classify_in_turns
+from shardwin.select.finder import DrawFinder
 from shardwin.select.rule import WindowRule
-from shardwin.select.thinning import DrawFinder
 from shardwin.store.shards import ReadCost
 
 BYTES_PER_ITEM = 96

@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from shardwin.arithmetic import Ints
 from shardwin.errors import ShardwinError
 from shardwin.order.choice import order_name
 from shardwin.order.epoch import EpochSegment
@@ -12,6 +13,8 @@ from shardwin.planner import Planner
 from shardwin.settings import ShuffleChoice, describe_shuffle
 
 FORMAT_VERSION = 1
+
+_SLAB_VALUES = 2**13
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def identity(planner: Planner) -> dict[str, Any]:
     stored = [
         sorted((field, a.digest) for field, a in part.arrays.items()) for part in view.snapshot.summaries
     ]
-    rows = _digest(spans.starts.tolist(), spans.stops.tolist())
+    rows = _digest_of_arrays(spans.starts, spans.stops)
     target = window.target and {"kind": type(window.target).__name__, **asdict(window.target)}  # type: ignore[arg-type]
     if target and target.get("columns"):
         target["columns"] = _digest(target["columns"])
@@ -126,3 +129,15 @@ def differences(saved: dict[str, Any], marks: dict[str, Any]) -> str:
 
 def _digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:12]
+
+
+def _digest_of_arrays(*arrays: Ints) -> str:
+    """The `_digest` of their lists, which would take ten times their memory."""
+    digest = hashlib.sha256()
+    for number, values in enumerate(arrays):
+        digest.update(b"], [" if number else b"[[")
+        for first in range(0, len(values), _SLAB_VALUES):
+            text = json.dumps(values[first : first + _SLAB_VALUES].tolist())[1:-1]
+            digest.update((", " * bool(first) + text).encode())
+    digest.update(b"]]")
+    return digest.hexdigest()[:12]

@@ -35,13 +35,15 @@ class Census:
         self.groups = Groups(view.snapshot.part_starts, rule.schema.chunk_rows, group_chunks)
         found = self._count(anchors, runner, at_anchor=False)
         spoilt = found.take(found.classes < NO_LABEL)
-        self.cells = found.take(found.classes >= 0)
+        self.cells = found if found.classes.min(initial=0) >= 0 else found.take(found.classes >= 0)
         self.nonfinite = sums_by(spoilt.classes - NONFINITE, spoilt.counts, rule.classes)
         self.unlabeled = int(found.counts[found.classes == NO_LABEL].sum())
         # From here on a group whose windows all have one class needs no labels read.
-        labelled = Cells.tally(
-            found.groups, found.classes - NONFINITE * (found.classes < NO_LABEL), found.counts
-        )
+        labelled = found
+        if len(spoilt.groups):
+            labelled = Cells.tally(
+                found.groups, found.classes - NONFINITE * (found.classes < NO_LABEL), found.counts
+            )
         self._only = _only_class(labelled, len(self.groups))
         self._suspect = np.zeros(len(self.groups), bool)
         self._suspect[spoilt.groups] = True
@@ -90,6 +92,7 @@ class Census:
             indexed[:] = False
         plain = (only != MIXED) & ~suspect & ~indexed
         tables = [rows.take(indexed[rows.groups]), Cells(np.flatnonzero(plain), only[plain], sizes[plain])]
+        del rows
 
         def scan(groups: Ints) -> Cells:
             task_groups = self._task_groups(groups, anchors, only, suspect)
@@ -101,7 +104,8 @@ class Census:
         # Each scan reads a window's reach beyond its anchors, so with long windows it takes more of them.
         size = max(int(np.clip(rows_at_once // runner.threads, *_ANCHORS_PER_SCAN)), reach // anchors.stride)
         at_once = max(min(rows_at_once // (size + reach), 2 * runner.threads), 1)
-        return Cells.merge([*tables, *runner.spawn_each(scan, self.slabs(unknown, size), at_once)])
+        tables += runner.spawn_each(scan, self.slabs(unknown, size), at_once)
+        return Cells.merge(tables)
 
     def _rows_by_class(self) -> Cells:
         """The label index, summed by group."""
@@ -117,10 +121,11 @@ class Census:
             index = summary.labels[labels.name]
             backgrounds.append(index.background)
             if len(index.entries):
-                chunks, classes, counts = index.entries.T.astype(np.int64)
-                tables.append(Cells.tally(first + chunks // groups.chunks, classes, counts))
+                chunks, classes, counts = index.entries.T
+                tables.append(Cells.tally(np.int64(first) + chunks // groups.chunks, classes, counts))
                 np.subtract.at(rest, tables[-1].groups, tables[-1].counts)
-        return Cells.merge([*tables, Cells(everyone, np.repeat(backgrounds, np.diff(groups.firsts)), rest)])
+        tables.append(Cells(everyone, np.repeat(backgrounds, np.diff(groups.firsts)), rest))
+        return Cells.merge(tables)
 
     def _near_nonfinite(self) -> NDArray[np.bool_]:
         """The groups whose windows may meet a chunk with a value that is not finite."""

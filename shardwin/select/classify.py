@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.arithmetic import Ints, offsets
+from shardwin.arithmetic import Ints, offsets, owners
 from shardwin.parts.snapshot import Part
 from shardwin.select import sliding
 from shardwin.select.anchors import ClassRuns, GroupAnchors
@@ -119,8 +119,9 @@ def count_windows(rule: WindowRule, task_groups: TaskGroups, groups: Ints, at_an
     """The scan task."""
     class_runs = classify(rule, task_groups, ReadCost(), at_anchor)
     bounds = offsets(task_groups.anchors.sizes)
-    own = np.searchsorted(bounds, class_runs.begins, "right") - 1
-    return Cells.tally(groups[own], class_runs.classes, class_runs.lengths(int(bounds[-1])))
+    own = owners(np.diff(np.searchsorted(class_runs.begins, bounds)))
+    cells = Cells.tally(own, class_runs.classes, class_runs.lengths(int(bounds[-1])))
+    return replace(cells, groups=groups[cells.groups])
 
 
 def window_times(

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardwin.arithmetic import Ints, offsets, owners, ranges, sums_by
+from shardwin.arithmetic import Ints, offsets, owners, ranges, sums_by, sums_by_pair
 
 NO_LABEL = -1
 """In place of a class: the window has no label."""
@@ -59,18 +59,16 @@ class Cells:
     @classmethod
     def tally(cls, groups: Ints, classes: Ints, counts: Ints) -> "Cells":
         """Add up entries that come in any order."""
-        keys = (groups << 22) + (classes + 2**21)
-        order = keys.argsort(kind="stable")  # The entries come in a few sorted runs, which this sort merges.
-        keys = keys[order]
-        starts = np.flatnonzero(np.diff(keys, prepend=-1))
-        totals = np.add.reduceat(counts[order], starts)
-        keys = keys[starts][totals > 0]
-        return cls(keys >> 22, (keys & 2**22 - 1) - 2**21, totals[totals > 0])
+        return cls(*sums_by_pair(groups, classes, counts))
 
     @classmethod
     def merge(cls, tables: list["Cells"]) -> "Cells":
-        columns = zip(*((table.groups, table.classes, table.counts) for table in tables), strict=True)
-        return cls.tally(*map(np.concatenate, columns))
+        """It empties `tables`, so that their memory is free for the work."""
+        groups = np.concatenate([table.groups for table in tables])
+        classes = np.concatenate([table.classes for table in tables])
+        counts = np.concatenate([table.counts for table in tables])
+        tables.clear()
+        return cls.tally(groups, classes, counts)
 
     def take(self, which: Ints | np.ndarray[tuple[int, ...], np.dtype[np.bool_]]) -> "Cells":
         return Cells(self.groups[which], self.classes[which], self.counts[which])

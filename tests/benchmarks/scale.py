@@ -7,6 +7,7 @@ import shutil
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -61,17 +62,45 @@ def start_up(path, window, whole_epoch):
     return figures | {"windows": data.counts().available}
 
 
-def billions(folder):
-    """20 different series of one compressible column, in the reference corpus's chunks, repeated."""
-    labels = [bursty_labels(np.random.default_rng(i), SERIES_ROWS).astype(np.int32) for i in range(20)]
+def first_batches(path, shuffle, memory):
+    """In a new process. The peak is over 100 batches."""
+    make, before, began = sw.WindowDataset, resident_bytes(), time.perf_counter()
+    batches = iter(make(sw.open(path), 512, 256, balance="equal", shuffle=shuffle, memory=memory))
+    next(batches)
+    first = time.perf_counter()
+    assert sum(1 for _ in islice(batches, 100)) == 100
+    return {
+        "first batch s": first - began,
+        "windows/s": 25_600 / (time.perf_counter() - first),
+        "peak MB": (resident_bytes("VmHWM") - before) / 1e6,
+    }
+
+
+def twenty_series(path, labels):
+    """Of one compressible column, in the reference corpus's chunks."""
     x = [(np.arange(SERIES_ROWS) // 1000).astype(np.float32)[:, None]] * 20
-    layout = {"chunk_rows": 512, "block_rows": 8192, "chunks_per_shard": 1024, "codec": "lz4"}
-    source, figures = write_store(folder / "twenty", x, labels, **layout), {}
+    return write_store(path, x, labels, chunk_rows=512, block_rows=8192, chunks_per_shard=1024, codec="lz4")
+
+
+def billions(folder):
+    """20 different series, repeated."""
+    labels = [bursty_labels(np.random.default_rng(i), SERIES_ROWS).astype(np.int32) for i in range(20)]
+    source, figures = twenty_series(folder / "twenty", labels), {}
     for times in (10, 100):
         repeat_store(source, path := folder / f"times-{times}", times)
         set_cache([path], warm=False)
         figures[f"{20 * times * SERIES_ROWS:,} rows"] = result = in_new_process(start_up, path, 512, False)
         assert result["windows"] == (times * sum(np.bincount(some[511:]) for some in labels)).tolist()
+    labels = [(np.arange(SERIES_ROWS) % 3).astype(np.int32)] * 20
+    repeat_store(twenty_series(folder / "restless", labels), folder / "all-restless", 100)
+    for name, store in (("bursts", path), ("a new label on every row", folder / "all-restless")):
+        for shuffle in ("global", sw.Shuffle(per_visit=16)):
+            runs = []
+            for _ in range(3):
+                set_cache([store], warm=False)
+                runs.append(in_new_process(first_batches, store, shuffle, "500MB"))
+            medians = {key: round(float(np.median([run[key] for run in runs])), 2) for key in runs[0]}
+            figures[f"5 billion rows in 500MB, {name}, {shuffle}"] = medians
     return figures
 
 

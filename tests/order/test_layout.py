@@ -19,9 +19,18 @@ def up_to(bits):
 
 @pytest.mark.parametrize("shuffle", [True, "global", Shuffle(16)])
 @settings(max_examples=25)
-@given(up_to(10), up_to(9), up_to(7), up_to(8), up_to(16), st.booleans(), st.sampled_from([1, 30]))
+@given(
+    up_to(10),
+    up_to(9),
+    up_to(7),
+    up_to(8),
+    up_to(16),
+    st.booleans(),
+    st.sampled_from([1, 30]),
+    st.just(0) | up_to(24),
+)
 def test_any_memory_from_the_quoted_minimum_on_is_enough_and_is_not_overspent(
-    shuffle, row, size, length, batch, chunks, borrowed, thinning
+    shuffle, row, size, length, batch, chunks, borrowed, thinning, lists
 ):
     sizes = Sizes(
         row_bytes=row,
@@ -39,6 +48,7 @@ def test_any_memory_from_the_quoted_minimum_on_is_enough_and_is_not_overspent(
         anchors=chunks * size,
         borrowed=borrowed,
         reach=length,
+        list_bytes=lists,
     )
     draws = max(sizes.anchors // thinning, 1)
 
@@ -51,3 +61,5 @@ def test_any_memory_from_the_quoted_minimum_on_is_enough_and_is_not_overspent(
     for memory in np.geomspace(least, 30 * least, 400).round().astype(int).tolist():
         layout = within(memory)
         assert layout.buffer_bytes + layout.batch_bytes + layout.reader_bytes + layout.plan_bytes <= memory
+        assert layout.plan_bytes > lists and layout.reader_bytes >= layout.read_bytes
+        assert layout.slots > layout.lanes or not layout.slots
