@@ -7,12 +7,13 @@ import argparse
 import json
 from pathlib import Path
 
-from tests.benchmarks import growth, overlap, scale, shuffle_quality, throughput
+from tests.benchmarks import growth, orders, overlap, scale, shuffle_quality, throughput
 
 SUITES = {
     "reference": throughput.reference,
     "workloads": throughput.other_workloads,
     "overlap": lambda folder: overlap.measure(folder).items(),
+    "orders": orders.measure,
     "shuffle": lambda folder: shuffle_quality.measure().items(),
     "scale": lambda folder: scale.measure(folder).items(),
     "growth": growth.measure,

@@ -10,6 +10,7 @@ from shardwin.planner import Planner
 from shardwin.settings import Settings
 from shardwin.tasks.runner import Runner
 from tests.benchmarks.corpora import bursty_labels
+from tests.benchmarks.orders import crowded_share
 from tests.stores import positions, write_store
 
 
@@ -34,14 +35,8 @@ def test_a_burst_is_spread_over_the_epoch(tmp_path, shuffle, crowded):
     with Runner(2) as runner:
         epoch = FirstEpoch(Planner(sw.from_arrays(x, labels)._view, settings, runner), 1)
     last_rows = epoch.starts(epoch.draws(0, epoch.windows))[0] + 511
-    burst_of = np.where(labels > 0, np.cumsum(np.diff(labels, prepend=0) != 0), 0)[last_rows]
-    verdicts = []
-    for burst in np.flatnonzero(np.bincount(burst_of) >= 256)[1:]:
-        when = np.flatnonzero(burst_of == burst)
-        half = len(when) // 2
-        verdicts.append((when[half:] - when[: len(when) - half]).min() <= epoch.windows / 10)
-    assert len(verdicts) > 100
-    assert np.mean(verdicts) > 0.2 if crowded else np.mean(verdicts) <= 0.01
+    share = crowded_share(labels, last_rows)
+    assert share > 0.2 if crowded else share <= 0.01
 
 
 @pytest.mark.parametrize("balance", [None, "equal", sw.Balance(keep={0: 0.3, 1: 2.5})])
