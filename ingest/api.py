@@ -1,11 +1,14 @@
 """The `ingest` function."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
 
+from shardwin.errors import ShardwinWarning, printable
 from shardwin.ingest.discover.files import PathLike
+from shardwin.ingest.doubts import differing_units, forgotten_flags, late_flags, unused_flags
 from shardwin.ingest.options import Options, Selector
 from shardwin.ingest.plan.plan import IngestRequest, make_plan, stored_settings
 from shardwin.ingest.report import IngestError, IngestReport, Messages, counted
@@ -26,22 +29,30 @@ def ingest(
     label: Selector | None = None,
     labels_from: PathLike | None = None,
     label_ranges: PathLike | None = None,
+    label_every: int | None = None,
     classes: Sequence[ClassName] | None = None,
     unlabeled: ClassName | Sequence[ClassName] | None = None,
     background: ClassName | None = None,
-    time: Selector | None = None,
+    time: Selectors = None,
     time_format: str | None = None,
     time_reset: str | None = None,
-    series: Selector | None = None,
+    sort: bool = False,
+    series: Selectors = None,
+    series_from: str | None = None,
     features: Selectors = None,
     drop: Selectors = None,
     targets: Selectors = None,
     mask: Selectors = None,
+    missing: str | float | Sequence[str | float] | None = None,
     transpose: bool = False,
+    reader: Callable[[str], Any] | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
-    header: int | None = None,
+    header: int | Sequence[int] | None = None,
+    rows_from: int | None = None,
+    footer: int | None = None,
+    empty_rows: str | None = None,
     dtype: DTypeLike | None = None,
     chunk_rows: int | None = None,
     codec: str = "auto",
@@ -60,27 +71,37 @@ def ingest(
     uses the store's earlier settings. Each keyword but `client` is also a flag of `shardwin ingest`.
 
     Args:
-        sources: Files, folders, patterns or URLs: .pth, .npy, .npz, text, Parquet, Arrow, HDF5 or Zarr.
+        sources: Files, folders, patterns or URLs: .pth, .npy, text, Parquet, HDF5, Zarr and other formats.
         out: The store's folder or URL.
-        label: The column with each row's class.
+        label: The column with each row's class. For a whole file: a single value's key, "{parent}" or "{stem}".
         labels_from: Or a file of labels for each source, such as "labels/{stem}.npy".
         label_ranges: Or a table with the columns file, start, stop and label.
+        label_every: The number of rows that each label of `label` or `labels_from` is for.
         classes: All the labels, in the order of their ids. By default they are sorted.
         unlabeled: Labels that mean no label.
         background: The label of rows outside all ranges (0 by default), or of files without `label`.
-        time: The column with each row's time: dates or numbers.
+        time: The column with each row's time: dates, durations or numbers. Or several, such as date and clock.
         time_format: "dayfirst", "monthfirst", a strptime format, "excel", or "s", "ms", "us" or "ns" since 1970.
         time_reset: Where time steps back, "error" (the default), or "split" to begin a new series.
-        series: A column of ids. Each id's rows become a series.
+        sort: Whether to sort the rows of each series by their time.
+        series: A column of ids, or several. Each id's rows become a series.
+        series_from: Make a series of each of a file's "groups", of each item on the "first-axis" of its arrays,
+            or of each row of "lists".
         features: The feature columns, in order. By default, all that have no other role.
         drop: Columns to leave out.
         targets: Columns to predict, kept apart from the features.
         mask: Columns of 0 and 1 to keep beside each row.
+        missing: Numbers or words that mean no value in a feature or target, such as -9999. They become NaN.
         transpose: Whether arrays are (channels, rows), and not (rows, columns).
+        reader: Reads a source in any format. It takes the path, and returns an array, a dict of arrays or a
+            data frame, or yields pieces of one. It is called more than once for a file, from several threads.
         delimiter: In text, one character, "tab" or "space". This and the next three are inferred by default.
         decimal: The decimal mark, "." or ",".
         encoding: The text's encoding, such as "cp1251".
-        header: The line with the column names, from 1, or 0 for none.
+        header: The line with the column names, from 1, or 0 for none. The names in several lines are joined.
+        rows_from: The line where the data begins, if those under the header are not all data.
+        footer: The number of lines to leave out at the end, such as totals.
+        empty_rows: In text, "skip" the rows whose cells are all empty, or "keep" them as missing values.
         dtype: Of the stored features. By default the source's, and float32 for text.
         chunk_rows: Rows in a chunk. By default about 400 kB of them.
         codec: "none", "lz4", "zstd", or "auto" to choose from a sample.
@@ -105,17 +126,18 @@ def ingest(
         (2, ['0', '1'], [0, 1])
     """
     given = locals()  # First, while it holds only the arguments.
-    options = Options.of(**{name: given[name] for name in Options.__dataclass_fields__})
+    asked = Options.of(**{name: given[name] for name in Options.__dataclass_fields__})
     if isinstance(sources, Iterator):
         sources = list(sources)
-    storage = open_storage(out, None if _only_for_sources(sources, out, options) else storage_options)
+    storage = open_storage(out, None if _only_for_sources(sources, out, asked) else storage_options)
     report = IngestReport(storage.url)
     messages = Messages(report.notes, quiet)
     with (
         open_writer(storage, read_only=dry_run, recover=repair) as store,
         open_runner(threads, client) as runner,
     ):
-        options = options.inheriting(stored_settings(store))
+        earlier = stored_settings(store)
+        options = asked.inheriting(earlier)
         plan = make_plan(IngestRequest(sources, options, replace, repair), store, runner, report, messages)
         if report.skipped:
             rest = "" if plan.parts or report.failed else " Nothing to add."
@@ -125,6 +147,14 @@ def ingest(
             run.preview()
         else:
             run.write()
+        doubts = unused_flags(asked, options, report.ingested)
+        if report.ingested:
+            doubts += forgotten_flags(options, earlier)
+            doubts += differing_units(record for part in store.parts.values() for record in part.sources)
+        elif report.skipped and not report.failed:
+            doubts += late_flags(asked, earlier)
+    for doubt in doubts:
+        warnings.warn(printable(doubt), ShardwinWarning, stacklevel=2)
     ranks = {source.path: source.rank for source in plan.sources}
     report.ingested.sort(key=lambda path: ranks[path])
     report.failed = dict(sorted(report.failed.items(), key=lambda item: ranks.get(item[0], ())))

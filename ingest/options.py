@@ -3,7 +3,7 @@
 import codecs
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -36,12 +36,28 @@ _MEANING = (
     "targets",
     "mask",
 )
-_LISTS = ("features", "drop", "targets", "mask", "classes", "unlabeled")
+# These count only where they are given, so that the checksums in stores that never heard of them still hold.
+_MORE_MEANING = ("missing", "sort", "series_from", "label_every", "reader", "rows_from", "footer")
+_LISTS = ("features", "drop", "targets", "mask", "classes", "unlabeled", "missing")
+# One value, or a tuple of several.
+_ONE_OR_MORE = ("time", "series", "header")
+_COLUMNS = ("label", "time", "series", "features", "drop", "targets", "mask")
 _REMEMBERED = (
     *_MEANING,
-    *("drop", "transpose", "background", "time_format", "time_reset"),
+    *_MORE_MEANING,
+    *("drop", "transpose", "background", "time_format", "time_reset", "empty_rows"),
     *("delimiter", "decimal", "encoding", "header"),
 )
+
+
+class AbsentReader:
+    """Stands for the reader of an earlier command. A store keeps only its name, since a store must run no code."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, path: str) -> Any:
+        raise ShardwinError(f"The store's sources are read by {self.__name__!r}. Pass that --reader again.")
 
 
 @dataclass(frozen=True)
@@ -51,22 +67,30 @@ class Options:
     label: Selector | None = None
     labels_from: str | None = None
     label_ranges: str | None = None
+    label_every: int | None = None
     classes: tuple[ClassName, ...] = ()
     unlabeled: tuple[ClassName, ...] = ()
     background: ClassName | None = None
-    time: Selector | None = None
+    time: Selector | tuple[Selector, ...] | None = None
     time_format: str | None = None
     time_reset: str | None = None
-    series: Selector | None = None
+    sort: bool = False
+    series: Selector | tuple[Selector, ...] | None = None
+    series_from: str | None = None
     features: tuple[Selector, ...] = ()
     drop: tuple[Selector, ...] = ()
     targets: tuple[Selector, ...] = ()
     mask: tuple[Selector, ...] = ()
+    missing: tuple[str | float, ...] = ()
     transpose: bool = False
+    reader: Callable[[str], Any] | None = None
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
-    header: int | None = None
+    header: int | tuple[int, ...] | None = None
+    rows_from: int | None = None
+    footer: int | None = None
+    empty_rows: str | None = None
     dtype: str | None = None
     chunk_rows: int | None = None
     codec: str = "auto"
@@ -89,42 +113,91 @@ class Options:
         values = {name: getattr(self, name) for name in (*_MEANING, "transpose")}
         values["labels_from"] = self.labels_from is not None
         values["label_ranges"] = self.label_ranges is not None
+        values["time"] = ",".join(map(str, self.listed("time"))) or None
+        values["series"] = ",".join(map(str, self.listed("series"))) or None
+        values |= {name: f"{name}={self._stored(name)}" for name in _MORE_MEANING if self.given(name)}
+        if self.empty_rows == "keep":
+            values["empty_rows"] = self.empty_rows
         spelled = [list(map(str, v)) if isinstance(v, tuple) else str(v) for v in values.values()]
         return crc32c(json.dumps(spelled).encode())
 
+    @property
+    def missing_numbers(self) -> list[int | float]:
+        numbers = (_number(str(value)) for value in self.missing)
+        return [number for number in numbers if number is not None]
+
+    @property
+    def missing_words(self) -> list[str]:
+        return [str(value).strip() for value in self.missing if _number(str(value)) is None]
+
+    def listed(self, name: str) -> tuple[Any, ...]:
+        """A setting's values, whether it has none, one or several."""
+        value = getattr(self, name)
+        return value if isinstance(value, tuple) else () if value is None else (value,)
+
+    def names_in(self, *settings: str) -> list[str]:
+        """The column names that these settings may mean: "a,b" is one name, or two."""
+        whole = [str(selector) for name in settings for selector in self.listed(name)]
+        return whole + [piece for text in whole if "," in text for piece in text.split(",")]
+
     def remembered(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _REMEMBERED if self._given(name)}
+        return {name: self._stored(name) for name in _REMEMBERED if self.given(name)}
 
     def inheriting(self, remembered: Mapping[str, Any]) -> "Options":
         """A command that names no column at all means the store's earlier settings."""
-        if any(self._given(name) for name in _MEANING):
+        if any(self.given(name) for name in _MEANING):
             return self
-        unset = [name for name in _REMEMBERED if name in remembered and not self._given(name)]
-        return replace(self, **{name: _plain(name, remembered[name]) for name in unset})
+        unset = [name for name in _REMEMBERED if name in remembered and not self.given(name)]
+        values = {name: _plain(name, remembered[name]) for name in unset}
+        if "reader" in values:
+            values["reader"] = AbsentReader(values["reader"])
+        return replace(self, **values)
 
-    def _given(self, name: str) -> bool:
+    def _stored(self, name: str) -> Any:
+        value = getattr(self, name)
+        if name == "missing":
+            return [*map(str, self.missing_numbers), *self.missing_words]
+        return getattr(value, "__name__", type(value).__name__) if name == "reader" else value
+
+    def given(self, name: str) -> bool:
         value = getattr(self, name)
         return value is not None and value is not getattr(Options, name) and value != ()
 
     def _check(self) -> None:
-        ways = [name for name in ("label", "labels_from", "label_ranges") if self._given(name)]
+        ways = [name for name in ("label", "labels_from", "label_ranges") if self.given(name)]
         if len(ways) > 1:
             raise ShardwinError(
                 f"{flag(ways[0])} and {flag(ways[1])} both say where the labels are. Pass one, and add the "
                 "other label set with `shardwin relabel`."
             )
-        for name in ("label", "time", "series", "features", "drop", "targets", "mask"):
-            value = getattr(self, name)
-            for selector in value if name in _LISTS else [] if value is None else [value]:
+        for name in _COLUMNS:
+            for selector in [self.label] if name == "label" and self.label is not None else self.listed(name):
                 if isinstance(selector, bool) or not isinstance(selector, str | int):
                     raise ShardwinError(f"{flag(name)} takes names or positions, not {selector!r}.")
         for name, choices in _CHOICES.items():
-            if self._given(name):
+            if self.given(name):
                 one_of(flag(name), getattr(self, name), choices)
         if self.time_format is not None and "%" not in str(self.time_format):
             one_of("--time-format, unless it is a strptime format,", self.time_format, _TIME_FORMATS)
-        if self.header is not None:
-            whole_number("--header", self.header, 0)
+        lines = self.listed("header")
+        for line in lines:
+            whole_number("--header", line, int(len(lines) > 1))
+        for name, least in (("rows_from", 1), ("footer", 0)):
+            if self.given(name):
+                whole_number(flag(name), getattr(self, name), least)
+        if self.label_every is not None:
+            whole_number("--label-every", self.label_every, 1)
+            if self.label is None and self.labels_from is None:
+                raise ShardwinError("--label-every spreads the labels of --label or --labels-from. Pass one.")
+        if self.sort and self.time_reset == "split":
+            raise ShardwinError(
+                "After --sort time never steps back, so --time-reset splits nothing. Pass one."
+            )
+        if self.reader is not None and not callable(self.reader):
+            raise ShardwinError(f"reader is a function that takes a path, not {self.reader!r}.")
+        for value in self.missing:
+            if isinstance(value, bool) or not isinstance(value, str | int | float):
+                raise ShardwinError(f"--missing takes numbers or words, not {value!r}.")
         if self.chunk_rows is not None and whole_number("--chunk-rows", self.chunk_rows, 1) > MAX_CHUNK_ROWS:
             raise ShardwinError(f"--chunk-rows is at most {MAX_CHUNK_ROWS}, not {self.chunk_rows}.")
         if self.delimiter is not None and (len(self.delimiter.encode()) != 1 or self.delimiter in '"\r\n'):
@@ -141,11 +214,24 @@ _CHOICES = {
     "dtype": DTYPES,
     "decimal": (".", ","),
     "time_reset": ("error", "split"),
+    "series_from": ("groups", "first-axis", "lists"),
+    "empty_rows": ("skip", "keep"),
 }
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _number(text: str) -> int | float | None:
+    """The same for "-200" and "-200.0"."""
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    if text.strip().lstrip("+-").isdecimal():
+        return int(text)  # With all its digits.
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -156,6 +242,9 @@ def _plain(name: str, value: Any) -> Any:
         return tuple(_plain("", item) for item in (value if many else [] if value is None else [value]))
     if value is None:
         return None
+    if name in _ONE_OR_MORE and isinstance(value, Iterable) and not isinstance(value, str | set):
+        values = tuple(dict.fromkeys(_plain("", item) for item in value))
+        return values if len(values) > 1 else next(iter(values), None)
     if name in ("labels_from", "label_ranges"):
         if not isinstance(value, str | os.PathLike):
             raise ShardwinError(f"{flag(name)} is a path, not {value!r}.")

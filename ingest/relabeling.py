@@ -20,7 +20,7 @@ from shardwin.ingest.labels.renumber import labels_in, renumbered
 from shardwin.ingest.options import Options, Selector
 from shardwin.ingest.plan.catalog import has_changed
 from shardwin.ingest.plan.plan import stored_settings
-from shardwin.ingest.read.roles import ColumnFinder
+from shardwin.ingest.read.roles import ColumnFinder, check_label_every
 from shardwin.ingest.report import Messages, classes_line
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import CellError, SourceError
@@ -72,7 +72,9 @@ def relabel(
     label: Selector | None = None,
     labels_from: PathLike | None = None,
     label_ranges: PathLike | None = None,
+    label_every: int | None = None,
     function: Callable[[StoredSeries], Any] | None = None,
+    reader: Callable[[str], Any] | None = None,
     classes: Sequence[ClassName] | None = None,
     unlabeled: ClassName | Sequence[ClassName] | None = None,
     background: ClassName | None = None,
@@ -92,8 +94,10 @@ def relabel(
         label: A column of the source files, by name, key or position.
         labels_from: A file of labels for each source, such as "labels/{stem}.npy".
         label_ranges: A table with the columns file, start, stop and label.
+        label_every: The number of rows that each label of `label` or `labels_from` is for.
         function: Returns a label for each row of a series, which has `name`, `rows`, `columns`,
             `read(start, stop)` for (rows, features), `targets()` and `time()`. Several threads call it.
+        reader: For `label`: the function that read the sources, if `ingest` was given one.
         classes: All the labels, in the order of their ids. By default they are sorted.
         unlabeled: Labels that mean no label.
         background: The label of rows outside all ranges, 0 by default.
@@ -118,6 +122,7 @@ def relabel(
     given = dict(
         ways, classes=classes, unlabeled=unlabeled, background=background, storage_options=storage_options
     )
+    given |= {"label_every": label_every} | ({"reader": reader} if reader else {})
     own = Options.of(**given)
     # A local store may have its sources in a bucket.
     storage = open_storage(store, storage_options if is_url(store) else None)
@@ -218,8 +223,15 @@ class _Relabeling:
         axis = self.schema.time
         if record["reordered"] and not (source.ranges and source.ranges.axis):
             raise SourceError(
-                "--series put its rows in another order, so labels by row do not fit. "
+                "--series or --sort put its rows in another order, so labels by row do not fit. "
                 "Use ranges of time or a function, or ingest into a new store."
+            )
+        if record.get("skips_empty_rows") and (
+            options.label_every or (source.ranges and source.ranges.by_rows)
+        ):
+            raise SourceError(
+                "its empty rows were skipped, so labels by row may not fit. Use ranges of time or a function, or "
+                "ingest into a new store with --empty-rows keep or skip."
             )
         if options.label is not None:
             yield from _by_column(source, record, options)
@@ -251,6 +263,7 @@ def _by_column(source: SourceFile, record: Mapping[str, Any], options: Options) 
             raise SourceError("it has changed since it was ingested. Ingest it again with --replace first.")
         column = ColumnFinder(table).one("label", options.label)
         assert column is not None
+        check_label_every(table, column, options)
         for batch in table.batches([], [column]):
             yield Labels.of(batch.cells(column))
 

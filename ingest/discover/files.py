@@ -9,8 +9,9 @@ from typing import Any
 
 from shardwin.errors import ShardwinError
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources import split_suffix
+from shardwin.ingest.sources.paths import filled
 from shardwin.ingest.sources.urls import Url, local_copy, locate, stamp_of
+from shardwin.ingest.sources.wfdb import has_wfdb_header
 from shardwin.storage.access import is_url
 from shardwin.store.checksum import crc32c
 from shardwin.store.schema import ClassName, TimeAxis
@@ -32,10 +33,15 @@ class Range:
 
 @dataclass(frozen=True)
 class Ranges:
-    """Those of one file. `axis` is None for row numbers."""
+    """Those of one file. `axis` is None for row numbers. Unless they are `of_this_file`, some are for all files."""
 
     ranges: tuple[Range, ...]
     axis: TimeAxis | None
+    of_this_file: bool = False
+
+    @property
+    def by_rows(self) -> bool:
+        return bool(self.ranges) and self.axis is None
 
 
 @dataclass(frozen=True)
@@ -67,16 +73,15 @@ def exists(path: str) -> bool:
 def labels_path(path: str, options: Options) -> str | None:
     if options.labels_from is None:
         return None
-    folder, name = os.path.split(path)
-    fields = {"stem": split_suffix(name)[0], "name": name, "dir": folder, "parent": os.path.basename(folder)}
     try:
-        found = options.labels_from.format(**fields)
+        found = filled(options.labels_from, path)
     except (KeyError, IndexError, ValueError, AttributeError):
         raise ShardwinError(
-            f"--labels-from {options.labels_from!r} may use {{stem}}, {{name}}, {{parent}} and {{dir}} only."
+            f"--labels-from {options.labels_from!r} may use {{stem}}, {{name}}, {{parent}} and {{dir}} only, "
+            "or {name/old/new} to replace a part of one."
         ) from None
     # A relative path counts from the working folder or, failing that, from the source's own.
-    beside = os.path.join(folder, found)
+    beside = os.path.join(os.path.dirname(path), found)
     if is_url(found) or (is_url(beside) and not os.path.exists(found)):
         scheme, _, rest = (found if is_url(found) else beside).partition("://")
         return f"{scheme}://{posixpath.normpath(rest)}"
@@ -122,7 +127,7 @@ def digest_of(path: str) -> int:
 
 def _files_of(path: str) -> Sequence[str]:
     if not os.path.isdir(path):
-        return [path]
+        return [path, path.removesuffix(".dat") + ".hea"] if has_wfdb_header(path) else [path]
     return sorted(os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
 
 

@@ -2,18 +2,21 @@
 
 import glob
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shardwin.errors import ShardwinError, listing, printable
+from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
 from shardwin.ingest.discover.files import PathLike, labels_path, real_path
 from shardwin.ingest.options import Options
 from shardwin.ingest.report import Messages
-from shardwin.ingest.sources import is_source_name, is_zarr
+from shardwin.ingest.sources import is_further_source_name, is_source_name, is_zarr, wfdb_companions
 from shardwin.ingest.sources.urls import Url, as_path, expand, locate
 from shardwin.storage.access import Access, is_url
 
-_HIDDEN = (".", "__MACOSX", "~$")
+# Spark and Delta Lake keep Parquet files of their own in the last two.
+_HIDDEN = (".", "__MACOSX", "~$", "_temporary", "_delta_log")
+_USUAL, _FURTHER, _UNKNOWN = range(3)
 
 
 def find_files(
@@ -23,41 +26,67 @@ def find_files(
     named = _expand(sources, options.storage_options)
     folders = list[str]()
     files: dict[str, str] = {}
-    passed_over: list[str] = []
+    met: set[str] = set()  # In a folder, and not named.
     for path in named:
-        if isinstance(path, Url):
-            for folder, found in expand(path, options.storage_options, store):
-                folders.append(as_path(folder))
-                files |= {file: file for names, file in found if _is_wanted(names, file, passed_over)}
-            continue
-        is_folder = os.path.isdir(path) and not is_zarr(path)
-        folders.append(path if is_folder else os.path.dirname(path))
-        for file in _walk(path, os.path.realpath(store), passed_over) if is_folder else [path]:
-            files.setdefault(os.path.realpath(file), file)
+        for folder, found in _files_in(path, store, options):
+            folders.append(folder)
+            for file, is_named in found:
+                if is_named:
+                    met.discard(real_path(file))
+                elif real_path(file) not in files:
+                    met.add(real_path(file))
+                files.setdefault(real_path(file), file)
+    ranks = {key: _rank(file, options) if key in met else _USUAL for key, file in files.items()}
+    known = [file for key, file in files.items() if ranks[key] != _UNKNOWN]
     # The store and the labels may lie among the sources.
-    others = [store, options.label_ranges, *(labels_path(file, options) for file in files.values())]
-    for other in filter(None, others):
+    others = [store, options.label_ranges, *(labels_path(file, options) for file in known)]
+    for other in filter(None, others + [each for file in known for each in wfdb_companions(file)]):
         files.pop(real_path(other), None)
-    if not files:
-        seen = f" (only {listing(passed_over, 4)})" if passed_over else ""
+    wanted = min([ranks[key] for key in files if key in met] + [_FURTHER])
+    passed_over = [key for key in files if ranks[key] > wanted]
+    unknown = [os.path.basename(files[key]) for key in passed_over if ranks[key] == _UNKNOWN]
+    further = [os.path.basename(files[key]) for key in passed_over if ranks[key] == _FURTHER]
+    if len(passed_over) == len(files):
+        seen = f" (only {listing(unknown, 4)})" if unknown else ""
         raise ShardwinError(
             f"There are no source files in {listing(named, 4)}{seen}. In a folder, files are recognised by "
-            "suffixes such as .pth, .npy, .csv and .parquet; name others yourself, as in 'raw/*.log'."
+            "suffixes such as .pth, .npy, .csv and .parquet; name others yourself, as in 'raw/*.log', "
+            "or pass a --reader."
         )
-    if passed_over:
-        messages.note(
-            f"{len(passed_over)} files of unknown kinds are passed over: {listing(passed_over, 4)}."
+    if unknown:
+        messages.note(f"{len(unknown)} files of unknown kinds are passed over: {listing(unknown, 4)}.")
+    if further:
+        doubt = (
+            f"{len(further)} files are passed over, since there are also text or array files: {listing(further, 4)}. "
+            f"If they are sources, name them, as in 'raw/*{os.path.splitext(further[0])[1]}'."
         )
-    return list(files.values()), os.path.commonpath(folders)
+        warnings.warn(printable(doubt), ShardwinWarning, stacklevel=4)
+    return [file for key, file in files.items() if ranks[key] <= wanted], os.path.commonpath(folders)
 
 
-def _is_wanted(names: Sequence[str], file: Url, passed_over: list[str]) -> bool:
-    """Whether a file in a bucket is a source. `names` lead to it from a named folder, as in `_walk`."""
-    if any(name.startswith(_HIDDEN) for name in names):
-        return False
-    if not (wanted := not names or file.is_folder or is_source_name(names[-1])):
-        passed_over.append(names[-1])
-    return wanted
+def _files_in(path: str, store: str, options: Options) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
+    """For each thing that `path` names: its folder, and its files with whether they are themselves named."""
+    if isinstance(path, Url):
+        for folder, found in expand(path, options.storage_options, store):
+            shown = [(names, file) for names, file in found if not any(n.startswith(_HIDDEN) for n in names)]
+            yield as_path(folder), [(file, not names) for names, file in shown]
+    elif os.path.isdir(path) and not is_zarr(path):
+        yield path, [(file, False) for file in _walk(path, os.path.realpath(store))]
+    else:
+        signals = path.removesuffix(".hea") + ".dat"  # A WFDB record is one source by either name.
+        is_header = path.endswith(".hea") and not options.reader and os.path.isfile(signals)
+        yield os.path.dirname(path), [(signals if is_header else path, True)]
+
+
+def _rank(file: str, options: Options) -> int:
+    """How surely a file that lies in a named folder is a source."""
+    if file.is_folder if isinstance(file, Url) else os.path.isdir(file):
+        return _USUAL
+    if not is_url(file) and not os.path.isfile(file) and not os.path.islink(file):
+        return _UNKNOWN
+    if options.reader or is_source_name(file):
+        return _USUAL
+    return _FURTHER if is_further_source_name(file) else _UNKNOWN
 
 
 def _expand(sources: Any, access: Access) -> list[str]:
@@ -84,7 +113,7 @@ def _expand(sources: Any, access: Access) -> list[str]:
     return paths
 
 
-def _walk(folder: str, store: str, passed_over: list[str], above: tuple[str, ...] = ()) -> Iterator[str]:
+def _walk(folder: str, store: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real == store or real in above:
         return
@@ -96,8 +125,6 @@ def _walk(folder: str, store: str, passed_over: list[str], above: tuple[str, ...
         if entry.name.startswith(_HIDDEN):
             continue
         if entry.is_dir() and not is_zarr(entry.path):
-            yield from _walk(entry.path, store, passed_over, (*above, real))
-        elif entry.is_dir() or (is_source_name(entry.name) and (entry.is_file() or entry.is_symlink())):
-            yield entry.path
+            yield from _walk(entry.path, store, (*above, real))
         else:
-            passed_over.append(entry.name)
+            yield entry.path

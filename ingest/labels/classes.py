@@ -127,6 +127,7 @@ class LabelEncoder:
     def __init__(self, numbering: Numbering, options: Options) -> None:
         self._numbering = numbering
         self._unlabeled = {None, *(_folded(class_name(value)) for value in options.unlabeled)}
+        self._missing = {class_name(value) for value in options.missing}
         self.names: dict[int, ClassName] = {}
         self.notes: set[str] = set()
         self._codes: dict[Any, int] = {}
@@ -166,6 +167,10 @@ class LabelEncoder:
 
     def _new_code(self, value: ClassName) -> int:
         numbering = self._numbering
+        if value in self._missing:
+            self.notes.add(
+                f"The label {value!r} is a class despite --missing. For no label, pass --unlabeled."
+            )
         code = numbering.find(value)
         if code is not None:
             if numbering.classes[code] != value:

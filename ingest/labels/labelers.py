@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.corpus.ids import joined_id, split_id
 from shardwin.errors import ShardwinError, listing
 from shardwin.ingest.discover.files import Ranges, SourceFile, digest_of, exists
 from shardwin.ingest.labels.classes import Labels, class_name
@@ -15,6 +16,7 @@ from shardwin.ingest.options import Options
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import CellError, SourceError, first_true, name_key
 from shardwin.ingest.sources.times import time_family
+from shardwin.storage.access import is_url
 from shardwin.store.checksum import crc32c
 from shardwin.store.schema import ClassName, TimeAxis
 
@@ -40,6 +42,9 @@ class RangeLabels:
     def __init__(self, source: SourceFile, options: Options, axis: TimeAxis | None) -> None:
         self._ranges = source.ranges or Ranges((), None)
         self._background = _background(options)
+        self._unused = set(self._ranges.ranges if self._ranges.of_this_file else ())
+        self._numbered = bool(options.series_from) and options.series is not None
+        self.warnings: set[str] = set()
         if self._ranges.axis:
             if axis is None:
                 raise ShardwinError("--label-ranges has ranges of time, so the rows need one. Pass --time.")
@@ -52,6 +57,10 @@ class RangeLabels:
     def take(self, first: int, rows: int, times: NDArray[Any] | None, ids: NDArray[Any] | None) -> Labels:
         """The labels of the source's next rows."""
         ranges = self._ranges.ranges
+        if (
+            self._numbered and ids is not None
+        ):  # The last piece of such an id is the series' number in the file.
+            ids = np.array([joined_id(split_id(each)[:-1]) for each in ids.tolist()], object)
         places = times if self._ranges.axis and times is not None else np.arange(first, first + rows)
         # Code 0 is the background.
         values = {value: code for code, value in enumerate(dict.fromkeys(r.label for r in ranges), 1)}
@@ -64,6 +73,8 @@ class RangeLabels:
                     if ids is None:
                         raise SourceError("--label-ranges names series. Pass --series too.")
                     inside &= ids == each.series
+                if inside.any():
+                    self._unused.discard(each)
                 if (clash := inside & (codes != 0) & (codes != values[each.label])).any():
                     raise CellError(first_true(clash), "ranges with different labels overlap here. Trim one.")
                 codes[inside] = values[each.label]
@@ -76,48 +87,98 @@ class RangeLabels:
                 f"a range in --label-ranges reaches row {last}, but it ends at row {rows - 1}. Correct the "
                 "range: rows count from 0, `stop` is exclusive and `last` is inclusive."
             )
+        if unused := sum(each.start <= each.last for each in self._unused):
+            self.warnings.add(
+                f"{unused} of its ranges in --label-ranges cover no row. Check their times and ids; rows count "
+                "from the start of the file, and not of a series."
+            )
 
 
 class FileLabels:
     """Reads the file of labels in step with the source, whose batches end elsewhere."""
 
-    def __init__(self, path: str, stack: ExitStack) -> None:
+    def __init__(self, path: str, options: Options, stack: ExitStack) -> None:
+        if not is_url(path) and not exists(path):
+            raise SourceError(
+                f"its labels, {path}, cannot be read: there is no such file. Correct --labels-from. It can change "
+                "a part of the source's name, as in '{name/input_/labels_}'."
+            )
+        self.warnings: set[str] = set()
         self._path = path
+        self._options = options
         self._batches = stack.enter_context(closing(self._read()))
         self._held = Labels([], np.empty(0, np.int64))
+        self._passed = 0
+        self._has_empty_rows = False
+        self._suspect: ClassName | None = None
+        self._hold(2)
+        self._is_single = len(self._held.codes) == 1 and not options.label_every
+        self._every = options.label_every or 1
 
     def take(self, first: int, rows: int, times: NDArray[Any] | None, ids: NDArray[Any] | None) -> Labels:
-        while len(self._held.codes) < rows:
-            more = next(self._batches, None)
-            if more is None:
-                raise self._mismatch(first + len(self._held.codes), "more")
+        if self._is_single:
+            return Labels(self._held.values, self._held.codes.repeat(rows))
+        places = np.arange(first, first + rows) // self._every
+        self._held = Labels(self._held.values, self._held.codes[places[0] - self._passed :])
+        self._passed = int(places[0])
+        self._hold(int(places[-1]) + 1 - self._passed)
+        count = self._passed + len(self._held.codes)
+        if count < (first + rows) // self._every:
+            raise self._mismatch(count, "more")
+        # The rows after the last whole stretch may have no label.
+        codes = np.append(self._held.codes[: places[-1] + 1 - self._passed], len(self._held.values))
+        return Labels([*self._held.values, None], codes[places - self._passed])
+
+    def check_end(self, rows: int) -> None:
+        count = self._passed + len(self._held.codes) + sum(len(more.codes) for more in self._batches)
+        if not self._is_single and count > -(-rows // self._every):
+            raise self._mismatch(count, str(rows))
+        if count * self._every > rows and count > 2 and self._suspect is not None:
+            self.warnings.add(
+                f"{self._suspect!r} is taken for the first of its labels. If it is a header, change it to 'label'."
+            )
+
+    def _hold(self, count: int) -> None:
+        """So many labels, or all that are left."""
+        while len(self._held.codes) < count and (more := next(self._batches, None)):
             used, codes = np.unique(self._held.codes, return_inverse=True)
             values = [self._held.values[code] for code in used.tolist()]
             self._held = Labels(values + more.values, np.concatenate([codes, more.codes + len(values)]))
-        values = self._held.values
-        codes = self._held.codes
-        self._held = Labels(values, codes[rows:])
-        return Labels(values, codes[:rows])
-
-    def check_end(self, rows: int) -> None:
-        if left := len(self._held.codes) + sum(len(more.codes) for more in self._batches):
-            raise self._mismatch(rows + left, str(rows))
 
     def _mismatch(self, labels: int, rows: str) -> SourceError:
-        return SourceError(
-            f"{self._path} has {labels} labels, but the source has {rows} rows. Give each row one."
+        remedy = (
+            "Give each row one, or pass --label-every if each is for several rows. Call a header 'label'."
         )
+        if self._options.label_every:
+            remedy = f"That does not fit --label-every {self._every}. Correct it."
+        elif self._has_empty_rows:
+            remedy = "If its empty lines are rows without a label, pass --empty-rows keep."
+        return SourceError(f"{self._path} has {labels} labels, but the source has {rows} rows. {remedy}")
 
     def _read(self) -> Generator[Labels, None, None]:
+        own = self._options
+        options = Options(features=_HEADERS, empty_rows=own.empty_rows, background=own.background)
         try:
-            with open_table(self._path, Options(features=_HEADERS)) as table:
-                columns = [i for i, column in enumerate(table.columns) if not column.index]
+            with open_table(self._path, options) as table:
+                columns = [
+                    i for i, column in enumerate(table.columns) if not column.index and not column.implied
+                ]
                 named = [i for i in columns if name_key(table.columns[i].name) in _HEADERS]
                 if len(columns := named or columns) != 1:
                     names = listing(column.name for column in table.columns)
                     raise SourceError(f"it has the columns {names}. Keep one, or call one 'label'.")
-                for batch in table.batches([], columns):
-                    yield Labels.of(batch.cells(columns[0]))
+                may_have_header = table.is_text and table.columns[columns[0]].name == "0"
+                for number, batch in enumerate(table.batches([], columns)):
+                    labels = Labels.of(batch.cells(columns[0]))
+                    first = labels.values[labels.codes[0]]
+                    if may_have_header and not number and (labels.codes == labels.codes[0]).sum() == 1:
+                        self._suspect = first if isinstance(first, str) else None
+                    self._has_empty_rows = table.has_empty_rows
+                    if table.empty_row is not None and own.label_every:
+                        raise SourceError(
+                            "it has empty lines. Pass --empty-rows keep if they are labels, or else skip."
+                        )
+                    yield labels
         except SourceError as error:
             raise SourceError(f"its labels, {self._path}: {error}") from None
 
@@ -126,4 +187,6 @@ Labeler = FileLabels | RangeLabels
 
 
 def open_labeler(source: SourceFile, options: Options, axis: TimeAxis | None, stack: ExitStack) -> Labeler:
-    return FileLabels(source.labels_path, stack) if source.labels_path else RangeLabels(source, options, axis)
+    if source.labels_path:
+        return FileLabels(source.labels_path, options, stack)
+    return RangeLabels(source, options, axis)

@@ -61,7 +61,10 @@ def with_ranges(
         )
     if unknown:
         messages.note(f"--label-ranges also names {len(unknown)} other files: {listing(unknown, 4)}.")
-    return [replace(s, ranges=Ranges(tuple(some), axis)) for s, some in zip(sources, ranges, strict=True)]
+    own = "" not in by_file or len(sources) + others == 1
+    return [
+        replace(s, ranges=Ranges(tuple(some), axis, own)) for s, some in zip(sources, ranges, strict=True)
+    ]
 
 
 def _spellings(source: SourceFile) -> set[str]:

@@ -125,7 +125,7 @@ def _sample(reader: SourceReader, options: Options, encoder: LabelEncoder) -> So
     sample = SourceSample(
         table.rows,
         tuple(table.columns[i].name for i in roles.features),
-        options.dtype or _natural_dtype(reader, roles.features),
+        options.dtype or reader.natural_dtype(roles.features),
         tuple(table.columns[i].name for i in roles.targets),
         _target_dtype(reader, options),
         len(roles.mask),
@@ -144,16 +144,9 @@ def _sample(reader: SourceReader, options: Options, encoder: LabelEncoder) -> So
     return sample
 
 
-def _natural_dtype(reader: SourceReader, columns: Sequence[int]) -> str:
-    if reader.table.is_text or not columns:
-        return "float32"
-    dtype = np.result_type(*{reader.table.columns[i].dtype for i in columns})
-    return "uint8" if dtype.kind == "b" else dtype.name
-
-
 def _target_dtype(reader: SourceReader, options: Options) -> str:
     """A --dtype that makes the features small is no reason to round the targets."""
-    natural = _natural_dtype(reader, reader.roles.targets)
+    natural = reader.natural_dtype(reader.roles.targets)
     return options.dtype if options.dtype in ("float32", "float64") else natural
 
 

@@ -9,22 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.ingest.discover.files import SourceFile
+from shardwin.ingest.doubts import about
 from shardwin.ingest.labels.classes import LabelEncoder, Labels
 from shardwin.ingest.labels.labelers import Labeler, open_labeler
 from shardwin.ingest.options import Options
+from shardwin.ingest.read.casts import Caster
+from shardwin.ingest.read.ids import Ids
 from shardwin.ingest.read.roles import find_roles, in_order
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import (
+    NOT_NUMBERS,
     Batch,
     CellError,
     Cells,
     SourceError,
     SourceTable,
-    changed_by_cast,
-    distinct,
-    first_true,
-    name_key,
-    series_ids,
 )
 from shardwin.ingest.sources.times import TimeParser
 from shardwin.ingest.tasks import Progress
@@ -32,12 +31,10 @@ from shardwin.store.schema import DEFAULT_LABELS, FEATURES, MASK, TARGETS, TIME,
 
 Fields = dict[str, NDArray[Any]]
 
-_LONG = frozenset({"int64", "uint64"})
-
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive rows of a file from row `first` on. `ids` is each row's id, with --series."""
+    """Consecutive rows of a file from row `first` on. `ids` is each row's id, if it has several series."""
 
     first: int
     fields: Fields
@@ -57,13 +54,13 @@ class SourceReader:
     ) -> None:
         self.table = table
         self.roles = find_roles(table, options)
-        self.warnings: set[str] = set()
+        self._caster = Caster(table, options)
+        self._ids = Ids(table, self.roles)
         self.first = 0
         self._source = source
         self._options = options
         self._stack = stack
         self._progress = progress
-        self._spellings: dict[str, str] = {}
         self._labeler: Labeler | None = None
         self.time_parser = None
         if self.roles.time is not None:
@@ -74,11 +71,31 @@ class SourceReader:
     def notes(self) -> list[str]:
         return self.table.notes + (self.time_parser.notes if self.time_parser else [])
 
+    @property
+    def warnings(self) -> set[str]:
+        own = self.table.warnings | (self._labeler.warnings if self._labeler else set())
+        times = self.time_parser.warnings if self.time_parser else set()
+        return {about(self._source.name, doubt) for doubt in own} | times | self._caster.warnings
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What the store keeps of what the source states, beside its rows."""
+        columns = self.table.columns
+        facts = {
+            "units": {columns[i].name: columns[i].unit for i in self.roles.numbers if columns[i].unit},
+            "rate": self.table.rate,
+            "ids": [columns[i].name for i in self.roles.series],
+            "skips_empty_rows": self.table.empty_row is not None,
+        }
+        return {name: value for name, value in facts.items() if value}
+
     def batches(self, with_numbers: bool = True) -> Iterator[Batch]:
         # Without numbers, one column still counts the rows, and shows the text parser which lines are data.
         counting = self.roles.features[:1] if self.table.is_text or not self.roles.cells else []
         numbers = self.roles.numbers if with_numbers else counting
-        for batch in self.table.batches(numbers, self.roles.cells):
+        for batch in self.table.batches(numbers, [*self.roles.cells, *self._ids.suspects]):
+            self._check_empty_rows()
+            self._ids.watch(batch)
             if self._progress:
                 self._progress.advance(self._source.size * min(batch.rows / self.table.rows, 1))
             yield batch
@@ -86,7 +103,11 @@ class SourceReader:
         if not self.first:
             raise SourceError("it has no rows.")
         if self._labeler:
-            self._labeler.check_end(self.first)
+            try:
+                self._labeler.check_end(self.first)
+            except SourceError as error:
+                advice = " If its empty rows count, pass --empty-rows keep." * self.table.has_empty_rows
+                raise SourceError(f"{error}{advice}") from None
 
     def blocks(self, schema: Schema, encoder: LabelEncoder) -> Iterator[Block]:
         """The label sets that came from `relabel` are left to the caller."""
@@ -128,44 +149,24 @@ class SourceReader:
             return self.time_parser.on_axis(batch.cells(self.roles.time), axis)
 
     def ids(self, batch: Batch) -> NDArray[Any] | None:
-        if self.roles.series is None:
+        if not self.roles.series:
             return None
-        values, codes = distinct(batch.cells(self.roles.series))
-        names = series_ids(values)
-        if "" in names:
-            with self.at([self.roles.series]):
-                raise CellError(
-                    first_true(codes == names.index("")), "the series' id is missing. Fill it in."
-                )
-        for name in names:
-            if (first := self._spellings.setdefault(name_key(name).rstrip(".\0"), name)) != name:
-                self.table.note(f"The ids {first!r} and {name!r} look alike, but are different series.")
-                break
-        return np.array(names, object).take(codes)
+        with self.at(self.roles.series):
+            return self._ids.of(batch)
 
     def numbers(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:
-        kinds = [self.table.columns[column].dtype for column in columns]
-        if _LONG.isdisjoint(kinds) or len(set(kinds)) == 1:
-            return self._cast(batch, columns, dtype)
-        # Together they would pass through float64, which rounds 64-bit integers before any check.
-        stored = np.empty((batch.rows, len(columns)), dtype)
-        for kind in dict.fromkeys(kinds):
-            places = [place for place, other in enumerate(kinds) if other == kind]
-            stored[:, places] = self._cast(batch, [columns[place] for place in places], dtype)
-        return stored
-
-    def _cast(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:
         with self.at(columns):
-            values = batch.numbers(columns)
-            if self.table.is_text and dtype in (*_LONG, "float64"):
-                self._check_digits(values, columns, dtype)
-            if values.dtype == dtype:
-                return values
-            with np.errstate(over="ignore", invalid="ignore"):
-                stored = values.astype(dtype, order="C")
-                if not _holds_all(stored.dtype, values.dtype):
-                    self._check_cast(values, stored, columns)
-            return stored
+            return self._caster.cast(batch, columns, dtype)
+
+    def natural_dtype(self, columns: Sequence[int]) -> str:
+        """The dtype that these columns are stored in, unless --dtype names another."""
+        if self.table.is_text or not columns:
+            return "float32"
+        kinds = {self.table.columns[i].dtype for i in columns}
+        dtype = np.result_type(*kinds)
+        if self._options.missing and dtype.kind != "f":
+            dtype = np.result_type(dtype, np.float32)
+        return "uint8" if dtype.kind == "b" else dtype.name
 
     @contextmanager
     def at(self, columns: Sequence[int | None]) -> Iterator[None]:
@@ -177,44 +178,34 @@ class SourceReader:
             name = "" if column is None else f", column {self.table.columns[column].name!r}"
             raise SourceError(f"data row {self.first + error.row} (from 0){name}: {error}") from None
 
-    def _check_digits(self, values: NDArray[Any], columns: Sequence[int], dtype: str) -> None:
-        """Text is parsed as float64, so longer whole numbers come rounded, and no cast shows it."""
-        long = (np.abs(values) >= 2.0**53) & (np.abs(values) <= 2.0**64)
-        if dtype in _LONG and long.any():
-            row, place = np.unravel_index(first_true(long), long.shape)
-            problem = "in text, whole numbers from 2^53 on lose digits. Save the file as Parquet or .npy."
-            raise CellError(int(row), problem, int(place))
-        for place in np.flatnonzero(long.any(0))[:5]:
-            self.warnings.add(
-                f"Whole numbers in column {self.table.columns[columns[place]].name!r} may lose digits in "
-                "float64. Pass --time or --drop if it is no feature."
+    def _check_empty_rows(self) -> None:
+        """An empty row is a missing row to some programs, and no row to others."""
+        row = self.table.empty_row
+        if row is None:
+            return
+        remedy = (
+            "Pass --empty-rows keep if they are missing values, or --empty-rows skip if they are no rows."
+        )
+        ranges = self._source.ranges
+        by_ranges = ranges and ranges.by_rows and any(each.last >= row for each in ranges.ranges)
+        if by_ranges or self._options.label_every:
+            raise SourceError(
+                f"it has empty rows, from data row {row} (from 0) on, and its labels go by the rows' numbers. {remedy}"
             )
-
-    def _check_cast(self, values: NDArray[Any], stored: NDArray[Any], columns: Sequence[int]) -> None:
-        if stored.dtype.kind == "f" and (self.table.is_text or self._options.dtype):
-            # Rounding is expected here, so only overflow is an error.
-            limit = 2 ** (np.finfo(stored.dtype).nmant + 1)
-            if not (large := np.abs(stored) >= limit).any():
-                return
-            bad = np.isinf(stored) & np.isfinite(values)
-            rounded = large & (stored != values) & (np.rint(values) == values) & (np.abs(stored) < 2.0**63)
-            for place in np.flatnonzero(rounded.any(0))[:5]:
-                self.warnings.add(
-                    f"Whole numbers in column {self.table.columns[columns[place]].name!r} lose digits in "
-                    f"{stored.dtype}. Pass --dtype float64, or --time or --drop if it is no feature."
-                )
-        else:
-            bad = changed_by_cast(values, stored)
-        if bad.any():
-            row, place = np.unravel_index(first_true(bad), bad.shape)
-            remedy = "Ingest into a new store with --dtype float64, or float32 to round."
-            problem = f"does not fit the store's {stored.dtype}. {remedy}"
-            problem = "is not 0 or 1, as a mask must be. Correct it." if stored.dtype == bool else problem
-            raise CellError(int(row), f"{values[row, place]} {problem}", int(place))
+        if self.roles.time is None:
+            self.table.warnings.add(f"empty rows are skipped, so the rows from {row} on move up. {remedy}")
 
     def _match(self, schema: Schema) -> None:
         roles = self.roles
         flags = 0 if schema.mask_shape is None else int(np.prod(schema.mask_shape))
+        if self._options.time is None and schema.time is None:
+            roles.time = None
+        # An index is a feature in a store that has it as one.
+        lacking = set(schema.columns) - {self.table.columns[i].name for i in roles.features}
+        for i in roles.indexes:
+            column = self.table.columns[i]
+            if column.name in lacking and column.dtype not in NOT_NUMBERS and not self.table.is_text:
+                roles.features.append(i)
         roles.features = in_order(self.table, roles.features, schema.columns, "feature")
         roles.targets = in_order(self.table, roles.targets, schema.targets, "target")
         if len(roles.mask) != flags:
@@ -239,8 +230,3 @@ def open_reader(
 ) -> Iterator[SourceReader]:
     with open_table(source.path, options) as table, ExitStack() as stack:
         yield SourceReader(source, options, table, stack, progress)
-
-
-def _holds_all(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
-    """NumPy calls int64 to float64 safe, though it rounds."""
-    return np.can_cast(narrow, wide) and (narrow.kind == wide.kind or narrow.itemsize < wide.itemsize)

@@ -7,21 +7,35 @@ from dataclasses import dataclass, field
 
 from shardwin.errors import listing
 from shardwin.ingest.options import Options, Selector, flag
-from shardwin.ingest.sources.table import DATETIME, OTHER, TEXT, SourceError, SourceTable, name_key
-
-_NOT_NUMBERS = {TEXT: "text", DATETIME: "dates", OTHER: "neither numbers nor text"}
+from shardwin.ingest.read.joined_time import add_joined_time
+from shardwin.ingest.sources.cf import counts_time
+from shardwin.ingest.sources.table import (
+    DATETIME,
+    DURATION,
+    NOT_NUMBERS,
+    OTHER,
+    TEXT,
+    Column,
+    SourceError,
+    SourceTable,
+    name_key,
+)
 
 
 @dataclass
 class Roles:
-    """Positions in `SourceTable.columns`. `not_dropped` are the names in --drop that the table does not have."""
+    """Positions in `SourceTable.columns`. `not_dropped` are the names in --drop that the table does not have.
+
+    `series` are the columns of a row's id. `indexes` have no role, unless one is the time for lack of another.
+    """
 
     features: list[int] = field(default_factory=list)
     targets: list[int] = field(default_factory=list)
     mask: list[int] = field(default_factory=list)
     label: int | None = None
     time: int | None = None
-    series: int | None = None
+    series: list[int] = field(default_factory=list)
+    indexes: list[int] = field(default_factory=list)
     not_dropped: list[Selector] = field(default_factory=list)
 
     @property
@@ -30,7 +44,7 @@ class Roles:
 
     @property
     def cells(self) -> list[int]:
-        return [column for column in (self.label, self.time, self.series) if column is not None]
+        return [column for column in (self.label, self.time, *self.series) if column is not None]
 
 
 class ColumnFinder:
@@ -38,6 +52,7 @@ class ColumnFinder:
 
     def __init__(self, table: SourceTable) -> None:
         self._table = table
+        self._count = sum(not column.implied for column in table.columns)
         self._exact: dict[str, list[int]] = defaultdict(list)
         self._keys: dict[str, list[int]] = defaultdict(list)
         for i, column in enumerate(table.columns):
@@ -48,7 +63,7 @@ class ColumnFinder:
     def find(self, selector: Selector) -> list[int]:
         """None found is an empty list."""
         text = str(selector).strip()
-        count = len(self._table.columns)
+        count = self._count
         found = self._keys.get(text)
         if not found and isinstance(selector, str):
             found = self._exact.get(text) or self._loosely(text)
@@ -68,6 +83,7 @@ class ColumnFinder:
             if not columns:
                 names = dict.fromkeys(column.key or column.name for column in self._table.columns)
                 advice = " For files without labels, pass --background." if name == "label" else ""
+                advice = self._table.advice or advice
                 unknown = f"it has no such column; it has {listing(names)}. Name one of them.{advice}"
                 raise SourceError(f"{flag(name)} {selector!r}: {self.misfit(selector) or unknown}")
             found += columns
@@ -81,8 +97,17 @@ class ColumnFinder:
             names = listing(self._table.columns[i].name for i in found)
             raise SourceError(f"{flag(name)} {selector!r} names {len(found)} columns ({names}). Name one.")
         if self._table.columns[found[0]].dtype == OTHER:
-            raise SourceError(f"{flag(name)} {selector!r} holds {_NOT_NUMBERS[OTHER]}. Convert it to either.")
+            raise SourceError(f"{flag(name)} {selector!r} holds {NOT_NUMBERS[OTHER]}. Convert it to either.")
         return found[0]
+
+    def each(self, name: str, selectors: Sequence[Selector]) -> list[int]:
+        """A column for each selector. "a,b" is two, unless a column is called so."""
+        pieces: list[Selector] = []
+        for selector in selectors:
+            is_list = isinstance(selector, str) and not self.find(selector)
+            pieces += str(selector).split(",") if is_list else [selector]
+        found = (self.one(name, piece) for piece in pieces)
+        return list(dict.fromkeys(column for column in found if column is not None))
 
     def _loosely(self, text: str) -> list[int]:
         key = name_key(text)
@@ -96,7 +121,6 @@ class ColumnFinder:
 
 def find_roles(table: SourceTable, options: Options) -> Roles:
     finder = ColumnFinder(table)
-    columns = table.columns
     unlabeled = (
         options.background is not None and options.label is not None and not finder.find(options.label)
     )
@@ -104,29 +128,65 @@ def find_roles(table: SourceTable, options: Options) -> Roles:
         targets=finder.many("targets", options.targets),
         mask=finder.many("mask", options.mask),
         label=None if unlabeled else finder.one("label", options.label),
-        time=finder.one("time", options.time),
-        series=finder.one("series", options.series),
-        not_dropped=[s for s in options.drop if not finder.find(s) and not finder.misfit(s)],
+        series=finder.each("series", options.listed("series")),
+        not_dropped=[
+            s for s in options.drop if not finder.find(s) and not finder.misfit(s) and s not in table.left_out
+        ],
     )
     if unlabeled:
-        table.notes.append(
-            f"Files without {options.label!r} have the label {options.background!r} throughout."
-        )
+        table.note(f"Files without {options.label!r} have the label {options.background!r} throughout.")
+    if table.id_column is not None and table.id_column not in roles.series:
+        roles.series.append(table.id_column)
+    times = finder.each("time", options.listed("time"))
     chosen = finder.many("features", options.features)
     dropped = {column for selector in options.drop for column in finder.find(selector)}
-    taken = {*roles.numbers, *roles.cells, *dropped}
-    for i in sorted({i for i, column in enumerate(columns) if column.index} - taken - set(chosen)):
-        if columns[i].dtype == DATETIME and roles.time is None:
-            roles.time = i
-        else:
-            table.notes.append(
-                f"Column {i} is an index, and is left out. To keep it, name it in --time or so."
-            )
-        taken.add(i)
-    roles.features = [i for i in chosen or range(len(columns)) if i not in taken]
+    taken = {*roles.numbers, *roles.cells, *times, *dropped}
+    free = [i for i in range(len(table.columns)) if i not in taken]
+    roles.indexes = [i for i in free if table.columns[i].index and i not in chosen]
+    own = [i for i in free if not table.columns[i].index and not table.columns[i].implied]
+    roles.features = [i for i in chosen if i not in taken] if chosen else own
+    if len(times) > 1:
+        roles.time = add_joined_time(table, times)
+    else:
+        roles.time = next(iter(times or [i for i in roles.indexes if _tells_time(table, i)]), None)
+    for i in roles.indexes:
+        if i != roles.time and not table.columns[i].implied:
+            table.note(f"Column {i} is an index, and is left out. To keep it, name it in --time or so.")
     _check_misfits(table, options)
     _check_numbers(table, roles)
+    _check_flags(table, roles, options)
+    for selector in options.features:
+        if taken.issuperset(finder.find(selector)):
+            table.warnings.add(
+                f"{selector!r} is no feature despite --features, since another flag names it too."
+            )
     return roles
+
+
+def _tells_time(table: SourceTable, place: int) -> bool:
+    column = table.columns[place]
+    is_from_rate = column.implied and table.rate is not None
+    return column.dtype in (DATETIME, DURATION) or counts_time(column) or is_from_rate
+
+
+def _check_flags(table: SourceTable, roles: Roles, options: Options) -> None:
+    if roles.time is None:
+        if options.sort:
+            raise SourceError(
+                "--sort puts the rows in the order of their time, and it has none. Pass --time."
+            )
+        for name in filter(options.given, ("time_format", "time_reset")):
+            table.warnings.add(f"{flag(name)} does nothing without --time.")
+    if roles.label is not None:
+        check_label_every(table, roles.label, options)
+
+
+def check_label_every(table: SourceTable, label: int, options: Options) -> None:
+    if options.label_every and not table.columns[label].implied:
+        raise SourceError(
+            f"--label {options.label!r} has a label in every row. Leave out --label-every, or name the key of a "
+            "shorter array."
+        )
 
 
 def in_order(table: SourceTable, found: Sequence[int], wanted: Sequence[str], kind: str) -> list[int]:
@@ -158,16 +218,29 @@ def _check_misfits(table: SourceTable, options: Options) -> None:
         table.notes.append(f"Left out, as they are not columns: {listing(m.key for m in misfits)}.")
 
 
+def _remedy(table: SourceTable, column: Column) -> str:
+    if column.dtype in (DATETIME, DURATION):
+        return "Name it in --time, or leave it out with --drop if another column is the time."
+    if column.dtype != TEXT:
+        return "Convert it in a --reader, or leave it out with --drop."
+    words = " If it has numbers and words for no value, name those in --missing." * table.is_text
+    return (
+        "Name it in --time (a date and a clock as --time Date,Time), --label or --series; or, if none of it "
+        f"is needed, in --drop.{words}"
+    )
+
+
 def _check_numbers(table: SourceTable, roles: Roles) -> None:
     for column in (table.columns[i] for i in roles.numbers):
-        if column.dtype in _NOT_NUMBERS:
+        if column.dtype in NOT_NUMBERS:
             raise SourceError(
-                f"column {column.name!r} holds {_NOT_NUMBERS[column.dtype]}, and features must be numbers. "
-                "Name it in --time, --label or --series, or leave it out with --drop."
+                f"column {column.name!r} holds {NOT_NUMBERS[column.dtype]}, and features must be numbers. "
+                f"{_remedy(table, column)}"
             )
     if not roles.features:
         raise SourceError("it has no column left to be a feature. Check --features and --drop.")
     names = [table.columns[i].name for i in (*roles.features, *roles.targets)]
     if len(set(names)) < len(names):
+        levels = ", or name all the lines of the header, as in --header 1,2" * table.is_text
         twice = next(name for name in names if names.count(name) > 1)
-        raise SourceError(f"two columns are called {twice!r}. Rename one, or drop one by its position.")
+        raise SourceError(f"two columns are called {twice!r}. Rename one{levels}.")

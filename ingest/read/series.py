@@ -1,23 +1,19 @@
 """From the blocks of a file to series: split by id, and where time steps back."""
 
-import mmap
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.ingest.discover.files import natural_rank
+from shardwin.ingest.options import Options
 from shardwin.ingest.read.reader import Block, Fields
-from shardwin.ingest.sources.table import SourceError, batch_rows
+from shardwin.ingest.read.sorting import sorted_rows
+from shardwin.ingest.sources.table import SourceError
 from shardwin.store.overview import plain_time
 from shardwin.store.schema import TIME, TimeAxis
-
-_ROW = "row"
-_ID = "id"
 
 
 @dataclass(frozen=True)
@@ -28,34 +24,62 @@ class Piece:
     rows: NDArray[np.int64] | range
     fields: Fields
 
+    def follows(self, rows: int) -> bool:
+        """Whether these are the file's next rows after so many, in the file's order."""
+        return self.rows[0] == rows and (
+            isinstance(self.rows, range) or bool((np.diff(self.rows) == 1).all())
+        )
+
     def cut(self, name: str, start: int, stop: int) -> "Piece":
         return Piece(name, self.rows[start:stop], {key: v[start:stop] for key, v in self.fields.items()})
 
 
-def whole_file(name: str, blocks: Iterable[Block]) -> Iterator[Piece]:
+def series_of(
+    name: str, blocks: Iterable[Block], options: Options, axis: TimeAxis | None, doubts: set[str]
+) -> Iterator[Piece]:
+    """The rows of the file `name`, series by series. What looks wrong about them is added to `doubts`."""
+    if options.series is None and not options.sort:
+        pieces = _as_they_come(name, blocks)
+    else:
+        pieces = (
+            Piece(_named(name, each), rows, fields)
+            for each, rows, fields in sorted_rows(blocks, options.sort)
+        )
+    if options.sort:
+        return _watched(pieces, doubts)
+    return _in_time_order(pieces, axis, options.time_reset == "split", doubts) if axis else pieces
+
+
+def _named(name: str, series_id: str | None) -> str:
+    return name if series_id is None else f"{name}#{series_id}"
+
+
+def _as_they_come(name: str, blocks: Iterable[Block]) -> Iterator[Piece]:
+    """Ids, if there are any, are not interleaved."""
     for block in blocks:
         rows = len(next(iter(block.fields.values())))
-        yield Piece(name, range(block.first, block.first + rows), block.fields)
+        piece = Piece(name, range(block.first, block.first + rows), block.fields)
+        if block.ids is None:
+            yield piece
+            continue
+        changes = np.flatnonzero(block.ids[1:] != block.ids[:-1]) + 1
+        for start, stop in pairwise([0, *changes.tolist(), rows]):
+            yield piece.cut(_named(name, block.ids[start]), start, stop)
 
 
-def by_id(name: str, blocks: Iterable[Block]) -> Iterator[Piece]:
-    """One series for each id, in natural order. Ids may be interleaved, so the rows are sorted on disk."""
-    with tempfile.TemporaryFile() as arrived, tempfile.TemporaryFile() as grouped:
-        record, ids, counts = _spill(blocks, arrived)
-        order = sorted(ids, key=natural_rank)
-        sizes = counts[[ids[each] for each in order]]
-        starts = np.empty(len(ids), np.int64)
-        starts[[ids[each] for each in order]] = np.cumsum(sizes) - sizes
-        step = batch_rows(record.itemsize)
-        _scatter(arrived, grouped, record, starts, 8 * step)
-        for each, size in zip(order, sizes.tolist(), strict=True):
-            for done in range(0, size, step):
-                rows = np.frombuffer(grouped.read(min(step, size - done) * record.itemsize), record)
-                fields = {key: rows[key] for key in record.names or () if key not in (_ROW, _ID)}
-                yield Piece(f"{name}#{each}", rows[_ROW], fields)
+def _watched(pieces: Iterable[Piece], doubts: set[str]) -> Iterator[Piece]:
+    """Sorting mixes series that stood one after the other."""
+    for piece in pieces:
+        times = piece.fields[TIME]
+        mixed = (times[1:] == times[:-1]) & (np.diff(piece.rows) > 1)
+        if 3 * mixed.sum() > len(times):
+            doubts.add(
+                "--sort brings together distant rows with equal times. If it holds several series, pass --series."
+            )
+        yield piece
 
 
-def in_time_order(pieces: Iterable[Piece], axis: TimeAxis, split: bool) -> Iterator[Piece]:
+def _in_time_order(pieces: Iterable[Piece], axis: TimeAxis, split: bool, doubts: set[str]) -> Iterator[Piece]:
     """Where time steps back, a new series begins if `split`, and is named after its first row."""
     series = None
     name = ""
@@ -67,14 +91,17 @@ def in_time_order(pieces: Iterable[Piece], axis: TimeAxis, split: bool) -> Itera
             name = piece.name
             last = times[0]
         before = np.append(last, times[:-1])
+        steps = np.flatnonzero(times < before)
+        if len(steps) and not split:
+            step = steps[0]
+            raise SourceError(
+                f"time steps back at data row {piece.rows[step]} (from 0), from {plain_time(before[step], axis)} "
+                f"to {plain_time(times[step], axis)}. {_remedy(times, len(steps))}"
+            )
+        if len(steps) > 1 and 3 * len(steps) > len(times):
+            doubts.add(f"--time-reset split makes series of a row or two. {_remedy(times, len(steps))}")
         done = 0
-        for step in np.flatnonzero(times < before).tolist():
-            if not split:
-                raise SourceError(
-                    f"time steps back at data row {piece.rows[step]} (from 0), from "
-                    f"{plain_time(before[step], axis)} to {plain_time(times[step], axis)}. Sort the rows, "
-                    "pass --time-reset split to start a new series there, or --series if it holds several."
-                )
+        for step in steps.tolist():
             if step > done:
                 yield piece.cut(name, done, step)
             name = f"{series}@{piece.rows[step]}"
@@ -83,41 +110,12 @@ def in_time_order(pieces: Iterable[Piece], axis: TimeAxis, split: bool) -> Itera
         last = times[-1]
 
 
-def _spill(
-    blocks: Iterable[Block], file: IO[bytes]
-) -> tuple[np.dtype[Any], dict[str, int], NDArray[np.int64]]:
-    ids: dict[str, int] = {}
-    counts = np.zeros(0, np.int64)
-    for block in blocks:
-        assert block.ids is not None
-        parts: Any = [(key, values.dtype, values.shape[1:]) for key, values in block.fields.items()]
-        record = np.dtype([(_ROW, np.int64), (_ID, np.int64), *parts], align=True)
-        rows = np.zeros(len(block.ids), record)
-        rows[_ROW] = np.arange(block.first, block.first + len(rows))
-        rows[_ID] = [ids.setdefault(each, len(ids)) for each in block.ids.tolist()]
-        for key, values in block.fields.items():
-            rows[key] = values
-        file.write(rows.view(np.uint8).data)
-        counts = np.pad(counts, (0, len(ids) - len(counts))) + np.bincount(rows[_ID], minlength=len(ids))
-    return record, ids, counts
-
-
-def _scatter(
-    arrived: IO[bytes], grouped: IO[bytes], record: np.dtype[Any], starts: NDArray[np.int64], step: int
-) -> None:
-    """A counting sort: each id's rows go to its next free place."""
-    arrived.seek(0)
-    shutil.copyfileobj(arrived, grouped, 2**20)  # Takes the room first: a full disk under a map is a crash.
-    grouped.flush()
-    arrived.seek(0)
-    opaque = f"V{record.itemsize}"  # NumPy moves these whole, and records field by field.
-    while data := arrived.read(step * record.itemsize):
-        ids = np.frombuffer(data, record)[_ID]
-        order = ids.argsort(kind="stable")
-        counts = np.bincount(ids, minlength=len(starts))
-        places = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(len(ids))
-        starts += counts
-        with mmap.mmap(grouped.fileno(), 0) as mapped:
-            np.frombuffer(mapped, opaque)[places] = np.frombuffer(data, opaque)[order]
-    grouped.seek(0)
-    arrived.truncate(0)
+def _remedy(times: NDArray[Any], steps_back: int) -> str:
+    if steps_back > 1 and (times[1:] <= times[:-1]).all():
+        return "The newest rows come first: pass --sort."
+    if 3 * steps_back > len(times) > 3:
+        return "Pass --series if it holds several series, and --sort if their rows are out of order."
+    return (
+        "Pass --series if it holds several series, --sort if rows are out of order, or --time-reset split "
+        "to start a new series where the clock was set back."
+    )

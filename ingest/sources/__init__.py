@@ -5,21 +5,30 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from shardwin.errors import ShardwinError
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrow import open_arrow, open_parquet
+from shardwin.ingest.sources.edf import open_edf
+from shardwin.ingest.sources.faults import SourceError, blaming_the_file, explaining_the_system
 from shardwin.ingest.sources.hdf5 import open_hdf5
+from shardwin.ingest.sources.matlab import open_matlab
+from shardwin.ingest.sources.netcdf import open_netcdf
 from shardwin.ingest.sources.npy import open_npy, open_npz
+from shardwin.ingest.sources.objects import open_with_reader
+from shardwin.ingest.sources.paths import PACKED, add_path_columns
+from shardwin.ingest.sources.paths import split_suffix as split_suffix
 from shardwin.ingest.sources.pth import open_pth
-from shardwin.ingest.sources.table import SourceError, SourceTable
+from shardwin.ingest.sources.safetensors import open_safetensors
+from shardwin.ingest.sources.table import SourceTable
 from shardwin.ingest.sources.text.blocks import open_text
 from shardwin.ingest.sources.urls import ZARR_MARKS, local_copy
+from shardwin.ingest.sources.wav import open_wav
+from shardwin.ingest.sources.wfdb import has_wfdb_header, open_wfdb, open_wfdb_annotations
+from shardwin.ingest.sources.xlsx import open_xlsx
 from shardwin.ingest.sources.zarr import open_zarr
 
 _Opener = Callable[[str, Options, ExitStack], SourceTable]
 
-_PACKED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
-_SUFFIXES: dict[str, _Opener] = {
+_USUAL: dict[str, _Opener] = {
     **dict.fromkeys((".pth", ".pt"), open_pth),
     ".npy": open_npy,
     ".npz": open_npz,
@@ -28,24 +37,46 @@ _SUFFIXES: dict[str, _Opener] = {
     **dict.fromkeys((".h5", ".hdf5", ".hdf"), open_hdf5),
     **dict.fromkeys((".csv", ".tsv", ".txt", ".tab", ".dat"), open_text),
 }
+# Beside files of the usual kinds, these are more often their description or their raw form than more sources.
+_FURTHER: dict[str, _Opener] = {
+    ".safetensors": open_safetensors,
+    ".mat": open_matlab,
+    **dict.fromkeys((".nc", ".nc4", ".cdf"), open_netcdf),
+    **dict.fromkeys((".edf", ".bdf"), open_edf),
+    **dict.fromkeys((".wav", ".flac"), open_wav),
+    **dict.fromkeys((".xlsx", ".xlsm"), open_xlsx),
+}
 _MAGIC: dict[bytes, _Opener] = {
     b"\x93NUMPY": open_npy,
     b"PAR1\x15": open_parquet,
     b"ARROW1\0": open_arrow,
     b"\x89HDF": open_hdf5,
+    b"MATLAB 5.0 MAT": open_matlab,
+    b"MATLAB 7.3 MAT": open_matlab,
+    b"CDF\x01": open_netcdf,
+    b"CDF\x02": open_netcdf,
 }
-
-
-def split_suffix(name: str) -> tuple[str, str]:
-    """The stem and the format's suffix: ("a", ".csv") for "a.CSV.gz"."""
-    stem, suffix = os.path.splitext(name)
-    if suffix.lower() in _PACKED:
-        stem, suffix = os.path.splitext(stem)
-    return stem, suffix.lower()
+_OF_WFDB: dict[str, _Opener] = {".hea": open_wfdb, ".atr": open_wfdb_annotations}
 
 
 def is_source_name(name: str) -> bool:
-    return split_suffix(name)[1] in _SUFFIXES
+    return split_suffix(name)[1] in _USUAL
+
+
+def is_further_source_name(name: str) -> bool:
+    """Whether it is a source in a folder that has none by `is_source_name`."""
+    return split_suffix(name)[1] in _FURTHER
+
+
+def wfdb_companions(path: str) -> list[str]:
+    """The files that are read with this one, and so are no sources beside it."""
+    return [path.removesuffix(".dat") + suffix for suffix in _OF_WFDB] if path.endswith(".dat") else []
+
+
+def may_be_text(path: str) -> bool:
+    """By its name."""
+    opener = (_USUAL | _FURTHER | _OF_WFDB).get(split_suffix(path)[1], open_text)
+    return opener in (open_text, open_xlsx) and not os.path.isdir(path)
 
 
 def is_zarr(path: str) -> bool:
@@ -54,20 +85,18 @@ def is_zarr(path: str) -> bool:
 
 @contextmanager
 def open_table(path: str, options: Options) -> Iterator[SourceTable]:
-    """The one place where a source is opened. All that goes wrong in the block is a SourceError."""
-    try:
-        with ExitStack() as stack:
-            path = stack.enter_context(local_copy(path))
-            yield _opener(path)(path, options, stack)
-    except (SourceError, ShardwinError):
-        raise
-    except OSError as error:
-        raise SourceError(
-            f"it cannot be read ({error.strerror or error}). Check or copy it again."
-        ) from error
-    except Exception as error:  # The parsers of damaged files raise all kinds.
-        problem = f"{type(error).__name__}: {str(error)[:200]}"
-        raise SourceError(f"it is damaged or cut short ({problem}). Copy or save it again.") from error
+    """The one place where a source is opened. What is wrong with it, then or later, is a SourceError."""
+    with explaining_the_system(), ExitStack() as stack:
+        with blaming_the_file():
+            local = stack.enter_context(local_copy(path))
+            table = (open_with_reader if options.reader else _opener(local))(local, options, stack)
+        if options.series_from and table.id_column is None:
+            raise SourceError(
+                f"--series-from {options.series_from} does not apply to its format. Leave that out, and pass "
+                "--series if a column tells its series apart."
+            )
+        add_path_columns(table, path, options)
+        yield table
 
 
 def _opener(path: str) -> _Opener:
@@ -76,10 +105,15 @@ def _opener(path: str) -> _Opener:
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise SourceError("it is a pipe or a device, and a source is read more than once. Save it to a file.")
     with open(path, "rb") as file:
-        start = file.read(8)
+        start = file.read(512)
     if not start:
         raise SourceError("it is empty.")
-    by_name = _SUFFIXES.get(split_suffix(path)[1], open_text)
-    if by_name is not open_text and path.lower().endswith(_PACKED):
+    suffix = split_suffix(path)[1]
+    if suffix == ".hea" or has_wfdb_header(path):
+        return open_wfdb
+    by_name = (_USUAL | _FURTHER | _OF_WFDB).get(suffix, open_text)
+    if suffix in _FURTHER and b"\0" not in start and b"\n" in start[:256]:
+        by_name = open_text  # Programs also give these suffixes to their text exports.
+    if by_name is not open_text and path.lower().endswith(PACKED):
         raise SourceError("only text is read from inside a compressed file. Unpack it.")
     return next((opener for magic, opener in _MAGIC.items() if start.startswith(magic)), by_name)

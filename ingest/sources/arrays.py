@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from shardwin.errors import listing
 from shardwin.ingest.options import Options
+from shardwin.ingest.sources.lazy import Array, repeated, stated
 from shardwin.ingest.sources.table import (
     DATETIME,
+    DURATION,
     OTHER,
     TEXT,
     Batch,
@@ -26,20 +28,9 @@ from shardwin.ingest.sources.table import (
     name_key,
     tidy,
 )
+from shardwin.ingest.sources.text.encoding import decoded
 
 MAX_SOURCE_CHUNK_BYTES = 2**28
-
-
-class Array(Protocol):
-    """NumPy, HDF5 and Zarr arrays all are one. Only slices are asked for."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-
-    def __getitem__(self, rows: Any, /) -> Any: ...
 
 
 class ArrayTable(SourceTable):
@@ -58,10 +49,11 @@ class ArrayTable(SourceTable):
         }
         if refused and not arrays:
             raise SourceError(next(iter(refused.values())))
-        main = _main_key(arrays, options)
+        main = main_key(arrays, options)
         if len(arrays[main].shape) > 2:
             raise SourceError(_too_deep(main, arrays[main].shape))
         self.rows = arrays[main].shape[-1 if options.transpose else 0]
+        self._spread(options, main)
         self._axes: dict[str, int] = {}
         for key, array in arrays.items():
             self._place(key, array.shape, options.transpose, main)
@@ -69,15 +61,18 @@ class ArrayTable(SourceTable):
         check_width(sum(map(self._width, self._axes)), "" if options.transpose else advice)
         self.columns = []
         self._places = []
-        for key in self._axes:
+        for key in sorted(self._axes, key=lambda key: stated(arrays[key]).implied):
+            template = stated(arrays[key])
             for place, column in self._columns_of(key, key == main):
-                self.columns.append(column)
+                self.columns.append(replace(template, name=column.name, dtype=column.dtype, key=key))
                 self._places.append((key, place))
         self.misfits += [Misfit(key, reason, True) for key, reason in refused.items()]
         if len(self.columns) > max(10 * self.rows, 1000) and not options.transpose:
             self.notes.append(f"There are far more columns than rows.{advice}")
+        if options.transpose and all(len(arrays[key].shape) < 2 for key in self._axes):
+            self.warnings.add("--transpose does nothing to arrays that have one axis.")
 
-    def batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
+    def _batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
         keys = {self._places[column][0] for column in (*numbers, *cells)}
         row_bytes = sum(self._width(key) * self._arrays[key].dtype.itemsize for key in keys)
         step = batch_rows(row_bytes)
@@ -89,6 +84,27 @@ class ArrayTable(SourceTable):
         for start in range(0, self.rows, step):
             rows = slice(start, min(start + step, self.rows))
             yield _ArrayBatch({key: self._read(key, rows) for key in keys}, self._places, rows.stop - start)
+
+    def _spread(self, options: Options, main: str) -> None:
+        """A single label or id is that of all rows, and with --label-every a label is that of so many."""
+        labels = set(map(name_key, options.names_in("label")))
+        ids = set(map(name_key, options.names_in("series")))
+        for key, array in self._arrays.items():
+            count = math.prod(array.shape)
+            if name_key(key) in labels and options.label_every and count == max(array.shape, default=1):
+                self._check_count(key, count, options.label_every)
+                self._arrays[key] = repeated(array, options.label_every, self.rows)
+            elif name_key(key) in labels | ids and count == 1 and key != main:
+                self._arrays[key] = repeated(array, self.rows, self.rows)
+
+    def _check_count(self, key: str, count: int, every: int) -> None:
+        if count not in (self.rows // every, -(-self.rows // every)):
+            raise SourceError(
+                f"{key!r} has {count} labels, which do not cover {self.rows} rows at {every} rows each. "
+                "Correct --label-every."
+            )
+        if count * every < self.rows:
+            self.note("The rows after the last whole stretch of --label-every have no label.")
 
     def _read(self, key: str, rows: slice) -> NDArray[Any]:
         array = self._arrays[key]
@@ -102,7 +118,12 @@ class ArrayTable(SourceTable):
             self._axes[key] = fitting[0]
             return
         reason = f"{key!r} has shape {shape}, which does not fit the {self.rows} rows of {main!r}."
-        matters = math.prod(shape) > 1 and self._arrays[key].dtype.kind in "biuf"
+        if self.rows in shape[1:]:
+            reason += " If the rows are along the second axis (channels first), pass --transpose."
+        elif len(shape) == 1 and 1 < shape[0] < self.rows and self.rows % shape[0] == 0:
+            reason += f" If it has a label for every {self.rows // shape[0]} rows, say so with --label-every."
+        array = self._arrays[key]
+        matters = math.prod(shape) > 1 and array.dtype.kind in "biuf" and not stated(array).index
         self.misfits.append(Misfit(key, _too_deep(key, shape) if len(shape) > 2 else reason, matters))
 
     def _width(self, key: str) -> int:
@@ -162,7 +183,7 @@ class _ArrayBatch(Batch):
         return np.stack([self.cells(column) for column in columns]).T
 
 
-def _main_key(arrays: Mapping[str, Array], options: Options) -> str:
+def main_key(arrays: Mapping[str, Array], options: Options) -> str:
     """The array that sets the number of rows: the largest of those that can be features."""
     shaped = [key for key, array in arrays.items() if array.shape]
     if not shaped:
@@ -172,6 +193,7 @@ def _main_key(arrays: Mapping[str, Array], options: Options) -> str:
     dropped = {name_key(str(selector)) for selector in options.drop}
     chosen = [key for key in shaped if name_key(key) in wanted]
     chosen = chosen or [key for key in shaped if name_key(key) not in dropped] or shaped
+    chosen = [key for key in chosen if not stated(arrays[key]).index] or chosen
     return max(chosen, key=lambda key: (_kind(arrays[key].dtype) != TEXT, math.prod(arrays[key].shape)))
 
 
@@ -179,16 +201,19 @@ def _too_deep(key: str, shape: tuple[int, ...]) -> str:
     return (
         f"{repr(key) if key else 'its array'} has shape {shape}, which looks already cut into windows. "
         "shardwin cuts the windows itself, from (rows, columns) in time order: ingest the uncut recording, "
-        f"or reshape the array to ({shape[0]}, {math.prod(shape[1:])}) and load it with window=1."
+        f"or make a series of each of the {shape[0]} with --series-from first-axis (and --transpose, if their "
+        "channels come before their rows)."
     )
 
 
 def _kind(dtype: np.dtype[Any]) -> str:
     if dtype.kind in "biuf" and dtype.itemsize <= 8:
         return str(dtype.name)
-    return TEXT if dtype.kind in "USOT" else DATETIME if dtype.kind == "M" else OTHER
+    return TEXT if dtype.kind in "USOT" else {"M": DATETIME, "m": DURATION}.get(dtype.kind, OTHER)
 
 
 def _strings(values: NDArray[Any]) -> Cells:
-    texts = [v.decode() if isinstance(v, bytes) else None if v is None else str(v) for v in values.tolist()]
+    texts = [
+        decoded(v)[0] if isinstance(v, bytes) else None if v is None else str(v) for v in values.tolist()
+    ]
     return pa.array(texts, pa.string())

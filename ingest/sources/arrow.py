@@ -2,7 +2,9 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+import zoneinfo
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,9 +13,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwin.ingest.options import Options
+from shardwin.ingest.sources.lists import LIST_NUMBER, ReadFields, is_list, lists_as_rows
 from shardwin.ingest.sources.numbers import parse_numbers
 from shardwin.ingest.sources.table import (
     DATETIME,
+    DURATION,
+    NOT_NUMBERS,
     OTHER,
     TEXT,
     Batch,
@@ -24,27 +29,34 @@ from shardwin.ingest.sources.table import (
     SourceTable,
     batch_rows,
     check_width,
+    numbered,
     tidy,
 )
+from shardwin.ingest.sources.text.encoding import decoded
+from shardwin.ingest.sources.transposed import transposed
 
-_Read = Callable[[list[str], int], Iterator[Any]]
-"""Record batches with at least the named fields, of about so many rows."""
+_LISTS_ADVICE = "If each is a series, pass --series-from lists."
 
 
 class ArrowBatch(Batch):
-    """`arrays` holds an Arrow array for each column that was asked for."""
+    """`arrays` holds an Arrow array for each column that was asked for. `missing` are words for no value."""
 
-    def __init__(self, arrays: dict[int, Any], rows: int, decimal: str | None = ".") -> None:
+    def __init__(
+        self, arrays: dict[int, Any], rows: int, decimal: str | None = ".", missing: Sequence[str] = ()
+    ) -> None:
         self._arrays = arrays
         self.rows = rows
         self._decimal = decimal
+        self._missing = missing
 
     def cells(self, column: int) -> Cells:
         array = self._arrays[column]
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
         if _dtype(array.type) == TEXT:
-            return array.cast(pa.string())
+            return _as_text(array)
+        if pa.types.is_time(array.type):
+            array = array.cast(pa.time64("ns")).cast(pa.int64()).cast(pa.duration("ns"))
         if pa.types.is_decimal(array.type) or (array.null_count and pa.types.is_boolean(array.type)):
             array = array.cast(pa.float64())
         return array.to_numpy(zero_copy_only=False)
@@ -54,7 +66,11 @@ class ArrowBatch(Batch):
         for place, column in enumerate(columns):
             cells = self.cells(column)
             try:
-                values.append(cells if isinstance(cells, np.ndarray) else parse_numbers(cells, self._decimal))
+                values.append(
+                    cells
+                    if isinstance(cells, np.ndarray)
+                    else parse_numbers(cells, self._decimal, self._missing)
+                )
             except CellError as error:
                 raise CellError(error.row, str(error), place) from None
         return np.stack(values).T
@@ -63,7 +79,7 @@ class ArrowBatch(Batch):
 class _ArrowTable(SourceTable):
     """A field of equally long lists of numbers is as many columns, under the field's name as their key."""
 
-    def __init__(self, schema: Any, rows: int, read: _Read, with_nulls: set[str]) -> None:
+    def __init__(self, schema: Any, rows: int, read: ReadFields, with_nulls: set[str]) -> None:
         super().__init__()
         check_width(len(schema))
         if len(set(schema.names)) < len(schema):
@@ -72,7 +88,9 @@ class _ArrowTable(SourceTable):
         self._read = read
         self.columns = []
         self._places: list[tuple[str, int, int]] = []
-        indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+        pandas = schema.pandas_metadata or {}
+        indexes = pandas.get("index_columns", [])
+        zones = _pandas_zones(pandas)
         for field in schema:
             name = tidy(field.name)
             width = self._list_width(field)
@@ -80,12 +98,24 @@ class _ArrowTable(SourceTable):
             if field.name in with_nulls and dtype.startswith(("int", "uint", "bool")):
                 dtype = "float64"
             check_width(len(self.columns) + width)
-            self.columns += [Column(f"{name}.{i}", dtype, name) for i in range(width)] or [
-                Column(name, dtype, None, field.name in indexes, getattr(field.type, "tz", None))
+            zone = zones.get(field.name) or getattr(field.type, "tz", None)
+            unit = (field.metadata or {}).get(b"units", b"").decode(errors="replace") or None
+            self.columns += [Column(f"{name}.{i}", dtype, name, unit=unit) for i in range(width)] or [
+                Column(name, dtype, None, field.name in indexes, zone, field.name == LIST_NUMBER, unit)
             ]
             self._places += [(field.name, i, width) for i in range(max(width, 1))]
+            if width:
+                self.note(f"Each list in {name!r} is one row of {width} columns. {_LISTS_ADVICE}")
+        for index in indexes:
+            if isinstance(index, dict) and index.get("name") is not None and LIST_NUMBER not in schema.names:
+                self._add_range(str(index["name"]), index["start"], index["step"])
 
-    def batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
+    def _add_range(self, name: str, start: int, step: int) -> None:
+        """pandas stores an evenly spaced index as its ends alone."""
+        if all(column.name != name for column in self.columns):
+            self.add(Column(name, "int64"), lambda rows, _: start + step * numbered(rows))
+
+    def _batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
         wanted = {column: self._places[column] for column in (*numbers, *cells)}
         widths = {name: width for name, _, width in wanted.values()}
         step = max(batch_rows(8 * len(wanted)), 512)
@@ -96,18 +126,33 @@ class _ArrowTable(SourceTable):
                 yield ArrowBatch({c: fields[name][i] for c, (name, i, _) in wanted.items()}, batch.num_rows)
 
     def _list_width(self, field: Any) -> int:
-        is_list = isinstance(field.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-        if not is_list or _dtype(field.type.value_type) in (TEXT, DATETIME, OTHER):
+        if not is_list(field.type) or _dtype(field.type.value_type) in NOT_NUMBERS:
             return 0
         first = next((batch for batch in self._read([field.name], 1) if batch.num_rows), None)
         return 0 if first is None else len(first.column(field.name)[0].as_py() or ())
+
+
+def frame_table(frame: Any, options: Options) -> SourceTable:
+    """Of an Arrow table in memory."""
+    with_nulls = {
+        name for name, cells in zip(frame.column_names, frame.columns, strict=True) if cells.null_count
+    }
+    return _table(frame.schema, frame.num_rows, lambda *_: iter(frame.to_batches()), with_nulls, options)
+
+
+def _table(schema: Any, rows: int, read: ReadFields, with_nulls: set[str], options: Options) -> SourceTable:
+    if options.series_from != "lists":
+        return transposed(_ArrowTable(schema, rows, read, with_nulls), True, options)
+    table = _ArrowTable(*lists_as_rows(schema, rows, read, options), with_nulls)
+    table.id_column = next(i for i, column in enumerate(table.columns) if column.name == LIST_NUMBER)
+    return transposed(table, True, options)
 
 
 def open_parquet(path: str, options: Options, stack: ExitStack) -> SourceTable:
     from pyarrow import parquet
 
     def opened(**settings: Any) -> Any:
-        source = stack.enter_context(pa.OSFile(path))
+        source = stack.enter_context(pa.OSFile(os.fsencode(path)))
         return parquet.ParquetFile(
             source, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True, **settings
         )
@@ -130,7 +175,10 @@ def open_parquet(path: str, options: Options, stack: ExitStack) -> SourceTable:
     with_nulls = {
         leaves[i].path for i in whole if any(getattr(g.column(i).statistics, "null_count", 0) for g in groups)
     }
-    return _ArrowTable(file.schema_arrow, file.metadata.num_rows, read, with_nulls)
+    schema = file.schema_arrow
+    # Without Arrow's own schema in the file, pandas's is only among the file's keys.
+    schema = schema.with_metadata((file.metadata.metadata or {}) | (schema.metadata or {}))
+    return _table(schema, file.metadata.num_rows, read, with_nulls, options)
 
 
 def open_arrow(path: str, options: Options, stack: ExitStack) -> SourceTable:
@@ -146,7 +194,7 @@ def open_arrow(path: str, options: Options, stack: ExitStack) -> SourceTable:
         else:
             yield from pa.ipc.open_stream(source)
 
-    source = stack.enter_context(pa.memory_map(path))
+    source = stack.enter_context(pa.memory_map(os.fsencode(path)))
     magic = source.read(4)
     sample = list(itertools.islice(read([], 0), 4))
     if not sample:
@@ -156,7 +204,37 @@ def open_arrow(path: str, options: Options, stack: ExitStack) -> SourceTable:
     if len(sample) == 4:
         rows = max(rows, rows * os.path.getsize(path) // max(sum(batch.nbytes for batch in sample), 1))
     with_nulls = {name for batch in sample for i, name in enumerate(schema.names) if batch[i].null_count}
-    return _ArrowTable(schema, rows, read, with_nulls)
+    return _table(schema, rows, read, with_nulls, options)
+
+
+def _pandas_zones(pandas: Mapping[str, Any]) -> dict[str, str]:
+    """Parquet itself only knows whether times are in UTC."""
+    zones = {}
+    for column in pandas.get("columns", []):
+        if zone := known_zone((column.get("metadata") or {}).get("timezone")):
+            zones[column.get("field_name") or column["name"]] = zone
+    return zones
+
+
+def known_zone(name: object) -> str | None:
+    """A zone's name or its offset, as a store keeps it."""
+    if not isinstance(name, str):
+        return None
+    if offset := re.fullmatch(r"(?:UTC)?([+-]\d\d:\d\d)", name):
+        return offset[1]
+    try:
+        return zoneinfo.ZoneInfo(name.rpartition("zoneinfo/")[2].removeprefix("dateutil/")).key
+    except (ValueError, OSError, zoneinfo.ZoneInfoNotFoundError):
+        return None
+
+
+def _as_text(array: Any) -> Cells:
+    try:
+        return array.cast(pa.string())
+    except pa.ArrowInvalid:
+        return pa.array(
+            [None if cell is None else decoded(cell)[0] for cell in array.to_pylist()], pa.string()
+        )
 
 
 def _split(name: str, array: Any, width: int) -> list[Any]:
@@ -164,7 +242,7 @@ def _split(name: str, array: Any, width: int) -> list[Any]:
         return [array]
     values = array.flatten()
     if array.null_count or (array.value_lengths().to_numpy() != width).any():
-        raise SourceError(f"the lists in {name!r} are not all {width} long. Pad them, or pass --drop.")
+        raise SourceError(f"the lists in {name!r} are not all {width} long. {_LISTS_ADVICE}")
     return [values.take(np.arange(i, len(values), width)) for i in range(width)]
 
 
@@ -184,5 +262,7 @@ def _dtype(kind: Any) -> str:
         return "float64"
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return DATETIME
+    if pa.types.is_duration(kind) or pa.types.is_time(kind):
+        return DURATION
     textual = any(word in str(kind) for word in ("string", "binary", "null"))
     return TEXT if textual and not pa.types.is_nested(kind) else OTHER

@@ -24,6 +24,7 @@ _PARTS = (
     rf"[\s\x{{202f}}]*(?P<half>[AaPp][Mm])?\s*(?P<zone>{_ZONE})?)?\s*$"
 )
 _NUMERIC = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)")
+_DAYS = re.compile(r"(-?\d{1,5}) days?(?: \+)?")
 _WEEKDAY = re.compile(r"^[a-z]+,? (?=.*[a-z])")
 _UNKNOWN = "is not a date that shardwin knows. Correct it, or pass --time-format, such as '%d/%m/%Y %H:%M'."
 
@@ -42,7 +43,7 @@ class DateParser:
         cells = cells.fill_null("")
         if self._format:
             return self._by_format(cells, self._format)
-        zone = _zone_name(_split(cells[:1])["zone"][0].as_py())
+        zone = zone_name(_split(cells[:1])["zone"][0].as_py())
         try:
             return cells.cast(pa.timestamp("ns", zone and "UTC")).cast(pa.int64()).to_numpy(), zone
         except pa.ArrowInvalid:
@@ -60,19 +61,24 @@ class DateParser:
             raise CellError(first_true(blank), NO_TIME)
         midnights = parse_each(parts["date"], self._midnight, np.int64, cells)
         for bad, problem in (
-            ((h > np.where(half, 12, 23)) | (m > 59) | (s > 59), "is not a time of day. Correct it."),
+            (
+                (h > np.where(half, 12, np.where(dated, 23, 99))) | (m > 59) | (s > 59),
+                "is not a time of day. Correct it.",
+            ),
             (zoned != has_zone, "has a time zone where other rows do not, or the reverse. Write them alike."),
             (dated != dated[0], "has a date where other rows do not, or the reverse. Write them alike."),
         ):
             if bad.any():
                 raise CellError(row := first_true(bad), f"{cells[row].as_py()!r} {problem}")
         h = np.where(half, h % 12 + 12 * (half == 2), h)
-        minutes = h * 60 + m - parse_each(parts["zone"], _offset_minutes, np.int64)
+        minutes = h * 60 + m - parse_each(parts["zone"], offset_minutes, np.int64)
         return np.asarray(midnights + (minutes * 60 + s) * 10**9 + f)
 
     def _midnight(self, text: str) -> int:
         if not text:  # A bare clock time.
             return 0
+        if days := _DAYS.fullmatch(text):  # A duration, as pandas and Python write it.
+            return int(days[1]) * 86_400 * 10**9
         # "Friday, 1 March 2024" becomes "1 m3 2024", since strptime's own month names follow the locale.
         words = " ".join(map(_plain_word, re.split(r"[-/., ]+", _WEEKDAY.sub("", text.lower()))))
         year = "%Y" if re.search(r"\d{4}", words) else "%y"
@@ -107,7 +113,7 @@ class DateParser:
     def _by_format(self, cells: Cells, form: str) -> tuple[NDArray[np.int64], str | None]:
         problem = f"does not match --time-format {form!r}. Correct one of them."
         values = parse_each(cells, lambda text: _strptime(text.strip(), form, problem), np.int64)
-        return values, _zone_name(datetime.strptime(cells[0].as_py().strip(), form).strftime("%z"))
+        return values, zone_name(datetime.strptime(cells[0].as_py().strip(), form).strftime("%z"))
 
 
 def _split(cells: Cells) -> dict[str, Cells]:
@@ -138,13 +144,13 @@ def _plain_word(word: str) -> str:
     )
 
 
-def _offset_minutes(zone: str) -> int:
+def offset_minutes(zone: str) -> int:
     match = re.search(r"([+-])(\d\d??):?(\d\d)?$", zone)
     return int(f"{match[1]}1") * (int(match[2]) * 60 + int(match[3] or 0)) if match else 0
 
 
-def _zone_name(zone: str) -> str | None:
+def zone_name(zone: str) -> str | None:
     if not zone:
         return None
-    minutes = _offset_minutes(zone)
+    minutes = offset_minutes(zone)
     return f"{'-+'[minutes > 0]}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}" if minutes else "UTC"

@@ -1,35 +1,53 @@
-"""HDF5 files."""
+"""HDF5 files, which NetCDF-4, MATLAB 7.3 and pandas's HDF files also are."""
 
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.arrays import ArrayTable
+from shardwin.ingest.sources.cf import ATTRIBUTES, NETCDF_FILL, decoded_arrays, text_of
+from shardwin.ingest.sources.faults import needing
+from shardwin.ingest.sources.layouts import array_table, named_attributes
+from shardwin.ingest.sources.pandas_hdf import frames_table
 from shardwin.ingest.sources.table import MAX_NESTING, SourceError, SourceTable, check_width
+
+_NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
+_OF_MATLAB = ("#refs#", "#subsystem#")
 
 
 def open_hdf5(path: str, options: Options, stack: ExitStack) -> SourceTable:
-    try:
+    with needing("hdf5"):
         import h5py
-    except ImportError:
-        raise SourceError("HDF5 files need h5py: pip install 'shardwin[hdf5]'.") from None
     file = stack.enter_context(h5py.File(path, "r"))
-    found = dict(_datasets(file, "", [file.id]))
-    check_width(len(found))
-    return ArrayTable(found, options)
+    nodes = dict(_nodes(file, "", [file.id]))
+    check_width(len(nodes))
+    groups = {"": file} | {key: node for key, node in nodes.items() if isinstance(node, h5py.Group)}
+    datasets = {key: node for key, node in nodes.items() if isinstance(node, h5py.Dataset)}
+    found = {
+        key: node if isinstance(node, str) else _why_unreadable(node) or node
+        for key, node in nodes.items()
+        if key not in groups
+    }
+    if frames := {key: group for key, group in groups.items() if "pandas_type" in group.attrs}:
+        return frames_table(frames, found, options)
+    attributes = {key: _attributes(dataset) for key, dataset in datasets.items()}
+    coordinates = [key for key, dataset in datasets.items() if _is_coordinate(dataset)]
+    arrays = decoded_arrays(found, attributes, coordinates)
+    for key, group in groups.items():
+        arrays = named_attributes(group.attrs, key and f"{key}/", options) | arrays
+    return array_table(arrays, options)
 
 
-def _datasets(group: Any, prefix: str, seen: list[Any]) -> Iterator[tuple[str, Any]]:
-    """Each dataset, or why it is not read. Links that could lead to other files are never followed."""
+def _nodes(group: Any, prefix: str, seen: list[Any]) -> Iterator[tuple[str, Any]]:
+    """Each group and dataset, or why it is not read. Links that could lead to other files are never followed."""
     import h5py
 
     if prefix.count("/") > MAX_NESTING:
         raise SourceError(f"its groups are nested more than {MAX_NESTING} deep.")
-    if "pandas_type" in group.attrs:
-        raise SourceError("it is a pandas HDFStore, whose columns are packed. Save it with to_parquet.")
-    for name in group:
+    for name in (name for name in group if name not in _OF_MATLAB):
         link = group.get(name, getlink=True)
         if isinstance(link, h5py.ExternalLink):
             yield prefix + name, "is a link to another file, which is never followed. Ingest that file."
@@ -37,16 +55,37 @@ def _datasets(group: Any, prefix: str, seen: list[Any]) -> Iterator[tuple[str, A
             node = group[name]
             if isinstance(node, h5py.Group) and node.id not in seen:
                 seen.append(node.id)
-                yield from _datasets(node, f"{prefix}{name}/", seen)
+                yield prefix + name, node
+                yield from _nodes(node, f"{prefix}{name}/", seen)
             elif isinstance(node, h5py.Dataset) and node.shape is not None:
-                yield prefix + name, _why_unreadable(node) or node
+                if text_of(node.attrs.get("MATLAB_class")) == "char":
+                    yield prefix + name, np.array("".join(map(chr, node[()].T.ravel())))
+                elif not (text_of(node.attrs.get("NAME")) or "").startswith(_NO_VARIABLE):
+                    yield prefix + name, node
+
+
+def _is_coordinate(dataset: Any) -> bool:
+    return len(dataset.shape) == 1 and text_of(dataset.attrs.get("CLASS")) == "DIMENSION_SCALE"
+
+
+def _attributes(dataset: Any) -> dict[str, Any]:
+    attributes = {name: dataset.attrs[name] for name in ATTRIBUTES if name in dataset.attrs}
+    if dataset.dtype.kind == "f" and dataset.fillvalue == NETCDF_FILL:
+        attributes.setdefault("_FillValue", NETCDF_FILL)
+    return attributes
 
 
 def _why_unreadable(dataset: Any) -> str | None:
+    import h5py
+
+    if not isinstance(dataset, h5py.Dataset):
+        return None
     if dataset.is_virtual or dataset.external:
         return "keeps its data in other files, which are never opened. Copy the data into this file."
-    if "scale_factor" in dataset.attrs or "add_offset" in dataset.attrs:
-        return "is packed with scale_factor or add_offset. Save it unpacked."
+    settings = dataset.id.get_create_plist()
+    for number, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(number):
+            return f"is compressed with {text_of(name)}, which h5py lacks. Save it with zlib, or pass a --reader."
     if dataset.chunks:
         chunks = math.prod(-(-n // size) for n, size in zip(dataset.shape, dataset.chunks, strict=True))
         written = dataset.id.get_num_chunks() == chunks

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.arrays import Array, ArrayTable
+from shardwin.ingest.sources.layouts import array_table
+from shardwin.ingest.sources.lazy import Array
 from shardwin.ingest.sources.regions import Region, RegionArray, member_region
 from shardwin.ingest.sources.table import SourceError, SourceTable, check_width
 
@@ -23,7 +24,7 @@ _PICKLED = (
 
 def open_npy(path: str, options: Options, stack: ExitStack) -> SourceTable:
     file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-    return ArrayTable({"": _array(Region(file, 0, os.fstat(file.fileno()).st_size))}, options)
+    return array_table({"": _array(Region(file, 0, os.fstat(file.fileno()).st_size))}, options)
 
 
 def open_npz(path: str, options: Options, stack: ExitStack) -> SourceTable:
@@ -32,7 +33,7 @@ def open_npz(path: str, options: Options, stack: ExitStack) -> SourceTable:
     names = [name for name in archive.namelist() if name.endswith(".npy")]
     check_width(len(names))
     found = {name[:-4]: _array(member_region(file, archive, name, stack)) for name in names}
-    return ArrayTable(found, options)
+    return array_table(found, options)
 
 
 def _array(region: Region) -> Array | str:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -25,14 +25,16 @@ _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([ ',.\u2019])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?")
 
 
-def parse_numbers(cells: Any, decimal: str | None) -> NDArray[np.float64]:
+def parse_numbers(cells: Any, decimal: str | None, missing: Collection[str] = ()) -> NDArray[np.float64]:
     """Arrow strings as float64. `decimal` is the file's decimal mark, None if it is not known."""
     if decimal != ",":
         try:
             return np.asarray(cells.cast(pa.float64()).to_numpy(zero_copy_only=False))
         except pa.ArrowInvalid:
             pass
-    return parse_each(cells, lambda text: parse_number(text, decimal), np.float64)
+    return parse_each(
+        cells, lambda text: np.nan if text.strip() in missing else parse_number(text, decimal), np.float64
+    )
 
 
 def parse_number(text: str, decimal: str | None) -> float:
@@ -49,7 +51,7 @@ def parse_number(text: str, decimal: str | None) -> float:
         grouped = _GROUPED.fullmatch(text)
         if not grouped:
             raise ValueError(
-                "is not a number. Correct or empty the cell, or leave the column out with --drop."
+                "is not a number. Correct the cell, or name it in --missing if it means no value."
             )
         plain = f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}"
     return float(plain)

@@ -1,4 +1,4 @@
-"""Reading the pickle in a PyTorch file as plain records. No name in it is ever imported or called."""
+"""Reading the pickles in PyTorch's and pandas's files as plain records. No name in it is ever imported or called."""
 
 import pickle
 from collections import OrderedDict
@@ -71,6 +71,22 @@ class NumpyRef:
             self.array = np.frombuffer(data, dtype.dtype).reshape(shape, order="F" if fortran else "C")
 
 
+class Inert:
+    """In the place of any other class or function: it only keeps its `name`, and what it was called with."""
+
+    name = ""
+    arguments: tuple[Any, ...] = ()
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __call__(self, *arguments: Any) -> "Inert":
+        return type(self)(*arguments)
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
 def _tensor(storage: StorageRef, offset: int, shape: Any, strides: Any, *rest: Any) -> TensorRef:
     if any(isinstance(flags, dict) and flags.get("neg") for flags in rest):
         raise SourceError("it holds a lazily negated tensor. Save tensor.resolve_neg().")
@@ -105,14 +121,17 @@ _STAND_INS: dict[str, Any] = {
 
 # The Python unpickler, because the C one sizes a table by a number in the file.
 class _Unpickler(pickle._Unpickler):
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], lenient: bool) -> None:
         super().__init__(file)
+        self._lenient = lenient
         self.storages: dict[str, StorageRef] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}".replace("numpy.core.", "numpy._core.").replace("__builtin__", "builtins")
         path = path.replace("torch.cuda.", "torch.")
         if path not in _STAND_INS:
+            if self._lenient:
+                return type("Inert", (Inert,), {"name": path})
             raise SourceError(
                 f"it holds a {path!r}. Only dense tensors of real numbers, NumPy arrays, and dicts, tuples "
                 "and lists of them are read, because loading other objects could run code. Save just those."
@@ -127,7 +146,7 @@ class _Unpickler(pickle._Unpickler):
         return self.storages.setdefault(str(pid[2]), StorageRef(str(pid[2]), str(pid[1])))
 
 
-def load(file: IO[bytes]) -> tuple[Any, dict[str, StorageRef]]:
-    """The next pickle in `file`, and the storages that it refers to."""
-    unpickler = _Unpickler(file)
+def load(file: IO[bytes], lenient: bool = False) -> tuple[Any, dict[str, StorageRef]]:
+    """The next pickle in `file`, and the storages that it refers to. If `lenient`, other objects are `Inert`."""
+    unpickler = _Unpickler(file, lenient)
     return unpickler.load(), unpickler.storages

@@ -3,6 +3,7 @@
 They are read without torch: `torch.load` can map only uncompressed zips, and takes all others into memory.
 """
 
+import io
 import os
 import zipfile
 from collections.abc import Callable, Iterator
@@ -12,7 +13,8 @@ from typing import IO, Any
 import numpy as np
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.arrays import Array, ArrayTable
+from shardwin.ingest.sources.layouts import array_table
+from shardwin.ingest.sources.lazy import Array
 from shardwin.ingest.sources.pickles import NumpyRef, TensorRef, load
 from shardwin.ingest.sources.regions import Region, RegionArray, member_region
 from shardwin.ingest.sources.table import MAX_COLUMNS, MAX_NESTING, SourceError, SourceTable
@@ -35,7 +37,7 @@ def open_pth(path: str, options: Options, stack: ExitStack) -> SourceTable:
         if key in arrays:
             raise SourceError(f"it has two entries called {key!r}. Rename one.")
         arrays[key] = _tensor(leaf, region(leaf.storage.key), order) if isinstance(leaf, TensorRef) else leaf
-    return ArrayTable(arrays, options)
+    return array_table(arrays, options)
 
 
 def _zipped(file: IO[bytes], stack: ExitStack) -> _Content:
@@ -44,12 +46,16 @@ def _zipped(file: IO[bytes], stack: ExitStack) -> _Content:
     folder = next((name[:-8] for name in names if name.rpartition("/")[2] == "data.pkl"), None)
     if folder is None:
         raise SourceError("it is a zip file, but not one that torch.save wrote.")
-    order = "<"
-    if f"{folder}byteorder" in names:
-        with archive.open(f"{folder}byteorder") as member:
-            order = ">" if member.read(3) == b"big" else "<"
-    with archive.open(f"{folder}data.pkl") as member:
-        content, _ = load(member)
+
+    def member(name: str) -> IO[bytes]:
+        if archive.getinfo(folder + name).CRC:
+            return stack.enter_context(archive.open(folder + name))
+        # torch can be told to write zeros for checksums, which zipfile would take for damage.
+        region = member_region(file, archive, folder + name, stack)
+        return io.BytesIO(region.read(0, region.size).tobytes())
+
+    order = ">" if f"{folder}byteorder" in names and member("byteorder").read(3) == b"big" else "<"
+    content, _ = load(member("data.pkl"))
     return content, lambda key: member_region(file, archive, f"{folder}data/{key}", stack), order
 
 
@@ -86,7 +92,7 @@ def _leaves(node: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
         for name, child in node.items() if isinstance(node, dict) else enumerate(node):
             yield from _leaves(child, f"{key}/{name}" if key else str(name), depth + 1)
     else:
-        yield key, np.zeros(())
+        yield key, np.array(node if isinstance(node, int | float | str) else None)
 
 
 def _tensor(tensor: TensorRef, region: Region, order: str) -> Array:

@@ -3,12 +3,16 @@
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from shardwin.ingest.sources.faults import CellError as CellError
+from shardwin.ingest.sources.faults import SourceError as SourceError
+from shardwin.ingest.sources.faults import blaming_the_file
 
 MAX_COLUMNS = 100_000
 MAX_NESTING = 32
@@ -16,30 +20,21 @@ BATCH_BYTES = 2**22
 
 TEXT = "text"
 DATETIME = "datetime"
+DURATION = "duration"
 OTHER = "other"
+NOT_NUMBERS = {TEXT: "text", DATETIME: "dates", DURATION: "durations", OTHER: "neither numbers nor text"}
 
 Cells = Any
-"""One column of a batch: a NumPy array of numbers or datetimes, or an Arrow array of strings."""
-
-
-class SourceError(Exception):
-    """What is wrong with one source. Whoever catches it adds the file's name."""
-
-
-class CellError(SourceError):
-    """A bad value. `row` counts in the batch, and `column` among those asked for."""
-
-    def __init__(self, row: int, problem: str, column: int = 0) -> None:
-        super().__init__(problem)
-        self.row = int(row)
-        self.column = int(column)
+"""One column of a batch: a NumPy array of numbers, datetimes or durations, or an Arrow array of strings."""
 
 
 @dataclass(frozen=True)
 class Column:
-    """`dtype` is a NumPy name, TEXT, DATETIME or OTHER. `key` is the array that holds the column.
+    """`dtype` is a NumPy name, or one of NOT_NUMBERS. `key` is the array that holds the column.
 
-    An `index` column numbers or names the rows, and is no feature unless it is asked for.
+    An `index` column numbers or names the rows, and is no feature unless it is asked for. An `implied` one is not
+    among the file's own columns, as a folder's name is not: it has no position either. `unit` and `calendar` are
+    as the file states them.
     """
 
     name: str
@@ -47,6 +42,9 @@ class Column:
     key: str | None = None
     index: bool = False
     zone: str | None = None
+    implied: bool = False
+    unit: str | None = None
+    calendar: str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,25 +67,102 @@ class Batch(ABC):
         """(rows, columns), in a dtype that holds them all, with NaN where a value is missing."""
 
 
-class SourceTable(ABC):
-    """`rows` is an estimate for text. `notes` say what was inferred, and may grow while batches are read."""
+Derive = Callable[[range, list[Cells]], Cells]
+"""Makes a column's cells from a batch's place in the table and the cells of other columns."""
 
-    columns: Sequence[Column]
+
+class SourceTable(ABC):
+    """`rows` is an estimate for text. `notes` say what was inferred, and `warnings` what may be wrong.
+
+    Both may grow while batches are read, and `has_empty_rows` may be set, if some are skipped. Unless that was
+    asked for, `empty_row` is the first row that moves up for it.
+    `id_column` tells apart the series of --series-from. `rate` is the rows per second that the file states.
+    `advice` is for whoever names a column that is not there. `left_out` are the groups that --drop names.
+    """
+
+    columns: list[Column]
     rows: int
     is_text = False
     decimal: str | None = None
+    empty_row: int | None = None
+    has_empty_rows = False
+    id_column: int | None = None
+    rate: float | None = None
+    advice = ""
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.warnings: set[str] = set()
         self.misfits: list[Misfit] = []
+        self.left_out: list[str] = []
+        self._derived: dict[int, tuple[Derive, Sequence[int]]] = {}
 
     def note(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
 
-    @abstractmethod
+    def add(self, column: Column, derive: Derive, needs: Sequence[int] = ()) -> int:
+        """Append an implied column, which costs nothing unless it is read. Returns its place."""
+        self.columns = [*self.columns, replace(column, implied=True)]
+        self._derived[len(self.columns) - 1] = derive, needs
+        return len(self.columns) - 1
+
+    def set_rate(self, rate: float) -> None:
+        """Gives the rows a time: the seconds since the first."""
+        if not 0 < rate < np.inf:
+            raise SourceError(f"it states a sampling rate of {rate}. Correct its header.")
+        self.rate = float(rate)
+        self.note(f"The sampling rate is {rate:g} Hz.")
+        self.add(Column("time", "float64", index=True, unit="s"), lambda rows, _: numbered(rows) / rate)
+
     def batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
         """From the first row on, with the columns that will be asked for in each way. None is empty."""
+        derived = [column for column in (*numbers, *cells) if column in self._derived]
+        own_numbers = [column for column in numbers if column not in self._derived]
+        own_cells = [own for column in cells for own in self._inputs(column)]
+        first = 0
+        with blaming_the_file():
+            for batch in self._batches(own_numbers, own_cells or [0] * (not own_numbers)):
+                yield _DerivedBatch(batch, first, self._derived) if derived else batch
+                first += batch.rows
+
+    @abstractmethod
+    def _batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
+        """As `batches`, of the columns that the file itself holds. At least one is asked for."""
+
+    def _inputs(self, column: int) -> list[int]:
+        if column not in self._derived:
+            return [column]
+        return [own for needed in self._derived[column][1] for own in self._inputs(needed)]
+
+
+class _DerivedBatch(Batch):
+    def __init__(self, own: Batch, first: int, derived: Mapping[int, tuple[Derive, Sequence[int]]]) -> None:
+        self.rows = own.rows
+        self._own = own
+        self._first = first
+        self._derived = derived
+
+    def cells(self, column: int) -> Cells:
+        if column not in self._derived:
+            return self._own.cells(column)
+        derive, needs = self._derived[column]
+        return derive(range(self._first, self._first + self.rows), [self.cells(each) for each in needs])
+
+    def numbers(self, columns: Sequence[int]) -> NDArray[Any]:
+        if self._derived.keys().isdisjoint(columns):
+            return self._own.numbers(columns)
+        return np.column_stack([self._column(column, place) for place, column in enumerate(columns)])
+
+    def _column(self, column: int, place: int) -> NDArray[Any]:
+        try:
+            return np.asarray(self.cells(column)) if column in self._derived else self._own.numbers([column])
+        except CellError as error:
+            raise CellError(error.row, str(error), place) from None
+
+
+def numbered(rows: range) -> NDArray[np.int64]:
+    return np.arange(rows.start, rows.stop)
 
 
 def check_width(columns: int, advice: str = "") -> None:
@@ -101,7 +176,8 @@ def batch_rows(row_bytes: int) -> int:
 
 
 def tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text).strip().strip("\ufeff\u200b")
+    """Without the marks that editors leave around a text, or the NULs that pad it to a fixed width."""
+    return unicodedata.normalize("NFC", text).strip().strip("\ufeff\u200b\0").strip()
 
 
 def name_key(name: str) -> str:

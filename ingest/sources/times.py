@@ -1,5 +1,6 @@
 """A time column as 64-bit values: nanoseconds since 1970, or plain numbers."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -8,13 +9,23 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardwin.ingest.sources.cf import Epoch, epoch_of
 from shardwin.ingest.sources.dates import NO_TIME, DateParser
 from shardwin.ingest.sources.numbers import is_number, parse_numbers
-from shardwin.ingest.sources.table import CellError, Cells, Column, SourceError, changed_by_cast, first_true
+from shardwin.ingest.sources.table import (
+    DATETIME,
+    CellError,
+    Cells,
+    Column,
+    SourceError,
+    changed_by_cast,
+    first_true,
+)
 from shardwin.store.schema import TimeAxis
 
 _EPOCH_UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _EXCEL_1970 = 25_569
+_EXCEL_2100 = 73_051
 _OUT_OF_RANGE = "the time lies outside the years 1678 to 2261. Correct it, or check --time-format."
 
 # In text, smaller whole numbers may turn fractional further down, and float64 holds them exactly.
@@ -31,6 +42,13 @@ class TimeParser:
         self._form = form
         self._decimal = decimal
         self._dates = DateParser(form, scan)
+        self.warnings: set[str] = set()
+        self._has_begun = False
+        self._epoch: Epoch | None = None
+        try:
+            self._epoch = None if form else epoch_of(column)
+        except ValueError as error:
+            self.warnings.add(f"The times in {column.name!r} stay plain numbers: {error}")
 
     @property
     def notes(self) -> list[str]:
@@ -40,11 +58,12 @@ class TimeParser:
         """The values, and the axis that suits them."""
         name = self._column.name
         is_text = not isinstance(cells, np.ndarray)
-        if self._form and "%" in self._form and (is_text or cells.dtype.kind != "M"):
+        if self._form and "%" in self._form and (is_text or cells.dtype.kind not in "Mm"):
             cells = cells if is_text else pa.array(cells).cast(pa.string())
             is_text = True
-        elif is_text and is_number(cells[0].as_py() or ""):
+        elif is_text and self._column.dtype != DATETIME and is_number(cells[0].as_py() or ""):
             cells = self._numbers(cells)
+        self._check_form(cells)
         if not isinstance(cells, np.ndarray):
             values, zone = self._dates.parse(cells)
             return values, TimeAxis(name, "datetime", zone)
@@ -52,15 +71,26 @@ class TimeParser:
             raise CellError(first_true(missing), NO_TIME)
         if cells.dtype.kind == "M":
             return _nanoseconds(cells), TimeAxis(name, "datetime", self._column.zone)
+        if cells.dtype.kind == "m":  # Like a bare clock time, a duration counts from the start of 1970.
+            return _nanoseconds(np.datetime64(0, "D") + cells), TimeAxis(name, "datetime")
+        if self._epoch:
+            return _since(self._epoch, cells), TimeAxis(name, "datetime", self._epoch.zone)
         if self._form in _EPOCH_UNITS:
             return _since_1970(cells, _EPOCH_UNITS[self._form]), TimeAxis(name, "datetime", "UTC")
         if self._form == "excel":
             milliseconds = np.rint((cells.astype(np.float64) - _EXCEL_1970) * 86_400_000)
             return _since_1970(milliseconds, 10**6), TimeAxis(name, "datetime")
+        self._check_serials(cells)
         whole = cells.dtype.kind in "iub" and (not is_text or np.abs(cells).max() >= _SURELY_WHOLE_FROM)
         return cells, TimeAxis(name, "int" if whole else "float")
 
     def on_axis(self, cells: Cells, axis: TimeAxis) -> NDArray[Any]:
+        if self._epoch and axis.kind != "datetime":
+            self._epoch = None
+            self.warnings.add(
+                f"The store's times are plain numbers, so those in {self._column.name!r} are not read as "
+                f"{self._column.unit!r}. For dates, ingest into a new store."
+            )
         values, own = self.parse(cells)
         if time_family(own) != time_family(axis):
             raise SourceError(
@@ -74,6 +104,33 @@ class TimeParser:
             row = first_true(changed)
             raise CellError(row, f"{values[row]} does not fit the {axis.dtype} of the store's other times.")
         return stored
+
+    def _check_serials(self, numbers: NDArray[Any]) -> None:
+        """A spreadsheet that saves dates without their format writes its count of days."""
+        if self._has_begun:
+            return
+        self._has_begun = True
+        name = self._column.name
+        if (
+            not self._form
+            and not self._column.unit
+            and numbers.min() > _EXCEL_1970
+            and numbers.max() < _EXCEL_2100
+        ):
+            doubt = f"The times in {name!r} stay numbers. If they are a spreadsheet's dates, pass --time-format excel."
+            if re.search(r"(?i)date|datum|day|stamp|when", name):
+                self.warnings.add(doubt)
+            else:
+                self.notes.append(doubt)
+
+    def _check_form(self, cells: Cells) -> None:
+        is_text = not isinstance(cells, np.ndarray)
+        is_count = not is_text and cells.dtype.kind not in "Mm"
+        if self._form and not (is_count if self._form in (*_EPOCH_UNITS, "excel") else is_text):
+            holds = "plain numbers" if is_count else "dates"
+            self.warnings.add(
+                f"--time-format {self._form} does nothing to the {holds} in {self._column.name!r}."
+            )
 
     def _numbers(self, cells: Cells) -> NDArray[Any]:
         import pyarrow.compute as pc
@@ -107,8 +164,17 @@ def _nanoseconds(times: NDArray[Any]) -> NDArray[np.int64]:
     return times.astype("M8[ns]").view(np.int64)
 
 
-def _since_1970(counts: NDArray[Any], unit: int) -> NDArray[np.int64]:
-    if (outside := np.abs(counts.astype(np.float64)) * unit > 9.2e18).any():
+def _since(epoch: Epoch, counts: NDArray[Any]) -> NDArray[np.int64]:
+    """The epoch itself may lie far outside the years that nanoseconds can hold."""
+    if (outside := np.abs(counts.astype(np.float64) * epoch.unit + float(epoch.start)) > 9.2e18).any():
+        raise CellError(first_true(outside), _OUT_OF_RANGE)
+    wide = counts.astype(np.float64 if counts.dtype.kind == "f" else np.int64)
+    first = int(wide[0])
+    return _since_1970(wide - first, epoch.unit, checked=False) + (epoch.start + first * epoch.unit)
+
+
+def _since_1970(counts: NDArray[Any], unit: int, checked: bool = True) -> NDArray[np.int64]:
+    if checked and (outside := np.abs(counts.astype(np.float64)) * unit > 9.2e18).any():
         raise CellError(first_true(outside), _OUT_OF_RANGE)
     if counts.dtype.kind != "f":
         return counts.astype(np.int64) * unit

@@ -13,6 +13,7 @@ import numpy as np
 
 from shardwin.errors import ShardwinWarning, printable
 from shardwin.ingest.discover.files import SourceFile
+from shardwin.ingest.doubts import in_short
 from shardwin.ingest.labels.renumber import Names, labels_in, renumbered
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan import survey
@@ -97,7 +98,7 @@ class IngestRun:
                 f"Ingested {counted(len(self.report.ingested), 'source')}, {counted(self.report.rows, 'row')}, as "
                 f"{format_bytes(self.report.bytes)} in {seconds:.1f} s ({speed}/s).",
             )
-        for warning in sorted(self._warnings)[:10]:
+        for warning in in_short(self._warnings):
             warnings.warn(printable(warning), ShardwinWarning, stacklevel=3)
 
     def _survey(self, everything: bool) -> dict[str, survey.SourceSample]:

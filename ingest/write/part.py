@@ -14,7 +14,7 @@ from shardwin.ingest.labels.labelers import labels_digest
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.catalog import PlannedPart
 from shardwin.ingest.read.reader import open_reader
-from shardwin.ingest.read.series import Piece, by_id, in_time_order, whole_file
+from shardwin.ingest.read.series import Piece, series_of
 from shardwin.ingest.sources.table import SourceError
 from shardwin.ingest.tasks import Progress
 from shardwin.storage.protocol import Storage
@@ -95,13 +95,11 @@ class PartTask:
         before = stamp(source.path)
         with open_reader(source, self.options, progress) as reader:
             blocks = reader.blocks(self.schema, encoder)
-            pieces = (whole_file if self.options.series is None else by_id)(source.name, blocks)
-            if self.schema.time:
-                pieces = in_time_order(pieces, self.schema.time, self.options.time_reset == "split")
+            pieces = series_of(source.name, blocks, self.options, self.schema.time, reader.table.warnings)
             rows = 0
             reordered = False
             for piece in pieces:
-                reordered |= bool(piece.rows[0] != rows or piece.rows[-1] != rows + len(piece.rows) - 1)
+                reordered |= not piece.follows(rows)
                 rows += len(piece.rows)
                 yield piece
             record.update(
@@ -113,6 +111,7 @@ class PartTask:
                 labels=labels_digest(source, self.options),
                 meaning=self.options.meaning,
                 reordered=reordered,
+                **reader.facts,
             )
         if stamp(source.path) != before:
             raise SourceError("it changed while it was being read. Run again once it is fully written.")

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from shardwin.cli.flags import Once
 from shardwin.errors import ShardwinError, printable
 
 COMMANDS = ("ingest", "info", "verify", "plan", "bench", "relabel")
@@ -17,12 +18,12 @@ They import what is slow to load inside `run`.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            arguments = _parser().parse_args(argv)
             vars(arguments).pop("run")(arguments)
             sys.stdout.flush()
     except ShardwinError as error:
@@ -65,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
+        command.register("action", None, Once)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser

@@ -3,13 +3,16 @@
 import argparse
 import csv
 import json
+import pkgutil
 import re
+import runpy
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from shardwin.errors import ShardwinError, printable
+from shardwin.errors import ShardwinError, ShardwinWarning, printable
 from shardwin.monitor.dashboard.start import dashboard
 
 _CONNECT_SECONDS = 15
@@ -21,6 +24,38 @@ class Several(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         cells = [cell for row in csv.reader(values) for cell in row]
         setattr(namespace, self.dest, (getattr(namespace, self.dest) or []) + cells)
+
+
+class Once(argparse.Action):
+    """The action of a flag with one value. argparse's own lets the last of several win without a word."""
+
+    # With these, the rows or their labels would not be what the first flag asked for.
+    _DECISIVE = ("label", "labels_from", "label_ranges", "label_every", "function", "reader", "series_from")
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        before = getattr(namespace, self.dest, self.default)
+        if option_string and before is not self.default and before != values:
+            if self.dest in self._DECISIVE:
+                more = " Add more label sets with `shardwin relabel`." * (
+                    self.dest != "label_every" and "label" in self.dest
+                )
+                raise ShardwinError(f"{option_string} is given twice, and takes one value. Keep one.{more}")
+            warnings.warn(
+                f"{option_string} is given twice, and only the last counts.", ShardwinWarning, stacklevel=1
+            )
+        setattr(namespace, self.dest, values)
+
+
+def load_function(flag: str, reference: str | None) -> Any:
+    if reference is None:
+        return None
+    place, _, name = reference.rpartition(":")
+    try:
+        return runpy.run_path(place)[name] if place.endswith(".py") else pkgutil.resolve_name(reference)
+    except Exception as error:  # The user's file may raise anything.
+        raise ShardwinError(
+            f"{flag} {reference!r} cannot be loaded ({error!r}). Give FILE.py:NAME or MODULE:NAME."
+        ) from None
 
 
 def add_several(parser: Any, flag: str, metavar: str, help: str) -> None:
@@ -39,6 +74,9 @@ def add_label_flags(parser: argparse.ArgumentParser) -> Any:
         "--label-ranges",
         metavar="TABLE",
         help="a table of file, start, stop (or last) and label; start_time and so on for times",
+    )
+    group.add_argument(
+        "--label-every", type=int, metavar="N", help="each label of --label or --labels-from is for N rows"
     )
     add_several(group, "--classes", "LABEL", "all the classes, in the order of their ids")
     add_several(group, "--unlabeled", "LABEL", "labels that mean no label")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from shardwin.cli.flags import add_label_flags, add_several, add_task_flags, task_keywords
+from shardwin.cli.flags import add_label_flags, add_several, add_task_flags, load_function, task_keywords
 
 EXAMPLE = """\
 shardwin ingest raw/ -o corpus.zarr --label -1
@@ -12,6 +12,11 @@ shardwin ingest 'logs/*.csv' -o logs.zarr --label state --time timestamp --drop 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="files, folders or patterns")
     parser.add_argument("-o", "--out", required=True, metavar="STORE", help="the store to make or add to")
+    parser.add_argument(
+        "--reader",
+        metavar="FILE.py:NAME",
+        help="takes a path, and returns an array, a dict of them or a data frame",
+    )
     _add_column_flags(parser)
     add_label_flags(parser)
     _add_text_flags(parser)
@@ -28,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from shardwin.ingest import ingest
 
+    arguments.reader = load_function("--reader", arguments.reader)
     with task_keywords(arguments) as keywords:
         ingest(**keywords)
 
@@ -40,8 +46,20 @@ def _add_column_flags(parser: argparse.ArgumentParser) -> None:
     add_several(group, "--drop", "COLUMN", "columns to leave out")
     add_several(group, "--targets", "COLUMN", "quantities to predict, kept apart from the features")
     add_several(group, "--mask", "COLUMN", "flags of 0 and 1 to keep beside each row")
-    group.add_argument("--series", metavar="COLUMN", help="make a series of each id in this column")
-    group.add_argument("--time", metavar="COLUMN", help="the time of each row")
+    add_several(group, "--missing", "VALUE", "numbers or words that mean no value, such as -9999")
+    group.add_argument(
+        "--series",
+        action="append",
+        metavar="COLUMN",
+        help="make a series of each id in this column, or in a,b",
+    )
+    group.add_argument(
+        "--series-from",
+        choices=("groups", "first-axis", "lists"),
+        help="make a series of each group or sheet, of each item of a 3-D array, or of each list",
+    )
+    group.add_argument("--time", action="append", metavar="COLUMN", help="the time of each row, or Date,Time")
+    group.add_argument("--sort", action="store_true", help="sort the rows of each series by their time")
     group.add_argument(
         "--time-format",
         metavar="FORMAT",
@@ -58,4 +76,21 @@ def _add_text_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--delimiter", metavar="CHAR", help="one character, 'tab' or 'space'")
     group.add_argument("--decimal", metavar="CHAR", help="the decimal mark: . or ,")
     group.add_argument("--encoding", metavar="NAME", help="such as cp1251")
-    group.add_argument("--header", type=int, metavar="LINE", help="the line with the names, or 0 for none")
+    group.add_argument(
+        "--header",
+        type=lines,
+        action="extend",
+        metavar="LINE",
+        help="the line with the names, 1,2 for two, or 0 for none",
+    )
+    group.add_argument("--rows-from", type=int, metavar="LINE", help="the line where the data begins")
+    group.add_argument("--footer", type=int, metavar="N", help="leave out the last N lines, such as totals")
+    group.add_argument(
+        "--empty-rows",
+        choices=("skip", "keep"),
+        help="rows of empty cells are no rows, or are missing values",
+    )
+
+
+def lines(text: str) -> list[int]:
+    return [int(line) for line in text.split(",")]

@@ -10,6 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from shardwin.corpus.saving import save_rows
 from shardwin.corpus.spans import Spans
 from shardwin.corpus.splits import split_spans
 from shardwin.corpus.stats import Stats, stats_from
@@ -199,16 +200,26 @@ class Corpus:
         step = ("select", (series, columns, start, stop), dict[str, Any](), None)
         return Corpus(View(view.snapshot, spans, kept, (*view.steps, step)))
 
-    def split(self, *fractions: float, by: str = "time", gap: Any = 0, seed: int = 0) -> tuple["Corpus", ...]:
+    def split(
+        self,
+        *fractions: float,
+        by: str | None = None,
+        gap: Any = 0,
+        seed: int = 0,
+        group: str | Sequence[str] | None = None,
+    ) -> tuple["Corpus", ...]:
         """Cut the corpus into views that share no row.
 
         Args:
             *fractions: Two or more shares that add up to 1: of the rows, or with `by="series"` of the series.
             by: "time" cuts the whole corpus at one moment, earlier before later; without times the series are
                 taken to follow one another. "within" cuts each series. "series" deals out whole series.
+                The default is "time", or "series" with a `group`.
             gap: What to leave out after each cut. An int counts rows. Anything else is a duration: a
                 `timedelta` or text such as "30s" if the times are dates, and else a float.
             seed: Decides which series go where with `by="series"`.
+            group: An id column of `ingest --series`, or a list of them. The series with one value of it stay
+                together, and the fractions count its values.
 
         Returns:
             One view for each fraction.
@@ -219,10 +230,12 @@ class Corpus:
             (80, 15)
         """
         view = self._view
-        keywords = {"by": by, "gap": gap, "seed": seed}
+        if by is None:
+            by = "time" if group is None else "series"
+        keywords = {"by": by, "gap": gap, "seed": seed} | ({} if group is None else {"group": group})
         return tuple(
             Corpus(View(view.snapshot, spans, view.columns, (*view.steps, ("split", fractions, keywords, i))))
-            for i, spans in enumerate(split_spans(view.snapshot, view.spans, fractions, by, gap, seed))
+            for i, spans in enumerate(split_spans(view.snapshot, view.spans, fractions, by, gap, seed, group))
         )
 
     def stats(self) -> Stats:
@@ -234,6 +247,27 @@ class Corpus:
         """
         view = self._view
         return stats_from(view.column_names, view_moments(view.snapshot, view.spans)[:, list(view.columns)])
+
+    def save(
+        self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    ) -> "Corpus":
+        """Write the rows of this view, with their labels, targets, masks and times, to a new store.
+
+        Args:
+            path: A new or empty folder, or a URL.
+            storage_options: For a URL, as in `open`.
+
+        Returns:
+            The corpus of the new store.
+
+        Example:
+            >>> sw.from_arrays(np.zeros((100, 3)), labels=np.arange(100) % 2).save("saved.zarr").class_counts
+            [50, 50]
+        """
+        view = self._view
+        storage = open_storage(path, storage_options)
+        save_rows(view.snapshot, view.spans, view.columns, storage)
+        return Corpus(View.whole(open_snapshot(storage)))
 
     def __repr__(self) -> str:
         storage = self._view.snapshot.storage

@@ -9,17 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from shardwin.corpus.ids import Id, series_ids
 from shardwin.corpus.spans import Ints, Spans
 from shardwin.corpus.times import duration, rows_at, time_axis, time_of_rank
-from shardwin.errors import ShardwinError, ShardwinWarning, one_of, whole_number
+from shardwin.errors import ShardwinError, ShardwinWarning, listing, one_of, printable, whole_number
 from shardwin.parts.snapshot import Snapshot
 from shardwin.store.schema import TIME
 
 
 def split_spans(
-    snapshot: Snapshot, spans: Spans, fractions: Sequence[float], by: str, gap: Any, seed: int
+    snapshot: Snapshot, spans: Spans, fractions: Sequence[float], by: str, gap: Any, seed: int, group: Any
 ) -> list[Spans]:
     one_of("by", by, ("time", "within", "series"))
+    if group is not None and by != "series":
+        raise ShardwinError(
+            f"group= deals out whole series, and by={by!r} cuts them. Leave out one of the two."
+        )
     whole_number("seed", seed, 0)
     valid = all(isinstance(share, numbers.Real) and share > 0 for share in fractions)
     if len(fractions) < 2 or not valid or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
@@ -29,11 +34,12 @@ def split_spans(
         )
     if not spans.lengths.any():
         raise ShardwinError("The corpus has no rows to split.")
-    views = _by_series(snapshot, spans, fractions, gap, seed) if by == "series" else None
+    views = _by_series(snapshot, spans, fractions, gap, seed, group) if by == "series" else None
     views = views or _by_cuts(snapshot, spans.take(spans.lengths > 0), fractions, by, gap)
     for number, view in enumerate(views):
         if not view.lengths.any():
             remedy = 'another seed, or by="within"' if by == "series" else "a smaller gap, or another `by`"
+            remedy = f"or another seed: the fractions count the values of {group!r}" if group else remedy
             raise ShardwinError(
                 f"Splitting {spans.lengths.sum():,} rows of {len(spans):,} series by {by!r} leaves the "
                 f"fraction {fractions[number]} (number {number + 1}) empty. Use a larger one, {remedy}."
@@ -42,21 +48,64 @@ def split_spans(
 
 
 def _by_series(
-    snapshot: Snapshot, spans: Spans, fractions: Sequence[float], gap: Any, seed: int
+    snapshot: Snapshot, spans: Spans, fractions: Sequence[float], gap: Any, seed: int, group: Any
 ) -> list[Spans]:
-    """Deal the series in order, at random among the views that are owed one, so later ones move none."""
+    """Deal the series in order, at random among the views that are owed one, so later ones move none.
+
+    With `group`, the first series of each group is dealt, and the others follow it.
+    """
     if gap:
         raise ShardwinError('gap has no meaning with by="series", which cuts no series. Leave it out.')
+    indexes = spans.series.tolist()
+    all_ids = series_ids(snapshot)
+    ids = [all_ids[series] for series in indexes]
+    keys = indexes if group is None else _group_keys(group, ids, [snapshot.series_names[i] for i in indexes])
     owed = [0.0] * len(fractions)
-    chosen = []
-    for series in spans.series.tolist():
+    views: dict[Any, int] = {}
+    for series, key in zip(indexes, keys, strict=True):
+        if key in views:
+            continue
         owed = [debt + share for debt, share in zip(owed, fractions, strict=True)]
         odds = np.cumsum([max(debt, 0) ** 2 for debt in owed])
         # A hash, since NumPy's generators may change and a split must not.
         digest = hashlib.sha256(f"{seed}/{series}".encode()).digest()
-        chosen.append(int(np.searchsorted(odds, int.from_bytes(digest[:6]) / 2**48 * odds[-1], "right")))
-        owed[chosen[-1]] -= 1
+        views[key] = int(np.searchsorted(odds, int.from_bytes(digest[:6]) / 2**48 * odds[-1], "right"))
+        owed[views[key]] -= 1
+    chosen = [views[key] for key in keys]
+    if group is None:
+        _warn_of_shared_ids(ids, chosen)
     return [spans.take(np.equal(chosen, view)) for view in range(len(fractions))]
+
+
+def _group_keys(group: Any, ids: Sequence[Id], names: Sequence[str]) -> list[Any]:
+    columns = list(group) if isinstance(group, list | tuple) else [group]
+    if not columns or not all(isinstance(column, str) for column in columns):
+        raise ShardwinError(f"group is the name of an id column, or a list of them, not {group!r}.")
+    keys = []
+    for name, own in zip(names, ids, strict=True):
+        values = {column.casefold(): value for column, value in own.items()}
+        if any(column.casefold() not in values for column in columns):
+            has = f"Its ids are {listing(own)}." if own else "Ingest the files with that column in --series."
+            raise ShardwinError(printable(f"group={group!r} is no id of the series {name!r}. {has}"))
+        keys.append(tuple(values[column.casefold()] for column in columns))
+    return keys
+
+
+def _warn_of_shared_ids(ids: Sequence[Id], chosen: Sequence[int]) -> None:
+    views: dict[tuple[str, ...], int] = {}
+    for own, view in zip(ids, chosen, strict=True):
+        if own and views.setdefault(tuple(own.values()), view) != view:
+            group = next(iter(own)) if len(own) == 1 else list(own)
+            shared = ", ".join(f"{column} {value!r}" for column, value in own.items())
+            warnings.warn(
+                printable(
+                    f"The rows of {shared} lie in several series, which land on both sides of the split. "
+                    f"To keep each id on one side, pass group={group!r}."
+                ),
+                ShardwinWarning,
+                stacklevel=5,
+            )
+            return
 
 
 def _by_cuts(snapshot: Snapshot, spans: Spans, fractions: Sequence[float], by: str, gap: Any) -> list[Spans]:

@@ -7,6 +7,13 @@ def out(tmp_path):
 
 
 @pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
 def part_per_file(monkeypatch):
     monkeypatch.setattr("shardwin.ingest.plan.catalog.ALONE_FROM_BYTES", 0)
 

@@ -1,12 +1,15 @@
 """Ingesting quietly, and reading a whole store back as plain arrays."""
 
 import io
+import re
+import shlex
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from shardwin import ShardwinError
+from shardwin import ShardwinError, ShardwinWarning
+from shardwin.cli import main
 from shardwin.ingest import ingest
 from shardwin.parts.snapshot import open_snapshot
 from shardwin.storage.opening import open_storage
@@ -52,6 +55,21 @@ def refusal(sources, out, **options):
     with pytest.raises(ShardwinError) as caught:
         ingest(sources, out, quiet=True, **options)
     return str(caught.value)
+
+
+def warned(words, sources, out, **options):
+    with pytest.warns(ShardwinWarning, match=re.escape(words)):
+        return ingested(sources, out, **options)
+
+
+def commanded(line):
+    """The store `s` after `shardwin ingest LINE -o s`, in the working folder."""
+    assert main(["ingest", *shlex.split(line), "-o", "s", "-q"]) == 0
+    return contents("s")
+
+
+def nanoseconds(times):
+    return np.array(times, "M8[ns]").view(np.int64).tolist()
 
 
 def assert_same(one, other):

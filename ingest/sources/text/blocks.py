@@ -1,8 +1,10 @@
 """Delimited text. Arrow parses each block of lines; a block that it refuses is read again, cell by cell."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -15,8 +17,10 @@ from shardwin.ingest.sources.table import Batch, SourceError, SourceTable
 from shardwin.ingest.sources.text import lines as text_lines
 from shardwin.ingest.sources.text.dialect import SAMPLE_LINES, sniff
 from shardwin.ingest.sources.text.encoding import decoded
+from shardwin.ingest.sources.text.footer import total_in, without_footer
 from shardwin.ingest.sources.text.lines import Lines
-from shardwin.ingest.sources.text.rows import Row, split_rows
+from shardwin.ingest.sources.text.rows import Row, is_empty_row, split_rows
+from shardwin.ingest.sources.transposed import transposed
 
 _SAMPLE_BYTES = 2**16
 _NULLS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, str.title)} | {"NaN"})
@@ -24,47 +28,80 @@ _NULLS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, s
 
 class _TextTable(SourceTable):
     is_text = True
+    _has_total = False
 
     def __init__(self, path: str, options: Options) -> None:
         super().__init__()
         self._path = path
+        self._options = options
         self._encoding = options.encoding
         with ExitStack() as stack:
             lines = Lines(path, self._encoding, stack)
             sample = b""
+            is_whole = True
             for block in lines.blocks(_SAMPLE_BYTES):
                 sample += block
                 if sample.count(b"\n") >= (SAMPLE_LINES if len(sample) < 2**21 else 8):
+                    is_whole = False
                     break
             size = max(os.path.getsize(path) * lines.bytes_out / lines.bytes_in, len(sample))
         if lines.encoding and not options.encoding:
             self.note(
                 f"Text is read as {lines.encoding.upper().replace('_', '-')}; --encoding names another."
             )
+        if options.footer and is_whole:
+            sample = b"".join(without_footer([sample], options.footer))
         self._dialect = sniff(self._text(sample).split("\n")[:SAMPLE_LINES], options)
-        self.columns = self._dialect.columns
+        self.columns = list(self._dialect.columns)
         self.decimal = self._dialect.decimal
         self.rows = max(round(sample.count(b"\n") * size / len(sample)) - self._dialect.skip, 1)
-        self.notes += self._dialect.notes
+        self.note(self._dialect.note)
+        self.warnings.update(filter(None, [self._dialect.doubt]))
 
-    def batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
+    @property
+    def has_names(self) -> bool:
+        return bool(self._dialect.heading)
+
+    def _batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
         places = self._dialect.places
         # Cells without a column must stay empty, which Arrow's null type checks.
         types = dict.fromkeys(set(range(self._dialect.width)) - set(places), pa.null())
         types |= {places[c]: pa.float64() for c in numbers} | {places[c]: pa.string() for c in cells}
+        done = 0
+        empty: list[int] = []
+        for line, block in self._blocks():
+            arrays = self._parse(block, types) or self._parse_slowly(block, types, line, done, empty)
+            if rows := len(next(iter(arrays.values()))):
+                done += rows
+                if empty and empty[0] < done and not self._options.empty_rows:
+                    self.empty_row = empty[0]
+                wanted = {column: arrays[places[column]] for column in (*numbers, *cells)}
+                yield ArrowBatch(wanted, rows, self.decimal, self._options.missing_words)
+
+    def _blocks(self) -> Iterator[tuple[int, bytes]]:
+        """The lines of data, each block with the number of its first."""
         line = 1
+        terminator = self._dialect.terminator
         with ExitStack() as stack:
-            for block in Lines(self._path, self._encoding, stack).blocks(text_lines.BLOCK_BYTES):
+            blocks = Lines(self._path, self._encoding, stack).blocks(text_lines.BLOCK_BYTES)
+            for block in without_footer(blocks, self._options.footer or 0):
                 count = block.count(b"\n")
                 skip = max(self._dialect.skip + 1 - line, 0)
                 if skip < count:
                     block = block.split(b"\n", skip)[-1]
-                    arrays = self._parse(block, types) or self._parse_slowly(block, types, line + skip)
-                    if rows := len(next(iter(arrays.values()))):
-                        yield ArrowBatch(
-                            {c: arrays[places[c]] for c in (*numbers, *cells)}, rows, self.decimal
-                        )
+                    if terminator:
+                        block = re.sub(rb"[%s]+[ \t]*\n" % terminator.encode(), b"\n", block)
+                    self._look_for_totals(block, line + skip)
+                    yield line + skip, block
                 line += count
+
+    def _look_for_totals(self, block: bytes, first_line: int) -> None:
+        if not self._has_total and (found := total_in(block, self._dialect.delimiter, self._dialect.heading)):
+            self._has_total = True
+            self.warnings.add(
+                f"line {first_line + found[0]} says {found[1]!r}, and is read as a row of data. If it sums up "
+                "other rows, remove it, or leave out the last lines with --footer."
+            )
 
     def _parse(self, block: bytes, types: dict[int, Any]) -> dict[int, Any] | None:
         """None if the block needs a closer look."""
@@ -72,6 +109,8 @@ class _TextTable(SourceTable):
         quoted = b'"' in block
         if block.startswith((b"#", b"//")) or (b"#" in block and b"\n#" in block):
             return None
+        if self._dialect.width == 1 and (block.startswith(b"\n") or b"\n\n" in block):
+            return None  # Arrow would skip what may be missing values.
         if delimiter == " ":
             if quoted:
                 return None
@@ -88,7 +127,7 @@ class _TextTable(SourceTable):
                 csv.ConvertOptions(
                     column_types={str(place): kind for place, kind in types.items()},
                     include_columns=list(map(str, types)),
-                    null_values=_NULLS,
+                    null_values=[*_NULLS, *self._options.missing_words],
                     decimal_point=self.decimal or ".",
                 ),
             )
@@ -110,13 +149,22 @@ class _TextTable(SourceTable):
                 filled = valid if filled is None else filled | valid
         return filled is not None and bool(filled.all())
 
-    def _parse_slowly(self, block: bytes, types: dict[int, Any], line: int) -> dict[int, Any]:
+    def _parse_slowly(
+        self, block: bytes, types: dict[int, Any], line: int, done: int, empty: list[int]
+    ) -> dict[int, Any]:
+        """`done` rows came before. `empty` gets the number of rows before the first empty one that is skipped."""
         dialect = self._dialect
         lines = self._text(block).split("\n")[:-1]
         rows = []
         unused = [place for place, kind in types.items() if kind == pa.null()]
-        for row in split_rows(lines, dialect.delimiter, line):
-            if tuple(row.cells) == dialect.header and not row.cells[-1].isdecimal():
+        for row in self._with_empty_rows(lines, line):
+            if not row.cells:
+                if self._options.empty_rows == "keep":
+                    rows.append([""] * dialect.width)
+                elif not empty:
+                    self.has_empty_rows = True
+                    empty.append(done + len(rows))
+            elif tuple(row.cells) in dialect.heading and not row.cells[-1].isdecimal():
                 self.note("The header is repeated among the rows, and skipped there.")
             elif row.is_comment and not (len(row.cells) == dialect.width and self._starts_with_text()):
                 self.note("Lines that begin with # are skipped.")
@@ -125,6 +173,19 @@ class _TextTable(SourceTable):
         if len(rows) < len(lines):
             self.note("Lines that hold no row are skipped.")
         return {place: pa.array([cells[place] for cells in rows], pa.string()) for place in types}
+
+    def _with_empty_rows(self, lines: Sequence[str], first_line: int) -> Iterator[Row]:
+        """An empty row has no cells."""
+        delimiter = self._dialect.delimiter
+        line = first_line
+        end = first_line + len(lines)
+        for row in chain(split_rows(lines, delimiter, first_line), [Row(end, end, [])]):
+            for passed in range(line, row.line):
+                if is_empty_row(lines[passed - first_line], delimiter, self._dialect.width):
+                    yield Row(passed, passed, [])
+            if row.cells:
+                yield row
+            line = row.end + 1
 
     def _starts_with_text(self) -> bool:
         """Then a first cell such as "#12" is a value."""
@@ -151,4 +212,5 @@ class _TextTable(SourceTable):
 
 
 def open_text(path: str, options: Options, stack: ExitStack) -> SourceTable:
-    return _TextTable(path, options)
+    table = _TextTable(path, options)
+    return transposed(table, table.has_names, options)

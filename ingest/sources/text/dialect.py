@@ -3,14 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import dropwhile, islice
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.numbers import decimal_marks
+from shardwin.ingest.sources.numbers import decimal_marks, is_number
 from shardwin.ingest.sources.table import TEXT, Column, SourceError, check_width
-from shardwin.ingest.sources.text.header import column_names, find_header
-from shardwin.ingest.sources.text.rows import Row, cell_kind, split_rows
+from shardwin.ingest.sources.text.header import find_header
+from shardwin.ingest.sources.text.names import column_names, has_index, joined
+from shardwin.ingest.sources.text.rows import Row, cell_kind, is_empty_row, split_rows
 
 SAMPLE_LINES = 400
 
@@ -19,53 +20,119 @@ _DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ":
 
 @dataclass(frozen=True)
 class Dialect:
-    """Data begins after `skip` lines, in rows of `width` cells. `places` says which of them `columns` are."""
+    """Data begins after `skip` lines, in rows of `width` cells. `places` says which of them `columns` are.
+
+    `terminator` ends each line, and is no part of its last cell. `heading` has the cells of the rows that stand
+    between the titles and the data. `doubt` tells of another way to read them.
+    """
 
     delimiter: str
+    terminator: str | None
     decimal: str | None
     skip: int
     width: int
-    header: tuple[str, ...]
+    heading: frozenset[tuple[str, ...]]
     columns: tuple[Column, ...]
     places: tuple[int, ...]
-    notes: tuple[str, ...]
+    note: str
+    doubt: str | None
 
 
 def sniff(lines: Sequence[str], options: Options) -> Dialect:
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
     lines = [""] * bool(declared) + list(lines[bool(declared) :])
-    delimiter = options.delimiter or (declared[1] if declared else _delimiter(lines))
-    rows = list(split_rows(lines, delimiter))
-    body = [row for row in rows if not row.is_comment and row.line > (options.header or 0)]
+    delimiter = options.delimiter or (declared[1] if declared else None)
+    terminator = _terminator(lines, delimiter)
+    lines = [line.rstrip().rstrip(terminator) for line in lines] if terminator else lines
+    delimiter = delimiter or _delimiter(lines)
+    rows = [_without(options.missing_words, row) for row in split_rows(lines, delimiter)]
+    above = max([*options.listed("header"), (options.rows_from or 1) - 1])
+    body = [row for row in rows if not row.is_comment and row.line > above]
     if not body:
-        raise SourceError("it has no rows.")
+        raise SourceError("it has no rows" + f" in lines {above + 1} to {SAMPLE_LINES}" * bool(above) + ".")
     width = _usual_width(body)
     check_width(width)
     late = [row.cells for row in body[len(body) // 2 :] if len(row.cells) == width][-20:]
+    if len(body) < 8 and width > 1:  # In so short a file, the header may reach into the later half.
+        late = list(dropwhile(lambda cells: set(map(cell_kind, cells)) == {"text"}, late)) or late
     typed = [i for i in range(width) if _mostly_values([cells[i] for cells in late])]
     blank = [i for i in range(width) if all(cell_kind(cells[i]) == "missing" for cells in late)]
-    header, skip = find_header(rows, width, typed, blank, delimiter, options)
+    header = find_header(rows, width, typed, blank, delimiter, options)
+    skip = header.skip
+    while (
+        skip and not header.rows and not options.rows_from and is_empty_row(lines[skip - 1], delimiter, width)
+    ):
+        skip -= 1
     data = [row.cells for row in body if row.line > skip and len(row.cells) == width]
     if not data:
         raise SourceError("it has a header but no rows.")
-    names = column_names(header, width, data, delimiter) if options.header != 0 else [""] * width
+    named = joined(header.rows) if header.rows else None
+    names = column_names(named, width, data, delimiter) if options.header != 0 else [""] * width
     # Without a header, only a last cell that is always empty is no column: a separator ends the rows.
-    kept = [bool(name) or (header is None and i < max(width - 1, 1)) for i, name in enumerate(names)]
+    kept = [bool(name) or (named is None and i < max(width - 1, 1)) for i, name in enumerate(names)]
     places = [i for i in range(width) if kept[i] or any(cells[i] for cells in data)]
     numeric = {i for i in places if _mostly_numbers([cells[i] for cells in data[:20]])}
-    has_index = header is not None and names[0] in ("", "Unnamed: 0")
+    indexed = has_index(header.rows, names, data)
+    units = (
+        [cell.strip("[]()-") or None for cell in header.units]
+        if len(header.units) == width
+        else [None] * width
+    )
     columns = [
-        Column(names[i] or str(i), "float64" if i in numeric else TEXT, index=has_index and i == 0)
+        Column(
+            names[i] or str(i), "float64" if i in numeric else TEXT, index=indexed and i == 0, unit=units[i]
+        )
         for i in places
     ]
     marks = decimal_marks(islice((cells[i] for cells in data for i in numeric), 1000))
     decimal = options.decimal or (marks.pop() if len(marks) == 1 else None)
     found = [f"cells between {_DELIMITERS.get(delimiter, repr(delimiter))}"] * (width > 1)
-    found += ["decimal commas"] * (decimal == ",")
-    found += [f"names in line {header.line}" if header else "no header", f"rows from line {skip + 1}"]
-    notes = (f"Text: {', '.join(found)}.",)
-    cells = tuple(header.cells if header else ())
-    return Dialect(delimiter, decimal, skip, len(names), cells, tuple(columns), tuple(places), notes)
+    found += [f"{terminator!r} after each row"] * bool(terminator) + ["decimal commas"] * (decimal == ",")
+    where = " and ".join(str(row.line) for row in header.rows)
+    found += [f"names in line {where}" if named else "no header", f"rows from line {skip + 1}"]
+    described = [
+        row
+        for row in rows
+        if named and named.line <= row.line <= skip and "text" in map(cell_kind, row.cells)
+    ]
+    heading = frozenset(tuple(row.cells) for row in [*header.rows, *described])
+    note = f"Text: {', '.join(found)}."
+    return Dialect(
+        delimiter,
+        terminator,
+        decimal,
+        skip,
+        len(names),
+        heading,
+        tuple(columns),
+        tuple(places),
+        note,
+        header.doubt,
+    )
+
+
+def _without(words: Sequence[str], row: Row) -> Row:
+    """The words of --missing are no evidence of a header, or of a column of text."""
+    return replace(row, cells=["NA" if cell in words else cell for cell in row.cells]) if words else row
+
+
+def _late_lines(lines: Sequence[str]) -> list[str]:
+    filled = [line for line in lines if line.strip() and not line.startswith("#")]
+    return filled[len(filled) // 2 :][-12:]
+
+
+def _terminator(lines: Sequence[str], delimiter: str | None) -> str | None:
+    """A mark that ends most lines, while another separates their cells, as in "1,2,3;"."""
+    late = [line.rstrip() for line in _late_lines(lines)]
+    for mark in ";|":
+        bare = [line.rstrip(mark) for line in late if line.endswith(mark)]
+        if mark == delimiter or 2 * len(bare) <= len(late) or any(mark in line for line in bare):
+            continue
+        is_one_number = not delimiter and all(map(is_number, bare))
+        cells = [cell for line in bare for cell in line.split(delimiter or _delimiter(bare))]
+        if not is_one_number and len(cells) > len(bare) and any(map(is_number, cells)):
+            return mark
+    return None
 
 
 def _mostly_values(cells: Sequence[str]) -> bool:
@@ -85,8 +152,7 @@ def _usual_width(rows: Sequence[Row]) -> int:
 
 def _delimiter(lines: Sequence[str]) -> str:
     """The one that cuts the later lines into equally many cells, with most numbers and dates among them."""
-    filled = [line for line in lines if line.strip() and not line.startswith("#")]
-    late = filled[len(filled) // 2 :][-12:]
+    late = _late_lines(lines)
     scores = {}
     for delimiter in _DELIMITERS:
         try:

@@ -21,7 +21,7 @@ def wide_encoding(start: bytes) -> str | None:
             return best.encoding
     if len(re.findall(rb"[\x00-\x08\x0e-\x19]", start)) > len(start) // 50 + 1:
         raise SourceError(
-            "it is not text, nor .pth, .npy, .npz, Parquet, Arrow, HDF5 or Zarr. Convert it to one of them."
+            "it is not text, nor of another format that shardwin knows. Pass --reader with a function that reads it."
         )
     return None
 

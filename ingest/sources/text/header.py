@@ -3,17 +3,29 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.numbers import is_number
-from shardwin.ingest.sources.table import SourceError, name_key, tidy
+from shardwin.ingest.sources.table import SourceError, name_key
+from shardwin.ingest.sources.text.names import has_repeats, joined, names_the_index
 from shardwin.ingest.sources.text.rows import Row, cell_kind
 
-_COMMA_NUMBER = re.compile(r"-?\d+,\d+")
 _UNIT = re.compile(
-    r"[\[(].*[\])]|.*[°%/µ²³].*|-?|units?|[kmunMGh]?(s|m|g|V|A|W|Pa|Hz|N|l|L|bar|Wh|K|C)|deg\w?|rad|rpm|sec|dB"
+    r"[\[(].*[\])]|.*[°%/µ²³].*|-?|units?|[kmunMGh]?(s|m|g|V|A|W|Pa|Hz|N|l|L|bar|Wh|K|C)|[dD]eg ?\w?|rad|rpm|sec|dB"
 )
+_MOST_LEVELS = 4
+
+
+@dataclass(frozen=True)
+class Header:
+    """`rows` hold the names, and the data begins after `skip` lines. `doubt` tells of another reading."""
+
+    rows: Sequence[Row]
+    skip: int
+    units: Sequence[str] = ()
+    doubt: str | None = None
 
 
 def find_header(
@@ -23,43 +35,138 @@ def find_header(
     blank: Sequence[int],
     delimiter: str,
     options: Options,
-) -> tuple[Row | None, int]:
-    """The row of names, if there is one, and the number of lines before the data."""
-    if options.header:
-        named = next((row for row in rows if row.line == options.header), None)
-        if named is None:
-            raise SourceError(f"--header names line {options.header}, which is empty.")
-        return _uncommented(named, delimiter), named.end
+) -> Header:
+    """Further down, the columns `typed` hold numbers or dates, and the columns `blank` nothing."""
     if options.header == 0:
-        return None, 0
+        header = Header([], 0)
+    elif options.header:
+        named = [_uncommented(_row_in(line, rows), delimiter) for line in sorted(options.listed("header"))]
+        header = _with_descriptions(named, rows)
+    else:
+        header = _inferred(rows, width, typed, blank, delimiter, options)
+    if options.rows_from is None:
+        return header
+    if header.rows and options.rows_from <= header.rows[-1].end:
+        raise SourceError(
+            f"--rows-from {options.rows_from} is not below the names in line {header.rows[-1].line}. "
+            "Correct it, or pass --header 0 if that line is data."
+        )
+    return replace(header, skip=options.rows_from - 1)
+
+
+def _row_in(line: int, rows: Sequence[Row]) -> Row:
+    row = next((row for row in rows if row.line == line), None)
+    if row is None:
+        raise SourceError(f"--header names line {line}, which is empty.")
+    return row
+
+
+def _inferred(
+    rows: Sequence[Row],
+    width: int,
+    typed: Sequence[int],
+    blank: Sequence[int],
+    delimiter: str,
+    options: Options,
+) -> Header:
     if not typed and not blank:  # Nothing but text: only a name that was asked for can show a header.
-        return (rows[0], rows[0].end) if len(rows) == 1 or _has_wanted_name(rows[0], options) else (None, 0)
+        is_named = _has_wanted_name(rows[0], options) or (len(rows) == 1 and width > 1)
+        return Header(rows[:1], rows[0].end) if is_named else Header([], 0)
     data = next((i for i, row in enumerate(rows) if _is_data(row, width, typed)), len(rows))
     above = [_uncommented(row, delimiter) for row in rows[:data]]
     candidates = [row for row in above if _may_be_header(row, width, [*typed, *blank])]
     if not candidates:
-        if data + 1 < len(rows) and _is_numbering(rows[data], rows[data + 1 : data + 20]):
-            return rows[data], rows[data].end
-        # Whatever may be a damaged row counts as data, so that it is reported and not lost.
-        first = next(row for row in rows if row is rows[-1] or _may_be_data(row, width, typed))
-        return None, first.line - 1
+        return _without_words(rows, data, width, typed)
     wanted = [row for row in candidates if _has_wanted_name(row, options)]
     plain = [row for row in candidates if not rows[above.index(row)].is_comment] or candidates
-    *others, header = wanted or [row for row in plain if not _is_units(row)] or plain[:1]
-    if not wanted and len(typed) == 1 and others and others[-1].end + 1 == header.line:
+    *others, row = wanted or [row for row in plain if not _is_units(row)] or plain[:1]
+    levels = _levels(row, above, width)
+    if wanted or len(levels) > 1:
+        return _with_descriptions(levels, rows)
+    rivals = [other for other in others if _is_all_names(other, width)]
+    rivals += [other for other in others[-1:] if len(typed) == 1 and other.end + 1 == row.line]
+    if not rivals:
+        return _with_descriptions(levels, rows)
+    rival = rivals[-1]
+    if all(a.end + 1 == b.line for a, b in pairwise(above[above.index(rival) : above.index(row) + 1])):
         raise SourceError(
-            f"line {header.line} could be the header, or a row with a bad value under a header in line "
-            f"{others[-1].line}. Pass --header with the header's line."
+            f"the names could be in line {rival.line} or in line {row.line}. Pass --header {row.line}; or "
+            f"--header {rival.line},{row.line} to join them; or --header {rival.line}, with --rows-from "
+            f"{row.end + 1} to skip line {row.line} or --missing if its words mean no value."
         )
-    below = rows[above.index(header) + 1 :][:2]
-    return header, below[0].end if len(below) == 2 and _holds_no_row(*below) else header.end
+    doubt = f"the names are taken from line {row.line}, and not from line {rival.line}. Pass --header to settle it."
+    return replace(_with_descriptions(levels, rows), doubt=doubt)
 
 
-def _holds_no_row(row: Row, following: Row) -> bool:
-    """Units under the names. Dashes alone could be missing values, unless the row has no date either."""
-    kinds = list(map(cell_kind, row.cells))
-    dateless = any(cell_kind(cell) == "date" for cell in following.cells) and "text" not in kinds
-    return {"number", "date"}.isdisjoint(kinds) and (dateless or _is_units(row))
+def _without_words(rows: Sequence[Row], data: int, width: int, typed: Sequence[int]) -> Header:
+    """No row above the data can be a header, but the first row of numbers may be one."""
+    following = rows[data + 1 : data + 20]
+    if following and _is_numbering(rows[data], following):
+        row = rows[data]
+        doubt = (
+            f"line {row.line} is taken for names. Pass --header 0 if it is data, or else --header {row.line}."
+        )
+        return Header([row], row.end, doubt=doubt if row.cells[0] else None)
+    # Whatever may be a damaged row counts as data, so that it is reported and not lost.
+    row = next(row for row in rows if row is rows[-1] or _may_be_data(row, width, typed))
+    doubt = (
+        f"line {row.line} is taken for data. Pass --header {row.line} if it has names, or else --header 0."
+    )
+    return Header([], row.line - 1, doubt=doubt if _may_be_numbered(row, following, typed) else None)
+
+
+def _levels(row: Row, above: Sequence[Row], width: int) -> list[Row]:
+    """The row of names. If some come twice, also the rows next to it that tell them apart."""
+    place = above.index(row)
+    spans = [(place - count, place + 1) for count in range(_MOST_LEVELS)]
+    spans += [(place, place + count) for count in range(2, _MOST_LEVELS + 1)]
+    for start, stop in spans if has_repeats(row) else ():
+        levels = list(above[max(start, 0) : stop])
+        touch = all(a.end + 1 == b.line for a, b in pairwise(levels))
+        # A row that would do as a header alone is a rival, and no level.
+        fit = all(len(each.cells) >= width and not _is_all_names(each, width) for each in levels)
+        if touch and fit and not has_repeats(joined(levels)):
+            return levels + [each for each in above[stop : stop + 1] if names_the_index(each)]
+    return [row]
+
+
+def _with_descriptions(names: Sequence[Row], rows: Sequence[Row]) -> Header:
+    """Under the names there may be units and the like.
+
+    Other words or dashes could be bad or missing values, unless the row has no date where the data has one.
+    """
+    below = [row for row in rows if row.line > names[-1].end][: _MOST_LEVELS + 1]
+    count = next((i for i, row in enumerate(below) if _has_values(row)), min(len(below) - 1, 1))
+    is_dated = bool(below) and "date" in map(cell_kind, below[count].cells)
+    count = next((i for i in range(count) if not is_dated and not _is_units(below[i])), count)
+    described = below[: max(count, 0)]
+    with_units = (
+        row for row in described if any(cell.strip("-") and _UNIT.fullmatch(cell) for cell in row.cells)
+    )
+    return Header(names, [*names, *described][-1].end, next((row.cells for row in with_units), ()))
+
+
+def _has_values(row: Row) -> bool:
+    return not {"number", "date"}.isdisjoint(map(cell_kind, row.cells))
+
+
+def _is_all_names(row: Row, width: int) -> bool:
+    """As the row of a title or of groups is not. An index has no name."""
+    cells = row.cells[int(not row.cells[0]) : width]
+    is_full = all(cells[:-1]) and sum(map(bool, row.cells)) >= max(width - 1, min(width, 2))
+    return is_full and not has_repeats(row) and not _has_values(row)
+
+
+def _may_be_numbered(row: Row, following: Sequence[Row], typed: Sequence[int]) -> bool:
+    """Names such as 0, 1, 2; or such as years, which rise and are whole above numbers that never are."""
+    cells = [row.cells[i] for i in typed if i < len(row.cells)]
+    if not following or not cells or not all(cell.isdecimal() for cell in cells):
+        return False
+    if len(cells) > 1 and row.cells == [str(i) for i in range(len(row.cells))]:
+        return True
+    later = [each.cells[i] for each in following for i in typed if i < len(each.cells)]
+    rise = all(int(a) < int(b) for a, b in pairwise(cells)) if len(cells) > 1 else row.cells == ["0"]
+    return rise and len(following) > 2 and not any(cell.lstrip("-").isdecimal() for cell in later)
 
 
 def _uncommented(row: Row, delimiter: str) -> Row:
@@ -119,42 +226,6 @@ def _is_units(row: Row) -> bool:
 
 
 def _has_wanted_name(row: Row, options: Options) -> bool:
-    selectors = (options.label, options.time, options.series, *options.features, *options.targets)
-    wanted = {name_key(s) for s in selectors if isinstance(s, str) and not is_number(s)}
+    names = options.names_in("label", "time", "series", "features", "targets", "mask", "drop")
+    wanted = {name_key(name) for name in names if name and not is_number(name)}
     return any(name_key(cell) in wanted for cell in row.cells)
-
-
-def column_names(header: Row | None, width: int, data: Sequence[list[str]], delimiter: str) -> list[str]:
-    """One for each cell of a row; empty where there is none."""
-    one_number = delimiter == "," and width == 2 and all(_COMMA_NUMBER.fullmatch(",".join(c)) for c in data)
-    if header is None:
-        if one_number and any(cells[1].startswith("0") and cells[1] != "0" for cells in data):
-            raise SourceError(
-                "its commas may be decimal ones. Pass --delimiter ';' if so, or else --header 0."
-            )
-        return [""] * width
-    names = [tidy(cell) for cell in header.cells]
-    while len(names) > width and not names[-1]:
-        names.pop()
-    if len(names) == width - 1 and not any(cells[-1] for cells in data):
-        return [*names, ""]
-    firsts = [cells[0] for cells in data]
-    counts_rows = len(data) > 2 and firsts == [str(n + 1) for n in range(len(data))]
-    if len(names) == width - 1 and _are_row_names(firsts) and (counts_rows or not one_number):
-        return ["", *names]
-    if len(names) != width:
-        advice = (
-            "pass --delimiter ';' if the commas are decimal ones" if delimiter == "," else "pass --delimiter"
-        )
-        raise SourceError(
-            f"line {header.line} has {len(names)} names, but the rows have {width} cells. Correct it, "
-            f"name the header's line with --header, or {advice}."
-        )
-    return names
-
-
-def _are_row_names(cells: Sequence[str]) -> bool:
-    """R writes them without a name above them."""
-    if all(cell.isdecimal() for cell in cells):
-        return all(int(a) < int(b) for a, b in pairwise(cells))
-    return len(set(cells)) == len(cells) and not any(map(is_number, cells))

@@ -89,7 +89,7 @@ def _unpacked(raw: io.BufferedReader, stack: ExitStack) -> Any:
         archive = stack.enter_context(zipfile.ZipFile(raw))
         names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
         if len(names) != 1:
-            advice = "Save the sheet as CSV" if "[Content_Types].xml" in names else "Unpack it"
+            advice = "Name a workbook .xlsx" if "[Content_Types].xml" in names else "Unpack it"
             raise SourceError(f"it is a zip of {len(names)} files, not of one table. {advice}.")
         return stack.enter_context(archive.open(names[0]))
     return raw

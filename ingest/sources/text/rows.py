@@ -45,6 +45,13 @@ def split_rows(lines: Sequence[str], delimiter: str, first_line: int = 1) -> Ite
         raise SourceError(f"line {first_line + done} cannot be split into cells ({error}).") from None
 
 
+def is_empty_row(line: str, delimiter: str, width: int) -> bool:
+    """Whether a line that holds nothing could still be a row: pandas writes a row of NaNs as bare commas."""
+    if width == 1:
+        return not line.strip()
+    return delimiter != " " and line.count(delimiter) >= width - 1 and not line.strip(f'{delimiter} \t"')
+
+
 @lru_cache(maxsize=4096)
 def cell_kind(cell: str) -> str:
     if cell.lower() in MISSING:

@@ -1,0 +1,131 @@
+"""A batch's numbers in the store's dtype. No value changes unseen."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.ingest.options import Options
+from shardwin.ingest.sources.table import Batch, CellError, SourceTable, changed_by_cast, first_true
+
+_LONG = frozenset({"int64", "uint64"})
+_WATCHED_ROWS = 512
+
+
+class Caster:
+    """For one table. `warnings` grow as it is used."""
+
+    def __init__(self, table: SourceTable, options: Options) -> None:
+        self._table = table
+        self._may_round = table.is_text or bool(options.dtype)
+        self._missing = options.missing_numbers
+        self.warnings: set[str] = set()
+        if options.missing_words and not table.is_text:
+            self.warnings.add(
+                f"--missing {options.missing_words[0]!r} does nothing, since only text has words."
+            )
+
+    def cast(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:
+        kinds = [self._table.columns[column].dtype for column in columns]
+        if len(set(kinds)) == 1 or (_LONG.isdisjoint(kinds) and not self._missing):
+            return self._cast_alike(batch, columns, dtype)
+        # Together they would pass through float64, which rounds 64-bit integers before any check, and in which
+        # a float32 is no longer the number that --missing names.
+        stored = np.empty((batch.rows, len(columns)), dtype)
+        for kind in dict.fromkeys(kinds):
+            places = [place for place, other in enumerate(kinds) if other == kind]
+            try:
+                stored[:, places] = self._cast_alike(batch, [columns[place] for place in places], dtype)
+            except CellError as error:
+                raise CellError(error.row, str(error), places[error.column]) from None
+        return stored
+
+    def _cast_alike(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:
+        values = batch.numbers(columns)
+        if not self._missing or dtype == "bool":
+            return self._checked(values, columns, dtype)
+        with np.errstate(over="ignore"):
+            absent = np.zeros(values.shape, bool)
+            for mark in self._marks(values.dtype):
+                absent |= values == mark
+        if not absent.any():
+            return self._checked(values, columns, dtype)
+        if np.dtype(dtype).kind != "f":
+            row, place = np.argwhere(absent)[0]
+            remedy = "Ingest into a new store with --dtype float32."
+            raise CellError(row, f"it is missing, and the store's {dtype} has no NaN. {remedy}", place)
+        stored = self._checked(np.where(absent, values.dtype.type(0), values), columns, dtype)
+        stored[absent] = np.nan
+        return stored
+
+    def _marks(self, dtype: np.dtype[Any]) -> list[int | float]:
+        """Those that the dtype can hold, roughly. One that is too large for it is no infinity."""
+        limit = float(np.finfo(dtype).max) if dtype.kind == "f" else 2.0**64
+        return [mark for mark in self._missing if abs(mark) <= limit * (1 + 1e-7) or abs(mark) == np.inf]
+
+    def _checked(self, values: NDArray[Any], columns: Sequence[int], dtype: str) -> NDArray[Any]:
+        if self._table.is_text and dtype in (*_LONG, "float64"):
+            self._check_digits(values, columns, dtype)
+        if values.dtype == dtype:
+            return values
+        with np.errstate(over="ignore", invalid="ignore"):
+            stored = values.astype(dtype, order="C")
+            if not _holds_all(stored.dtype, values.dtype):
+                self._check_cast(values, stored, columns)
+        return stored
+
+    def _check_digits(self, values: NDArray[Any], columns: Sequence[int], dtype: str) -> None:
+        """Text is parsed as float64, so longer whole numbers come rounded, and no cast shows it."""
+        long = (np.abs(values) >= 2.0**53) & (np.abs(values) <= 2.0**64)
+        if dtype in _LONG and long.any():
+            row, place = np.unravel_index(first_true(long), long.shape)
+            problem = "in text, whole numbers from 2^53 on lose digits. Save the file as Parquet or .npy."
+            raise CellError(int(row), problem, int(place))
+        for place in np.flatnonzero(long.any(0))[:5]:
+            self.warnings.add(
+                f"Whole numbers in column {self._table.columns[columns[place]].name!r} may lose digits in "
+                "float64. Pass --time or --drop if it is no feature."
+            )
+
+    def _check_cast(self, values: NDArray[Any], stored: NDArray[Any], columns: Sequence[int]) -> None:
+        if stored.dtype.kind == "f" and self._may_round:
+            # Rounding is expected here, so only overflow is an error.
+            if stored.dtype == np.float32:
+                blurred = _blurred(values[:_WATCHED_ROWS], stored[:_WATCHED_ROWS])
+                self._warn_of_rounding(blurred, columns, stored.dtype)
+            limit = 2 ** (np.finfo(stored.dtype).nmant + 1)
+            if not (large := np.abs(stored) >= limit).any():
+                return
+            bad = np.isinf(stored) & np.isfinite(values)
+            rounded = large & (stored != values) & (np.rint(values) == values) & (np.abs(stored) < 2.0**63)
+            self._warn_of_rounding(rounded.any(0), columns, stored.dtype)
+        else:
+            bad = changed_by_cast(values, stored)
+        if bad.any():
+            row, place = np.unravel_index(first_true(bad), bad.shape)
+            remedy = "Ingest into a new store with --dtype float64, or float32 to round."
+            problem = f"does not fit the store's {stored.dtype}. {remedy}"
+            problem = "is not 0 or 1, as a mask must be. Correct it." if stored.dtype == bool else problem
+            raise CellError(int(row), f"{values[row, place]} {problem}", int(place))
+
+    def _warn_of_rounding(self, flags: Any, columns: Sequence[int], dtype: np.dtype[Any]) -> None:
+        for place in np.flatnonzero(flags)[:5]:
+            self.warnings.add(
+                f"Numbers in column {self._table.columns[columns[place]].name!r} lose digits in {dtype}. "
+                "Pass --dtype float64, or --time or --drop if it is no feature."
+            )
+
+
+def _blurred(values: NDArray[Any], stored: NDArray[Any]) -> NDArray[np.bool_]:
+    """The columns whose steps from row to row are hardly larger than their rounding, as those of timestamps are."""
+    steps = np.fmax.reduce(np.abs(np.diff(values.astype(np.float64), axis=0)), 0, initial=0)
+    errors = np.fmax.reduce(np.abs(values - stored), 0, initial=0)
+    # Where whole units are lost, less is too much. Noise in the last digits of a float64 is no step.
+    is_real = steps > 1e-13 * np.fmax.reduce(np.abs(stored), 0, initial=0)
+    return np.asarray(is_real & np.isfinite(errors) & (errors > steps * np.where(errors > 0.5, 1e-4, 0.1)))
+
+
+def _holds_all(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
+    """NumPy calls int64 to float64 safe, though it rounds."""
+    return np.can_cast(narrow, wide) and (narrow.kind == wide.kind or narrow.itemsize < wide.itemsize)

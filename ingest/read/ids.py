@@ -1,0 +1,87 @@
+"""Which series each row belongs to, and signs that a file has more series than the command says."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.corpus.ids import joined_id
+from shardwin.ingest.read.roles import Roles
+from shardwin.ingest.sources.table import (
+    OTHER,
+    TEXT,
+    Batch,
+    CellError,
+    SourceTable,
+    distinct,
+    first_true,
+    name_key,
+    series_ids,
+)
+
+_TOTALS = ("total", "totals", "grandtotal", "subtotal", "sum")
+
+
+class Ids:
+    """For one pass over a table. `suspects` are the indexes without a role that could hold ids."""
+
+    def __init__(self, table: SourceTable, roles: Roles) -> None:
+        self._table = table
+        self._columns = roles.series
+        self._spellings: dict[tuple[int, str], str] = {}
+        self._first: dict[int, Any] = {}
+        self._repeating: set[int] = set()
+        self.suspects = [i for i in roles.indexes if i != roles.time and self._could_hold_ids(i)]
+
+    def of(self, batch: Batch) -> NDArray[Any]:
+        """Each row's id, as text."""
+        found = [self._names(batch, place) for place in range(len(self._columns))]
+        if len(found) == 1:
+            names, codes = found[0]
+            return np.array(names, object).take(codes)
+        rows, codes = np.unique(np.column_stack([codes for _, codes in found]), axis=0, return_inverse=True)
+        ids = [
+            joined_id([names[code] for (names, _), code in zip(found, row, strict=True)])
+            for row in rows.tolist()
+        ]
+        return np.array(ids, object).take(codes.reshape(-1))
+
+    def watch(self, batch: Batch) -> None:
+        """An index holds ids if its values repeat, and are not all the same."""
+        for column in self.suspects:
+            values, _ = distinct(batch.cells(column))
+            first = self._first.setdefault(column, values[0])
+            if 2 * len(values) <= batch.rows:
+                self._repeating.add(column)
+            if column in self._repeating and values != [first]:
+                name = self._table.columns[column].name
+                self._table.warnings.add(
+                    f"the index {name!r} has several values that repeat, and their rows are read as one series. "
+                    f"Name it in --series to keep them apart, or else in --drop."
+                )
+
+    def _could_hold_ids(self, place: int) -> bool:
+        """An index without a name mostly numbers the rows, from 0 again wherever frames were joined."""
+        column = self._table.columns[place]
+        if self._table.is_text or column.implied or column.dtype == OTHER:
+            return False
+        levels = sum(each.index for each in self._table.columns)
+        return column.dtype == TEXT or levels > 1 or not column.name.startswith("__index_level_")
+
+    def _names(self, batch: Batch, place: int) -> tuple[list[str], NDArray[Any]]:
+        values, codes = distinct(batch.cells(self._columns[place]))
+        names = series_ids(values)
+        if "" in names:
+            raise CellError(
+                first_true(codes == names.index("")), "the series' id is missing. Fill it in.", place
+            )
+        for name in names:
+            key = name_key(name).rstrip(".")
+            if key in _TOTALS and not self._table.is_text:
+                self._table.warnings.add(
+                    f"{name!r} becomes a series. If it sums up the others, remove its rows."
+                )
+            if (first := self._spellings.setdefault((place, key), name)) != name:
+                self._table.note(f"The ids {first!r} and {name!r} look alike, but are different series.")
+                break
+        return names, codes

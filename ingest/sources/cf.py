@@ -1,0 +1,149 @@
+"""The CF conventions, by which NetCDF, HDF5 and Zarr attributes say what an array's numbers stand for."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.ingest.sources.dates import offset_minutes, zone_name
+from shardwin.ingest.sources.lazy import Array, LazyArray
+from shardwin.ingest.sources.table import Column
+
+ATTRIBUTES = (
+    *("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned"),
+    *("units", "calendar", "bounds"),
+)
+
+NETCDF_FILL = 9.969209968386869e36
+"""What NetCDF leaves where no float was written, unless the variable has a _FillValue."""
+
+_DAY = 86_400 * 10**9
+_NANOSECONDS = {
+    **dict.fromkeys(("day", "d"), _DAY),
+    **dict.fromkeys(("hour", "hr", "h"), 3600 * 10**9),
+    **dict.fromkeys(("minute", "min"), 60 * 10**9),
+    **dict.fromkeys(("second", "sec", "s"), 10**9),
+    **dict.fromkeys(("millisecond", "msec", "ms"), 10**6),
+    **dict.fromkeys(("microsecond", "usec", "us"), 10**3),
+    **dict.fromkeys(("nanosecond", "ns"), 1),
+}
+_SINCE = re.compile(
+    r"(?P<unit>\w+) +since +(?P<year>\d{1,4})-(?P<month>\d\d?)-(?P<day>\d\d?)"
+    r"(?:[ T]+(?P<h>\d\d?)(?::(?P<m>\d\d?)(?::(?P<s>\d\d?(?:\.\d*)?))?)?)?"
+    r" *(?P<zone>Z|UTC|GMT|[+-]\d\d?(?::?\d\d)?)?",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Times count `unit` nanoseconds each, from `start` nanoseconds after 1970."""
+
+    unit: int
+    start: int
+    zone: str | None
+
+
+def counts_time(column: Column) -> bool:
+    return " since " in (column.unit or "").lower()
+
+
+def epoch_of(column: Column) -> Epoch | None:
+    """None if the unit is not such as "days since 2000-01-01". A ValueError says why such a one gives no dates."""
+    if not counts_time(column):
+        return None
+    match = _SINCE.fullmatch((column.unit or "").strip())
+    name = match["unit"].lower() if match else ""
+    unit = _NANOSECONDS.get(name) or _NANOSECONDS.get(name.removesuffix("s"))
+    calendar = (column.calendar or "standard").lower()
+    if not match or not unit:
+        raise ValueError(f"{column.unit!r} does not count a fixed length of time from a date.")
+    if calendar not in ("standard", "gregorian", "proleptic_gregorian"):
+        raise ValueError(f"the calendar {column.calendar!r} has other days than the real one.")
+    day = date(int(match["year"]), int(match["month"]), int(match["day"]))
+    days = (day - date(1970, 1, 1)).days
+    if day < date(1582, 10, 15) and calendar != "proleptic_gregorian":  # It is a Julian date.
+        year = day.year - (day.month < 3)
+        days += year // 100 - year // 400 - 2
+    zone = match["zone"] or ""
+    minutes = int(match["h"] or 0) * 60 + int(match["m"] or 0) - offset_minutes(zone)
+    start = days * _DAY + int((minutes * 60 + Decimal(match["s"] or 0)) * 10**9)
+    # CF's times are in UTC whether they say so or not, so the files of one set must not differ by saying it.
+    return Epoch(unit, start, zone_name(zone) if offset_minutes(zone) else None)
+
+
+def decoded_arrays(
+    found: Mapping[str, Array | str],
+    attributes: Mapping[str, Mapping[str, Any]],
+    coordinates: Collection[str],
+) -> dict[str, Array | str]:
+    """Each array as its attributes say. `coordinates` number an axis; they and their bounds are indexes."""
+    indexes = set(coordinates)
+    for key, own in attributes.items():
+        if bounds := text_of(own.get("bounds")):
+            indexes.add(key[: key.rfind("/") + 1] + bounds)
+    return {
+        key: array if isinstance(array, str) else _decoded(array, attributes.get(key, {}), key in indexes)
+        for key, array in found.items()
+    }
+
+
+def text_of(attribute: Any) -> str | None:
+    if isinstance(attribute, np.ndarray) and attribute.size == 1:
+        attribute = attribute.item()
+    if isinstance(attribute, bytes):
+        attribute = attribute.decode(errors="replace")
+    return attribute.strip() or None if isinstance(attribute, str) else None
+
+
+def _decoded(array: Array, attributes: Mapping[str, Any], index: bool) -> Array | str:
+    unit = text_of(attributes.get("units"))
+    column = Column("", "", index=index, unit=unit, calendar=text_of(attributes.get("calendar")))
+    chunks = getattr(array, "chunks", None)
+    if array.dtype.kind not in "iuf":
+        return LazyArray(array.shape, array.dtype, array.__getitem__, column, chunks)
+    try:
+        marks = _as_stored(attributes, array.dtype)
+        scale = _numbers(attributes, "scale_factor")
+        offset = _numbers(attributes, "add_offset")
+    except ValueError as error:
+        return f"has a fill value, scale or offset that is no number ({error}). Correct its attributes."
+    if max(len(scale), len(offset)) > 1:
+        return "has several scales or offsets, where CF allows one. Save it unpacked."
+    unsigned = array.dtype.kind == "i" and text_of(attributes.get("_Unsigned")) == "true"
+    stored = np.dtype(f"u{array.dtype.itemsize}") if unsigned else array.dtype
+    factors = [each for each in (scale, offset) if len(each)]
+    dtype = np.result_type(stored, np.float32, *factors) if factors or len(marks) else stored
+    dtype = stored if stored.kind == "f" and not factors else dtype
+
+    def read(rows: Any) -> NDArray[Any]:
+        raw = np.asarray(array[rows])
+        absent = np.isin(raw, marks) if len(marks) else np.False_
+        values = raw.astype(stored, copy=False)
+        if factors or absent.any():  # Otherwise whole numbers stay whole, and long ones keep their digits.
+            values = values.astype(dtype)
+            values *= scale[0] if len(scale) else 1
+            values += offset[0] if len(offset) else 0
+            values[absent] = np.nan
+        return values
+
+    return LazyArray(array.shape, dtype, read, column, chunks)
+
+
+def _numbers(attributes: Mapping[str, Any], name: str) -> NDArray[Any]:
+    values = np.asarray(attributes.get(name, ())).reshape(-1)
+    return values if values.dtype.kind in "iuf" else values.astype(np.float64)
+
+
+def _as_stored(attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The marks of missing values in the array's own dtype: -999.9 is another number in float32 than in float64."""
+    marks = [mark for name in ("_FillValue", "missing_value") for mark in _numbers(attributes, name).tolist()]
+    if dtype.kind == "f":
+        return np.array([mark for mark in marks if abs(mark) <= float(np.finfo(dtype).max)], dtype)
+    limits = np.iinfo(dtype)
+    return np.array([mark for mark in marks if limits.min <= mark <= limits.max and mark % 1 == 0], dtype)

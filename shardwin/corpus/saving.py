@@ -1,0 +1,85 @@
+"""Writing the rows of a view to a new store."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from shardwin.corpus.spans import Spans
+from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
+from shardwin.parts.array_part import ArrayPart
+from shardwin.parts.snapshot import Snapshot
+from shardwin.storage.protocol import Storage
+from shardwin.store.index import PartIndex
+from shardwin.store.schema import FEATURES, Schema
+from shardwin.store.write.part_writer import PartWriter
+from shardwin.store.write.writer import open_writer
+
+PART_BYTES = 2**26
+BATCH_BYTES = 2**22
+
+
+def save_rows(snapshot: Snapshot, spans: Spans, columns: Sequence[int], storage: Storage) -> None:
+    """The store gets all its rows in one version, so a save that is cut short never passes for a whole one."""
+    _warn_of_echoes(snapshot, columns)
+    if not spans.lengths.any():
+        raise ShardwinError("The corpus has no rows to save.")
+    old = snapshot.schema
+    schema = replace(
+        old,
+        columns=tuple(old.columns[column] for column in columns),
+        dtype=_stored(old.dtype),
+        target_dtype=_stored(old.target_dtype),
+    )
+    # A series without rows joins the part before it, and at the start the first.
+    rows_before = np.where(spans.lengths > 0, np.cumsum(spans.lengths) - spans.lengths, 0)
+    numbers = np.maximum.accumulate(rows_before * schema.spec(FEATURES).row_bytes // PART_BYTES).tolist()
+    with open_writer(storage) as store:
+        if store.parts:
+            raise ShardwinError(f"{printable(storage.url)} is a store already. Save to a new folder.")
+        store.commit(schema, [], [], False, {})
+        parts = [
+            _write_part(snapshot, spans.take(list(places)), columns, schema, store.storage, number)
+            for number, places in groupby(range(len(spans)), numbers.__getitem__)
+        ]
+        store.commit(schema, parts, [], True, {})
+
+
+def _write_part(
+    snapshot: Snapshot, spans: Spans, columns: Sequence[int], schema: Schema, storage: Storage, number: int
+) -> PartIndex:
+    step = max(BATCH_BYTES // snapshot.schema.spec(FEATURES).row_bytes, 1)
+    with PartWriter(storage, schema) as writer:
+        for series, start, stop in zip(
+            spans.series.tolist(), spans.starts.tolist(), spans.stops.tolist(), strict=True
+        ):
+            writer.begin_series(snapshot.series_names[series])
+            for first in range(start, stop, step):
+                rows = {
+                    field: snapshot.read(field, first, min(first + step, stop)) for field in schema.fields
+                }
+                rows[FEATURES] = rows[FEATURES].take(columns, axis=1)
+                writer.append(
+                    {field: np.asarray(each, schema.spec(field).dtype) for field, each in rows.items()}
+                )
+        return writer.finish((0, number))
+
+
+def _stored(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
+
+
+def _warn_of_echoes(snapshot: Snapshot, columns: Sequence[int]) -> None:
+    """Arrays show that a feature is the label itself, and a dataset guards against that. A copy cannot show it."""
+    echoes = {
+        column for part in snapshot.parts if isinstance(part, ArrayPart) for column in part.echoes.values()
+    }
+    if names := [snapshot.schema.columns[column] for column in columns if column in echoes]:
+        warnings.warn(
+            f"The labels or targets are also saved as the features {listing(names)}, where a model can read them. "
+            "Leave those out with select(columns=), or pass a copy if they are meant to be there.",
+            ShardwinWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,158 @@
+"""Headers, footers and empty rows: each gives the right rows, or a message whose advice does."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from shardwin.ingest import ingest
+from tests.ingest.helpers import commanded, ingested, nanoseconds, refusal, warned, write
+
+pytestmark = pytest.mark.usefixtures("small_batches")
+
+ROWS = "".join(f"{i}.5,{i}.25,{i}.75\n" for i in range(30))
+X = np.arange(30)[:, None] + [0.5, 0.25, 0.75]
+CLOCK = pd.date_range("2031-04-13 23:58", periods=4, freq="min")
+LOGGER = [
+    '"TOA5","Hill","CR300","1","OS.1","CPU:hill.CR300","7","Min"',
+    '"TIMESTAMP","RECORD","Air","Soil"',
+    '"TS","RN","Deg C","Deg C"',
+    '"","","Avg","Avg"',
+    *(f'"{time}",{i},7.{i},4.{i}' for i, time in enumerate(CLOCK)),
+]
+
+
+@pytest.mark.parametrize("second", ["offline,fault,error\n", "off,off,off\n", "V,V,V\nfault,error,error\n"])
+def test_two_rows_of_words_are_not_guessed_between(here, second):
+    path = write(here / "a.csv", "a,b,c\n" + second + ROWS)
+    first_row = 2 + second.count("\n")
+    assert f"--header 1, with --rows-from {first_row}" in refusal(path, "s")
+    got = commanded(f"a.csv --header 1 --rows-from {first_row}")
+    assert (got.columns, got.x.tolist()) == (["a", "b", "c"], X.tolist())
+
+
+def test_the_other_readings_of_two_rows_of_words(here):
+    path = write(here / "a.csv", "a,b,c\noffline,fault,error\n" + ROWS)
+    assert ingested(path, "1", header=2).columns == ["offline", "fault", "error"]
+    assert commanded("a.csv --header 1,2").columns == ["a offline", "b fault", "c error"]
+    got = ingested(path, "2", missing=["offline", "fault", "error"])
+    assert got.columns == ["a", "b", "c"]
+    np.testing.assert_array_equal(got.x, [[np.nan] * 3, *X])
+    assert "is not below the names" in refusal(path, "3", header=2, rows_from=2)
+
+
+@pytest.mark.parametrize(
+    ("text", "rows", "settled", "other", "other_rows"),
+    [
+        ("0,1\n2,3\n", 2, 0, 1, 1),
+        ("0,1\n2.5,3.5\n", 1, 1, 0, 2),
+        ("400,410,420\n" + ROWS, 31, 0, 1, 30),
+        ("0\n1.5\n2.5\n0.5\n", 4, 0, 1, 3),
+        ("site,by,unit\n\na,b,c\n" + ROWS, 30, 3, 3, 30),
+    ],
+    ids=["whole", "numbered", "wavelengths", "one column", "title"],
+)
+def test_a_guess_about_the_header_is_told(here, text, rows, settled, other, other_rows):
+    path = write(here / "a.csv", text)
+    assert warned("--header", path, "guess").rows == ingested(path, "same", header=settled).rows == [rows]
+    assert ingested(path, "other", header=other).rows == [other_rows]
+
+
+@pytest.mark.parametrize("options", [{"time": "TIMESTAMP"}, {"time": 0, "header": 2}])
+def test_a_loggers_rows_of_units_and_kinds(tmp_path, out, options):
+    # Loggers repeat all of it but the title when they restart.
+    got = ingested(
+        write(tmp_path / "a.dat", "\r\n".join(LOGGER[:6] + LOGGER[1:4] + LOGGER[6:])), out, **options
+    )
+    assert (got.columns, got.time.tolist()) == (["RECORD", "Air", "Soil"], nanoseconds(CLOCK))
+    np.testing.assert_allclose(got.x, [[i, 7 + i / 10, 4 + i / 10] for i in range(4)])
+
+
+@pytest.mark.parametrize("levels", [None, ["side", "axis"]])
+@pytest.mark.parametrize("index", [None, "t"])
+def test_several_levels_of_names(tmp_path, out, levels, index):
+    columns = pd.MultiIndex.from_tuples(
+        [("left", "x"), ("right", "x"), ("left", "y"), ("right", "y")], names=levels
+    )
+    frame = pd.DataFrame(np.arange(24).reshape(6, 4) + 0.5, columns=columns).rename_axis(index)
+    frame.to_csv(tmp_path / "a.csv")
+    got = ingested(tmp_path / "a.csv", out, time=index)
+    assert (got.columns, got.x.tolist()) == (
+        ["left x", "right x", "left y", "right y"],
+        frame.to_numpy().tolist(),
+    )
+
+
+@pytest.mark.parametrize("head", [",left,,right,\nt,x,y,x,y\n", "t,left,left,right,right\n,x,y,x,y\n"])
+def test_merged_cells_above_names(tmp_path, out, head):
+    got = ingested(write(tmp_path / "a.csv", head + "1,2,3,4,5\n6,7,8,9,10\n"), out, time="t")
+    assert (got.columns, got.x[0].tolist()) == (["left x", "left y", "right x", "right y"], [2, 3, 4, 5])
+
+
+@pytest.mark.parametrize("end", [";\n", ",;\n", " ;\r\n", ";;\n", "|\n"])
+@pytest.mark.parametrize("delimiter", [None, ","])
+def test_a_mark_that_ends_each_row(tmp_path, out, end, delimiter):
+    text = "".join(f"7,{'AB'[i // 3]},{i}.5,{i}.25,{i}.75{end}" for i in range(6))
+    got = ingested(write(tmp_path / "a.txt", text), out, series=0, label=1, delimiter=delimiter)
+    assert (got.x.tolist(), got.labels) == (X[:6].tolist(), list("AAABBB"))
+
+
+def test_a_decimal_comma_before_a_last_semicolon(tmp_path, out):
+    assert ingested(write(tmp_path / "a.csv", "v;\n1,5;\n2,25;\n"), out).x.tolist() == [[1.5], [2.25]]
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("hole", [0, 10])
+def test_empty_rows_move_no_label_unseen(here, header, hole):
+    frame = pd.DataFrame({"a": np.arange(300.0), "b": np.arange(300) + 0.5})
+    frame.iloc[hole : hole + 10] = np.nan
+    frame.to_csv("a.csv", index=False, header=header)
+    ranges = write(here / "r.csv", "file,start,stop,label\na.csv,250,260,1\n")
+    assert "--empty-rows keep" in refusal("a.csv", "s", label_ranges=ranges)
+    kept = commanded("a.csv --label-ranges r.csv --empty-rows keep")
+    np.testing.assert_array_equal(kept.x, frame)
+    assert kept.x[kept.y == 1, 0].tolist() == list(range(250, 260))
+    skipped = ingested("a.csv", "2", label_ranges=ranges, empty_rows="skip")
+    assert skipped.x[skipped.y == 1, 0].tolist() == list(range(260, 270))
+    assert warned(f"the rows from {hole} on move up", "a.csv", "3").rows == [290]
+    labels = write(here / "y.npy", np.zeros(300))
+    assert "--empty-rows keep" in refusal("a.csv", "4", labels_from=labels)
+
+
+def test_blank_lines_in_a_single_column_may_be_missing_values(here):
+    path = write(here / "a.csv", "v\n1\n\n3\n")
+    assert warned("empty rows are skipped", path, "1").rows == [2]
+    np.testing.assert_array_equal(ingested(path, "2", empty_rows="keep").x[:, 0], [1, np.nan, 3])
+
+
+def test_empty_rows_at_the_end_move_nothing(tmp_path, out):
+    assert ingested(write(tmp_path / "a.csv", "a,b,c\n" + ROWS + ",,\n,,\n\n"), out).rows == [30]
+
+
+@pytest.mark.parametrize("word", ["Total", "GRAND TOTAL", "Summe", '"Average:"'])
+@pytest.mark.parametrize("options", [{"series": "unit"}, {"drop": "unit"}])
+def test_a_row_of_totals(here, word, options):
+    path = write(here / "a.csv", "unit,v,label\n" + "a,1.5,0\n" * 300 + f"{word},7.5,2\n\n")
+    warned("line 302 says", path, "1", label="label", **options)
+    got = ingested(path, "2", label="label", footer=1, **options)
+    assert (got.rows, got.classes) == ([300], [0])
+
+
+def test_a_footer_of_words(here):
+    write(here / "a.csv", "a,b,c\n1,2,3\nEnd of file\nExported by,me\n")
+    assert commanded("a.csv --footer 2").x.tolist() == [[1, 2, 3]]
+
+
+def test_a_doubt_about_many_files_is_told_once(here, recwarn):
+    for number in range(5):
+        write(here / f"raw/{number}.csv", "a,b\n" + "1,2\n" * number + ",\n3,4\n")
+    ingest("raw", "s", quiet=True)
+    (warning,) = recwarn
+    assert "In 0.csv: empty rows" in str(warning.message) and "4 more" in str(warning.message)
+
+
+def test_a_channel_in_each_line(here):
+    got = ingested(write(here / "a.csv", "x,5,3,4\ny,7,2,1\n"), "s", transpose=True, header=0)
+    assert (got.columns, got.x.tolist()) == (["x", "y"], [[5, 7], [3, 2], [4, 1]])
+    assert warned(
+        "--transpose does nothing", write(here / "b.csv", "a,b,c\n" + ROWS), "2", transpose=True
+    ).rows == [30]
