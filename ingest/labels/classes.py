@@ -19,9 +19,7 @@ from shardwin.ingest.sources.table import CellError, Cells, SourceError, distinc
 from shardwin.store.schema import MAX_CLASSES, UNLABELED, ClassName, LabelSet
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d*)?|\.\d+)([eE][+-]\d\d)?", re.ASCII)
-_TOO_MANY = (
-    f"more than {MAX_CLASSES:,} classes. For a quantity to predict, pass --targets instead of --label."
-)
+_TOO_MANY = f"more than {MAX_CLASSES:,} classes. A quantity to predict is ingested with --targets."
 
 
 @dataclass(frozen=True)
@@ -182,7 +180,9 @@ class LabelEncoder:
         if numbering.closed:
             raise ValueError("is not in --classes. Add it there, or to --unlabeled.")
         if isinstance(value, float):
-            raise ValueError("is not a whole number. For a quantity to predict, pass --targets instead.")
+            raise ValueError(
+                "is not a whole number. Turn it into a class, or ingest it with --targets as a quantity."
+            )
         if numbering.own_ids and _is_id(value) and value not in self.names:
             return int(value)
         # Stand-ins count down from the top, away from the labels that are their own ids.

@@ -176,7 +176,8 @@ class SourceReader:
         except CellError as error:
             column = columns[error.column]
             name = "" if column is None else f", column {self.table.columns[column].name!r}"
-            raise SourceError(f"data row {self.first + error.row} (from 0){name}: {error}") from None
+            total = f" Note that {self.table.total}" * bool(self.table.total)
+            raise SourceError(f"data row {self.first + error.row} (from 0){name}: {error}{total}") from None
 
     def _check_empty_rows(self) -> None:
         """An empty row is a missing row to some programs, and no row to others."""
@@ -206,8 +207,8 @@ class SourceReader:
             column = self.table.columns[i]
             if column.name in lacking and column.dtype not in NOT_NUMBERS and not self.table.is_text:
                 roles.features.append(i)
-        roles.features = in_order(self.table, roles.features, schema.columns, "feature")
-        roles.targets = in_order(self.table, roles.targets, schema.targets, "target")
+        roles.features = in_order(self.table, roles.features, schema.columns, "features", self._options)
+        roles.targets = in_order(self.table, roles.targets, schema.targets, "targets", self._options)
         if len(roles.mask) != flags:
             raise SourceError(
                 f"it has {len(roles.mask)} mask columns where the store has {flags}. Check --mask."

@@ -189,7 +189,9 @@ def check_label_every(table: SourceTable, label: int, options: Options) -> None:
         )
 
 
-def in_order(table: SourceTable, found: Sequence[int], wanted: Sequence[str], kind: str) -> list[int]:
+def in_order(
+    table: SourceTable, found: Sequence[int], wanted: Sequence[str], role: str, options: Options
+) -> list[int]:
     """The columns `found`, in the order of the store's names for them."""
     names = [table.columns[i].name for i in found]
     if names == list(wanted):
@@ -202,9 +204,13 @@ def in_order(table: SourceTable, found: Sequence[int], wanted: Sequence[str], ki
     if not lacking and len(names) == len(wanted):
         return [places[key(name)] for name in wanted]
     details = [f"lacks {listing(lacking, 5)}"] * bool(lacking) + [f"adds {listing(extra, 5)}"] * bool(extra)
+    if options.given(role) or role == "targets":
+        remedy = f"A store's columns are fixed: name just those in {flag(role)}"
+    else:
+        remedy = "Choose the columns that all files share with --features or --drop"
     raise SourceError(
-        f"it has {len(names)} {kind} columns where the store has {len(wanted)}: it {' and '.join(details)}. "
-        "Choose the columns that all files share with --features or --drop, or give it a store of its own."
+        f"it has {len(names)} {role[:-1]} columns where the store has {len(wanted)}: it {' and '.join(details)}. "
+        f"{remedy}, or give it a store of its own."
     )
 
 

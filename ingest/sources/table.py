@@ -72,29 +72,26 @@ Derive = Callable[[range, list[Cells]], Cells]
 
 
 class SourceTable(ABC):
-    """`rows` is an estimate for text. `notes` say what was inferred, and `warnings` what may be wrong.
-
-    Both may grow while batches are read, and `has_empty_rows` may be set, if some are skipped. Unless that was
-    asked for, `empty_row` is the first row that moves up for it.
-    `id_column` tells apart the series of --series-from. `rate` is the rows per second that the file states.
-    `advice` is for whoever names a column that is not there. `left_out` are the groups that --drop names.
-    """
+    """`rows` is an estimate for text. `notes` say what was inferred, and `warnings` what may be wrong."""
 
     columns: list[Column]
     rows: int
     is_text = False
     decimal: str | None = None
-    empty_row: int | None = None
+    id_column: int | None = None  # It tells apart the series of --series-from.
+    rate: float | None = None  # The rows per second that the file states.
+    advice = ""  # For whoever names a column that is not there.
+
+    # These are set while batches are read, and the notes and warnings may grow then.
     has_empty_rows = False
-    id_column: int | None = None
-    rate: float | None = None
-    advice = ""
+    empty_row: int | None = None  # The first row that moves up, since an empty one was skipped unasked.
+    total = ""  # Tells of a row that seems to sum up others.
 
     def __init__(self) -> None:
         self.notes: list[str] = []
         self.warnings: set[str] = set()
         self.misfits: list[Misfit] = []
-        self.left_out: list[str] = []
+        self.left_out: list[str] = []  # The groups, frames or sheets that --drop names.
         self._derived: dict[int, tuple[Derive, Sequence[int]]] = {}
 
     def note(self, note: str) -> None:

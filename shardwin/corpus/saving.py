@@ -13,7 +13,7 @@ from shardwin.parts.array_part import ArrayPart
 from shardwin.parts.snapshot import Snapshot
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
-from shardwin.store.schema import FEATURES, Schema
+from shardwin.store.schema import FEATURES, FORMAT_VERSION, Schema
 from shardwin.store.write.part_writer import PartWriter
 from shardwin.store.write.writer import open_writer
 
@@ -31,6 +31,7 @@ def save_rows(snapshot: Snapshot, spans: Spans, columns: Sequence[int], storage:
         old,
         columns=tuple(old.columns[column] for column in columns),
         dtype=_stored(old.dtype),
+        format=FORMAT_VERSION,
         target_dtype=_stored(old.target_dtype),
     )
     # A series without rows joins the part before it, and at the start the first.

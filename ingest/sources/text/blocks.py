@@ -28,7 +28,6 @@ _NULLS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, s
 
 class _TextTable(SourceTable):
     is_text = True
-    _has_total = False
 
     def __init__(self, path: str, options: Options) -> None:
         super().__init__()
@@ -96,12 +95,12 @@ class _TextTable(SourceTable):
                 line += count
 
     def _look_for_totals(self, block: bytes, first_line: int) -> None:
-        if not self._has_total and (found := total_in(block, self._dialect.delimiter, self._dialect.heading)):
-            self._has_total = True
-            self.warnings.add(
+        if not self.total and (found := total_in(block, self._dialect.delimiter, self._dialect.heading)):
+            self.total = (
                 f"line {first_line + found[0]} says {found[1]!r}, and is read as a row of data. If it sums up "
                 "other rows, remove it, or leave out the last lines with --footer."
             )
+            self.warnings.add(self.total)
 
     def _parse(self, block: bytes, types: dict[int, Any]) -> dict[int, Any] | None:
         """None if the block needs a closer look."""
@@ -197,7 +196,8 @@ class _TextTable(SourceTable):
         if len(cells) <= self._dialect.places[-1] or any(cells[width:]):
             raise SourceError(
                 f"line {row.line} has {len(cells)} cells where the other rows have {width}: "
-                f"{self._dialect.delimiter.join(cells)[:80]!r}. Correct or remove the line."
+                f"{self._dialect.delimiter.join(cells)[:80]!r}. Correct or remove the line; "
+                "--footer leaves out the last ones."
             )
         cells = cells + [""] * (width - len(cells))
         if any(cells[place] for place in unused):

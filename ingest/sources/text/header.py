@@ -15,6 +15,10 @@ from shardwin.ingest.sources.text.rows import Row, cell_kind
 _UNIT = re.compile(
     r"[\[(].*[\])]|.*[°%/µ²³].*|-?|units?|[kmunMGh]?(s|m|g|V|A|W|Pa|Hz|N|l|L|bar|Wh|K|C)|[dD]eg ?\w?|rad|rpm|sec|dB"
 )
+_STATE = re.compile(
+    r"(?i)^(?:on|off|ok|bad|idle|down|err|error|fault|alarm)$|offline|online|fail|invalid|unknown|timeout|standby"
+    r"|^(?:init|boot|wait|warm|calibrat|start|stop|overflow|disconnect|unavailab|no[ _-]?(?:data|signal|value))[a-z]*$"
+)
 _MOST_LEVELS = 4
 
 
@@ -84,18 +88,24 @@ def _inferred(
     if wanted or len(levels) > 1:
         return _with_descriptions(levels, rows)
     rivals = [other for other in others if _is_all_names(other, width)]
-    rivals += [other for other in others[-1:] if len(typed) == 1 and other.end + 1 == row.line]
-    if not rivals:
+    # Above a single column of values, any word could be its name.
+    alone = [other for other in others[-1:] if len(typed) == 1 and other.end + 1 == row.line]
+    if not rivals and not alone:
         return _with_descriptions(levels, rows)
-    rival = rivals[-1]
-    if all(a.end + 1 == b.line for a, b in pairwise(above[above.index(rival) : above.index(row) + 1])):
-        raise SourceError(
-            f"the names could be in line {rival.line} or in line {row.line}. Pass --header {row.line}; or "
-            f"--header {rival.line},{row.line} to join them; or --header {rival.line}, with --rows-from "
-            f"{row.end + 1} to skip line {row.line} or --missing if its words mean no value."
-        )
-    doubt = f"the names are taken from line {row.line}, and not from line {rival.line}. Pass --header to settle it."
+    rival = (rivals + alone)[-1]
+    remedy = (
+        f"Pass --header {row.line}; or --header {rival.line},{row.line} to join them; or --header {rival.line}, "
+        f"with --rows-from {row.end + 1} to skip line {row.line} or --missing if its words mean no value."
+    )
+    if alone or has_repeats(row) or "date" in map(cell_kind, row.cells) or _is_states(row):
+        raise SourceError(f"the names could be in line {rival.line} or in line {row.line}. {remedy}")
+    doubt = f"the names are taken from line {row.line}, but could be in line {rival.line}. {remedy}"
     return replace(_with_descriptions(levels, rows), doubt=doubt)
+
+
+def _is_states(row: Row) -> bool:
+    """What a logger writes for a sensor that gives no value."""
+    return 2 * sum(bool(_STATE.search(cell)) for cell in row.cells) >= len(row.cells)
 
 
 def _without_words(rows: Sequence[Row], data: int, width: int, typed: Sequence[int]) -> Header:

@@ -47,7 +47,7 @@ def test_the_other_readings_of_two_rows_of_words(here):
         ("0,1\n2.5,3.5\n", 1, 1, 0, 2),
         ("400,410,420\n" + ROWS, 31, 0, 1, 30),
         ("0\n1.5\n2.5\n0.5\n", 4, 0, 1, 3),
-        ("site,by,unit\n\na,b,c\n" + ROWS, 30, 3, 3, 30),
+        ("site,by,kind\na,b,c\n" + ROWS, 30, 2, (1, 2), 30),
     ],
     ids=["whole", "numbered", "wavelengths", "one column", "title"],
 )
@@ -135,6 +135,12 @@ def test_a_row_of_totals(here, word, options):
     warned("line 302 says", path, "1", label="label", **options)
     got = ingested(path, "2", label="label", footer=1, **options)
     assert (got.rows, got.classes) == ([300], [0])
+
+
+def test_a_row_of_totals_that_is_refused_names_the_flag(here):
+    path = write(here / "a.csv", "day,v\n2031-01-01,1\n2031-01-02,2\nTotal,3\n")
+    assert "--footer" in refusal(path, "s", time="day")
+    assert ingested(path, "s", time="day", footer=1).rows == [2]
 
 
 def test_a_footer_of_words(here):
