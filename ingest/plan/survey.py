@@ -42,6 +42,7 @@ class SourceSample:
     time: TimeAxis | None = None
     labels: Counter[Any] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    warnings: set[str] = field(default_factory=set)
 
 
 def sample_source(
@@ -141,6 +142,7 @@ def _sample(reader: SourceReader, options: Options, encoder: LabelEncoder) -> So
         with reader.at([roles.label]):
             sample.labels = encoder.count(reader.labels(batch, sample.time, times, reader.ids(batch)))
     sample.notes = reader.notes
+    sample.warnings = reader.warnings
     return sample
 
 

@@ -176,8 +176,12 @@ class SourceReader:
         except CellError as error:
             column = columns[error.column]
             name = "" if column is None else f", column {self.table.columns[column].name!r}"
-            total = f" Note that {self.table.total}" * bool(self.table.total)
-            raise SourceError(f"data row {self.first + error.row} (from 0){name}: {error}{total}") from None
+            hint = f" Note that {self.table.total}" * bool(self.table.total)
+            if self.table.is_text and not self.first + error.row:
+                hint += (
+                    " If that line only describes the columns, name the first line of data in --rows-from."
+                )
+            raise SourceError(f"data row {self.first + error.row} (from 0){name}: {error}{hint}") from None
 
     def _check_empty_rows(self) -> None:
         """An empty row is a missing row to some programs, and no row to others."""

@@ -68,13 +68,14 @@ def _as_they_come(name: str, blocks: Iterable[Block]) -> Iterator[Piece]:
 
 
 def _watched(pieces: Iterable[Piece], doubts: set[str]) -> Iterator[Piece]:
-    """Sorting mixes series that stood one after the other."""
+    """Sorting mixes stretches that cover the same times."""
     for piece in pieces:
         times = piece.fields[TIME]
         mixed = (times[1:] == times[:-1]) & (np.diff(piece.rows) > 1)
-        if 3 * mixed.sum() > len(times):
+        if mixed.any():
             doubts.add(
-                "--sort brings together distant rows with equal times. If it holds several series, pass --series."
+                "--sort brings together distant rows with equal times. If it holds several series, pass --series; "
+                "if its clock was set back, pass --time-reset split in place of --sort."
             )
         yield piece
 

@@ -12,13 +12,15 @@ from shardwin.ingest.options import Options
 from shardwin.ingest.sources.faults import SourceError, needing
 from shardwin.ingest.sources.layouts import array_table
 from shardwin.ingest.sources.lazy import LazyArray, by_rows, keyed
-from shardwin.ingest.sources.table import TEXT, CellError, Cells, Column, SourceTable, first_true
+from shardwin.ingest.sources.table import TEXT, CellError, Cells, Column, SourceTable, check_size, first_true
 
 
 def open_edf(path: str, options: Options, stack: ExitStack) -> SourceTable:
     with needing("edf"):
         import edfio
     is_bdf = _check_header(path)
+    if is_bdf:
+        check_size(path, "Split it, or pass a --reader that yields pieces.")
     file: Any = (edfio.read_bdf if is_bdf else edfio.read_edf)(path, header_encoding="latin-1")
     if file.reserved.endswith("+D") and not file.is_continuous:
         raise SourceError("it is a recording with gaps (EDF+D). Give its rows their times in a --reader.")

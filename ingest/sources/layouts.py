@@ -106,6 +106,10 @@ def _by_first_axis(found: Found, options: Options) -> SourceTable:
             continue
         flat[key] = by_rows((count * length, *width), array.dtype, read, column)
     table = ArrayTable(flat, replace(options, transpose=False))
+    if length == 1 and len(shape) == 3 and not options.transpose:
+        table.warnings.add(
+            f"each series has one row. If {shape} is (series, channels, rows), pass --transpose."
+        )
     table.id_column = table.add(Column("{item}", "int64"), lambda rows, _: numbered(rows) // length)
     return table
 

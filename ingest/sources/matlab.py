@@ -11,7 +11,7 @@ from shardwin.ingest.sources.faults import needing
 from shardwin.ingest.sources.hdf5 import open_hdf5
 from shardwin.ingest.sources.layouts import array_table
 from shardwin.ingest.sources.lazy import Array
-from shardwin.ingest.sources.table import SourceTable
+from shardwin.ingest.sources.table import SourceTable, check_size
 
 _TURNED = "MATLAB 7.3 stores each matrix turned. For the rows that MATLAB shows, pass --transpose."
 _OPAQUE = (
@@ -27,6 +27,7 @@ def open_matlab(path: str, options: Options, stack: ExitStack) -> SourceTable:
         if not options.transpose and table.rows <= len(table.columns):
             table.warnings.add(_TURNED)
         return table
+    check_size(path, "Save it with -v7.3, or pass a --reader.")
     with needing("matlab"):
         from scipy.io import loadmat
     variables = {

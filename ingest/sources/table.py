@@ -1,5 +1,6 @@
 """What every source looks like to ingest: named columns, read in batches of rows."""
 
+import os
 import re
 import unicodedata
 from abc import ABC, abstractmethod
@@ -16,6 +17,7 @@ from shardwin.ingest.sources.faults import blaming_the_file
 
 MAX_COLUMNS = 100_000
 MAX_NESTING = 32
+MAX_WHOLE_BYTES = 2**31
 BATCH_BYTES = 2**22
 
 TEXT = "text"
@@ -165,6 +167,14 @@ def numbered(rows: range) -> NDArray[np.int64]:
 def check_width(columns: int, advice: str = "") -> None:
     if columns > MAX_COLUMNS:
         raise SourceError(f"it has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.{advice}")
+
+
+def check_size(path: str, remedy: str) -> None:
+    """For a format whose library reads a whole file at once."""
+    if os.path.getsize(path) > MAX_WHOLE_BYTES:
+        raise SourceError(
+            f"its format is read in one piece, for which the limit is {MAX_WHOLE_BYTES >> 30} GiB. {remedy}"
+        )
 
 
 def batch_rows(row_bytes: int) -> int:

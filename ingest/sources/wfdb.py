@@ -44,6 +44,7 @@ def open_wfdb(path: str, options: Options, stack: ExitStack) -> SourceTable:
     arrays = channels(_length(wfdb, record, header), np.float64, read, header.units)
     table = array_table(keyed(header.sig_name, arrays), options)
     table.set_rate(header.fs)
+    table.advice = " For its annotations, pass --labels-from '{stem}.atr'."
     return table
 
 

@@ -3,8 +3,11 @@
 import csv
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from shardwin.errors import listing
@@ -31,11 +34,9 @@ def open_xlsx(path: str, options: Options, stack: ExitStack) -> SourceTable:
     sheets = workbook(True).worksheets
     copies = {}
     for number, sheet in enumerate(sheets):
-        rows = [] if sheet.title in dropped else _rows(sheet)
-        if any(None in row for row in rows):
-            _check_formulas(rows, workbook(False)[sheet.title])
-        if rows:
-            copies[sheet.title] = _as_text(rows, os.path.join(folder, str(number)))
+        copy = os.path.join(folder, str(number))
+        if sheet.title not in dropped and _write_as_text(sheet, partial(workbook, False), copy):
+            copies[sheet.title] = copy
     if not copies:
         raise SourceError("it has no rows.")
     if len(copies) > 1 and options.series_from != "groups":
@@ -49,34 +50,42 @@ def open_xlsx(path: str, options: Options, stack: ExitStack) -> SourceTable:
     return table
 
 
-def _rows(sheet: Any) -> list[tuple[Any, ...]]:
-    """Up to the last that holds something."""
+def _write_as_text(sheet: Any, with_formulas: Callable[[], Any], path: str) -> bool:
+    """False for an empty sheet. Each row is a line, so that --header counts as the sheet does."""
+    used: set[int] = set()
+    rows = 0
+    has_holes = False
     sheet.reset_dimensions()  # Some programs state too few rows, and openpyxl would believe them.
-    rows = list(sheet.iter_rows(values_only=True))
-    while rows and all(cell is None for cell in rows[-1]):
-        rows.pop()
-    return rows
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as ragged:
+        writer = csv.writer(ragged)
+        for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+            filled = [place for place, cell in enumerate(row) if cell is not None]
+            used.update(filled)
+            rows = number if filled else rows
+            has_holes |= len(filled) < len(row)
+            writer.writerow(map(_one_line, row))
+        if has_holes:
+            _check_formulas(sheet, with_formulas()[sheet.title])
+        if not used:
+            return False
+        # Empty margins are cut off, and all rows get the same width.
+        columns = slice(min(used), max(used) + 1)
+        ragged.seek(0)
+        with open(path, "w", encoding="utf-8", newline="") as file:
+            lines = islice(csv.reader(ragged), rows)
+            csv.writer(file).writerows((cells + [""] * columns.stop)[columns] for cells in lines)
+    return True
 
 
-def _check_formulas(rows: list[tuple[Any, ...]], sheet: Any) -> None:
-    sheet.reset_dimensions()
-    for values, cells in zip(rows, sheet.iter_rows(), strict=False):
-        for value, cell in zip(values, cells, strict=False):
+def _check_formulas(sheet: Any, with_formulas: Any) -> None:
+    with_formulas.reset_dimensions()
+    for values, cells in zip(sheet.iter_rows(values_only=True), with_formulas.iter_rows(), strict=True):
+        for value, cell in zip(values, cells, strict=True):
             if value is None and cell.data_type == "f" and '""' not in str(cell.value):
                 raise SourceError(
                     f"the formula in cell {cell.coordinate} of {sheet.title!r} has no saved result. "
                     "Open the workbook in a spreadsheet program, and save it."
                 )
-
-
-def _as_text(rows: list[tuple[Any, ...]], path: str) -> str:
-    """A line for each row, so that --header counts them as the sheet does. Empty margins are cut off."""
-    used = {place for row in rows for place, cell in enumerate(row) if cell is not None}
-    places = range(min(used), max(used) + 1)
-    with open(path, "w", encoding="utf-8", newline="") as file:
-        lines = ([row[place] if place < len(row) else None for place in places] for row in rows)
-        csv.writer(file).writerows([_one_line(cell) for cell in line] for line in lines)
-    return path
 
 
 def _one_line(cell: Any) -> Any:

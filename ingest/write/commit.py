@@ -68,6 +68,8 @@ class IngestRun:
         if self.options.has_labels:
             self.report.classes = list(self._numbering.classes)
             self.messages.say(classes_line(self._numbering.classes) + " (in the first rows of each source)")
+        for warning in in_short({warning for sample in samples.values() for warning in sample.warnings}):
+            warnings.warn(printable(warning), ShardwinWarning, stacklevel=3)
         size = format_bytes(self.report.bytes)
         self.messages.say(
             f"Dry run: {counted(len(samples), 'source')} would add about {rows:,} rows and {size}."

@@ -37,6 +37,11 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield f"Columns   {len(facts['columns']):,} of {facts['dtype']}: {listing(facts['columns'])}"
     if facts["targets"]:
         yield f"Targets   {len(facts['targets']):,}: {listing(facts['targets'])}"
+    if facts["units"]:
+        stated = (f"{column}: {' or '.join(units)}" for column, units in facts["units"].items())
+        yield f"Units     {listing(stated)}"
+    if facts["rates"]:
+        yield f"Rate      {' or '.join(f'{rate:g}' for rate in facts['rates'][:5])} Hz"
     if facts["mask_columns"]:
         yield f"Mask      {facts['mask_columns']} per row"
     if time := facts["time"]:

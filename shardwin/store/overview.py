@@ -1,6 +1,6 @@
 """The facts of a store as plain data, from its manifest and index alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -18,6 +18,7 @@ def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
     schema = manifest.schema
     parts = read_parts(storage, manifest)
     label_sets = [_labels(labels, parts) for labels in schema.label_sets]
+    sources = [source for part in parts for source in part.sources]
     series = [zip(part.series_names, part.series_rows.tolist(), strict=True) for part in parts]
     return {
         "store": storage.url,
@@ -31,6 +32,8 @@ def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
         "class_counts": label_sets[0]["class_counts"] if label_sets else [],
         "label_sets": label_sets,
         "targets": list(schema.targets),
+        "units": _units(sources),
+        "rates": sorted({source["rate"] for source in sources if "rate" in source}),
         "mask_columns": 0 if schema.mask_shape is None else int(np.prod(schema.mask_shape)),
         "time": schema.time and _time(schema.time, parts),
         "bytes": sum(part.bytes for part in parts),
@@ -39,6 +42,14 @@ def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
         "codec": schema.codec,
         "series": [{"name": name, "rows": rows} for pairs in series for name, rows in pairs],
     }
+
+
+def _units(sources: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+    """By column, each unit that some source states."""
+    units: dict[str, list[str]] = {}
+    for column, unit in dict.fromkeys(pair for source in sources for pair in source.get("units", {}).items()):
+        units.setdefault(column, []).append(unit)
+    return units
 
 
 def _labels(labels: LabelSet, parts: Sequence[PartIndex]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _UNIT = re.compile(
 )
 _STATE = re.compile(
     r"(?i)^(?:on|off|ok|bad|idle|down|err|error|fault|alarm)$|offline|online|fail|invalid|unknown|timeout|standby"
-    r"|^(?:init|boot|wait|warm|calibrat|start|stop|overflow|disconnect|unavailab|no[ _-]?(?:data|signal|value))[a-z]*$"
+    r"|^(?:init|boot|wait|warm|calibrat|overflow|disconnect|unavailab|no[ _-]?(?:data|signal|value))[a-z]*$"
 )
 _MOST_LEVELS = 4
 
@@ -105,7 +105,7 @@ def _inferred(
 
 def _is_states(row: Row) -> bool:
     """What a logger writes for a sensor that gives no value."""
-    return 2 * sum(bool(_STATE.search(cell)) for cell in row.cells) >= len(row.cells)
+    return 2 * sum(bool(_STATE.search(cell)) for cell in row.cells) >= max(len(row.cells), 3)
 
 
 def _without_words(rows: Sequence[Row], data: int, width: int, typed: Sequence[int]) -> Header:
@@ -146,14 +146,24 @@ def _with_descriptions(names: Sequence[Row], rows: Sequence[Row]) -> Header:
     Other words or dashes could be bad or missing values, unless the row has no date where the data has one.
     """
     below = [row for row in rows if row.line > names[-1].end][: _MOST_LEVELS + 1]
-    count = next((i for i, row in enumerate(below) if _has_values(row)), min(len(below) - 1, 1))
-    is_dated = bool(below) and "date" in map(cell_kind, below[count].cells)
-    count = next((i for i in range(count) if not is_dated and not _is_units(below[i])), count)
-    described = below[: max(count, 0)]
-    with_units = (
-        row for row in described if any(cell.strip("-") and _UNIT.fullmatch(cell) for cell in row.cells)
+    first = next((i for i, row in enumerate(below) if _has_values(row)), min(len(below) - 1, 1))
+    is_dated = bool(below) and "date" in map(cell_kind, below[first].cells)
+    described: list[Row] = []
+    for row in below[: max(first, 0)]:
+        has_words = "text" in map(cell_kind, row.cells)
+        if not _is_units(row) and not (is_dated and (has_words or not described)):
+            break
+        described.append(row)
+    units = next((row.cells for row in described if any(map(_is_unit, row.cells))), ())
+    doubts = (
+        f"line {row.line} has neither a time nor a value, and is skipped. If it is a row, give it its time."
+        for row in filter(_is_states, described)
     )
-    return Header(names, [*names, *described][-1].end, next((row.cells for row in with_units), ()))
+    return Header(names, [*names, *described][-1].end, units, next(doubts, None))
+
+
+def _is_unit(cell: str) -> bool:
+    return bool(cell.strip("-") and _UNIT.fullmatch(cell))
 
 
 def _has_values(row: Row) -> bool:

@@ -19,6 +19,7 @@ import wfdb
 import xarray as xr
 from pyedflib import highlevel
 
+from shardwin.cli import main
 from tests.ingest.helpers import commanded, ingested, nanoseconds, refusal, warned, write
 
 pytestmark = pytest.mark.usefixtures("small_batches")
@@ -28,7 +29,7 @@ FRAME = pd.DataFrame(X, columns=["a", "b"])
 
 
 def write_edf(name, signals=X.T, rates=(10, 10), annotations=()):
-    limits = {"physical_min": -16384, "physical_max": 16383.5}
+    limits = {"physical_min": -16384, "physical_max": 16383.5}  # Steps of 0.5.
     headers = [
         highlevel.make_signal_header(n, "uV", rate, **limits) for n, rate in zip("ab", rates, strict=True)
     ]
@@ -70,6 +71,7 @@ WRITERS = {
     "classic.nc": lambda name: xr.Dataset.from_dataframe(FRAME).to_netcdf(name, engine="scipy"),
     "four.nc": lambda name: xr.Dataset.from_dataframe(FRAME).to_netcdf(name, engine="h5netcdf"),
     "a.edf": write_edf,
+    "a.bdf": write_edf,
     "a.wav": write_wav,
     "a.flac": lambda name: soundfile.write(name, X.astype("i2"), 10),
     "a.dat": write_wfdb,
@@ -82,7 +84,7 @@ def test_a_folder_of_each_format(here, name):
     WRITERS[name](name)
     got = ingested(here, "s")
     assert (got.names, got.x.tolist()) == ([name], X.tolist())
-    has_rate = name.endswith(("edf", "wav", "flac", "dat"))
+    has_rate = name.endswith(("df", "wav", "flac", "dat"))
     assert got.time.tolist() == (np.arange(100) / 10).tolist() if has_rate else got.time is None
 
 
@@ -123,10 +125,23 @@ def test_a_table_of_ranges_among_recordings(here):
     assert np.flatnonzero(ingested(here, "s", label_ranges=ranges).y).tolist() == list(range(10, 25))
 
 
+def test_units_and_rates_are_kept(here, capsys):
+    write_edf("a.edf")
+    ingested("a.edf", "s")
+    assert main(["info", "s"]) == 0
+    assert "Units     'a: uV', 'b: uV'\nRate      10 Hz\n" in capsys.readouterr().out
+
+
 def test_rates_that_differ_between_files(here):
     write_wav("a.wav")
     write_wav("b.wav", 20)
     warned("The sampling rate is 10 Hz in a.wav and 20 Hz in b.wav", here, "s")
+
+
+def test_a_file_too_large_to_hold_is_refused(here, monkeypatch):
+    monkeypatch.setattr("shardwin.ingest.sources.table.MAX_WHOLE_BYTES", 100)
+    WRITERS["a.mat"]("a.mat")
+    assert "Save it with -v7.3" in refusal("a.mat", "s")
 
 
 def test_matlab_73(here):

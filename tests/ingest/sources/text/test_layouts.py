@@ -148,10 +148,11 @@ def test_a_footer_of_words(here):
     assert commanded("a.csv --footer 2").x.tolist() == [[1, 2, 3]]
 
 
-def test_a_doubt_about_many_files_is_told_once(here, recwarn):
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_doubt_about_many_files_is_told_once(here, recwarn, dry_run):
     for number in range(5):
         write(here / f"raw/{number}.csv", "a,b\n" + "1,2\n" * number + ",\n3,4\n")
-    ingest("raw", "s", quiet=True)
+    ingest("raw", "s", quiet=True, dry_run=dry_run)
     (warning,) = recwarn
     assert "In 0.csv: empty rows" in str(warning.message) and "4 more" in str(warning.message)
 
