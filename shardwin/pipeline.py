@@ -10,7 +10,6 @@ import os
 import threading
 import time
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -29,6 +28,7 @@ from shardwin.device import cuda
 from shardwin.device.routes import Route, open_route
 from shardwin.errors import ShardwinError
 from shardwin.metrics.counters import Counters
+from shardwin.notices import notice_few_lanes
 from shardwin.order.choice import make_order
 from shardwin.order.layout import Layout
 from shardwin.planner import Planner
@@ -42,11 +42,10 @@ from shardwin.resume.state import identity
 from shardwin.resume.tracker import Pass
 from shardwin.settings import BatchOptions, Settings
 from shardwin.tasks.cluster import Cluster
-from shardwin.threads import Closer, adopt_thread, core_count
+from shardwin.threads import Closer, ThreadPool, adopt_thread, core_count
 
 log = logging.getLogger("shardwin")
 
-_FEW_LANES = 24
 _REFILLS_BEFORE_NOTICE = 3
 
 
@@ -101,7 +100,7 @@ class _Stages:
         if not route.in_background:
             return self._bundles(reader, None, 1)
         count = _gather_threads(self._batches.worker.workers) - 1
-        pool = stack.enter_context(ThreadPoolExecutor(max(count, 1), "shardwin-gather", _set_up_thread))
+        pool = stack.enter_context(ThreadPool(max(count, 1), "shardwin-gather", _set_up_thread))
         bundles = self._bundles(reader, Helpers(pool, count, lambda: ahead.empty()), layout.bundle_batches)
         ahead: Background[Any] = Background(bundles, layout.bundles_ahead, "shardwin-gather", _set_up_thread)
         stack.callback(ahead.start().close)
@@ -251,12 +250,7 @@ class Pipeline:
 
     def _allocate(self, layout: Layout) -> _Memory:
         planner = self.planner
-        batch_size = planner.settings.batch_size
-        if planner.settings.shuffle and layout.slots and layout.lanes < min(_FEW_LANES, batch_size):
-            log.warning(
-                f"With this memory, batches of {batch_size} are drawn from only {layout.lanes} places of the "
-                "corpus at a time, which can harm training. Raise memory, or ingest with a smaller --chunk-rows."
-            )
+        notice_few_lanes(planner, layout)
         with torch.inference_mode(False):  # Other threads could not write to inference tensors.
             route = open_route(planner, self.spec, layout, self._options, self.read_threads(layout))
         resident = ResidentRows(planner, route.buffer, self.spec.reads.times) if layout.resident else None
