@@ -157,7 +157,9 @@ class FileLabels:
 
     def _read(self) -> Generator[Labels, None, None]:
         own = self._options
-        options = Options(features=_HEADERS, empty_rows=own.empty_rows, background=own.background)
+        options = Options(
+            features=_HEADERS, label_every=1, empty_rows=own.empty_rows, background=own.background
+        )
         try:
             with open_table(self._path, options) as table:
                 columns = [

@@ -20,6 +20,11 @@ class Caster:
         self._table = table
         self._may_round = table.is_text or bool(options.dtype)
         self._missing = options.missing_numbers
+        self._fillers = {
+            i: each.filler
+            for i, each in enumerate(table.columns)
+            if each.filler and each.filler not in self._missing
+        }
         self.warnings: set[str] = set()
         if options.missing_words and not table.is_text:
             self.warnings.add(
@@ -43,6 +48,8 @@ class Caster:
 
     def _cast_alike(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:
         values = batch.numbers(columns)
+        if self._fillers:
+            self._look_for_fillers(values, columns)
         if not self._missing or dtype == "bool":
             return self._checked(values, columns, dtype)
         with np.errstate(over="ignore"):
@@ -58,6 +65,16 @@ class Caster:
         stored = self._checked(np.where(absent, values.dtype.type(0), values), columns, dtype)
         stored[absent] = np.nan
         return stored
+
+    def _look_for_fillers(self, values: NDArray[Any], columns: Sequence[int]) -> None:
+        fillers = np.array([self._fillers.get(column, np.nan) for column in columns])
+        for place in np.flatnonzero((values == fillers).any(0))[:1]:
+            name = self._table.columns[columns[place]].name
+            filler = self._fillers[columns[place]]
+            self.warnings.add(
+                f"Column {name!r} holds {filler}, the fill value of its array. If that means no value, "
+                f"pass --missing {filler}."
+            )
 
     def _marks(self, dtype: np.dtype[Any]) -> list[int | float]:
         """Those that the dtype can hold, roughly. One that is too large for it is no infinity."""

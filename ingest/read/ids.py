@@ -1,5 +1,6 @@
 """Which series each row belongs to, and signs that a file has more series than the command says."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,22 @@ class Ids:
                 self._table.warnings.add(
                     f"the index {name!r} has several values that repeat, and their rows are read as one series. "
                     f"Name it in --series to keep them apart, or else in --drop."
+                )
+
+    def look_among(self, features: NDArray[Any], columns: Sequence[int], times: NDArray[Any]) -> None:
+        """For a file's first rows. A feature holds ids if it goes through the same numbers for every time."""
+        count = int(np.argmax(times != times[0]))
+        rows = min(len(times) // max(count, 1), 8) * count
+        if self._columns or count < 2 or rows < 3 * count:
+            return
+        rounds = features[:rows].reshape(-1, count, len(columns))
+        are_even = (times[:rows].reshape(-1, count) == times[:rows:count, None]).all()
+        repeat = ((rounds == rounds[0]) & (rounds == np.rint(rounds))).all((0, 1))
+        for place in np.flatnonzero(repeat & are_even).tolist():
+            if len(np.unique(rounds[0, :, place])) > 1:
+                self._table.warnings.add(
+                    f"each time has a row for each value of {self._table.columns[columns[place]].name!r}, and they "
+                    "are read as one series. Name it in --series to keep them apart."
                 )
 
     def _could_hold_ids(self, place: int) -> bool:

@@ -122,6 +122,8 @@ class SourceReader:
             ids = self.ids(batch)
             if times is not None:
                 fields[TIME] = times
+                if not self.first:
+                    self._ids.look_among(fields[FEATURES], self.roles.features, times)
             if self._options.has_labels:
                 with self.at([self.roles.label]):
                     labels = self.labels(batch, schema.time, times, ids)

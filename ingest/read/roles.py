@@ -155,6 +155,10 @@ def find_roles(table: SourceTable, options: Options) -> Roles:
     _check_misfits(table, options)
     _check_numbers(table, roles)
     _check_flags(table, roles, options)
+    for column in (table.columns[i] for i in roles.features if not chosen and counts_time(table.columns[i])):
+        table.warnings.add(
+            f"the feature {column.name!r} counts {column.unit}. If it is the time, name it in --time."
+        )
     for selector in options.features:
         if taken.issuperset(finder.find(selector)):
             table.warnings.add(

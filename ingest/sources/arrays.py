@@ -52,11 +52,16 @@ class ArrayTable(SourceTable):
         main = main_key(arrays, options)
         if len(arrays[main].shape) > 2:
             raise SourceError(_too_deep(main, arrays[main].shape))
-        self.rows = arrays[main].shape[-1 if options.transpose else 0]
+        transpose = options.transpose or stated(arrays[main]).time_axis == 1
+        if transpose and len(arrays[main].shape) == 2 and stated(arrays[main]).time_axis == 0:
+            self.warnings.add(
+                f"time runs along the first axis of {main!r}, and --transpose makes that its columns."
+            )
+        self.rows = arrays[main].shape[-1 if transpose else 0]
         self._spread(options, main)
         self._axes: dict[str, int] = {}
         for key, array in arrays.items():
-            self._place(key, array.shape, options.transpose, main)
+            self._place(key, array.shape, transpose, main)
         advice = " If the rows are along the second axis (channels first), pass --transpose."
         check_width(sum(map(self._width, self._axes)), "" if options.transpose else advice)
         self.columns = []
@@ -113,6 +118,8 @@ class ArrayTable(SourceTable):
 
     def _place(self, key: str, shape: tuple[int, ...], transpose: bool, main: str) -> None:
         axes = [axis for axis in ((1, 0) if transpose and len(shape) == 2 else (0,)) if axis < len(shape)]
+        if len(shape) == 2 and stated(self._arrays[key]).time_axis == 1:
+            axes = [1]
         fitting = [axis for axis in axes if shape[axis] == self.rows]
         if fitting and len(shape) <= 2:
             self._axes[key] = fitting[0]

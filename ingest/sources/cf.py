@@ -1,8 +1,8 @@
 """The CF conventions, by which NetCDF, HDF5 and Zarr attributes say what an array's numbers stand for."""
 
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 from decimal import Decimal
 from typing import Any
@@ -41,7 +41,7 @@ _SINCE = re.compile(
 
 
 @dataclass(frozen=True)
-class Epoch:
+class TimeOrigin:
     """Times count `unit` nanoseconds each, from `start` nanoseconds after 1970."""
 
     unit: int
@@ -53,7 +53,7 @@ def counts_time(column: Column) -> bool:
     return " since " in (column.unit or "").lower()
 
 
-def epoch_of(column: Column) -> Epoch | None:
+def epoch_of(column: Column) -> TimeOrigin | None:
     """None if the unit is not such as "days since 2000-01-01". A ValueError says why such a one gives no dates."""
     if not counts_time(column):
         return None
@@ -74,23 +74,37 @@ def epoch_of(column: Column) -> Epoch | None:
     minutes = int(match["h"] or 0) * 60 + int(match["m"] or 0) - offset_minutes(zone)
     start = days * _DAY + int((minutes * 60 + Decimal(match["s"] or 0)) * 10**9)
     # CF's times are in UTC whether they say so or not, so the files of one set must not differ by saying it.
-    return Epoch(unit, start, zone_name(zone) if offset_minutes(zone) else None)
+    return TimeOrigin(unit, start, zone_name(zone) if offset_minutes(zone) else None)
 
 
 def decoded_arrays(
     found: Mapping[str, Array | str],
     attributes: Mapping[str, Mapping[str, Any]],
-    coordinates: Collection[str],
+    dimensions: Mapping[str, Sequence[str]],
 ) -> dict[str, Array | str]:
-    """Each array as its attributes say. `coordinates` number an axis; they and their bounds are indexes."""
-    indexes = set(coordinates)
+    """Each array as its attributes say. `dimensions` has, for each of its axes, the key of the array along it.
+
+    An array that lies along itself is a coordinate. Coordinates and their bounds are indexes.
+    """
+    indexes = {key for key, axes in dimensions.items() if list(axes) == [key]}
     for key, own in attributes.items():
         if bounds := text_of(own.get("bounds")):
             indexes.add(key[: key.rfind("/") + 1] + bounds)
-    return {
-        key: array if isinstance(array, str) else _decoded(array, attributes.get(key, {}), key in indexes)
-        for key, array in found.items()
+    columns = {key: _column(attributes.get(key, {}), key in indexes) for key in found}
+    times = {
+        key for key, column in columns.items() if counts_time(column) or key.rpartition("/")[2] == "time"
     }
+    arrays = dict(found)
+    for key, array in found.items():
+        if not isinstance(array, str):
+            axis = next((axis for axis, along in enumerate(dimensions.get(key, ())) if along in times), None)
+            arrays[key] = _decoded(array, attributes.get(key, {}), replace(columns[key], time_axis=axis))
+    return arrays
+
+
+def _column(attributes: Mapping[str, Any], index: bool) -> Column:
+    unit = text_of(attributes.get("units"))
+    return Column("", "", index=index, unit=unit, calendar=text_of(attributes.get("calendar")))
 
 
 def text_of(attribute: Any) -> str | None:
@@ -101,9 +115,7 @@ def text_of(attribute: Any) -> str | None:
     return attribute.strip() or None if isinstance(attribute, str) else None
 
 
-def _decoded(array: Array, attributes: Mapping[str, Any], index: bool) -> Array | str:
-    unit = text_of(attributes.get("units"))
-    column = Column("", "", index=index, unit=unit, calendar=text_of(attributes.get("calendar")))
+def _decoded(array: Array, attributes: Mapping[str, Any], column: Column) -> Array | str:
     chunks = getattr(array, "chunks", None)
     if array.dtype.kind not in "iuf":
         return LazyArray(array.shape, array.dtype, array.__getitem__, column, chunks)
@@ -132,6 +144,10 @@ def _decoded(array: Array, attributes: Mapping[str, Any], index: bool) -> Array 
             values[absent] = np.nan
         return values
 
+    # As xarray does, this takes the fill value of HDF5 or Zarr itself for a number.
+    filler = getattr(array, "fillvalue", None) or getattr(array, "fill_value", None)
+    if filler and np.isfinite(filler) and not factors and filler not in marks:
+        column = replace(column, filler=np.asarray(filler).item())
     return LazyArray(array.shape, dtype, read, column, chunks)
 
 

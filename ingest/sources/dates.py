@@ -60,11 +60,10 @@ class DateParser:
         if (blank := parse_each(parts["date"], lambda text: text.lower() in MISSING, bool) & ~clocked).any():
             raise CellError(first_true(blank), NO_TIME)
         midnights = parse_each(parts["date"], self._midnight, np.int64, cells)
+        # Without a date it may be a duration, and 24:00 ends a day.
+        last_hour = np.where(half, 12, np.where(dated, 23 + (m + s + f == 0), 99))
         for bad, problem in (
-            (
-                (h > np.where(half, 12, np.where(dated, 23, 99))) | (m > 59) | (s > 59),
-                "is not a time of day. Correct it.",
-            ),
+            ((h > last_hour) | (m > 59) | (s > 59), "is not a time of day. Correct it."),
             (zoned != has_zone, "has a time zone where other rows do not, or the reverse. Write them alike."),
             (dated != dated[0], "has a date where other rows do not, or the reverse. Write them alike."),
         ):

@@ -34,8 +34,9 @@ def open_hdf5(path: str, options: Options, stack: ExitStack) -> SourceTable:
     if frames := {key: group for key, group in groups.items() if "pandas_type" in group.attrs}:
         return frames_table(frames, found, options)
     attributes = {key: _attributes(dataset) for key, dataset in datasets.items()}
-    coordinates = [key for key, dataset in datasets.items() if _is_coordinate(dataset)]
-    arrays = decoded_arrays(found, attributes, coordinates)
+    arrays = decoded_arrays(
+        found, attributes, {key: _dimensions(key, each) for key, each in datasets.items()}
+    )
     for key, group in groups.items():
         arrays = named_attributes(group.attrs, key and f"{key}/", options) | arrays
     return array_table(arrays, options)
@@ -64,8 +65,13 @@ def _nodes(group: Any, prefix: str, seen: list[Any]) -> Iterator[tuple[str, Any]
                     yield prefix + name, node
 
 
-def _is_coordinate(dataset: Any) -> bool:
-    return len(dataset.shape) == 1 and text_of(dataset.attrs.get("CLASS")) == "DIMENSION_SCALE"
+def _dimensions(key: str, dataset: Any) -> list[str]:
+    """NetCDF-4 keeps them as HDF5's dimension scales."""
+    if len(dataset.shape) == 1 and text_of(dataset.attrs.get("CLASS")) == "DIMENSION_SCALE":
+        return [key]
+    if len(dataset.shape) != 2 or "DIMENSION_LIST" not in dataset.attrs:
+        return []
+    return [(axis[0].name or "").lstrip("/") if len(axis) else "" for axis in dataset.dims]
 
 
 def _attributes(dataset: Any) -> dict[str, Any]:

@@ -92,7 +92,7 @@ def _by_first_axis(found: Found, options: Options) -> SourceTable:
     length = shape[axis]
     flat = dict(found)
     for key, array in arrays.items():
-        column = stated(array)
+        column = replace(stated(array), time_axis=None)
         own_axis = min(axis, len(array.shape) - 1)
         if array.shape[:1] == (count,) and len(array.shape) in (2, 3) and array.shape[own_axis] == length:
             width = array.shape[3 - own_axis :][:1] if len(array.shape) == 3 else ()

@@ -22,10 +22,10 @@ def open_netcdf(path: str, options: Options, stack: ExitStack) -> SourceTable:
         raise SourceError("it is neither classic NetCDF nor NetCDF-4. Convert it with `nccopy -k nc4`.")
     file = stack.enter_context(netcdf_file(handle, mmap=True))
     names = list(file.variables)
-    coordinates = [name for name in names if file.variables[name].dimensions == (name,)]
+    dimensions = {name: file.variables[name].dimensions for name in names}
     attributes = {name: _attributes(file.variables[name]) for name in names}
     return array_table(
-        decoded_arrays({name: _array(file, name) for name in names}, attributes, coordinates), options
+        decoded_arrays({name: _array(file, name) for name in names}, attributes, dimensions), options
     )
 
 

@@ -24,7 +24,10 @@ _PICKLED = (
 
 def open_npy(path: str, options: Options, stack: ExitStack) -> SourceTable:
     file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-    return array_table({"": _array(Region(file, 0, os.fstat(file.fileno()).st_size))}, options)
+    array = _array(Region(file, 0, os.fstat(file.fileno()).st_size))
+    if options.label_every and not isinstance(array, str) and not array.shape:  # A file of just one label.
+        array = np.asarray(array[()]).reshape(1)
+    return array_table({"": array}, options)
 
 
 def open_npz(path: str, options: Options, stack: ExitStack) -> SourceTable:

@@ -36,7 +36,8 @@ class Column:
 
     An `index` column numbers or names the rows, and is no feature unless it is asked for. An `implied` one is not
     among the file's own columns, as a folder's name is not: it has no position either. `unit` and `calendar` are
-    as the file states them.
+    as the file states them, and so is `time_axis`: the axis of its array that time runs along. `filler` stands where
+    nothing was written, but is not declared to mean no value.
     """
 
     name: str
@@ -47,6 +48,8 @@ class Column:
     implied: bool = False
     unit: str | None = None
     calendar: str | None = None
+    time_axis: int | None = None
+    filler: float | None = None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardwin.ingest.sources.cf import Epoch, epoch_of
+from shardwin.ingest.sources.cf import TimeOrigin, epoch_of
 from shardwin.ingest.sources.dates import NO_TIME, DateParser
 from shardwin.ingest.sources.numbers import is_number, parse_numbers
 from shardwin.ingest.sources.table import (
@@ -44,7 +44,7 @@ class TimeParser:
         self._dates = DateParser(form, scan)
         self.warnings: set[str] = set()
         self._has_begun = False
-        self._epoch: Epoch | None = None
+        self._epoch: TimeOrigin | None = None
         try:
             self._epoch = None if form else epoch_of(column)
         except ValueError as error:
@@ -164,7 +164,7 @@ def _nanoseconds(times: NDArray[Any]) -> NDArray[np.int64]:
     return times.astype("M8[ns]").view(np.int64)
 
 
-def _since(epoch: Epoch, counts: NDArray[Any]) -> NDArray[np.int64]:
+def _since(epoch: TimeOrigin, counts: NDArray[Any]) -> NDArray[np.int64]:
     """The epoch itself may lie far outside the years that nanoseconds can hold."""
     if (outside := np.abs(counts.astype(np.float64) * epoch.unit + float(epoch.start)) > 9.2e18).any():
         raise CellError(first_true(outside), _OUT_OF_RANGE)

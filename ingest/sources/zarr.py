@@ -28,9 +28,11 @@ def open_zarr(path: str, options: Options, stack: ExitStack) -> SourceTable:
     check_width(len(found))
     notes: list[str] = []
     attributes = {key: _attributes(array) for key, array in found.items()}
-    coordinates = [key for key, array in found.items() if _dimensions(array) == [key.rpartition("/")[2]]]
+    dimensions = {
+        key: [f"{key[: key.rfind('/') + 1]}{name}" for name in _dimensions(found[key])] for key in found
+    }
     found = {key: _why_unreadable(key, array, notes) or array for key, array in found.items()}
-    arrays = decoded_arrays(found, attributes, coordinates)
+    arrays = decoded_arrays(found, attributes, dimensions)
     table = array_table(named_attributes(root.attrs, "", options) | arrays, options)
     table.notes += notes
     return table

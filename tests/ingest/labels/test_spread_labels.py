@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.ingest.helpers import commanded, ingested, recording, refusal, warned, write
+from shardwin import ShardwinError
+from shardwin.ingest import relabel
+from tests.ingest.helpers import commanded, contents, ingested, recording, refusal, warned, write
 
 pytestmark = pytest.mark.usefixtures("small_batches")
 
@@ -24,6 +26,7 @@ def test_one_label_for_a_whole_file(here):
     for name in ("sit", "run"):
         write(here / f"npy/{name}/1.npy", recording(0))
         write(here / f"npy/{name}/1.label", f"{name}\n")
+        write(here / f"npy/{name}/1.y", np.array(name))
         torch.save({"x": torch.zeros(40, 2), "y": name}, f"{name}.pt")
         np.savez(f"{name}.npz", x=np.zeros((40, 2)), y=name)
         with h5py.File(f"{name}.h5", "w") as file:
@@ -34,6 +37,7 @@ def test_one_label_for_a_whole_file(here):
         ("npy", {"labels_from": "{stem}.label"}),
         ("*.pt", {"label": "{stem}"}),
     ]
+    ways += [("npy", {"labels_from": "{stem}.y"})]
     ways += [(pattern, {"label": "y"}) for pattern in ("*.pt", "*.npz", "*.h5")]
     for number, (sources, options) in enumerate(ways):
         assert ingested(sources, f"store{number}", **options).labels == ["run"] * 40 + ["sit"] * 40
@@ -76,3 +80,24 @@ def test_a_range_that_covers_no_row_warns(here):
     path = write(here / "a.csv", "id,v\na,1\na,2\nb,3\nb,4\n")
     ranges = write(here / "r.csv", "file,series,start,stop,label\na.csv,b,0,1,1\n")
     warned("1 of its ranges in --label-ranges cover no row", path, "s", series="id", label_ranges=ranges)
+
+
+def test_relabeling_by_row_follows_no_row_that_has_moved(here):
+    ranges = write(here / "r.csv", "start,stop,label\n1,2,1\n")
+    ingested(write(here / "a.csv", "t,v\n1,1\n3,3\n2,2\n4,4\n"), "sorted", time="t", sort=True)
+    warned("empty rows", write(here / "b.csv", "a,b\n,\n1,1\n2,2\n"), "holes")
+    for store, words in (("sorted", "--sort put its rows"), ("holes", "its empty rows were skipped")):
+        with pytest.raises(ShardwinError, match=words):
+            relabel(store, "new", label_ranges=ranges, quiet=True)
+
+
+def test_relabeling_has_its_own_stretch(here):
+    ingested(
+        write(here / "a.npy", recording(0, 4)),
+        "s",
+        labels_from=write(here / "y.npy", np.arange(2)),
+        label_every=2,
+    )
+    relabel("s", "each", labels_from=write(here / "each.npy", np.arange(4)), quiet=True)
+    relabel("s", "three", labels_from="y.npy", label_every=3, quiet=True)
+    assert contents("s").sets == {"default": [0, 0, 1, 1], "each": [0, 1, 2, 3], "three": [0, 0, 0, 1]}

@@ -118,6 +118,17 @@ def test_ids_in_an_index(here):
     assert ingested("one.parquet", "3").rows == [4]
 
 
+def test_ids_among_the_features(here):
+    PANEL.assign(id=[7, 9] * 4).to_csv("a.csv", index=False)
+    warned("each value of 'id'", "a.csv", "1", time="when")
+    assert ingested("a.csv", "2", time="when", series="id").rows == [4, 4]
+
+
+def test_the_hour_that_ends_a_day(here):
+    got = ingested(write(here / "a.csv", "d,c,v\n2031-01-01,24:00,1\n"), "s", time="d,c")
+    assert got.time.tolist() == nanoseconds(["2031-01-02"])
+
+
 def test_hive_folders(here):
     PANEL.assign(site="a b", year=2031).to_parquet("hive", partition_cols=["site", "year", "id"])
     got = commanded("hive --time when --series id --label site --features v year")

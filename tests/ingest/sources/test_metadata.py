@@ -45,6 +45,29 @@ def test_as_xarray_reads_it(here, name, time):
     np.testing.assert_array_equal(got.x, expected[got.columns])
 
 
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("transpose", [False, True])
+def test_time_as_the_second_dimension(here, name, transpose):
+    x = np.arange(9.0).reshape(3, 3)
+    times = pd.date_range("2031-05-06", periods=3)
+    WRITERS[name](xr.Dataset({"v": (("site", "day"), x.T)}, {"day": times}), name)
+    got = ingested(name, "s", transpose=transpose)
+    assert (got.x.tolist(), got.time.tolist()) == (x.tolist(), nanoseconds(times))
+
+
+def test_the_fill_value_of_hdf5_itself(here):
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("v", data=[1.0, -999, 3], fillvalue=-999)
+        file.create_dataset("w", data=[1.0, 2, 3], fillvalue=-999)
+    warned("'v' holds -999.0", "a.h5", "1")
+    np.testing.assert_array_equal(ingested("a.h5", "2", missing=-999).x[:, 0], [1, np.nan, 3])
+    assert ingested("a.h5", "3", drop="v").rows == [3]
+
+
+def test_times_are_no_feature_unseen(here):
+    warned("name it in --time", with_units("a.h5", "days since 2000-01-01", [1, 2]), "s")
+
+
 def with_units(name, units, times, **attributes):
     with h5py.File(name, "w") as file:
         file["v"] = np.ones(len(times))
