@@ -1,9 +1,12 @@
 """System calls on local files."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
 
 
 @contextmanager
@@ -14,6 +17,15 @@ def opened(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> Iterator[i
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def sync(descriptor: int) -> None:
+    """Some mounts cannot sync a folder, or anything. That is no failure to write, as EIO or ENOSPC is."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
 
 
 def try_lock(descriptor: int) -> bool:

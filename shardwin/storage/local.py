@@ -3,28 +3,39 @@
 import ctypes
 import errno
 import os
-import shutil
+import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from shardwin.storage.files import fill, opened
-from shardwin.storage.protocol import Sink
+from shardwin.storage.files import fill, opened, sync
+from shardwin.storage.protocol import LOCK, Sink
+
+DRAFT = re.compile(r"zarr\.json\.[0-9a-f]{32}\.partial")
+"""What `replace` calls a zarr.json until it is renamed."""
 
 _SECTOR = 512
 _PAGE = 4096
 
 
 class LocalStorage:
-    """No file is kept open: reads hop between thousands of shards, and opening costs microseconds."""
+    """No file is kept open: reads hop between thousands of shards, and opening costs microseconds.
+
+    `guard` is called before anything is replaced or deleted, and raises if that is no longer allowed.
+    """
 
     concurrency = 4
     cache = None
+    guard: Callable[[], object] = bool
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.url = os.path.abspath(os.path.expanduser(root))
         self._direct = hasattr(os, "O_DIRECT")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "guard"}
 
     @property
     def direct(self) -> bool:
@@ -66,7 +77,7 @@ class LocalStorage:
         with path.open("xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         _sync_folder(path.parent)
 
     def replace(self, key: str, data: bytes) -> None:
@@ -74,23 +85,38 @@ class LocalStorage:
         try:
             with self.create(draft) as file:
                 file.write(data)
+            self.guard()
             os.replace(Path(self.url, draft), Path(self.url, key))
         finally:
-            self.delete(draft)
+            Path(self.url, draft).unlink(missing_ok=True)
         _sync_folder(Path(self.url, key).parent)
 
     def list(self, folder: str) -> Sequence[str]:
         try:
-            return sorted(os.listdir(Path(self.url, folder)))
+            names = os.listdir(Path(self.url, folder))
         except FileNotFoundError:
             return []
+        # NFS keeps a deleted file under such a name for as long as it is open.
+        return sorted(name for name in names if name != LOCK and not name.startswith(".nfs"))
 
     def delete(self, key: str) -> None:
-        path = Path(self.url, key)
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+        """The files are listed before the guard is asked, so none of a later writer's is among them."""
+        found = list(_contents_first(Path(self.url, key)))
+        self.guard()
+        for path, is_folder in found:
+            if is_folder:
+                with suppress(OSError):  # A task of a dead writer may still be writing there.
+                    path.rmdir()
+            else:
+                path.unlink(missing_ok=True)
+
+
+def _contents_first(path: Path) -> Iterator[tuple[Path, bool]]:
+    """Each path from `path` down, and whether it is a folder. No link is followed."""
+    is_folder = path.is_dir() and not path.is_symlink()
+    for inner in path.iterdir() if is_folder else ():
+        yield from _contents_first(inner)
+    yield path, is_folder
 
 
 def _in_whole_pages(offset: int, buffers: Sequence[memoryview]) -> bool:
@@ -121,5 +147,6 @@ def _make_folder(path: Path) -> None:
 
 
 def _sync_folder(path: Path) -> None:
-    with opened(path) as descriptor:
-        os.fsync(descriptor)
+    # The folder above a store need not be readable.
+    with suppress(PermissionError), opened(path) as descriptor:
+        sync(descriptor)

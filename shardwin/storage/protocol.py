@@ -7,6 +7,9 @@ from typing import Protocol
 from shardwin.errors import ShardwinError, printable
 from shardwin.storage.cache import DiskCache
 
+LOCK = "writer.lock"
+"""The writer's lock, which listings leave out."""
+
 MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 """What reading raises where there is no such file."""
 

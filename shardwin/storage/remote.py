@@ -11,10 +11,9 @@ from shardwin.storage.access import Access, cloud_variables, split_url
 from shardwin.storage.bucket import Bucket, Conflict, PastTheEnd, connect
 from shardwin.storage.cache import DiskCache
 from shardwin.storage.lru import LruCache
-from shardwin.storage.protocol import Sink
+from shardwin.storage.protocol import LOCK, Sink
 from shardwin.storage.upload import ObjectWriter
 
-LOCK = "writer.lock"
 SMALL_FILE_BYTES = 2**17
 SMALL_FILES_BYTES = 2**25
 
@@ -187,6 +186,17 @@ class RemoteStorage:
                         store.delete(path)
 
         self.bucket.request(remove, 2**12 * len(paths))
+
+    def remove_unchanged(self, key: str, seen: Mapping[str, Any]) -> None:
+        """Each attempt looks first: after a lost answer, the object may already be someone else's."""
+        path = self.path(key)
+
+        def remove(store: Any) -> None:
+            if str(store.head(path)["e_tag"]).strip('"') == str(seen["e_tag"]).strip('"'):
+                store.delete(path)
+
+        with suppress(FileNotFoundError):
+            self.bucket.request(remove)
 
     def _holds_objects(self, path: str) -> bool:
         return bool(self.bucket.request(lambda store: next(iter(store.list(path, chunk_size=1)), None)))
