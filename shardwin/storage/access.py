@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import pickle
 import re
 import uuid
 from collections.abc import Iterator, Mapping
@@ -129,7 +130,20 @@ def _arrive(token: str, options: dict[str, Any] | None, carried: bool) -> Access
     return Access(token, carried)
 
 
-ForkingPickler.register(Access, lambda access: (_arrive, (access.token, _known.get(access.token), False)))
+def _for_child(access: Access) -> tuple[Any, ...]:
+    options = _known.get(access.token)
+    try:
+        ForkingPickler.dumps((options or {}).get("credential_provider"))
+    except (pickle.PicklingError, TypeError, AttributeError):
+        raise ShardwinError(
+            "The credential_provider cannot be pickled, and so cannot reach another process. For an AWS profile, "
+            'pass the storage option profile="NAME" in its place. Any other provider must be a function or an '
+            "object that pickle takes."
+        ) from None
+    return _arrive, (access.token, options, False)
+
+
+ForkingPickler.register(Access, _for_child)
 
 
 def _check(options: Mapping[str, Any]) -> None:

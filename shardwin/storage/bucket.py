@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from shardwin.errors import ShardwinError
 from shardwin.storage import cancellable, obstore_fork
 from shardwin.storage.access import Access
+from shardwin.storage.credentials import with_fresh_keys
 from shardwin.threads import raise_if_abandoned
 
 T = TypeVar("T")
@@ -30,6 +31,8 @@ _STATUS = re.compile(r"status code: ((\d{3})[^:]*)")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
 _CAUSE = re.compile(r'message: "([^"]*)"|\b(TimedOut|InvalidCertificate)\b')
 _SERVER = re.compile(r"https?://[^/\s]+")
+_EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
+_BAD_KEYS = ("InvalidToken", "InvalidAccessKeyId", "InvalidSecurity")
 _S3_CREDENTIALS = re.compile(r"access_key_id|skip_signature|credential|web_identity", re.IGNORECASE)
 
 
@@ -45,6 +48,10 @@ class TransientFailure(OSError):
     """A failure that may pass. The request may or may not have taken effect."""
 
 
+class KeysExpired(PermissionError):
+    """Temporary keys have run out. A new connection asks for new ones."""
+
+
 class Bucket:
     """Failures are OSErrors whose text holds no credentials, and that are chained to nothing that does."""
 
@@ -54,6 +61,7 @@ class Bucket:
         self._timeout = access.setting("timeout")
         self._retry_seconds = access.setting("retry_seconds")
         self.store = self._connect({"max_retries": 0}, self._timeout)
+        self._renewal = threading.Lock()
         self._jitter = random.Random()
         self._answering = reached_before
         self._usual_seconds = 0.25
@@ -87,11 +95,17 @@ class Bucket:
         deadline = None
         attempts = 0
         began = time.monotonic()
+        renewed = False
         while True:
+            store = self.store
             result, error = self._attempt(call, size, hedge)
             failure = error and self.explain(error)
             attempts = attempts + 1
             del error  # Its text may hold credentials, and debuggers show the locals of a traceback.
+            if isinstance(failure, KeysExpired) and not renewed:
+                self._reconnect(store)
+                renewed = True
+                continue
             if not isinstance(failure, TransientFailure):
                 break
             deadline = deadline or time.monotonic() + patience
@@ -128,7 +142,13 @@ class Bucket:
             return Conflict(said)
         if number == 416:
             return PastTheEnd(said)
-        if number in (401, 403):
+        if code in _EXPIRED or (number == 400 and code is None):  # The answer to a HEAD gives no reason.
+            advice = "" if code else "Check the region and the endpoint, and whether the keys have expired. "
+            return KeysExpired(
+                f"{said}. {advice}Get new temporary keys; with the storage option profile or credential_provider "
+                "they are renewed during a run"
+            )
+        if number in (401, 403) or code in _BAD_KEYS:
             return PermissionError(f"{said}. Check the credentials and their rights")
         if number in (408, 429) or (number >= 500 and number != 501) or code == "RequestTimeout":
             return TransientFailure(said)
@@ -139,6 +159,13 @@ class Bucket:
             why = f" ({self._access.scrub(cause[1] or cause[2])})" if cause else ""
             return TransientFailure(f"{who} gives no complete answer{why}")
         return OSError(f"{kind}: {self._access.scrub(text.partition(chr(10))[0])[:300]}")
+
+    def _reconnect(self, expired: Any) -> None:
+        """obstore keeps keys for as long as their provider promised. Of many threads, one does this."""
+        with self._renewal:
+            if self.store is expired:
+                vars(self).pop("upload_store", None)
+                self.store = self._connect({"max_retries": 0}, self._timeout)
 
     def _time_limit(self, size: int) -> float:
         """Seconds after which a transfer is given up although it has never been silent for `timeout`."""
@@ -161,7 +188,7 @@ class Bucket:
         return outcome or (None, TimeoutError())
 
     def _connect(self, retries: dict[str, Any], timeout: float) -> Any:
-        options = self._access.obstore_options
+        options = with_fresh_keys(self._url, self._access.obstore_options)
         silence = timedelta(seconds=timeout)
         obstore = obstore_fork.obstore()
         _require_credentials(self._url, options)

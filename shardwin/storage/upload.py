@@ -4,6 +4,7 @@ import math
 import queue
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from shardwin.storage import cancellable
 from shardwin.storage.bucket import PIECE_BYTES, Bucket
@@ -39,8 +40,13 @@ class ObjectWriter:
         key = self._key
         if not self._sent:
             data = b"".join(self._held)
-            store = bucket.store if len(data) < _QUICK_BYTES else bucket.upload_store
-            bucket.request(lambda _: store.put(key, data, use_multipart=False), len(data))
+
+            def put(store: Any) -> None:
+                (store if len(data) < _QUICK_BYTES else bucket.upload_store).put(
+                    key, data, use_multipart=False
+                )
+
+            bucket.request(put, len(data))
             return
         if self._held:
             self._send_held()
