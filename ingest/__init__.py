@@ -5,8 +5,9 @@ The data's way is discover/, plan/, read/ (over the formats in sources/), labels
 
 from shardwin.ingest.api import ingest
 from shardwin.ingest.relabeling import relabel
+from shardwin.ingest.repairing import repair
 from shardwin.ingest.report import IngestError, IngestReport
 from shardwin.ingest.upgrading import upgrade
 from shardwin.ingest.verification import verify
 
-__all__ = ["IngestError", "IngestReport", "ingest", "relabel", "upgrade", "verify"]
+__all__ = ["IngestError", "IngestReport", "ingest", "relabel", "repair", "upgrade", "verify"]

@@ -7,14 +7,14 @@ from numpy.typing import DTypeLike
 
 from shardwin.ingest.discover.files import PathLike
 from shardwin.ingest.options import Options, Selector
-from shardwin.ingest.plan.plan import IngestRequest, make_plan, stored_settings
+from shardwin.ingest.plan.plan import IngestRequest, make_plan, with_stored_settings
+from shardwin.ingest.repairing import open_store
 from shardwin.ingest.report import IngestError, IngestReport, Messages, counted
 from shardwin.ingest.tasks import open_runner
 from shardwin.ingest.write.commit import IngestRun
 from shardwin.storage.access import is_url
 from shardwin.storage.opening import open_storage
 from shardwin.store.schema import ClassName
-from shardwin.store.write.writer import open_writer
 
 Selectors = Selector | Sequence[Selector] | None
 
@@ -47,6 +47,7 @@ def ingest(
     codec: str = "auto",
     replace: bool = False,
     repair: bool = False,
+    wait: bool = False,
     dry_run: bool = False,
     threads: int | None = None,
     client: Any = None,
@@ -85,7 +86,8 @@ def ingest(
         chunk_rows: Rows in a chunk. By default about 400 kB of them.
         codec: "none", "lz4", "zstd", or "auto" to choose from a sample.
         replace: Whether to ingest again the sources that have changed.
-        repair: Whether to ingest again the sources of damaged parts.
+        repair: Whether to mend the store as `repair` does, and ingest again the sources of damaged parts.
+        wait: Whether to wait for another writer to end, as when every node of a job makes this call.
         dry_run: Whether only to read the first rows of each source, and write nothing.
         threads: Tasks at a time. By default one more than there are cores, up to 8.
         client: A `distributed.Client` to run the tasks on.
@@ -112,10 +114,10 @@ def ingest(
     report = IngestReport(storage.url)
     messages = Messages(report.notes, quiet)
     with (
-        open_writer(storage, read_only=dry_run, recover=repair) as store,
+        open_store(storage, messages, dry_run, repair, wait) as store,
         open_runner(threads, client) as runner,
     ):
-        options = options.inheriting(stored_settings(store))
+        options = with_stored_settings(options, store)
         plan = make_plan(IngestRequest(sources, options, replace, repair), store, runner, report, messages)
         if report.skipped:
             rest = "" if plan.parts or report.failed else " Nothing to add."

@@ -18,8 +18,8 @@ from shardwin.ingest.labels.labelers import open_labeler
 from shardwin.ingest.labels.ranges import with_ranges
 from shardwin.ingest.labels.renumber import labels_in, renumbered
 from shardwin.ingest.options import Options, Selector
-from shardwin.ingest.plan.catalog import has_changed
 from shardwin.ingest.plan.plan import stored_settings
+from shardwin.ingest.plan.records import Contents
 from shardwin.ingest.read.roles import ColumnFinder
 from shardwin.ingest.report import Messages, classes_line
 from shardwin.ingest.sources import open_table
@@ -247,7 +247,7 @@ def _id_of(series: StoredSeries, source: SourceFile, rows: int) -> NDArray[Any] 
 
 def _by_column(source: SourceFile, record: Mapping[str, Any], options: Options) -> Iterator[Labels]:
     with open_table(source.path, options) as table:
-        if has_changed(source, record):
+        if not Contents().same(source, record):
             raise SourceError("it has changed since it was ingested. Ingest it again with --replace first.")
         column = ColumnFinder(table).one("label", options.label)
         assert column is not None

@@ -60,7 +60,8 @@ def upgrade(
         results = results_of(runner, "upgrade", tasks, None if quiet else [part.bytes for part in parts])
         damaged = [(part, done.problems) for part, done in zip(parts, results, strict=True) if done.problems]
         if damaged:
-            raise damage_error(storage.url, [], damaged, "Then run the upgrade again.")
+            raise damage_error(storage, [], damaged, "Then run the upgrade again.")
+        writer.describe(parts)
         if schema != manifest.schema:
             writer.commit(schema, [], [], manifest.complete, manifest.ingest)
     written = sum(done.count for done in results)

@@ -1,21 +1,27 @@
-"""Checking a whole store, part by part in parallel."""
+"""Checking a store or some of its series, part by part in parallel."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
-from shardwin.errors import DamagedStoreError, printable
+from shardwin.errors import DamagedStoreError, ShardwinError, listing, printable
 from shardwin.ingest.discover.files import PathLike
 from shardwin.ingest.tasks import Progress, open_runner, results_of
 from shardwin.storage.opening import open_storage
-from shardwin.storage.protocol import Storage
-from shardwin.store.audit import BAD_TABLE, audit_part, audit_root
+from shardwin.storage.protocol import LOCK, Storage
+from shardwin.store.audit import audit_part, audit_root, read_json
+from shardwin.store.damage import Damage, command
+from shardwin.store.history import newest_copy, overtaken_error
 from shardwin.store.index import PartIndex
-from shardwin.store.manifest import read_manifest, read_parts
+from shardwin.store.manifest import read_version
 from shardwin.store.schema import Schema
 from shardwin.tasks.runner import Runner
+
+PartRows = Mapping[str, Sequence[tuple[int, int]]]
+"""By the path of a part, the only rows of it to check."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Verified:
 def verify(
     store: PathLike,
     *,
+    series: str | Iterable[str] | None = None,
     threads: int | None = None,
     client: Any = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -40,6 +47,8 @@ def verify(
 
     Args:
         store: The store's folder or URL.
+        series: Check only the chunks of these series. The name of a source stands for all its series. In a
+            store of format 1, the whole parts that hold them are checked.
         threads: Tasks at a time. By default one more than there are cores, up to 8.
         client: A `distributed.Client` to run the tasks on.
         storage_options: Settings for a URL, such as {"region": "eu-west-1"}.
@@ -49,48 +58,109 @@ def verify(
         The `version`, the `parts` and `bytes` that were checked, and whether its ingest is `complete`.
 
     Raises:
-        ShardwinError: The store is damaged. It names the sources to ingest again with `repair=True`.
+        ShardwinError: The store is damaged. It says how to repair it.
 
     Example:
         >>> verify("pumps.zarr", quiet=True).complete
         True
+        >>> verify("pumps.zarr", series="monday.npy", quiet=True).parts
+        1
     """
     storage = open_storage(store, storage_options)
-    manifest = read_manifest(storage)
-    parts = read_parts(storage, manifest)
+    newest = newest_copy(storage)  # First, so that a writer's commit cannot make the root seem old.
+    manifest, parts = read_version(storage)
+    if newest > manifest.version:
+        raise overtaken_error(storage, manifest.version, newest)
+    spans: PartRows = {}
+    if series is not None:
+        named = _spans_of(parts, series)
+        parts = [part for part in parts if part.path in named]
+        if manifest.schema.has_tables:  # Without them, only a whole array shows a swapped shard.
+            spans = {p.path: named[p.path] for p in parts if len(named[p.path]) < len(p.series_names)}
+    above_parts = audit_root(storage, manifest, owed=bool(read_json(storage, LOCK)))
     with open_runner(threads, client) as runner:
-        damaged = damaged_parts(runner, storage, manifest.schema, parts, not quiet)
-    problems = audit_root(storage, manifest)
-    if problems or damaged:
-        raise damage_error(storage.url, problems, damaged)
-    return Verified(manifest.version, len(parts), sum(part.bytes for part in parts), manifest.complete)
+        damaged = damaged_parts(runner, storage, manifest.schema, parts, not quiet, spans)
+    if above_parts or damaged:
+        raise damage_error(storage, above_parts, damaged)
+    return Verified(
+        manifest.version, len(parts), sum(_bytes(part, spans) for part in parts), manifest.complete
+    )
 
 
 def damaged_parts(
-    runner: Runner, storage: Storage, schema: Schema, parts: Sequence[PartIndex], show_bar: bool
-) -> list[tuple[PartIndex, list[str]]]:
-    tasks = [partial(_audit, storage, schema, part) for part in parts]
-    found = results_of(runner, "verify", tasks, [part.bytes for part in parts] if show_bar else None)
-    damaged = [(part, problems) for part, problems in zip(parts, found, strict=True) if problems]
+    runner: Runner,
+    storage: Storage,
+    schema: Schema,
+    parts: Sequence[PartIndex],
+    show_bar: bool,
+    spans: PartRows | None = None,
+) -> list[tuple[PartIndex, list[Damage]]]:
+    spans = spans or {}
+    tasks = [partial(_audit, storage, schema, part, spans.get(part.path)) for part in parts]
+    found = results_of(runner, "verify", tasks, [_bytes(part, spans) for part in parts] if show_bar else None)
+    damaged = [(part, damage) for part, damage in zip(parts, found, strict=True) if damage]
     return sorted(damaged, key=lambda pair: pair[0].order)
 
 
-def _audit(storage: Storage, schema: Schema, part: PartIndex, progress: Progress) -> list[str]:
-    return audit_part(storage, schema, part, progress.advance)
-
-
 def damage_error(
-    url: str, above_parts: Sequence[str], damaged: Sequence[tuple[PartIndex, list[str]]], *more: str
+    storage: Storage,
+    above_parts: Sequence[Damage],
+    damaged: Sequence[tuple[PartIndex, list[Damage]]],
+    *more: str,
 ) -> DamagedStoreError:
-    """It lists the problems, and says how to repair them."""
-    problems = [*above_parts, *(problem for _, some in damaged for problem in some)]
-    lines = [f"The store {url} is damaged:", *(f"  {problem}" for problem in problems)]
-    if all(problem.endswith(BAD_TABLE) for problem in problems):
-        lines.append(f"The rows are sound. To write the tables again: shardwin upgrade {shlex.quote(url)}")
-    else:
-        sources = [record["path"] for part, _ in damaged for record in part.sources]
-        if sources:
-            lines += ["Source files to ingest again:", *(f"  {source}" for source in sources)]
-        named = shlex.join(sources) if 0 < len(sources) <= 3 else "SOURCES"
-        lines.append(f"To repair it: shardwin ingest {named} -o {shlex.quote(url)} --repair")
+    """It lists the damage, and says how to repair it."""
+    found = [*above_parts, *(each for _, some in damaged for each in some)]
+    lines = [f"The store {storage.url} is damaged:", *(f"  {each}" for each in found)]
+    in_rows = [part for part, some in damaged if any(each.content is None for each in some)]
+    sources = [record["path"] for part in in_rows for record in part.sources]
+    if any(each.content is not None for each in found):
+        what = "To mend the metadata and tables" if in_rows else "The rows are sound. To repair it"
+        lines.append(f"{what}: {command('repair', storage)}")
+    if sourceless := [part.path for part in in_rows if not part.sources]:
+        lines.append(f"No source files are known for {listing(sourceless)}. Restore those from a copy.")
+    if sources:
+        lines += ["Source files to ingest again:", *(f"  {source}" for source in sources)]
+        named = shlex.join(sources) if len(sources) <= 3 else "SOURCES"
+        lines.append(f"To repair it: shardwin ingest {named} -o {shlex.quote(storage.url)} --repair")
     return DamagedStoreError("\n".join(map(printable, [*lines, *more])))
+
+
+def _audit(
+    storage: Storage,
+    schema: Schema,
+    part: PartIndex,
+    spans: Sequence[tuple[int, int]] | None,
+    progress: Progress,
+) -> list[Damage]:
+    return audit_part(storage, schema, part, progress.advance, spans)
+
+
+def _spans_of(parts: Sequence[PartIndex], series: Any) -> PartRows:
+    """One for each named series, in order."""
+    names = list(series) if isinstance(series, Iterable) and not isinstance(series, str) else [series]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ShardwinError(
+            f"series takes one name or several, not [{listing(names)}]. Leave it out for all."
+        )
+    wanted = set(names)
+    unknown = set(names)
+    spans = {}
+    for part in parts:
+        by_name = {name: range(i, i + 1) for i, name in enumerate(part.series_names)} | part.source_series()
+        edges = [0, *accumulate(part.series_rows.tolist())]
+        places = sorted({place for name in wanted.intersection(by_name) for place in by_name[name]})
+        unknown.difference_update(by_name)
+        if places:
+            spans[part.path] = [(edges[place], edges[place + 1]) for place in places]
+    if unknown:
+        there = listing((name for part in parts for name in part.series_names), 6)
+        raise ShardwinError(
+            f"There is no series {listing(sorted(unknown))}; there are {there}. `shardwin info --json` lists all."
+        )
+    return spans
+
+
+def _bytes(part: PartIndex, spans: PartRows) -> int:
+    """The share of the stored bytes that belongs to the rows to check."""
+    rows = sum(stop - start for start, stop in spans.get(part.path, [(0, part.rows)]))
+    return part.bytes * rows // max(part.rows, 1)

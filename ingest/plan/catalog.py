@@ -2,75 +2,94 @@
 
 import dataclasses
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from shardwin.errors import ShardwinError, printable
-from shardwin.ingest.discover.files import (
-    WHOLE_DIGEST_BYTES,
-    SourceFile,
-    describe,
-    digest_of,
-    exists,
-    natural_rank,
-)
+from shardwin.errors import ShardwinError, listing, printable
+from shardwin.ingest.discover.files import SourceFile, describe, natural_rank
 from shardwin.ingest.labels.labelers import labels_digest
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.urls import as_path, locate
+from shardwin.ingest.plan.moves import Matches
+from shardwin.ingest.plan.records import Contents, is_lost
+from shardwin.ingest.sources.urls import as_path
 from shardwin.store.index import PartIndex
 
 ALONE_FROM_BYTES = 2**24
 PART_BYTES = 2**26
 PART_FILES = 1000
 
-Record = Mapping[str, Any]
-"""One source, as `PartIndex.sources` keeps it."""
-
 
 @dataclass(frozen=True)
 class PlannedPart:
-    """The sources of one part. If it `replaces` a part, either all of them get in or none."""
+    """The sources to read for one part. If it `replaces` a part, either all of them get in or none.
+
+    With `confirms`, they must give the very rows of that part, which then stays unless it is `damaged`.
+    """
 
     order: tuple[int, ...]
     sources: tuple[SourceFile, ...]
     replaces: str | None = None
+    confirms: bool = False
+    damaged: bool = False
+
+
+@dataclass(frozen=True)
+class NamedFiles:
+    """A command's files in natural order, without `matches.copies`. `root` is what new names count from."""
+
+    sources: list[SourceFile]
+    root: str
+    matches: Matches
 
 
 @dataclass
 class KnownSources:
-    """Those of a command's sources that the store has, by name. `changed` says how some differ now."""
+    """Those of a command's sources that the store has, by name. `changed` says how some differ now.
+
+    The records of the `unconfirmed` were lost. The `unsure` are large, and equal as far as samples show.
+    """
 
     stored: dict[str, SourceFile] = field(default_factory=dict)
     changed: dict[str, str] = field(default_factory=dict)
+    unconfirmed: list[str] = field(default_factory=list)
+    unsure: list[str] = field(default_factory=list)
+
+    @property
+    def warnings(self) -> list[str]:
+        paths = listing((self.stored[name].path for name in self.unsure), 4)
+        message = (
+            f"Only samples show that the store has {paths} already: it is large, and has a new place and a new "
+            "modification time. If it may have changed, pass --replace."
+        )
+        return [message] if self.unsure else []
 
 
 class Catalog:
     def __init__(self, parts: Iterable[PartIndex]) -> None:
         self.parts = list(parts)
         self.records = {record["name"]: record for part in self.parts for record in part.sources}
-        self._by_path = {record["path"]: record for record in self.records.values()}
-        self._by_name_and_size: dict[tuple[str, int], list[Record]] = defaultdict(list)
-        for record in self.records.values():
-            self._by_name_and_size[os.path.basename(record["path"]), record["size"]].append(record)
+        self._contents = Contents()
 
-    def name_files(self, files: Sequence[str], root: str, options: Options) -> list[SourceFile]:
-        """In natural order. A file that is in the store keeps its name, also if it has moved."""
+    def name_files(self, files: Sequence[str], root: str, options: Options, replace: bool) -> NamedFiles:
+        """A file that is in the store keeps its name, also if it has moved."""
+        files = sorted(files, key=lambda file: natural_rank(_relative(file, root)))
+        found = [describe(file, "", (), options) for file in files]
+        pairs = list(zip(files, found, strict=True))
+        outside = {
+            source.path for file, source in pairs if _relative(file, root).startswith(os.pardir + os.sep)
+        }
+        matches = Matches(self.records.values(), found, outside, self._contents, options, replace)
+        root = _root_now(root, pairs, matches)
         taken = set(self.records)
-        claimed = set[str]()
         sources = []
-        ranked = sorted(
-            (natural_rank(name := os.path.relpath(as_path(file), root)), name, file) for file in files
-        )
-        for rank, relative, file in ranked:
-            source = describe(file, relative, rank, options)
-            record = self._by_path.get(source.path) or self._moved(source, claimed, options)
-            name = record["name"] if record else _free_name(relative, as_path(file), taken)
-            claimed.add(name)
-            taken.add(name)
-            sources.append(dataclasses.replace(source, name=name))
-        return sources
+        for file, source in pairs:
+            if source.path not in matches.copies:
+                relative = _relative(file, root)
+                record = matches.records.get(source.path)
+                name = record["name"] if record else _free_name(relative, as_path(file), taken)
+                taken.add(name)
+                sources.append(dataclasses.replace(source, name=name, rank=natural_rank(relative)))
+        return NamedFiles(sorted(sources, key=lambda source: source.rank), root, matches)
 
     def compare(self, sources: Iterable[SourceFile], options: Options, replace: bool) -> KnownSources:
         result = KnownSources()
@@ -79,16 +98,38 @@ class Catalog:
             if record is None:
                 continue
             result.stored[source.name] = source
-            if record["meaning"] != options.meaning and not replace:
+            if is_lost(record):
+                result.unconfirmed.append(source.name)
+            elif record["meaning"] != options.meaning and not replace:
                 raise ShardwinError(
-                    f"{printable(source.path)} is in the store with other settings for its columns or "
-                    "labels. Use the earlier ones or a new store, or add labels with `shardwin relabel`."
+                    f"{printable(source.path)} is in the store with other settings for its columns or labels. "
+                    "Leave those flags out to use the store's, name only new sources, or ingest into a new "
+                    "store. `shardwin relabel` adds labels."
                 )
-            if has_changed(source, record) or record["meaning"] != options.meaning:
-                result.changed[source.name] = "it has changed since it was ingested."
-            elif labels_digest(source, options) != record["labels"]:
-                result.changed[source.name] = "its labels have changed since it was ingested."
+            elif change := self.change_of(source, options):
+                result.changed[source.name] = change
+            elif self._contents.same(source, record) is None:
+                if replace:
+                    result.changed[source.name] = "it may have changed since it was ingested."
+                else:
+                    result.unsure.append(source.name)
         return result
+
+    def change_of(self, source: SourceFile, options: Options) -> str | None:
+        """How a source that the store has would give other rows now."""
+        record = self.records[source.name]
+        if record["meaning"] != options.meaning:
+            return "it was ingested with other settings for its columns or labels."
+        if self._contents.same(source, record) is False:
+            if source.path == record["path"]:
+                return "it has changed since it was ingested."
+            return (
+                f"it has changed since it was ingested as {record['path']}. If it is another recording, give it "
+                "another name."
+            )
+        if labels_digest(source, options) != record["labels"]:
+            return "its labels have changed since it was ingested."
+        return None
 
     def added_by(self, command: int) -> set[str]:
         return {record["name"] for part in self.parts if part.order[0] == command for record in part.sources}
@@ -115,30 +156,18 @@ class Catalog:
         if planned:
             yield PlannedPart((command, *planned[0].rank), tuple(planned))
 
-    def _moved(self, source: SourceFile, claimed: set[str], options: Options) -> Record | None:
-        alike = self._by_name_and_size.get((os.path.basename(source.path), source.size), [])
-        gone = [
-            r
-            for r in alike
-            if r["name"] not in claimed and not exists(locate(r["path"], options.storage_options))
-        ]
-        digest = _digest(source) if gone else None
-        return next((record for record in gone if record["digest"] == digest), None)
+
+def _relative(file: str, root: str) -> str:
+    return os.path.relpath(as_path(file), root)
 
 
-def has_changed(source: SourceFile, record: Record) -> bool:
-    """A large file is not read whole to find out: one that was touched in its place counts as changed."""
-    if (source.size, source.modified) == (record["size"], record["modified"]):
-        return False
-    unsure = source.size > WHOLE_DIGEST_BYTES and source.path == record["path"]
-    return bool(unsure or source.size != record["size"] or _digest(source) != record["digest"])
-
-
-def _digest(source: SourceFile) -> int | None:
-    try:
-        return digest_of(source.path)
-    except OSError:
-        return None
+def _root_now(root: str, files: Sequence[tuple[str, SourceFile]], matches: Matches) -> str:
+    """If the folder of the first sources has moved, new files in it are named as they would have been."""
+    for file, source in () if os.path.exists(root) else files:
+        record = matches.records.get(source.path)
+        if record and as_path(file).endswith(f"/{record['name']}") and matches.is_gone(record["path"]):
+            return as_path(file).removesuffix(f"/{record['name']}") or "/"
+    return root
 
 
 def _free_name(relative: str, path: str, taken: set[str]) -> str:

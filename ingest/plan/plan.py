@@ -1,7 +1,7 @@
 """What a command asks of a store, given what the store already holds."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwin.errors import ShardwinError
@@ -10,10 +10,11 @@ from shardwin.ingest.discover.search import find_files
 from shardwin.ingest.labels.classes import Numbering
 from shardwin.ingest.labels.ranges import with_ranges
 from shardwin.ingest.options import Options, flag
-from shardwin.ingest.plan.catalog import Catalog, PlannedPart
-from shardwin.ingest.report import IngestReport, Messages
-from shardwin.ingest.verification import damaged_parts
-from shardwin.store.index import PartIndex
+from shardwin.ingest.plan.catalog import Catalog, KnownSources, NamedFiles, PlannedPart
+from shardwin.ingest.plan.moves import Matches
+from shardwin.ingest.plan.records import is_lost
+from shardwin.ingest.plan.rewrites import Rewrites
+from shardwin.ingest.report import IngestReport, Messages, counted
 from shardwin.store.schema import DEFAULT_LABELS, Schema
 from shardwin.store.write.writer import StoreWriter
 from shardwin.tasks.runner import Runner
@@ -23,7 +24,8 @@ from shardwin.tasks.runner import Runner
 class IngestPlan:
     """The parts to write. `command` numbers the command, however many attempts it takes; its parts sort together.
 
-    `completes`: once `parts` are written, no earlier command has sources left to add.
+    `completes`: once `parts` are written, no earlier command has sources left to add. `moved` has, by name,
+    the unchanged sources that lie in a new place.
     """
 
     parts: Sequence[PlannedPart]
@@ -32,6 +34,9 @@ class IngestPlan:
     root: str
     settings: Mapping[str, Any]
     completes: bool
+    moved: Mapping[str, SourceFile]
+    replace: bool
+    warnings: Sequence[str]
 
     @property
     def sources(self) -> list[SourceFile]:
@@ -64,6 +69,12 @@ def stored_settings(store: StoreWriter) -> Mapping[str, Any]:
     return dict(store.manifest.ingest.get("settings", {})) if store.manifest and store.parts else {}
 
 
+def with_stored_settings(options: Options, store: StoreWriter) -> Options:
+    """A --dtype, which allows rounding, holds for good: the store's own cannot change."""
+    settings = stored_settings(store)
+    return replace(options.inheriting(settings), dtype=options.dtype or settings.get("dtype"))
+
+
 def make_plan(
     request: IngestRequest, store: StoreWriter, runner: Runner, report: IngestReport, messages: Messages
 ) -> IngestPlan:
@@ -75,59 +86,75 @@ def make_plan(
         _check_settings(manifest.schema, stored_settings(store), options)
     files, root = find_files(request.sources, store.storage.url, options, messages)
     catalog = Catalog(store.parts.values())
-    root = state.get("root", root)
-    sources = catalog.name_files(files, root, options)
-    named = {source.name for source in sources}
-    if request.replace or request.repair:
-        # A part is written again from all its sources, also those that this command does not name.
-        others = [record for name, record in catalog.records.items() if name not in named]
-        sources += [describe(record["path"], record["name"], (), options) for record in others]
-    if options.label_ranges:
-        sources = with_ranges(sources, options, len(catalog.records), messages)
-    found = catalog.compare(sources[: len(named)], options, request.replace)
-    again = _holding(store, found.changed) if request.replace else {}
-    if request.repair and store.manifest:
-        suspects = [part for path, part in _holding(store, found.stored).items() if path not in again]
-        damaged = damaged_parts(runner, store.storage, store.manifest.schema, suspects, not messages.quiet)
-        again |= {part.path: part for part, _ in damaged}
-    by_name = {source.name: source for source in sources}
-    redo = [part for part in again.values() if _can_redo(part, by_name, catalog, request, report)]
-    redone = {record["name"] for part in redo for record in part.sources}
-    for name, source in found.stored.items():
-        if name in found.changed and name not in redone:
-            report.failed.setdefault(source.path, f"{found.changed[name]} Pass --replace to ingest it again.")
-        elif name not in redone and source.path not in report.failed:
-            report.skipped.append(source.path)
+    named = catalog.name_files(files, state.get("root", root), options, request.replace)
+    sources = _with_the_others(named, catalog, request, messages)
+    own = [sources[source.name] for source in named.sources]
+    known = catalog.compare(own, options, request.replace)
+    rewrites = Rewrites(store, catalog, sources, known, options, request.replace, request.repair)
+    parts = rewrites.plan(runner, report, not messages.quiet)
+    _report_known(known, named.matches, {s.name for part in parts for s in part.sources}, report, messages)
     resumes = manifest is not None and not manifest.complete
     command = state.get("batch", 0) + (manifest is not None and not resumes)
-    completes = not resumes or catalog.added_by(command) <= named
+    completes = not resumes or catalog.added_by(command) <= set(known.stored)
     if not completes:
         messages.note("An earlier ingest is unfinished. The store stays incomplete until that is run again.")
-    parts = [PlannedPart(old.order, tuple(by_name[r["name"]] for r in old.sources), old.path) for old in redo]
-    parts += catalog.new_parts(sources[: len(named)], command)
-    numbering = _numbering(manifest.schema if manifest else None, state).with_given(options.classes)
-    return IngestPlan(parts, numbering, command, root, options.remembered(), completes)
+    return IngestPlan(
+        parts=[*parts, *catalog.new_parts(own, command)],
+        numbering=_numbering(manifest.schema if manifest else None, state).with_given(options.classes),
+        command=command,
+        root=named.root,
+        settings=options.remembered() | ({"dtype": options.dtype} if options.dtype else {}),
+        completes=completes,
+        moved=_moved(known, catalog, named.matches),
+        replace=request.replace,
+        warnings=[*named.matches.warnings, *known.warnings],
+    )
 
 
-def _holding(store: StoreWriter, names: Mapping[str, Any]) -> dict[str, PartIndex]:
-    return {path: p for path, p in store.parts.items() if any(r["name"] in names for r in p.sources)}
+def _with_the_others(
+    named: NamedFiles, catalog: Catalog, request: IngestRequest, messages: Messages
+) -> dict[str, SourceFile]:
+    """By name. A damaged part is written again also from sources that the command does not name."""
+    options = request.options
+    sources = {source.name: source for source in named.sources}
+    if request.replace or request.repair or any(map(is_lost, catalog.records.values())):
+        for name, record in catalog.records.items():
+            if name not in sources:
+                sources[name] = describe(named.matches.place_of(record), name, (), options)
+    if options.label_ranges:
+        return {
+            s.name: s for s in with_ranges(list(sources.values()), options, len(catalog.records), messages)
+        }
+    return sources
 
 
-def _can_redo(
-    part: PartIndex,
-    sources: Mapping[str, SourceFile],
-    catalog: Catalog,
-    request: IngestRequest,
-    report: IngestReport,
-) -> bool:
-    """A repair must not quietly take in other rows than the part had."""
-    own = [sources[record["name"]] for record in part.sources]
-    changed = {} if request.replace else catalog.compare(own, request.options, False).changed
-    for name, how in changed.items():
-        report.failed[sources[name].path] = (
-            f"its part is damaged, and {how} Pass --replace to take it as it is."
+def _report_known(
+    known: KnownSources, matches: Matches, read: set[str], report: IngestReport, messages: Messages
+) -> None:
+    for name, source in known.stored.items():
+        if name in known.changed and name not in read:
+            report.failed.setdefault(source.path, f"{known.changed[name]} Pass --replace to ingest it again.")
+        elif name not in read and source.path not in report.failed:
+            report.skipped.append(source.path)
+    report.skipped += sorted(matches.copies)
+    elsewhere = [path for path, record in matches.records.items() if path != record["path"]]
+    if elsewhere:
+        first = elsewhere[0]
+        messages.note(
+            f"The store knows {counted(len(elsewhere), 'source')} from another place, such as {first} from "
+            f"{matches.records[first]['path']}."
         )
-    return not changed
+
+
+def _moved(known: KnownSources, catalog: Catalog, matches: Matches) -> dict[str, SourceFile]:
+    doubtful = {*known.changed, *known.unconfirmed, *known.unsure}
+    return {
+        name: source
+        for name, source in known.stored.items()
+        if name not in doubtful
+        and source.path != (path := catalog.records[name]["path"])
+        and matches.is_gone(path)
+    }
 
 
 def _numbering(schema: Schema | None, state: Mapping[str, Any]) -> Numbering:

@@ -18,11 +18,13 @@ from shardwin.ingest.options import Options
 from shardwin.ingest.plan import survey
 from shardwin.ingest.plan.catalog import PlannedPart
 from shardwin.ingest.plan.plan import IngestPlan
+from shardwin.ingest.plan.twins import twin_warnings
 from shardwin.ingest.report import IngestReport, Messages, classes_line, counted, schema_lines
 from shardwin.ingest.tasks import results_of, run_all
+from shardwin.ingest.write.kept import have_same_rows, unchanged_sources
 from shardwin.ingest.write.part import PartResult, PartTask
 from shardwin.store.index import PartIndex
-from shardwin.store.schema import DEFAULT_LABELS, Schema
+from shardwin.store.schema import DEFAULT_LABELS, Schema, label_field
 from shardwin.store.write.label_writer import carry_labels
 from shardwin.store.write.writer import StoreWriter
 from shardwin.tasks.runner import Runner
@@ -44,10 +46,12 @@ class IngestRun:
         self._numbering = self.plan.numbering
         self._label_rows: Counter[Any] = Counter()
         self._warnings: set[str] = set()
+        self._confirmed = 0
         self._schema: Schema
 
     def preview(self) -> None:
         """A dry run: it reads the first rows of every source."""
+        self.messages.note(*self.plan.warnings)
         samples = self._survey(everything=True)
         if not samples or not self._settle_schema(samples):
             return
@@ -79,16 +83,15 @@ class IngestRun:
             if not self.store.parts:
                 self._commit(False)  # So that a killed first run leaves a store that says it is incomplete.
             # Each task is made late, so that it knows the classes that earlier ones found.
-            tasks = (
-                PartTask(self.store.storage, self._with_classes(), self.options, self._numbering, planned)
-                for planned in self.plan.parts
-            )
+            tasks = map(self._task, self.plan.parts)
             with closing(
                 run_all(self.runner, "ingest", tasks, self.plan.sizes, not self.messages.quiet)
             ) as rounds:
                 for ended in rounds:
                     self._add([(self.plan.parts[place], result) for place, result in ended])
         self._finish()
+        if self._confirmed:
+            self.messages.say(f"Confirmed that the store has {counted(self._confirmed, 'more source')}.")
         if self.report.ingested:
             seconds = time.perf_counter() - began
             speed = format_bytes(sum(self.plan.sizes) / seconds)
@@ -97,8 +100,13 @@ class IngestRun:
                 f"Ingested {counted(len(self.report.ingested), 'source')}, {counted(self.report.rows, 'row')}, as "
                 f"{format_bytes(self.report.bytes)} in {seconds:.1f} s ({speed}/s).",
             )
-        for warning in sorted(self._warnings)[:10]:
+        twins = twin_warnings(self.store.parts.values(), set(self.report.ingested))
+        for warning in [*self.plan.warnings, *twins, *sorted(self._warnings)[:10]]:
             warnings.warn(printable(warning), ShardwinWarning, stacklevel=3)
+
+    def _task(self, planned: PlannedPart) -> PartTask:
+        old = self.store.parts[planned.replaces] if planned.replaces else None
+        return PartTask(self.store.storage, self._with_classes(), self.options, self._numbering, planned, old)
 
     def _survey(self, everything: bool) -> dict[str, survey.SourceSample]:
         """Samples by path, spread over the sources; from further ones only if none of those can be read."""
@@ -146,40 +154,97 @@ class IngestRun:
         self._numbering = self.plan.numbering.extended(self._label_rows)
 
     def _add(self, ended: Sequence[tuple[PlannedPart, PartResult]]) -> None:
+        plans = []
         written: list[tuple[PartIndex, Names]] = []
-        replaced = []
         for planned, result in ended:
             self.report.failed |= result.failures
             self.messages.note(*result.notes)
             self._warnings |= result.warnings
-            if (part := result.part) is None:
+            part = result.part
+            if part and planned.confirms:
+                part = self._confirm(planned, part, result.names)
+            if part is None:
                 continue
             if self.options.has_labels:
                 found = labels_in(part, DEFAULT_LABELS, result.names).values()
                 self._numbering = self._numbering.extended(dict.fromkeys(found, 1))
             if planned.replaces:
-                replaced.append(planned.replaces)
                 part = self._carry_labels(self.store.parts[planned.replaces], part)
+            plans.append(planned)
             written.append((part, result.names))
         if parts := self._renumbered(written):
-            self._commit(False, parts, replaced)
-            self.report.ingested += [record["path"] for part in parts for record in part.sources]
-            self.report.rows += sum(part.rows for part in parts)
-            self.report.bytes += sum(array.bytes for part in parts for array in part.arrays.values())
+            self._commit(False, parts, [planned.replaces for planned in plans if planned.replaces])
+            for planned, part in zip(plans, parts, strict=True):
+                self._count(part, {source.name for source in planned.sources})
+
+    def _count(self, part: PartIndex, read: set[str]) -> None:
+        """The sources that were only copied from the part's predecessor are not reported."""
+        rows = sum(stop - start for name, (start, stop) in part.source_rows().items() if name in read)
+        self.report.ingested += [record["path"] for record in part.sources if record["name"] in read]
+        self.report.rows += rows
+        self.report.bytes += part.bytes * rows // max(part.rows, 1)
+
+    def _confirm(self, planned: PlannedPart, new: PartIndex, names: Names) -> PartIndex | None:
+        """Without --replace, no other rows may get in than the store had. Returns `new` if it is to be committed."""
+        assert planned.replaces is not None and self.store.manifest is not None
+        manifest = self.store.manifest
+        old = self.store.parts[planned.replaces]
+        if not have_same_rows(old, new, self._fields_but_labels()) or not self._same_labels(old, new, names):
+            for source in planned.sources:
+                self.report.failed[source.path] = (
+                    "it, or another file of its part, now gives other rows or labels than the store had. "
+                    "Pass --replace too, to take it as it is."
+                )
+            return None
+        if planned.damaged:
+            return new
+        confirmed = replace(old, sources=new.sources)
+        self.store.commit(manifest.schema, [confirmed], [old.path], manifest.complete, manifest.ingest)
+        self.report.skipped += [source.path for source in planned.sources]
+        self._confirmed += len(planned.sources)
+        return None
+
+    def _same_labels(self, old: PartIndex, new: PartIndex, names: Names) -> bool:
+        if not self.options.has_labels:
+            return True
+        known = all(
+            self._numbering.find(name) == i for i, name in labels_in(new, DEFAULT_LABELS, names).items()
+        )
+        return known and have_same_rows(old, new, [label_field(DEFAULT_LABELS)])
 
     def _carry_labels(self, old: PartIndex, new: PartIndex) -> PartIndex:
         """A part that is written again keeps what `relabel` gave to its unchanged sources."""
+        unchanged = unchanged_sources(old, new, self._fields_but_labels())
         for name in self._other_label_sets(self._schema):
             new, whole = carry_labels(
-                self.store.storage, self._schema, self.store.next_version, old, new, name
+                self.store.storage, self._schema, self.store.next_version, old, new, name, unchanged
             )
             if not whole:
-                self._warnings.add(f"Rows lost their labels in {name!r}. Run `shardwin relabel` again.")
+                self._warnings.add(
+                    f"Rows lost their labels in {name!r}. Run `shardwin relabel --replace` again."
+                )
         return new
 
-    def _finish(self) -> None:
+    def _fields_but_labels(self) -> list[str]:
+        return [field for field in self._schema.fields if not field.startswith(label_field(""))]
+
+    def _record_moves(self) -> None:
+        """Only a command that changes the store anyway, or may, notes where its sources lie now."""
+        places = {name: {"path": str(s.path), "modified": s.modified} for name, s in self.plan.moved.items()}
+        parts = [
+            replace(part, sources=[{**record, **places.get(record["name"], {})} for record in part.sources])
+            for part in self.store.parts.values()
+            if any(record["name"] in places for record in part.sources)
+        ]
         manifest = self.store.manifest
-        if manifest and not self.store.parts:
+        if manifest and parts and (self.report.ingested or (self.plan.replace and not self.report.failed)):
+            state = {**manifest.ingest, "root": self.plan.root}
+            self.store.commit(manifest.schema, parts, [part.path for part in parts], manifest.complete, state)
+
+    def _finish(self) -> None:
+        self._record_moves()
+        manifest = self.store.manifest
+        if manifest and not self.store.parts and not manifest.retired:
             self.store.discard()
         elif manifest and not manifest.complete and self.plan.completes:
             self._schema = manifest.schema
@@ -192,7 +257,7 @@ class IngestRun:
             if self.report.ingested and self.plan.appends:
                 for name in self._other_label_sets(manifest.schema):
                     self.messages.note(
-                        f"New rows have no label in {name!r}; `shardwin relabel` gives them one."
+                        f"New rows have no label in {name!r}; `shardwin relabel --replace` gives them one."
                     )
 
     def _in_final_numbering(self) -> list[PartIndex]:

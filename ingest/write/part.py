@@ -17,6 +17,7 @@ from shardwin.ingest.read.reader import open_reader
 from shardwin.ingest.read.series import Piece, by_id, in_time_order, whole_file
 from shardwin.ingest.sources.table import SourceError
 from shardwin.ingest.tasks import Progress
+from shardwin.ingest.write.kept import OldPart
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import FEATURES, UNLABELED, ClassName, Schema
@@ -43,6 +44,8 @@ class PartTask:
     options: Options
     numbering: Numbering
     planned: PlannedPart
+    old: PartIndex | None = None
+    """The part that it replaces. Those of its sources that are not planned are copied from it."""
 
     def __call__(self, progress: Progress) -> PartResult:
         result = PartResult()
@@ -63,7 +66,14 @@ class PartTask:
         """The records of the sources that got in; none if the part must be begun again without one."""
         records = []
         encoder = LabelEncoder(self.numbering, self.options)
-        for source in sources:
+        old = OldPart(self.storage, self.schema, self.old) if self.old else None
+        by_name = {source.name: source for source in sources}
+        for source in [by_name.get(r["name"], r) for r in self.old.sources] if self.old else sources:
+            if not isinstance(source, SourceFile):
+                assert old is not None
+                old.copy(source, writer, progress)
+                records.append(dict(source))
+                continue
             series: list[str] = []
             record: dict[str, Any] = {}
             try:
@@ -80,7 +90,7 @@ class PartTask:
                     return []
             else:
                 records.append(record | {"series": len(series)})
-        result.names = encoder.names
+        result.names = (dict(enumerate(self.numbering.classes)) if old else {}) | encoder.names
         result.notes = list(dict.fromkeys(result.notes + sorted(encoder.notes)))
         return records
 

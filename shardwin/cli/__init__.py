@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from shardwin.errors import ShardwinError, printable
 
-COMMANDS = ("ingest", "info", "verify", "plan", "bench", "relabel", "upgrade")
+COMMANDS = ("ingest", "info", "verify", "repair", "plan", "bench", "relabel", "upgrade")
 """Each is a module here with a docstring, an `EXAMPLE`, `add_arguments(parser)` and `run(arguments)`.
 
 They import what is slow to load inside `run`.

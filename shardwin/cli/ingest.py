@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--codec", default="auto", help="none, lz4, zstd, or auto to choose from a sample")
     group.add_argument("--replace", action="store_true", help="ingest again the sources that have changed")
     group.add_argument("--repair", action="store_true", help="ingest again the sources of damaged parts")
+    group.add_argument("--wait", action="store_true", help="wait for another writer to end, and not fail")
     group.add_argument("--dry-run", action="store_true", help="show what was inferred, and write nothing")
     add_task_flags(parser)
 

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from shardwin.errors import ShardwinError, listing
 from shardwin.parts.array_part import ArrayPart
 from shardwin.storage.protocol import Storage
+from shardwin.store.history import warn_if_overtaken
 from shardwin.store.index import ArrayRecord, PartIndex
-from shardwin.store.manifest import read_manifest, read_parts
+from shardwin.store.manifest import read_version
 from shardwin.store.schema import LabelSet, Schema
 from shardwin.store.shards import ReadCost, ShardedArray, part_array
 
@@ -130,8 +131,9 @@ class Snapshot:
 
 
 def open_snapshot(storage: Storage, version: int | None = None) -> Snapshot:
-    manifest = read_manifest(storage, version)
-    indexes = read_parts(storage, manifest)
+    manifest, indexes = read_version(storage, version)
+    if version is None:
+        warn_if_overtaken(storage, manifest.version)
     once = _outgrows_page_cache(sum(index.bytes for index in indexes))
     parts = [
         StoredPart(storage, manifest.schema, index.arrays, index.rows, listing(index.series_names, 3), once)

@@ -1,52 +1,76 @@
 """Comparing the files of a store with its index."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.errors import DamagedStoreError
 from shardwin.storage.bucket import TransientFailure
 from shardwin.storage.protocol import Storage, unreadable
 from shardwin.store.checksum import crc32c
 from shardwin.store.checksum_table import BadTable, TableBuilder
+from shardwin.store.damage import Damage, DamagedFileError
 from shardwin.store.index import ArrayRecord, LabelCounter, PartIndex
 from shardwin.store.manifest import Manifest
-from shardwin.store.metadata import array_metadata, root_files
-from shardwin.store.schema import Schema, label_field
-from shardwin.store.shards import FOREIGN, ShardedArray, damaged_file, part_array, problem_of
+from shardwin.store.metadata import array_attributes, array_metadata, root_files, segment_metadata
+from shardwin.store.part_group import part_metadata, part_record
+from shardwin.store.schema import MOMENTS, Schema, label_field
+from shardwin.store.shards import FOREIGN, ReadCost, ShardedArray, damaged_file, part_array
 
-BAD_TABLE = "is missing, altered or the checksum table of another array"
+Advance = Callable[[float], None]
+"""Is told of the stored bytes as they are checked."""
 
+_ALTERED = "is missing or altered"
+_BAD_TABLE = "is missing, altered or the checksum table of another array"
+_ARRAY_KEYS = ("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "dimension_names")
 _READ_BYTES = 2**23
 
 
-def audit_root(storage: Storage, manifest: Manifest) -> list[str]:
-    """Problems of the files above the parts that shardwin itself can do without."""
-    files = root_files(manifest).items()
-    return [f"{key} is missing or altered" for key, data in files if _json(storage, key) != json.loads(data)]
+def audit_root(storage: Storage, manifest: Manifest, owed: bool = False) -> list[Damage]:
+    """Of the files above the parts, those that shardwin itself can do without.
+
+    `owed`: a commit may be under way, or have been cut short. It ends with some of them.
+    """
+    found = []
+    for key, content in root_files(manifest).items():
+        stored = read_json(storage, key)
+        if stored != json.loads(content) and (stored or not owed):
+            found.append(Damage(key, _ALTERED, content))
+    for segment in manifest.segments:
+        try:
+            size = storage.read_tail(segment.key, 4)[1] - 4
+        except OSError as error:
+            raise unreadable(storage, segment.key, error) from error
+        found += _compare_array(storage, segment.path, segment_metadata(segment, size))
+    return found
 
 
 def audit_part(
-    storage: Storage, schema: Schema, part: PartIndex, advance: Callable[[float], None]
-) -> list[str]:
-    """What is wrong with the part. `advance` is told of the stored bytes as they are checked."""
-    problems = []
-    key = f"{part.path}/zarr.json"
-    if _json(storage, key).get("attributes", {}).get("series") != list(part.series_names):
-        problems.append(f"{key} is missing or altered")
+    storage: Storage,
+    schema: Schema,
+    part: PartIndex,
+    advance: Advance,
+    spans: Sequence[tuple[int, int]] | None = None,
+) -> list[Damage]:
+    """What is wrong with the part, or with those `spans` of its rows, which takes checksum tables."""
+    found = list(_audit_group(storage, schema, part))
     for field, record in part.arrays.items():
         array = part_array(storage, schema, field, record, part.rows)
         try:
-            problem = _audit_rows(array, field, part, schema, advance)
-        except DamagedStoreError as error:
-            problem = problem_of(error)
-        if problem := problem or _audit_metadata(array):
-            problems.append(problem)
-    return problems
+            if spans is None:
+                found += _audit_rows(array, field, part, schema, advance)
+            else:
+                _read_spans(array, spans, schema.block_rows if field == MOMENTS else 1, advance)
+        except DamagedFileError as error:
+            found.append(error.damage)
+        # shardwin does not read an array's zarr.json, but other Zarr readers depend on it.
+        per_shard = max(min(array.chunks_per_shard, array.chunks), 1)
+        content = array_metadata(array.spec, array.rows, per_shard, array_attributes(schema, field))
+        found += _compare_array(storage, array.path, content)
+    return found
 
 
 def sound_table(array: ShardedArray) -> bytes | None:
@@ -63,7 +87,7 @@ def sound_table(array: ShardedArray) -> bytes | None:
 def scan_array(
     array: ShardedArray,
     record: ArrayRecord,
-    advance: Callable[[float], None],
+    advance: Advance,
     take: Callable[[NDArray[Any]], None] | None = None,
 ) -> bytes:
     """Read every chunk, and compare them with the index. Returns the checksum table that they should have.
@@ -72,30 +96,61 @@ def scan_array(
     """
     spec = array.spec
     size = spec.chunk_rows
-    step = max(_READ_BYTES // spec.chunk_bytes, 1)
-    buffer = spec.empty(min(step, array.chunks) * size)
     table = TableBuilder(spec)
     digest = 0
-    for first in range(0, array.chunks, step):
-        count = min(step, array.chunks - first)
-        checksums = array.read_chunks(first, first + count, buffer[: count * size])
-        digest = crc32c(np.array(checksums, "<u4").tobytes(), digest)
+    for first, rows, checksums in chunk_batches(array):
+        digest = extend_digest(digest, checksums)
         for i, checksum in enumerate(checksums):
             if spec.codec == "none":
-                table.add_raw(buffer[i * size : (i + 1) * size].data.cast("B"))
+                table.add_raw(rows[i * size : (i + 1) * size].data.cast("B"))
             else:
                 table.add_compressed(checksum)
         if take:
-            take(buffer[: min(count * size, array.rows - first * size)])
-        advance(record.bytes * count / array.chunks)
+            take(rows[: array.rows - first * size])
+        advance(record.bytes * len(checksums) / array.chunks)
     if digest != record.digest:
         raise damaged_file(array.storage, array.path, FOREIGN)
     return table.finish(digest)
 
 
+def chunk_batches(array: ShardedArray) -> Iterator[tuple[int, NDArray[Any], list[int]]]:
+    """Some chunks at a time: the first one's number, their padded rows in reused memory, and their checksums."""
+    size = array.spec.chunk_rows
+    step = max(_READ_BYTES // array.spec.chunk_bytes, 1)
+    buffer = array.spec.empty(min(step, array.chunks) * size)
+    for first in range(0, array.chunks, step):
+        count = min(step, array.chunks - first)
+        rows = buffer[: count * size]
+        yield first, rows, array.read_chunks(first, first + count, rows)
+
+
+def extend_digest(digest: int, checksums: Sequence[int]) -> int:
+    return crc32c(np.array(checksums, "<u4").tobytes(), digest)
+
+
+def read_json(storage: Storage, key: str) -> dict[str, Any]:
+    """Empty for a file that is missing or holds no JSON object."""
+    try:
+        return dict(json.loads(storage.read(key)))
+    except TransientFailure as error:  # It says nothing about the file.
+        raise unreadable(storage, key, error) from error
+    except (OSError, ValueError, TypeError, RecursionError):
+        return {}
+
+
+def _audit_group(storage: Storage, schema: Schema, part: PartIndex) -> Iterator[Damage]:
+    key = f"{part.path}/zarr.json"
+    record = part_record(read_json(storage, key)) or {}
+    expected: dict[str, Any] = {"series": list(part.series_names), "series_rows": part.series_rows.tolist()}
+    if schema.has_tables:
+        expected["order"] = list(part.order)
+    if any(record.get(name) != value for name, value in expected.items()):
+        yield Damage(key, _ALTERED, part_metadata(part))
+
+
 def _audit_rows(
-    array: ShardedArray, field: str, part: PartIndex, schema: Schema, advance: Callable[[float], None]
-) -> str | None:
+    array: ShardedArray, field: str, part: PartIndex, schema: Schema, advance: Advance
+) -> Iterator[Damage]:
     index = next((index for name, index in part.labels.items() if label_field(name) == field), None)
     counter = LabelCounter(schema.chunk_rows)
     stored = sound_table(array)
@@ -105,26 +160,29 @@ def _audit_rows(
     if index and (
         counted.background != index.background or not np.array_equal(counted.entries, index.entries)
     ):
-        return f"{array.path} does not have the class counts that the index gives"
+        yield Damage(array.path, "does not have the class counts that the index gives")
     if array.table and stored != table:
-        return f"{array.table.key} {BAD_TABLE}"
-    return None
+        yield Damage(array.table.key, _BAD_TABLE, table)
 
 
-def _audit_metadata(array: ShardedArray) -> str | None:
-    """shardwin does not read an array's zarr.json, but other Zarr readers depend on it."""
-    key = f"{array.path}/zarr.json"
-    per_shard = max(min(array.chunks_per_shard, array.chunks), 1)
-    found, expected = _json(array.storage, key), json.loads(array_metadata(array.spec, array.rows, per_shard))
-    names = ("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "dimension_names")
-    intact = all(found.get(name) == expected[name] for name in names)
-    return None if intact else f"{key} is missing or altered"
+def _read_spans(array: ShardedArray, spans: Sequence[tuple[int, int]], scale: int, advance: Advance) -> None:
+    """A row of the array stands for `scale` rows of its part. A chunk that spans share is read once."""
+    size = array.spec.chunk_rows
+    step = max(_READ_BYTES // array.spec.chunk_bytes, 1)
+    done = 0
+    for start, stop in spans:
+        end = -(-stop // (scale * size))
+        for first in range(max(start // (scale * size), done), end, step):
+            cost = ReadCost()
+            array.read(first * size, min(first + step, end) * size, cost)
+            advance(cost.bytes)
+        done = end
 
 
-def _json(storage: Storage, key: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(storage.read(key)))
-    except TransientFailure as error:  # It says nothing about the file.
-        raise unreadable(storage, key, error) from error
-    except (OSError, ValueError, TypeError, RecursionError):
-        return {}
+def _compare_array(storage: Storage, path: str, content: bytes) -> Iterator[Damage]:
+    """Versions of zarr-python spell the other keys differently."""
+    key = f"{path}/zarr.json"
+    found = read_json(storage, key)
+    expected = json.loads(content)
+    if any(found.get(name) != expected[name] for name in _ARRAY_KEYS):
+        yield Damage(key, _ALTERED, content)

@@ -1,12 +1,17 @@
 """CRC-32C. fastcrc takes any buffer and releases the GIL, at twice the speed of the alternatives."""
 
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import cast
+from typing import Any, cast
 
 import fastcrc
 
 crc32c = cast("Callable[..., int]", fastcrc.crc32.iscsi)
+
+
+def json_checksum(body: Mapping[str, Any]) -> int:
+    return crc32c(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
 
 
 def joined_crc(checksums: Iterable[int], size: int) -> int:

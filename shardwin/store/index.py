@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,16 @@ class PartIndex:
     @property
     def path(self) -> str:
         return self.arrays[FEATURES].path.rpartition("/")[0]
+
+    def source_series(self) -> dict[str, range]:
+        """By the name of each source, the places of its series in the part."""
+        edges = [0, *accumulate(record["series"] for record in self.sources)]
+        return {record["name"]: range(*edges[i : i + 2]) for i, record in enumerate(self.sources)}
+
+    def source_rows(self) -> dict[str, tuple[int, int]]:
+        """By the name of each source, its first part row and the one after its last."""
+        edges = [0, *accumulate(self.series_rows.tolist())]
+        return {name: (edges[some.start], edges[some.stop]) for name, some in self.source_series().items()}
 
 
 def grid_slices(offset: int, rows: int, size: int) -> Iterator[tuple[int, slice]]:

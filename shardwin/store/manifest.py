@@ -3,6 +3,7 @@
 import json
 import operator
 import re
+import shlex
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -11,15 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from shardwin.errors import DamagedStoreError, ShardwinError, printable
+from shardwin.errors import ShardwinError, listing, printable
 from shardwin.storage.protocol import MISSING, Storage, unreadable
-from shardwin.store.checksum import crc32c
+from shardwin.store.checksum import crc32c, json_checksum
 from shardwin.store.codecs import CODECS
+from shardwin.store.damage import FROM_A_COPY, Damage, DamagedFileError, command
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import FORMAT_VERSION, MAX_CHUNK_ROWS, LabelSet, Schema, TimeAxis
 from shardwin.store.segment import decode_segment
 
 _SEGMENT_NAME = re.compile(r"[\w-]+", re.ASCII)
+_PART_PATH = re.compile(r"parts/[\w-]+", re.ASCII)
 _NONSENSE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError, OverflowError)
 
 
@@ -34,15 +37,20 @@ class SegmentRecord:
     checksum: int
 
     @property
+    def path(self) -> str:
+        return f"index/{self.name}"
+
+    @property
     def key(self) -> str:
-        return f"index/{self.name}/c/0"
+        return f"{self.path}/c/0"
 
 
 @dataclass(frozen=True)
 class Manifest:
     """`complete` is False while an ingest has sources left to add. `ingest` belongs to ingest.
 
-    `retired` are the paths of parts that only earlier versions list.
+    `retired` are the paths of parts that only earlier versions list. `added` are those that this version is the
+    first of format 2 to list: when a segment is lost, they tell its parts from those of a killed writer.
     """
 
     version: int
@@ -51,11 +59,14 @@ class Manifest:
     complete: bool = True
     ingest: Mapping[str, Any] = field(default_factory=dict)
     retired: tuple[str, ...] = ()
+    added: tuple[str, ...] = ()
 
     def attributes(self) -> dict[str, Any]:
         fields = asdict(self)
+        if not self.added:
+            del fields["added"]
         body = {"format": fields["schema"].pop("format"), **fields}
-        return {"shardwin": {**body, "checksum": _checksum(body)}}
+        return {"shardwin": {**body, "checksum": json_checksum(body)}}
 
 
 def version_key(version: int) -> str:
@@ -71,7 +82,29 @@ def read_manifest(storage: Storage, version: int | None = None) -> Manifest:
         raise ShardwinError(
             f"{printable(storage.url)} has no version {version}; its versions are 1 to {current.version}."
         )
-    return _read(storage, version_key(version))
+    return read_copy(storage, version)
+
+
+def read_copy(storage: Storage, version: int) -> Manifest:
+    """A version's manifest under versions/, whatever the root says."""
+    try:
+        return _read(storage, version_key(version))
+    except NoStoreError:
+        raise _damaged(storage, version_key(version), "is missing or is not a manifest") from None
+
+
+def read_version(storage: Storage, version: int | None = None) -> tuple[Manifest, list[PartIndex]]:
+    """The manifest and the parts of the current version, or of an earlier one."""
+    manifest = read_manifest(storage, version)
+    try:
+        return manifest, read_parts(storage, manifest)
+    except DamagedFileError as error:
+        if version is None or any(each.key == error.damage.key for each in read_manifest(storage).segments):
+            raise
+        advice = (
+            "Only earlier versions list it, and it cannot be rebuilt. Open a later one, or restore that file."
+        )
+        raise DamagedFileError.of(storage, error.damage, advice) from None
 
 
 def read_parts(storage: Storage, manifest: Manifest) -> list[PartIndex]:
@@ -95,15 +128,6 @@ def read_segment(storage: Storage, segment: SegmentRecord, schema: Schema) -> li
     return parts
 
 
-def recover(storage: Storage) -> Manifest:
-    """Put the copy of the newest version in the place of a damaged manifest."""
-    key = version_key(max((int(name) for name in storage.list("versions") if name.isdecimal()), default=1))
-    manifest = _read(storage, key)
-    read_parts(storage, manifest)
-    storage.replace("zarr.json", storage.read(key))
-    return manifest
-
-
 def _read(storage: Storage, key: str) -> Manifest:
     url = printable(storage.url)
     data = _fetch(storage, key)
@@ -112,17 +136,14 @@ def _read(storage: Storage, key: str) -> Manifest:
     except _NONSENSE:
         if _fetch(storage, version_key(1)) is not None:  # So there was a store here.
             raise _damaged(storage, key, "is missing" if data is None else "is not a manifest") from None
-        raise NoStoreError(
-            f"There is no shardwin store at {url}. Check the path, or make one with "
-            f"`shardwin ingest SOURCES -o {url}`."
-        ) from None
+        raise _no_store(storage) from None
     try:
         if body["format"] > FORMAT_VERSION:
             raise ShardwinError(
                 f"{url} has format version {body['format']}, and this shardwin reads up to "
                 f"{FORMAT_VERSION}. Upgrade shardwin."
             )
-        if body.pop("checksum") != _checksum(body):
+        if body.pop("checksum") != json_checksum(body):
             raise _damaged(storage, key, "fails its checksum")
         return _parse(body)
     except _NONSENSE as error:
@@ -150,7 +171,10 @@ def _parse(body: dict[str, Any]) -> Manifest:
         raise ValueError("a segment's checksum is none")
     version = operator.index(body["version"])
     retired = tuple(body["retired"])
-    return Manifest(version, schema, segments, body["complete"], dict(body["ingest"]), retired)
+    added = tuple(body.get("added", ()))
+    if not all(_PART_PATH.fullmatch(path) for path in added):
+        raise ValueError("a part's path leads outside parts/")
+    return Manifest(version, schema, segments, body["complete"], dict(body["ingest"]), retired, added)
 
 
 def _check(schema: Schema) -> None:
@@ -168,10 +192,6 @@ def _check(schema: Schema) -> None:
         raise ValueError("the kind of time is unknown")
 
 
-def _checksum(body: Mapping[str, Any]) -> int:
-    return crc32c(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
-
-
 def _fetch(storage: Storage, key: str) -> bytes | None:
     try:
         return storage.read(key)
@@ -181,9 +201,28 @@ def _fetch(storage: Storage, key: str) -> bytes | None:
         raise unreadable(storage, key, error) from error
 
 
-def _damaged(storage: Storage, key: str, problem: str) -> DamagedStoreError:
-    remedy = "Restore that file from a copy, or ingest the sources again into a new store."
+def _no_store(storage: Storage) -> NoStoreError:
+    """A place that holds something else is more likely the sources than where the store is meant to be."""
+    url = storage.url
+    try:
+        held = listing(storage.list(""), 3)
+    except NotADirectoryError:
+        held = "a file"
+    except OSError:
+        held = ""
+    if held:
+        advice = f"It holds {held}. To make a store of that: {shlex.join(['shardwin', 'ingest', url, '-o'])}"
+        return NoStoreError(
+            printable(f"There is no shardwin store at {url}. {advice} {shlex.quote(url + '.zarr')}")
+        )
+    advice = f"Check the path, or make one with `shardwin ingest SOURCES -o {shlex.quote(url)}`."
+    return NoStoreError(printable(f"There is no shardwin store at {url}. {advice}"))
+
+
+def _damaged(storage: Storage, key: str, problem: str) -> DamagedFileError:
+    remedy = FROM_A_COPY
     if key == "zarr.json":
-        remedy = "Run its ingest again with --repair, which restores that file from its copy."
-    url = printable(storage.url)
-    return DamagedStoreError(f"The store {url} is damaged: {key} {printable(problem)}. {remedy}")
+        remedy = f"`{command('repair', storage)}` restores it from its copy."
+    elif key.startswith("index/"):
+        remedy = f"`{command('repair', storage)}` rebuilds it from the parts."
+    return DamagedFileError.of(storage, Damage(key, problem), remedy)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from shardwin.store.codecs import LEVELS
-from shardwin.store.manifest import Manifest, version_key
-from shardwin.store.schema import ArraySpec
+from shardwin.store.manifest import Manifest, SegmentRecord, version_key
+from shardwin.store.schema import FEATURES, TARGETS, TIME, ArraySpec, Schema, label_field
 
 FOLDERS = ("parts", "index", "versions")
 
@@ -36,6 +36,21 @@ def array_metadata(
         attributes=dict(attributes or {}),
     )
     return bytes(files["zarr.json"].to_bytes())
+
+
+def array_attributes(schema: Schema, field: str) -> dict[str, Any]:
+    """What other Zarr readers would want to know."""
+    if field == TIME and schema.time and schema.time.kind == "datetime":
+        return {"units": "nanoseconds since 1970-01-01", "calendar": "proleptic_gregorian"}
+    if field.startswith(label_field("")):
+        return {"label_set": field.removeprefix(label_field(""))}
+    names = {FEATURES: schema.columns, TARGETS: schema.targets}
+    return {"columns": list(names[field])} if field in names else {}
+
+
+def segment_metadata(segment: SegmentRecord, size: int) -> bytes:
+    """A segment is an array of `size` bytes, so that the store holds nothing but Zarr nodes."""
+    return array_metadata(ArraySpec("uint8", (), size, "none", (f"byte_{segment.name}",)), size, None)
 
 
 def group_metadata(attributes: Mapping[str, Any] | None = None) -> bytes:

@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from shardwin.storage.protocol import Storage
+from shardwin.store.history import warn_if_overtaken
 from shardwin.store.index import PartIndex
-from shardwin.store.manifest import read_manifest, read_parts
+from shardwin.store.manifest import read_version
 from shardwin.store.schema import LabelSet, TimeAxis
 
 
 def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
     """`classes` and `class_counts` are those of the default label set."""
-    manifest = read_manifest(storage, version)
+    manifest, parts = read_version(storage, version)
+    if version is None:
+        warn_if_overtaken(storage, manifest.version)
     schema = manifest.schema
-    parts = read_parts(storage, manifest)
     label_sets = [_labels(labels, parts) for labels in schema.label_sets]
     series = [zip(part.series_names, part.series_rows.tolist(), strict=True) for part in parts]
     return {

@@ -3,17 +3,22 @@
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+import struct
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.store.checksum import crc32c
 from shardwin.store.index import ArrayRecord, LabelIndex, PartIndex
-from shardwin.store.schema import MOMENTS, NONFINITE, UNLABELED, Schema
+from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, UNLABELED, Schema
 
 _ARRAY_PATH = re.compile(r"parts/[\w-]+/[\w-]+", re.ASCII)
+_ZIP_HEADER = struct.Struct("<14xI8xHH")
+"""Of a member: its CRC-32, and the sizes of the two fields between the header and its data."""
 
 
 def encode_segment(parts: Sequence[PartIndex]) -> bytes:
@@ -71,6 +76,32 @@ def decode_segment(data: bytes, schema: Schema) -> Iterator[PartIndex]:
         )
         _check(part, schema)
         yield part
+
+
+def is_whole(file: bytes) -> bool:
+    """Whether a segment's file ends with the checksum of the rest."""
+    return len(file) > 4 and crc32c(file[:-4]).to_bytes(4, "little") == file[-4:]
+
+
+def salvage_records(file: bytes) -> dict[str, Mapping[str, Any]]:
+    """By the part's path; none if the damage is in them. They are the archive's first member.
+
+    zipfile cannot open an archive whose end is lost.
+    """
+    try:
+        checksum, name_bytes, extra_bytes = _ZIP_HEADER.unpack_from(file)
+        member = zlib.decompressobj(-zlib.MAX_WBITS).decompress(
+            file[_ZIP_HEADER.size + name_bytes + extra_bytes :]
+        )
+        if zlib.crc32(member) != checksum:
+            return {}
+        records = json.loads(np.load(io.BytesIO(member), allow_pickle=False).tobytes())
+        paths = [array["path"] for record in records for array in record["arrays"].values()]
+        if not all(map(_ARRAY_PATH.fullmatch, paths)):
+            return {}
+        return {record["arrays"][FEATURES]["path"].rpartition("/")[0]: record for record in records}
+    except (struct.error, zlib.error, ValueError, KeyError, TypeError, AttributeError, EOFError):
+        return {}
 
 
 def _check(part: PartIndex, schema: Schema) -> None:

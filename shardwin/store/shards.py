@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.errors import DamagedStoreError, printable
+from shardwin.errors import DamagedStoreError
 from shardwin.storage.protocol import MISSING, Storage, unreadable
 from shardwin.store import shard_index
 from shardwin.store.checksum import crc32c, joined_crc
 from shardwin.store.checksum_table import BadTable, ChecksumTable, table_key
 from shardwin.store.codecs import decode
+from shardwin.store.damage import Damage, DamagedFileError, command
 from shardwin.store.index import ArrayRecord
 from shardwin.store.schema import FEATURES, MOMENTS, TARGETS, ArraySpec, Schema
 from shardwin.store.scratch import PAGE, scratch
@@ -66,6 +67,10 @@ class ShardedArray:
     @cached_property
     def chunks(self) -> int:
         return -(-self.rows // self.spec.chunk_rows)
+
+    @property
+    def shards(self) -> int:
+        return -(-self.chunks // self.chunks_per_shard)
 
     @property
     def unit_rows(self) -> int:
@@ -307,18 +312,10 @@ class ShardedArray:
         return damaged_file(self.storage, key, problem, self.origin)
 
 
-def damaged_file(storage: Storage, key: str, problem: str, origin: str = "") -> DamagedStoreError:
-    url = printable(storage.url)
-    holds = f" It holds rows of {printable(origin)}." if origin else ""
-    return DamagedStoreError(
-        f"The store {url} is damaged: {key} {problem}.{holds} "
-        f"Run `shardwin verify {url}` to see which source files to ingest again."
-    )
-
-
-def problem_of(error: DamagedStoreError) -> str:
-    """What an error of `damaged_file` says of the file, for a list of problems."""
-    return str(error).partition(" is damaged: ")[2].partition(". Run `")[0]
+def damaged_file(storage: Storage, key: str, problem: str, origin: str = "") -> DamagedFileError:
+    holds = f"It holds rows of {origin}. " if origin else ""
+    advice = f"{holds}Run `{command('verify', storage)}` to see which source files to ingest again."
+    return DamagedFileError.of(storage, Damage(key, problem), advice)
 
 
 def part_array(

@@ -97,7 +97,7 @@ def test_damage_is_not_blessed(tmp_path, damage):
     else:
         shard.write_bytes(other.read_bytes() if damage == "swapped" else b"\xff" + right[1:])
     folder = shard.parents[2]
-    with pytest.raises(DamagedStoreError, match=f"(?s){folder.relative_to(store)}.*--repair"):
+    with pytest.raises(DamagedStoreError, match=f"(?s){folder.relative_to(store)}.*upgrade again"):
         upgrade(store)
     assert format_of(store) == 1
     assert not (folder / "checksums").exists()

@@ -126,7 +126,7 @@ def test_a_server_that_dies_in_an_upload_is_an_error(s3):
     ],
 )
 def test_a_writer_cut_off_after_a_write_leaves_a_whole_version_and_a_rerun_finishes(
-    s3, s3_endpoint, raw, last, monkeypatch
+    s3, s3_endpoint, raw, last
 ):
     put(s3, raw / "0.npy")
 
@@ -141,8 +141,7 @@ def test_a_writer_cut_off_after_a_write_leaves_a_whole_version_and_a_rerun_finis
     ):
         put(s3, raw, storage_options=s3.options | {"endpoint": doomed.endpoint, "retry_seconds": 0})
     with warnings.catch_warnings(action="ignore"):  # That it is incomplete.
-        assert sw.open(s3.url, storage_options=s3.options).rows == (1500 if "{32}" in last else 500)
-    monkeypatch.setattr(lease, "_has_ended", lambda holder: True)
+        assert sw.open(s3.url, storage_options=s3.options).rows == (1500 if "zarr" in last else 500)
     put(s3, raw)
     assert_holds(s3, 3)
     assert len({key.split("/")[1] for key in objects(s3) if "/features/" in key}) == 2
@@ -236,5 +235,5 @@ def test_other_objects_and_missing_rights_are_named(s3, raw):
         put(s3, raw)
     s3.fault = lambda request: answer(403, "AccessDenied") if request.method == "PUT" else None
     with pytest.raises(sw.ShardwinError, match=r"Cannot write.*AccessDenied"):
-        put(s3, raw)
+        ingest(raw, f"{s3.url}/new", storage_options=s3.options)
     assert objects(s3) == ["photos/cat.jpg"]

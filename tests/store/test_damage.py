@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import shardwin as sw
 from shardwin.ingest import verify
-from shardwin.store.checksum import crc32c
-from shardwin.store.manifest import _checksum
+from shardwin.store.checksum import crc32c, json_checksum
 from tests.ingest.helpers import assert_same, contents, ingested, recording, refusal, write
 
 
@@ -59,11 +58,8 @@ def test_damage_is_an_error_and_is_repaired(tmp_path, store, file, damage):
         list(sw.WindowDataset(sw.open(store), 4, 16))
     with pytest.raises(sw.ShardwinError, match="damaged") as caught:
         verify(store)
-    if file == "index":
-        assert "damaged" in refusal(tmp_path / "raw", store, repair=True)
-        return
     named = [number for number in range(3) if f"raw/{number}.npy" in str(caught.value)]
-    assert named == ([] if file == "manifest" else [1])
+    assert named == ([] if file in ("manifest", "index") else [1])
     after = ingested(tmp_path / "raw/1.npy", store, repair=True)
     assert_same(after, before)
     assert after.parts[::2] == before.parts[::2]
@@ -147,7 +143,7 @@ def edit_manifest(store, change):
     body = document["attributes"]["shardwin"]
     del body["checksum"]
     change(body)
-    body["checksum"] = _checksum(body)
+    body["checksum"] = json_checksum(body)
     (store / "zarr.json").write_text(json.dumps(document))
 
 

@@ -175,7 +175,7 @@ def test_a_damaged_table_is_an_error_and_is_written_again(tmp_path, damage):
     damage(table, other)
     with pytest.raises(DamagedStoreError, match=r"features/checksums .*features/c/0/0 cannot be checked"):
         sw.open(tmp_path).read(0, 0, 5)
-    with pytest.raises(DamagedStoreError, match=r"(?s)features/checksums .*shardwin upgrade"):
+    with pytest.raises(DamagedStoreError, match=r"(?s)features/checksums .*shardwin repair"):
         verify(tmp_path)
     assert upgrade(tmp_path) == 1
     assert table.read_bytes() == right

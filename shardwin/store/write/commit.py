@@ -4,37 +4,68 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 
+from shardwin.storage.cancellable import side_by_side
 from shardwin.storage.protocol import Storage
 from shardwin.store.checksum import crc32c
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import Manifest, SegmentRecord, version_key
-from shardwin.store.metadata import array_metadata, group_metadata, root_files
-from shardwin.store.schema import ArraySpec
+from shardwin.store.metadata import group_metadata, root_files, segment_metadata
+from shardwin.store.schema import Schema
 from shardwin.store.segment import encode_segment
+from shardwin.store.shards import part_array
 
 
 def write_segment(storage: Storage, parts: Sequence[PartIndex], version: int = 1) -> SegmentRecord:
-    """Store the index of `parts` as a Zarr array of bytes, so that the store holds nothing but Zarr nodes."""
-    data = encode_segment(parts)
+    """The parts are sorted, so that the same ones always give the same bytes."""
+    data = encode_segment(sorted(parts, key=lambda part: part.order))
     record = SegmentRecord(f"{version}-{uuid.uuid4().hex[:12]}", len(parts), crc32c(data))
-    with storage.create(record.key) as file:
-        file.write(data + record.checksum.to_bytes(4, "little"))
-    spec = ArraySpec("uint8", (), len(data), "none", (f"byte_{record.name}",))
-    with storage.create(f"index/{record.name}/zarr.json") as file:
-        file.write(array_metadata(spec, len(data), None))
+    for key, content in _segment_files(record, data).items():
+        with storage.create(key) as file:
+            file.write(content)
     return record
 
 
+def restore_segment(storage: Storage, record: SegmentRecord, parts: Sequence[PartIndex]) -> bool:
+    """Write a segment again in its place, if `parts` give the very bytes that it had."""
+    data = encode_segment(parts) if parts else b""
+    if (len(parts), crc32c(data)) != (record.parts, record.checksum):
+        return False
+    for key, content in _segment_files(record, data).items():
+        ensure(storage, key, content)
+    return True
+
+
+def _segment_files(record: SegmentRecord, data: bytes) -> dict[str, bytes]:
+    return {
+        f"{record.path}/zarr.json": segment_metadata(record, len(data)),
+        record.key: data + record.checksum.to_bytes(4, "little"),
+    }
+
+
+def absent_arrays(storage: Storage, schema: Schema, arrays: Sequence[tuple[PartIndex, str]]) -> list[str]:
+    """Of these fields of parts, the paths of those that lack a shard."""
+
+    def absent(item: tuple[PartIndex, str]) -> str | None:
+        part, field = item
+        array = part_array(storage, schema, field, part.arrays[field], part.rows)
+        there = set(storage.list(f"{array.path}/c"))
+        return None if there >= set(map(str, range(array.shards))) else array.path
+
+    return list(filter(None, side_by_side(absent, arrays, storage.concurrency)))
+
+
 def commit(storage: Storage, manifest: Manifest) -> None:
-    """Make `manifest` the current version. All that it lists must be durable already."""
+    """Make `manifest` the current version. All that it lists must be durable already.
+
+    The root comes first. So a folder is as good as empty or a store whenever we die, and a version with a copy
+    was committed.
+    """
     document = group_metadata(manifest.attributes())
+    storage.replace("zarr.json", document)
     if manifest.version == 1:
-        # The root comes first, so that a folder is either as good as empty or a store, whenever we die.
-        storage.replace("zarr.json", document)
         mend_root(storage, manifest)
     else:
         storage.replace(version_key(manifest.version), document)
-        storage.replace("zarr.json", document)
 
 
 def mend_root(storage: Storage, manifest: Manifest) -> None:

@@ -1,7 +1,7 @@
 """Giving a written part another label array. The old one stays, for the versions that list it."""
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import replace
 from typing import Any
 
@@ -49,29 +49,30 @@ def stored_blocks(
 
 
 def carry_labels(
-    storage: Storage, schema: Schema, version: int, old: PartIndex, new: PartIndex, name: str
+    storage: Storage,
+    schema: Schema,
+    version: int,
+    old: PartIndex,
+    new: PartIndex,
+    name: str,
+    sources: Set[str],
 ) -> tuple[PartIndex, bool]:
-    """`new` with the labels that `old` has for its unchanged sources, and whether that was all of them."""
-    before, after = _source_rows(old), _source_rows(new)
+    """`new` with the labels that `old` has for these `sources`, and whether those were all of its sources."""
+    before = old.source_rows()
+    after = new.source_rows()
+    carried = {
+        each for each in sources if before[each][1] - before[each][0] == after[each][1] - after[each][0]
+    }
 
     def ids() -> Iterator[NDArray[Any]]:
         for source, (start, stop) in after.items():
-            if source in before:
+            if source in carried:
                 yield from stored_blocks(storage, schema, old, label_field(name), *before[source])
             else:
                 for first in range(start, stop, BLOCK_ROWS):
                     yield np.full(min(BLOCK_ROWS, stop - first), UNLABELED, np.int32)
 
     try:
-        return with_labels(storage, schema, version, new, name, ids()), set(after) <= set(before)
+        return with_labels(storage, schema, version, new, name, ids()), carried == set(after)
     except DamagedStoreError:
         return new, False
-
-
-def _source_rows(part: PartIndex) -> dict[tuple[Any, ...], tuple[int, int]]:
-    series = np.cumsum([0, *(record["series"] for record in part.sources)])
-    edges = np.cumsum([0, *part.series_rows])[series].tolist()
-    return {
-        (record["name"], record["size"], record["digest"], record["meaning"], stop - start): (start, stop)
-        for record, start, stop in zip(part.sources, edges, edges[1:], strict=False)
-    }

@@ -10,21 +10,14 @@ from numpy.typing import NDArray
 
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import LabelCounter, PartIndex, TimeRanges, grid_slices, nonfinite_bits
-from shardwin.store.metadata import group_metadata
 from shardwin.store.moments import merged, moments_of, no_moments
+from shardwin.store.part_group import part_metadata
 from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, TIME, Schema, label_field
 from shardwin.store.write.shard_writer import ShardWriter
 
 # Summing up costs as much for a few rows as for thousands, so those of small series are joined first.
 _SMALL_BYTES = 2**15
 _HELD_APPENDS = 128
-
-
-def part_metadata(part: PartIndex) -> bytes:
-    """The part's group. `labels` tells other Zarr readers which array holds each label set."""
-    labels = {name: part.arrays[label_field(name)].path.rpartition("/")[2] for name in part.labels}
-    rows = part.series_rows.tolist()
-    return group_metadata({"series": list(part.series_names), "series_rows": rows, "labels": labels})
 
 
 class PartWriter(ExitStack):
@@ -73,7 +66,7 @@ class PartWriter(ExitStack):
         self._write_held()
         if self._rows % self._schema.block_rows:
             self._close_block()
-        arrays = {field: writer.finish(self._attributes(field)) for field, writer in self._writers.items()}
+        arrays = {field: writer.finish() for field, writer in self._writers.items()}
         part = PartIndex(
             order=order,
             series_names=self._names,
@@ -139,11 +132,3 @@ class PartWriter(ExitStack):
         self._writers[MOMENTS].append(self._block[None])
         self._moments = merged(np.stack([self._moments, self._block]))
         self._block = no_moments(self._schema.value_count)
-
-    def _attributes(self, field: str) -> dict[str, Any]:
-        """What other Zarr readers would want to know."""
-        time = self._schema.time
-        if field == TIME and time and time.kind == "datetime":
-            return {"units": "nanoseconds since 1970-01-01", "calendar": "proleptic_gregorian"}
-        names = {FEATURES: self._schema.columns, TARGETS: self._schema.targets}
-        return {"columns": list(names[field])} if field in names else {}

@@ -1,6 +1,5 @@
 """Streaming rows into one sharded Zarr array, in constant memory and without knowing their number."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,7 +11,7 @@ from shardwin.store.checksum import crc32c
 from shardwin.store.checksum_table import TableBuilder, table_key
 from shardwin.store.codecs import encode
 from shardwin.store.index import ArrayRecord
-from shardwin.store.metadata import array_metadata
+from shardwin.store.metadata import array_attributes, array_metadata
 from shardwin.store.schema import Schema
 from shardwin.store.scratch import PAGE
 from shardwin.store.shards import ABSENT, shard_key
@@ -29,6 +28,7 @@ class ShardWriter(ExitStack):
         self._storage = storage
         self._path = path
         self._spec = spec
+        self._attributes = array_attributes(schema, field)
         self._chunks_per_shard = schema.chunks_per_shard
         self._table = TableBuilder(spec) if schema.has_tables else None
         # Large raw chunks start on page boundaries, so that direct I/O can put them straight into the buffer.
@@ -53,7 +53,7 @@ class ShardWriter(ExitStack):
             self._rows += len(some)
             done += len(some)
 
-    def finish(self, attributes: Mapping[str, Any] | None = None) -> ArrayRecord:
+    def finish(self) -> ArrayRecord:
         if held := self._rows % self._spec.chunk_rows:
             self._partial[held:] = 0
             self._write_chunk(self._partial)
@@ -61,7 +61,7 @@ class ShardWriter(ExitStack):
         if self._entries:
             self._close_shard(per_shard)
         with self._storage.create(f"{self._path}/zarr.json") as file:
-            file.write(array_metadata(self._spec, self._rows, per_shard, attributes))
+            file.write(array_metadata(self._spec, self._rows, per_shard, self._attributes))
         if self._table:
             with self._storage.create(table_key(self._path)) as file:
                 file.write(self._table.finish(self._digest))

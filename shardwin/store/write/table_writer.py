@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from shardwin.errors import DamagedStoreError
 from shardwin.storage.protocol import Storage
 from shardwin.store.audit import scan_array, sound_table
 from shardwin.store.checksum_table import TABLE_NAME, table_key
+from shardwin.store.damage import Damage, DamagedFileError
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import Schema
-from shardwin.store.shards import part_array, problem_of
+from shardwin.store.shards import part_array
 
 
 @dataclass
@@ -17,7 +17,7 @@ class AddedTables:
     """`problems` are those of the arrays that got no table."""
 
     count: int = 0
-    problems: list[str] = field(default_factory=list)
+    problems: list[Damage] = field(default_factory=list)
 
 
 def add_tables(
@@ -32,8 +32,8 @@ def add_tables(
             continue
         try:
             table = scan_array(array.unchecked(), record, advance)
-        except DamagedStoreError as error:
-            added.problems.append(problem_of(error))
+        except DamagedFileError as error:
+            added.problems.append(error.damage)
             continue
         for leftover in storage.list(record.path):
             if leftover.startswith(f"{TABLE_NAME}."):  # The draft of a killed run.

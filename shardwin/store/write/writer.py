@@ -1,33 +1,44 @@
 """A store in the hands of its one writer: new versions, and clearing away what a dead writer left."""
 
+import errno
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
-from shardwin.errors import DamagedStoreError, ShardwinError, listing, printable
+from shardwin.errors import ShardwinError, printable
 from shardwin.storage.cancellable import best_effort, side_by_side
+from shardwin.storage.local import DRAFT
 from shardwin.storage.lock import writer_lock
 from shardwin.storage.protocol import Storage
+from shardwin.store.audit import audit_root
+from shardwin.store.damage import Damage, DamagedFileError
 from shardwin.store.index import PartIndex
-from shardwin.store.manifest import (
-    Manifest,
-    NoStoreError,
-    SegmentRecord,
-    read_manifest,
-    read_segment,
-    recover,
-)
+from shardwin.store.manifest import Manifest, NoStoreError, SegmentRecord, read_manifest, read_segment
 from shardwin.store.metadata import FOLDERS
+from shardwin.store.part_group import part_metadata
 from shardwin.store.schema import Schema
-from shardwin.store.write.commit import commit, ensure, mend_root, write_segment
-from shardwin.store.write.part_writer import part_metadata
+from shardwin.store.write.commit import (
+    absent_arrays,
+    commit,
+    ensure,
+    mend_root,
+    restore_segment,
+    write_segment,
+)
+from shardwin.store.write.rebuild import PART_NAME, Repair, rebuild
+from shardwin.store.write.recovery import current_manifest, refuse_other_folder
 
 _FEW_SEGMENTS = 3
-_PART = re.compile(r"[0-9a-f]{16}")
-_DRAFT = re.compile(r"zarr\.json\.[0-9a-f]{32}\.partial")
 _FOR_VERSION = re.compile(r"(?:labels-)?(\d+)(?:-[0-9a-f]+)?")
+_REMEDIES = {
+    errno.ENOSPC: "Make room",
+    errno.EDQUOT: "Make room or raise the quota",
+    errno.EACCES: "Get the right to write there",
+    errno.EPERM: "Get the right to write there",
+    errno.EROFS: "Name a place that can be written",
+}
 
 
 def _is_relabeled(part: PartIndex) -> bool:
@@ -37,13 +48,24 @@ def _is_relabeled(part: PartIndex) -> bool:
 class StoreWriter:
     """`manifest` is None until there is a store. `parts` are the current ones, by path."""
 
-    def __init__(self, storage: Storage, manifest: Manifest | None) -> None:
+    def __init__(self, storage: Storage, read_only: bool, repair: Repair | None) -> None:
         self.storage = storage
-        self.manifest = manifest
+        self.manifest = current_manifest(storage, repair, read_only)
+        self._read_only = read_only
         self._segments: list[tuple[SegmentRecord, list[PartIndex]]] = []
-        if manifest:
-            self._segments = [(s, read_segment(storage, s, manifest.schema)) for s in manifest.segments]
+        self._dropped: list[str] = []
+        damaged = []
+        if self.manifest:
+            for segment in self.manifest.segments:
+                try:
+                    self._segments.append((segment, read_segment(storage, segment, self.manifest.schema)))
+                except DamagedFileError:
+                    if not repair:
+                        raise
+                    damaged.append(segment)
         self.parts = {part.path: part for _, parts in self._segments for part in parts}
+        if repair and damaged:
+            self._rebuild(damaged, repair)
 
     @property
     def next_version(self) -> int:
@@ -57,39 +79,55 @@ class StoreWriter:
         complete: bool,
         ingest: Mapping[str, Any],
     ) -> None:
-        """A part that is both removed and added has new label arrays."""
-        if self.manifest and read_manifest(self.storage).version != self.manifest.version:
-            raise ShardwinError(f"Another process has written to {printable(self.storage.url)}. Run again.")
+        """A part that is both removed and added has new label arrays, or new records of its sources."""
+        self._check_before_commit(schema, added)
         gone = set(removed)
         new = {part.path: part for part in added}
+        changed = [part for part in added if part.path in self.parts or _is_relabeled(part)]
+        parts = {path: part for path, part in self.parts.items() if path not in gone} | new
         segments = self._next_segments(list(added), gone, complete)
         retired = (*(self.manifest.retired if self.manifest else ()), *sorted(gone - set(new)))
         records = tuple(record for record, _ in segments)
-        manifest = Manifest(self.next_version, schema, records, complete, ingest, retired)
+        named_before = self.parts if self.manifest and self.manifest.schema.has_tables else {}
+        firsts = tuple(sorted(set(parts) - set(named_before))) if schema.has_tables else ()
+        manifest = Manifest(self.next_version, schema, records, complete, ingest, retired, firsts)
         for part in filter(_is_relabeled, added):
             self._drop_unused_labels(part)
         commit(self.storage, manifest)
-        for path in gone:
-            del self.parts[path]
-        self.parts |= new
+        self.parts = parts
         # Last, because sweeping trusts `parts` whenever `manifest` is the stored one.
         self._segments = segments
         self.manifest = manifest
-        self._mend_parts(added)
+        self.describe(changed)
+
+    def restore(self, found: Iterable[Damage]) -> list[Damage]:
+        """Write the files whose content is known again. Returns the other damage."""
+        left = []
+        for damage in found:
+            if damage.content is None:
+                left.append(damage)
+            elif not self._read_only:
+                self.storage.replace(damage.key, damage.content)
+        return left
+
+    def describe(self, parts: Iterable[PartIndex]) -> None:
+        """Bring each part's zarr.json up to date."""
+        for part in parts:
+            ensure(self.storage, f"{part.path}/zarr.json", part_metadata(part))
 
     def mend(self) -> None:
         """Write what a commit that was cut short still owed to other Zarr readers."""
         if self.manifest:
             mend_root(self.storage, self.manifest)
-            self._mend_parts(self.parts.values())
+            self.describe(filter(_is_relabeled, self.parts.values()))
 
     def sweep(self) -> None:
         """Delete what no version lists. Only names that a writer makes are touched."""
         storage = self.storage
         version = self.next_version - 1
-        kept = {*self.parts, *(self.manifest.retired if self.manifest else ())}
+        kept = {*self.parts, *self._dropped, *(self.manifest.retired if self.manifest else ())}
         for name in storage.list("parts"):
-            if _PART.fullmatch(name) and f"parts/{name}" not in kept:
+            if PART_NAME.fullmatch(name) and f"parts/{name}" not in kept:
                 storage.delete(f"parts/{name}")
         folders = ("", *FOLDERS, f"versions/{version}", *self.parts)
         # In a bucket each listing is a round trip.
@@ -98,7 +136,7 @@ class StoreWriter:
             for name in names:
                 # Segments and later label arrays carry the version that they were written for.
                 match = _FOR_VERSION.fullmatch(name) if folder not in ("", "parts") else None
-                if _DRAFT.fullmatch(name) or (match and int(match[1]) > version):
+                if DRAFT.fullmatch(name) or (match and int(match[1]) > version):
                     storage.delete(f"{folder}/{name}".lstrip("/"))
 
     def discard(self) -> None:
@@ -108,9 +146,39 @@ class StoreWriter:
             self.storage.delete(key)
         self.manifest = None
 
-    def _mend_parts(self, parts: Iterable[PartIndex]) -> None:
-        for part in filter(_is_relabeled, parts):
-            ensure(self.storage, f"{part.path}/zarr.json", part_metadata(part))
+    def _rebuild(self, damaged: Sequence[SegmentRecord], repair: Repair) -> None:
+        """In its place where that can be done, since earlier versions may list the segment too."""
+        manifest = self.manifest
+        assert manifest is not None
+        rebuilt = rebuild(self.storage, manifest, damaged, self.parts, repair)
+        self._dropped = rebuilt.dropped
+        self.parts |= {part.path: part for part in rebuilt.parts}
+        keys = ", ".join(segment.key for segment in damaged)
+        if len(damaged) == 1 and restore_segment(self.storage, damaged[0], rebuilt.parts):
+            self._segments.insert(manifest.segments.index(damaged[0]), (damaged[0], rebuilt.parts))
+            repair.mended.append(f"Rebuilt {keys}.")
+            return
+        self.sweep()  # Or what a killed writer made for the next version would pass for committed.
+        mend_root(self.storage, manifest)
+        paths = [*(part.path for part in rebuilt.parts), *rebuilt.dropped]
+        self.commit(manifest.schema, rebuilt.parts, paths, manifest.complete, manifest.ingest)
+        repair.mended.append(
+            f"Rebuilt the index as version {manifest.version + 1}. Versions that list {keys} cannot be opened."
+        )
+
+    def _check_before_commit(self, schema: Schema, added: Sequence[PartIndex]) -> None:
+        """Against writers that do not heed the lock, and workers that see another folder at the same path."""
+        url = printable(self.storage.url)
+        if _stored_version(self.storage) != self.next_version - 1:
+            raise ShardwinError(f"Another process has written to {url}. Run again.")
+        listed = [self.parts[part.path] for part in added if part.path in self.parts]
+        old = {array.path for part in listed for array in part.arrays.values()}
+        new = [(part, field) for part in added for field in part.arrays if part.arrays[field].path not in old]
+        if absent := absent_arrays(self.storage, schema, new):
+            raise ShardwinError(
+                f"{absent[0]} was written, but is not in {url}, and so is not committed. Make sure that the "
+                "store has no other writer and that all Dask workers see it at this path, and run again."
+            )
 
     def _drop_unused_labels(self, part: PartIndex) -> None:
         """Those that were written with stand-in ids, and that no version has listed."""
@@ -140,45 +208,45 @@ class StoreWriter:
 
 
 @contextmanager
-def open_writer(storage: Storage, *, read_only: bool = False, recover: bool = False) -> Iterator[StoreWriter]:
-    """`recover` puts its copy in the place of a damaged manifest. `read_only` locks and clears nothing."""
+def open_writer(
+    storage: Storage, *, read_only: bool = False, repair: Repair | None = None, wait: bool = False
+) -> Iterator[StoreWriter]:
+    """`repair` mends a damaged manifest and index first. `read_only` locks, clears and mends nothing."""
     try:
+        if read_only:
+            yield StoreWriter(storage, True, None)
+            return
+        refuse_other_folder(storage)  # Before the lock is put there.
         with ExitStack() as stack:
-            if not read_only:
-                stack.enter_context(writer_lock(storage))
-            writer = StoreWriter(storage, _current(storage, recover and not read_only))
-            if not read_only:
-                writer.sweep()
-                writer.mend()
-                stack.callback(_sweep_after, writer)
+            stack.enter_context(writer_lock(storage, wait))
+            writer = StoreWriter(storage, False, repair)
+            writer.sweep()
+            if repair and writer.manifest:
+                found = audit_root(storage, writer.manifest)
+                writer.restore(found)
+                repair.mended += [f"Restored {damage.key}." for damage in found]
+            writer.mend()
+            stack.callback(_sweep_after, writer)
             yield writer
     except OSError as error:
+        remedy = _REMEDIES.get(error.errno or 0, "Check the path and the storage")
         raise ShardwinError(
-            f"Cannot write to {printable(storage.url)}: {error.strerror or error}. Make room or check "
-            "the path, and run the same command again. What was committed is safe."
+            f"Cannot write to {printable(storage.url)}: {error.strerror or error}. {remedy}, and run the same "
+            "command again. What was committed is safe."
         ) from error
 
 
 def _sweep_after(writer: StoreWriter) -> None:
     """After an error in a commit, only the store itself knows whether that commit took place."""
     with suppress(OSError, ShardwinError), best_effort() if sys.exception() else nullcontext():
-        current = _current(writer.storage, False)
-        if (current and current.version) == (writer.manifest and writer.manifest.version):
+        if _stored_version(writer.storage) == writer.next_version - 1:
             writer.sweep()
+        else:
+            mend_root(writer.storage, read_manifest(writer.storage))
 
 
-def _current(storage: Storage, may_recover: bool) -> Manifest | None:
+def _stored_version(storage: Storage) -> int:
     try:
-        return read_manifest(storage)
-    except DamagedStoreError:
-        if not may_recover:
-            raise
-        return recover(storage)
+        return read_manifest(storage).version
     except NoStoreError:
-        others = [name for name in storage.list("") if not _DRAFT.fullmatch(name) and name != "lost+found"]
-        if others:
-            raise ShardwinError(
-                f"{printable(storage.url)} is not a shardwin store, and holds {listing(others, 4)}. "
-                "It is left alone: name a new or empty folder."
-            ) from None
-        return None
+        return 0

@@ -1,0 +1,178 @@
+"""Which source of the store a file is, also after its folder was moved or copied.
+
+A file is a known source if it has that source's path; or its file name and contents; or its file name, in a folder
+whose other files show that it is the source's folder in a new place. A file name alone shows nothing: each day's
+folder may have a data.csv.
+"""
+
+import posixpath
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+
+from shardwin.errors import listing
+from shardwin.ingest.discover.files import SourceFile, describe, exists
+from shardwin.ingest.options import Options
+from shardwin.ingest.plan.records import Contents, Record, is_lost
+from shardwin.ingest.sources.urls import locate
+
+_WITNESSES = 16
+
+Move = tuple[str, str]
+"""A folder's old path and its new one."""
+
+
+class Matches:
+    """`records` has the known files by path. `copies` are the paths of files that repeat one of those.
+
+    `outside` are the paths that do not lie in the folder of the store's first sources. `replace` says that the
+    user means to replace something.
+    """
+
+    def __init__(
+        self,
+        records: Iterable[Record],
+        sources: Sequence[SourceFile],
+        outside: Collection[str],
+        contents: Contents,
+        options: Options,
+        replace: bool,
+    ) -> None:
+        self.records: dict[str, Record] = {}
+        self.copies: set[str] = set()
+        self.warnings: list[str] = []
+        self.is_gone = cache(lambda path: not exists(locate(path, options.storage_options)))
+        self._contents = contents
+        self._options = options
+        self._by_path = {record["path"]: record for record in records}
+        self._paths = sorted(self._by_path)
+        self._claimed: dict[str, SourceFile] = {}
+        self._moves: dict[Move, None] = {}
+        self._is_shown = cache(self._shown_by_files)
+        for source in sources:
+            if record := self._by_path.get(source.path):
+                self._claim(source, record)
+        self._match_lost(self._unmatched(sources))
+        self._match_contents(self._unmatched(sources), outside)
+        self._match_places(self._unmatched(sources), replace)
+
+    def place_of(self, record: Record) -> str:
+        """Where a source that the command does not name is likely to be now."""
+        path: str = record["path"]
+        moved = (new + path[len(old) :] for old, new in self._moves if path.startswith(f"{old}/"))
+        return next((place for place in moved if self.is_gone(path) and not self.is_gone(place)), path)
+
+    def _match_lost(self, sources: Sequence[SourceFile]) -> None:
+        """Of these only the name is known. Their rows are compared later."""
+        lost = {record["name"]: record for record in self._by_path.values() if is_lost(record)}
+        for source in sources if lost else ():
+            names = [tail for tail in _tails(source.path) if tail in lost and tail not in self._claimed]
+            if names:
+                self._claim(source, lost[names[0]])
+
+    def _match_contents(self, sources: Sequence[SourceFile], outside: Collection[str]) -> None:
+        """Where several records fit a file, the one whose path ends most like the file's is taken."""
+        sizes = {(posixpath.basename(r["path"]), r["size"]) for r in self._by_path.values()}
+        alike = [source for source in sources if (posixpath.basename(source.path), source.size) in sizes]
+        by_tail: dict[tuple[str, int | None], list[Record]] = defaultdict(list)
+        for record in self._by_path.values() if alike else ():
+            for tail in _tails(record["path"]):
+                by_tail[tail, record["digest"]].append(record)
+        pairs = [(tail, source) for source in alike for tail in _tails(source.path)]
+        for tail, source in sorted(pairs, key=lambda pair: -pair[0].count("/")):
+            for record in by_tail.get((tail, self._contents.digest(source)), ()):
+                if source.path in self.records or source.path in self.copies:
+                    break
+                self._try_contents(source, record, source.path in outside)
+
+    def _try_contents(self, source: SourceFile, record: Record, outside: bool) -> None:
+        """Twins in two subfolders of one corpus have different names, and are different sources."""
+        named_alike = source.path.endswith(f"/{record['name']}")
+        if first := self._claimed.get(record["name"]):
+            if outside and named_alike and self._fits(source, record) and self._contents.same(first, record):
+                self.copies.add(source.path)
+        elif (outside or named_alike or self.is_gone(record["path"])) and self._fits(source, record):
+            self._claim(source, record)
+            self._moves[_move(record["path"], source.path)] = None
+
+    def _match_places(self, sources: Sequence[SourceFile], replace: bool) -> None:
+        by_tail: dict[str, list[Record]] = defaultdict(list)
+        for record in self._by_path.values() if sources else ():
+            for tail in _tails(record["path"]):
+                by_tail[tail].append(record)
+        doubtful = []
+        for source in sources:
+            nearest = next((by_tail[tail] for tail in _tails(source.path) if tail in by_tail), [])
+            only = nearest[0] if len(nearest) == 1 else None
+            if not nearest or self._try_moves(source, [_move(only["path"], source.path)] if only else []):
+                continue
+            if only and source.path.endswith(f"/{only['name']}"):
+                doubtful.append((source, only))
+        self._settle([(s, r) for s, r in doubtful if self._is_free(r) and self.is_gone(r["path"])], replace)
+
+    def _try_moves(self, source: SourceFile, guessed: Sequence[Move]) -> bool:
+        for old, new in [*self._moves, *guessed]:
+            inside = source.path.startswith(f"{new}/")
+            record = self._by_path.get(old + source.path[len(new) :]) if inside else None
+            if record and self._is_free(record) and self._is_shown((old, new)):
+                self._claim(source, record)
+                self._moves[old, new] = None
+                return True
+        return False
+
+    def _settle(self, doubtful: Sequence[tuple[SourceFile, Record]], replace: bool) -> None:
+        """These have the name of a source that is gone, and nothing else in common with it."""
+        if not doubtful:
+            return
+        files = listing((source.path for source, _ in doubtful), 4)
+        earlier = listing((record["path"] for _, record in doubtful), 4)
+        if replace:
+            for source, record in doubtful:
+                if self._is_free(record):
+                    self._claim(source, record)
+            self.warnings.append(
+                f"{files} replaced {earlier}, which had that name and is gone. Without --replace, a file in a new "
+                "folder is added."
+            )
+        else:
+            self.warnings.append(
+                f"{files} was added beside {earlier}, which had that name and is gone. With --replace, a file in a "
+                "new folder takes the place of such a source."
+            )
+
+    def _shown_by_files(self, move: Move) -> bool:
+        """Whether, of some sources of the old folder that are in the new one too, half are the same there."""
+        old, new = move
+        inside = self._paths[bisect_left(self._paths, f"{old}/") : bisect_left(self._paths, f"{old}0")]
+        verdicts: list[bool] = []
+        for path in inside[:: max(len(inside) // (8 * _WITNESSES), 1)]:
+            place = new + path[len(old) :]
+            if len(verdicts) < _WITNESSES and place not in self._by_path and not self.is_gone(place):
+                verdicts.append(self._fits(describe(place, "", (), self._options), self._by_path[path]))
+        return any(verdicts) and 2 * sum(verdicts) >= len(verdicts)
+
+    def _fits(self, source: SourceFile, record: Record) -> bool:
+        return self._contents.same(source, record) is not False
+
+    def _is_free(self, record: Record) -> bool:
+        return record["name"] not in self._claimed
+
+    def _claim(self, source: SourceFile, record: Record) -> None:
+        self.records[source.path] = record
+        self._claimed[record["name"]] = source
+
+    def _unmatched(self, sources: Sequence[SourceFile]) -> list[SourceFile]:
+        return [each for each in sources if each.path not in self.records and each.path not in self.copies]
+
+
+def _tails(path: str) -> list[str]:
+    """The path's ends, longest first: "a/b/c", "b/c" and "c"."""
+    pieces = path.split("/")
+    return ["/".join(pieces[first:]) for first in range(1, len(pieces))]
+
+
+def _move(old: str, new: str) -> Move:
+    """What is left of two paths without their common end."""
+    tail = next(tail for tail in _tails(old) if new.endswith(f"/{tail}"))
+    return old[: -len(tail) - 1], new[: -len(tail) - 1]

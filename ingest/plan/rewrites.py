@@ -1,0 +1,98 @@
+"""Which parts are written again, and which of their sources are read for that. The others' rows are copied."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from shardwin.ingest.discover.files import SourceFile, exists
+from shardwin.ingest.options import Options
+from shardwin.ingest.plan.catalog import Catalog, KnownSources, PlannedPart
+from shardwin.ingest.plan.records import is_lost
+from shardwin.ingest.report import IngestReport
+from shardwin.ingest.verification import damaged_parts
+from shardwin.store.audit import audit_part
+from shardwin.store.index import PartIndex
+from shardwin.store.write.writer import StoreWriter
+from shardwin.tasks.runner import Runner
+
+
+@dataclass(frozen=True)
+class Rewrites:
+    """`sources` has, by name, all those of the store. `known` are the ones that the command names."""
+
+    store: StoreWriter
+    catalog: Catalog
+    sources: Mapping[str, SourceFile]
+    known: KnownSources
+    options: Options
+    replace: bool
+    repair: bool
+
+    def plan(self, runner: Runner, report: IngestReport, show_bar: bool) -> list[PlannedPart]:
+        """The sources that keep a part from being written go in `report`."""
+        wanted = {*self.known.unconfirmed, *(self.known.changed if self.replace else ())}
+        holding = wanted | set(self.known.stored if self.repair else ())
+        parts = [part for part in self.store.parts.values() if holding.intersection(_names(part))]
+        # Rows are copied only from a part that has been checked, or damage would get a sound checksum.
+        suspects = [part for part in parts if not self.replace or not wanted.issuperset(_names(part))]
+        damaged = self._damaged(suspects, runner, show_bar)
+        planned = []
+        for part in parts:
+            names = wanted.intersection(_names(part))
+            if part.path in damaged:
+                failures = self._obstacles(part, names)
+                report.failed |= failures
+                names = set() if failures else names | {n for n in _names(part) if not self._why_not(n)}
+            if names:
+                sources = tuple(self.sources[name] for name in _names(part) if name in names)
+                planned.append(
+                    PlannedPart(part.order, sources, part.path, not self.replace, part.path in damaged)
+                )
+        return planned
+
+    def _damaged(self, parts: Sequence[PartIndex], runner: Runner, show_bar: bool) -> set[str]:
+        """The paths of those whose damage is in the rows. Any other is mended on the way."""
+        if not parts or not self.store.manifest:
+            return set()
+        found = damaged_parts(runner, self.store.storage, self.store.manifest.schema, parts, show_bar)
+        return {part.path for part, damage in found if self.store.restore(damage)}
+
+    def _obstacles(self, part: PartIndex, wanted: set[str]) -> dict[str, str]:
+        """By path, the sources of a damaged part that can be neither read nor copied, and those they hold up.
+
+        A repair must not quietly take in other rows than the part had.
+        """
+        reasons = {
+            name: reason for name in _names(part) if name not in wanted and (reason := self._why_not(name))
+        }
+        if len(reasons) < len(part.sources):
+            reasons = {name: reason for name, reason in reasons.items() if not self._can_copy(part, name)}
+        failures = {
+            self.sources[name].path: f"its part is damaged, and {why}" for name, why in reasons.items()
+        }
+        for name in wanted if failures else ():
+            blocker = self.sources[next(iter(reasons))].path
+            failures[self.sources[name].path] = f"it shares a damaged part with {blocker}. See to that first."
+        return failures
+
+    def _why_not(self, name: str) -> str | None:
+        """Why the file may not give the rows that the store has of it."""
+        source = self.sources[name]
+        if not exists(source.path):
+            return "it is gone. Put it back, or name its new place too."
+        if is_lost(self.catalog.records[name]):
+            return "the store's record of it was lost. Name it too."
+        change = self.catalog.change_of(source, self.options)
+        return change and f"{change} Name it and pass --replace to take it as it is."
+
+    def _can_copy(self, part: PartIndex, name: str) -> bool:
+        """Only checksum tables can show that some rows of a damaged array are right."""
+        assert self.store.manifest is not None
+        schema = self.store.manifest.schema
+        if not schema.has_tables:
+            return False
+        found = audit_part(self.store.storage, schema, part, lambda size: None, [part.source_rows()[name]])
+        return all(damage.content is not None for damage in found)
+
+
+def _names(part: PartIndex) -> list[str]:
+    return [record["name"] for record in part.sources]

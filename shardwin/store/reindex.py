@@ -1,0 +1,137 @@
+"""A part's index, summed up again from its arrays."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.storage.protocol import Storage
+from shardwin.store.audit import chunk_batches, extend_digest, read_json, scan_array, sound_table
+from shardwin.store.index import ArrayRecord, LabelCounter, PartIndex, TimeRanges
+from shardwin.store.manifest import Manifest
+from shardwin.store.moments import merged, no_moments
+from shardwin.store.part_group import part_record
+from shardwin.store.schema import MOMENTS, NONFINITE, TIME, Schema, label_field
+from shardwin.store.shards import FOREIGN, damaged_file, part_array, shard_key
+
+_LATER_LABELS = re.compile(r"labels-(\d+)-[0-9a-f]+")
+
+
+def reindex(storage: Storage, manifest: Manifest, path: str, listed: Mapping[str, Any]) -> PartIndex:
+    """`listed` is the part's record in some segment, or empty. Where no record is left, `order` is empty.
+
+    Features are read only if no record has their digest. Raises DamagedFileError.
+    """
+    schema = manifest.schema
+    group = part_record(read_json(storage, f"{path}/zarr.json"))
+    if group is None or group["series"] != listed.get("series", group["series"]):
+        raise damaged_file(storage, f"{path}/zarr.json", "is missing or altered")
+    series_rows = np.array(group["series_rows"], np.int64)
+    rows = int(series_rows.sum())
+    recorded = {**group.get("arrays", {}), **listed.get("arrays", {})}
+    known = {
+        array["path"]: ArrayRecord(**array)
+        for record in (group, listed)
+        for array in record.get("arrays", {}).values()
+    }
+    names = storage.list(path)
+    labels = _label_folders(storage, manifest, path, group["labels"])
+    folders = {label_field(name): folder for name, folder in labels.items()}
+    arrays = {}
+    for field in dict.fromkeys([*recorded, *schema.fields, MOMENTS, *({NONFINITE} & set(names))]):
+        place = f"{path}/{folders.get(field, field)}"
+        arrays[field] = known.get(place) or _measured(storage, schema, field, place, rows)
+
+    def scan(field: str, take: Callable[[NDArray[Any]], None]) -> None:
+        if field in arrays:
+            array = part_array(storage, schema, field, arrays[field], rows).unchecked()
+            scan_array(array, arrays[field], lambda size: None, take)
+
+    tables = _Tables(schema, series_rows)
+    counters = {name: LabelCounter(schema.chunk_rows) for name in labels}
+    for name, counter in counters.items():
+        scan(label_field(name), counter.add)
+    scan(TIME, tables.add_times)
+    scan(NONFINITE, tables.add_flags)
+    scan(MOMENTS, tables.add_moments)
+    origin = listed or group
+    return PartIndex(
+        order=tuple(origin.get("order", ())),
+        series_names=group["series"],
+        series_rows=series_rows,
+        arrays=arrays,
+        labels={name: counter.finish() for name, counter in counters.items()},
+        nonfinite_chunks=np.array(sorted(tables.nonfinite), np.int64),
+        times=tables.times.finish(),
+        moments=tables.moments,
+        sources=origin.get("sources", ()),
+    )
+
+
+class _Tables:
+    """Each method takes the rows of one array in order."""
+
+    def __init__(self, schema: Schema, series_rows: NDArray[np.int64]) -> None:
+        self.times = TimeRanges(schema.block_rows, schema.time.dtype if schema.time else "int64")
+        self.nonfinite: set[int] = set()
+        self.moments = no_moments(schema.value_count)
+        self._chunk_rows = schema.chunk_rows
+        self._series_starts = np.cumsum(series_rows) - series_rows
+        self._timed = 0
+        self._flagged = 0
+
+    def add_times(self, times: NDArray[Any]) -> None:
+        starts = self._series_starts - self._timed
+        going_on, *begun = np.split(times, starts[(starts >= 0) & (starts < len(times))])
+        self.times.add(going_on)
+        for series in begun:
+            self.times.begin_series()
+            self.times.add(series)
+        self._timed += len(times)
+
+    def add_flags(self, bits: NDArray[Any]) -> None:
+        chunks = (self._flagged + np.flatnonzero(bits.any(1))) // self._chunk_rows
+        self.nonfinite.update(np.unique(chunks).tolist())
+        self._flagged += len(bits)
+
+    def add_moments(self, blocks: NDArray[Any]) -> None:
+        for block in blocks:  # One by one, so that they round as they did when the part was written.
+            self.moments = merged(np.stack([self.moments, block]))
+
+
+def _label_folders(
+    storage: Storage, manifest: Manifest, path: str, named: Mapping[str, str]
+) -> dict[str, str]:
+    """By label set. The group that `named` them is rewritten after a commit, so a kill may have left it behind."""
+    folders = dict(named)
+    newest = max(map(_written_for, folders.values()), default=0)
+    later = [name for name in storage.list(path) if newest < _written_for(name) <= manifest.version]
+    for folder in sorted(later, key=_written_for):
+        name = read_json(storage, f"{path}/{folder}/zarr.json").get("attributes", {}).get("label_set")
+        if name is None or _written_for(folders.get(name, "")) == _written_for(folder):
+            raise damaged_file(storage, f"{path}/{folder}", "holds labels of an unknown label set")
+        folders[name] = folder
+    if set(folders) != {labels.name for labels in manifest.schema.label_sets}:
+        raise damaged_file(storage, path, "does not have the label sets of the manifest")
+    return folders
+
+
+def _written_for(folder: str) -> int:
+    """The version in the name of a label array; 0 for all that were written with their part."""
+    match = _LATER_LABELS.fullmatch(folder)
+    return int(match[1]) if match else 0
+
+
+def _measured(storage: Storage, schema: Schema, field: str, path: str, rows: int) -> ArrayRecord:
+    """The record of an array as it is now. Its checksum table, if the store has them, must agree."""
+    array = part_array(storage, schema, field, ArrayRecord(path, 0, 0), rows).unchecked()
+    digest = 0
+    for _, _, checksums in chunk_batches(array):
+        digest = extend_digest(digest, checksums)
+    size = sum(storage.read_tail(shard_key(path, shard, array.spec), 4)[1] for shard in range(array.shards))
+    record = ArrayRecord(path, size, digest)
+    if schema.has_tables and not sound_table(part_array(storage, schema, field, record, rows)):
+        raise damaged_file(storage, path, FOREIGN)
+    return record
