@@ -12,14 +12,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.ingest.discover.files import PathLike, SourceFile, describe
-from shardwin.ingest.labels.classes import LabelEncoder, Labels, Numbering
+from shardwin.ingest.discover.files import PathLike, SourceFile, describe, exists
+from shardwin.ingest.labels.classes import LabelEncoder, Labels, Numbering, class_name
 from shardwin.ingest.labels.labelers import open_labeler
 from shardwin.ingest.labels.ranges import with_ranges
 from shardwin.ingest.labels.renumber import labels_in, renumbered
 from shardwin.ingest.options import Options, Selector
 from shardwin.ingest.plan.plan import stored_settings
-from shardwin.ingest.plan.records import Contents
+from shardwin.ingest.plan.records import Contents, is_lost
 from shardwin.ingest.read.roles import ColumnFinder
 from shardwin.ingest.report import Messages, classes_line
 from shardwin.ingest.sources import open_table
@@ -31,7 +31,7 @@ from shardwin.storage.opening import open_storage
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import read_manifest
-from shardwin.store.schema import FEATURES, TARGETS, TIME, ClassName, LabelSet, Schema
+from shardwin.store.schema import FEATURES, TARGETS, TIME, ClassName, LabelSet, Schema, TimeAxis
 from shardwin.store.write.label_writer import BLOCK_ROWS, with_labels
 from shardwin.store.write.writer import open_writer
 
@@ -60,7 +60,9 @@ class StoredSeries:
 
     def _read(self, name: str, start: int, stop: int | None) -> NDArray[Any]:
         if name not in self._part.arrays:
-            raise ShardwinError(f"The store has no {name}. Ingest it with --{name}.")
+            raise ShardwinError(
+                f"The store has no {name}. Label without it, or ingest a new store that has it."
+            )
         start, stop, _ = slice(start, stop).indices(self.rows)
         return self._part.read(name, self._first + start, self._first + stop)
 
@@ -96,7 +98,7 @@ def relabel(
             `read(start, stop)` for (rows, features), `targets()` and `time()`. Several threads call it.
         classes: All the labels, in the order of their ids. By default they are sorted.
         unlabeled: Labels that mean no label.
-        background: The label of rows outside all ranges, 0 by default.
+        background: The label of rows outside all ranges (0 by default), or of files without `label`.
         replace: Whether to replace a label set of that name.
         threads: Tasks at a time. By default one more than there are cores, up to 8.
         client: A `distributed.Client` to run the tasks on.
@@ -174,6 +176,7 @@ class _Relabeling:
     ) -> tuple[PartIndex, dict[int, ClassName]]:
         """The task: the part with its new label array, and the label that each id in that stands for."""
         encoder = LabelEncoder(self.numbering, self.options)
+        encoder.for_quantities = "A label set holds classes: round the values, or sort them into a few bins."
         with closing(self._ids(part, sources, encoder, progress)) as ids:
             return with_labels(self.storage, self.schema, self.version, part, self.name, ids), encoder.names
 
@@ -216,13 +219,14 @@ class _Relabeling:
     ) -> Iterator[Labels]:
         options = self.options
         axis = self.schema.time
+        _check_source(source, record, series, options, axis)
         if record["reordered"] and not (source.ranges and source.ranges.axis):
             raise SourceError(
                 "--series put its rows in another order, so labels by row do not fit. "
                 "Use ranges of time or a function, or ingest into a new store."
             )
         if options.label is not None:
-            yield from _by_column(source, record, options)
+            yield from _by_column(source, sum(each.rows for each in series), options)
             return
         with ExitStack() as stack:
             labeler = open_labeler(source, options, axis, stack)
@@ -245,10 +249,41 @@ def _id_of(series: StoredSeries, source: SourceFile, rows: int) -> NDArray[Any] 
     return np.full(rows, own if own and row.isdigit() else rest[1:], object)
 
 
-def _by_column(source: SourceFile, record: Mapping[str, Any], options: Options) -> Iterator[Labels]:
+def _check_source(
+    source: SourceFile,
+    record: Mapping[str, Any],
+    series: list[StoredSeries],
+    options: Options,
+    axis: TimeAxis | None,
+) -> None:
+    """What ingest would answer with one of its own flags, which are of no use once the rows are stored."""
+    if is_lost(record) and (options.label is not None or record["reordered"]):
+        raise SourceError("the store's record of it was lost with the index. Run its ingest again first.")
+    if options.label is not None and not exists(source.path):
+        raise SourceError(
+            "it is gone. If it has moved, tell the store with `shardwin ingest NEW_PLACE -o STORE --replace`."
+        )
+    if options.label is not None and not Contents().same(source, record):
+        raise SourceError("it has changed since it was ingested. Ingest it again with --replace first.")
+    if source.ranges and source.ranges.axis and axis is None:
+        raise SourceError("the store has no times. Give --label-ranges rows, in the columns start and stop.")
+    by_id = source.ranges and any(each.series is not None for each in source.ranges.ranges)
+    if by_id and _id_of(series[0], source, 0) is None:
+        raise SourceError("it was not cut into series by id. Leave the column series out of --label-ranges.")
+
+
+def _by_column(source: SourceFile, rows: int, options: Options) -> Iterator[Labels]:
     with open_table(source.path, options) as table:
-        if not Contents().same(source, record):
-            raise SourceError("it has changed since it was ingested. Ingest it again with --replace first.")
+        if (
+            options.background is not None
+            and options.label is not None
+            and not ColumnFinder(table).find(options.label)
+        ):
+            for start in range(0, rows, BLOCK_ROWS):
+                yield Labels(
+                    [class_name(options.background)], np.zeros(min(BLOCK_ROWS, rows - start), np.int32)
+                )
+            return
         column = ColumnFinder(table).one("label", options.label)
         assert column is not None
         for batch in table.batches([], [column]):

@@ -19,9 +19,7 @@ from shardwin.ingest.sources.table import CellError, Cells, SourceError, distinc
 from shardwin.store.schema import MAX_CLASSES, UNLABELED, ClassName, LabelSet
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d*)?|\.\d+)([eE][+-]\d\d)?", re.ASCII)
-_TOO_MANY = (
-    f"more than {MAX_CLASSES:,} classes. For a quantity to predict, pass --targets instead of --label."
-)
+_TOO_MANY = f"more than {MAX_CLASSES:,} classes."
 
 
 @dataclass(frozen=True)
@@ -103,7 +101,7 @@ class Numbering:
         if not self.classes and all(isinstance(value, bool) for value in new):
             return replace(self, classes=(False, True))
         if len(self.classes) + len(new) > MAX_CLASSES:
-            raise ShardwinError(f"The labels have {_TOO_MANY}")
+            raise ShardwinError(f"The labels have {_TOO_MANY} Merge some.")
         return replace(self, classes=(*self.classes, *sorted(new, key=_sort_key)))
 
     def final(self, seen: Iterable[ClassName]) -> "Numbering":
@@ -123,6 +121,9 @@ class Numbering:
 
 class LabelEncoder:
     """Gives ids within one task. A label that the numbering lacks gets a stand-in, to be replaced later."""
+
+    for_quantities = "For a quantity to predict, pass --targets instead of --label."
+    """The advice about labels that are no classes."""
 
     def __init__(self, numbering: Numbering, options: Options) -> None:
         self._numbering = numbering
@@ -177,14 +178,14 @@ class LabelEncoder:
         if numbering.closed:
             raise ValueError("is not in --classes. Add it there, or to --unlabeled.")
         if isinstance(value, float):
-            raise ValueError("is not a whole number. For a quantity to predict, pass --targets instead.")
+            raise ValueError(f"is not a whole number. {self.for_quantities}")
         if numbering.own_ids and _is_id(value) and value not in self.names:
             return int(value)
         # Stand-ins count down from the top, away from the labels that are their own ids.
         while self._spare in self.names:
             self._spare -= 1
         if self._spare < len(numbering.classes):
-            raise ValueError(f"makes {_TOO_MANY}")
+            raise ValueError(f"makes {_TOO_MANY} {self.for_quantities}")
         return self._spare
 
 

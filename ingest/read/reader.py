@@ -215,8 +215,8 @@ class SourceReader:
     def _match(self, schema: Schema) -> None:
         roles = self.roles
         flags = 0 if schema.mask_shape is None else int(np.prod(schema.mask_shape))
-        roles.features = in_order(self.table, roles.features, schema.columns, "feature")
-        roles.targets = in_order(self.table, roles.targets, schema.targets, "target")
+        roles.features = in_order(self.table, roles.features, schema.columns, "feature", self._options)
+        roles.targets = in_order(self.table, roles.targets, schema.targets, "target", self._options)
         if len(roles.mask) != flags:
             raise SourceError(
                 f"it has {len(roles.mask)} mask columns where the store has {flags}. Check --mask."

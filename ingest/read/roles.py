@@ -129,7 +129,9 @@ def find_roles(table: SourceTable, options: Options) -> Roles:
     return roles
 
 
-def in_order(table: SourceTable, found: Sequence[int], wanted: Sequence[str], kind: str) -> list[int]:
+def in_order(
+    table: SourceTable, found: Sequence[int], wanted: Sequence[str], kind: str, options: Options
+) -> list[int]:
     """The columns `found`, in the order of the store's names for them."""
     names = [table.columns[i].name for i in found]
     if names == list(wanted):
@@ -142,9 +144,16 @@ def in_order(table: SourceTable, found: Sequence[int], wanted: Sequence[str], ki
     if not lacking and len(names) == len(wanted):
         return [places[key(name)] for name in wanted]
     details = [f"lacks {listing(lacking, 5)}"] * bool(lacking) + [f"adds {listing(extra, 5)}"] * bool(extra)
+    remedy = (
+        f"Give it a store of its own, or make a new one with the columns that all files share in --{kind}s."
+    )
+    if extra and not lacking:
+        named = getattr(options, f"{kind}s")
+        remedy = f"To leave those out, {f'take them out of --{kind}s' if named else 'add them to --drop'}."
+        remedy += " To keep them, give it a store of its own."
     raise SourceError(
         f"it has {len(names)} {kind} columns where the store has {len(wanted)}: it {' and '.join(details)}. "
-        "Choose the columns that all files share with --features or --drop, or give it a store of its own."
+        f"A store's columns cannot change. {remedy}"
     )
 
 

@@ -1,6 +1,8 @@
 """Ingesting quietly, and reading a whole store back as plain arrays."""
 
 import io
+import re
+import shlex
 from types import SimpleNamespace
 
 import numpy as np
@@ -74,6 +76,18 @@ def recording(number, rows=40, labels=(0, 0, 1)):
     """Two features that say where they came from, and a label in the last column."""
     place = number * 1000 + np.arange(rows)
     return np.column_stack([place, -place, np.resize(labels, rows)]).astype(np.float32)
+
+
+def advised(error, name):
+    """The arguments of the `shardwin NAME` command that an error advises."""
+    return shlex.split(re.findall(rf"shardwin ({name} [^`\n]*)", str(error))[-1])
+
+
+def at_once(runner, name, function, *arguments):
+    """In the place of `Runner.submit`, so that nothing else writes while a store is copied."""
+    future = runner.spawn(function, *arguments)
+    future.exception()
+    return future
 
 
 def files_of(store):
