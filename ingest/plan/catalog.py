@@ -79,7 +79,7 @@ class Catalog:
             source.path for file, source in pairs if _relative(file, root).startswith(os.pardir + os.sep)
         }
         matches = Matches(self.records.values(), found, outside, self._contents, options, replace)
-        root = _root_now(root, pairs, matches)
+        root = _root_now(root, pairs, matches, len(self.records))
         taken = set(self.records)
         sources = []
         for file, source in pairs:
@@ -161,13 +161,18 @@ def _relative(file: str, root: str) -> str:
     return os.path.relpath(as_path(file), root)
 
 
-def _root_now(root: str, files: Sequence[tuple[str, SourceFile]], matches: Matches) -> str:
-    """If the folder of the first sources has moved, new files in it are named as they would have been."""
-    for file, source in () if os.path.exists(root) else files:
-        record = matches.records.get(source.path)
-        if record and as_path(file).endswith(f"/{record['name']}") and matches.is_gone(record["path"]):
-            return as_path(file).removesuffix(f"/{record['name']}") or "/"
-    return root
+def _root_now(root: str, files: Sequence[tuple[str, SourceFile]], matches: Matches, known: int) -> str:
+    """In a moved folder, or a copy with all `known` sources, new files are named as in the first."""
+    named = [
+        (as_path(file), record) for file, source in files if (record := matches.records.get(source.path))
+    ]
+    roots = {
+        path.removesuffix(record["name"]) for path, record in named if path.endswith(f"/{record['name']}")
+    }
+    if len(roots) != 1:
+        return root
+    gone = not os.path.exists(root) and matches.is_gone(named[0][1]["path"])
+    return os.path.normpath(roots.pop()) if gone or len(named) == known else root
 
 
 def _free_name(relative: str, path: str, taken: set[str]) -> str:

@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
+from itertools import islice
 
 from shardwin.errors import listing
 from shardwin.ingest.discover.files import SourceFile, describe, exists
@@ -46,10 +47,12 @@ class Matches:
         self._contents = contents
         self._options = options
         self._by_path = {record["path"]: record for record in records}
+        self._by_name = {record["name"]: record for record in self._by_path.values()}
         self._paths = sorted(self._by_path)
         self._claimed: dict[str, SourceFile] = {}
         self._moves: dict[Move, None] = {}
-        self._is_shown = cache(self._shown_by_files)
+        self._is_move = cache(self._has_moved)
+        self._is_root = cache(self._has_the_names)
         for source in sources:
             if record := self._by_path.get(source.path):
                 self._claim(source, record)
@@ -115,9 +118,14 @@ class Matches:
         for old, new in [*self._moves, *guessed]:
             inside = source.path.startswith(f"{new}/")
             record = self._by_path.get(old + source.path[len(new) :]) if inside else None
-            if record and self._is_free(record) and self._is_shown((old, new)):
+            if record and self._is_free(record) and self._is_move((old, new)):
                 self._claim(source, record)
                 self._moves[old, new] = None
+                return True
+        for name in _tails(source.path):
+            record = self._by_name.get(name)
+            if record and self._is_free(record) and self._is_root(source.path.removesuffix(f"/{name}")):
+                self._claim(source, record)
                 return True
         return False
 
@@ -141,15 +149,27 @@ class Matches:
                 "new folder takes the place of such a source."
             )
 
-    def _shown_by_files(self, move: Move) -> bool:
-        """Whether, of some sources of the old folder that are in the new one too, half are the same there."""
+    def _has_moved(self, move: Move) -> bool:
         old, new = move
         inside = self._paths[bisect_left(self._paths, f"{old}/") : bisect_left(self._paths, f"{old}0")]
-        verdicts: list[bool] = []
-        for path in inside[:: max(len(inside) // (8 * _WITNESSES), 1)]:
-            place = new + path[len(old) :]
-            if len(verdicts) < _WITNESSES and place not in self._by_path and not self.is_gone(place):
-                verdicts.append(self._fits(describe(place, "", (), self._options), self._by_path[path]))
+        return self._mostly_same([(self._by_path[path], new + path[len(old) :]) for path in _some(inside)])
+
+    def _has_the_names(self, folder: str) -> bool:
+        """For a store whose sources were last seen in several copies of their folder."""
+        return self._mostly_same(
+            [(self._by_name[name], f"{folder}/{name}") for name in _some([*self._by_name])]
+        )
+
+    def _mostly_same(self, witnesses: Sequence[tuple[Record, str]]) -> bool:
+        """Whether, of some sources that have a file at these places, half or more are the same there."""
+        there = (
+            (record, place)
+            for record, place in witnesses
+            if self._by_path.get(place, record) is record and not self.is_gone(place)
+        )
+        verdicts = [
+            self._fits(describe(place, "", (), self._options), r) for r, place in islice(there, _WITNESSES)
+        ]
         return any(verdicts) and 2 * sum(verdicts) >= len(verdicts)
 
     def _fits(self, source: SourceFile, record: Record) -> bool:
@@ -164,6 +184,10 @@ class Matches:
 
     def _unmatched(self, sources: Sequence[SourceFile]) -> list[SourceFile]:
         return [each for each in sources if each.path not in self.records and each.path not in self.copies]
+
+
+def _some(items: Sequence[str]) -> Sequence[str]:
+    return items[:: max(len(items) // (8 * _WITNESSES), 1)]
 
 
 def _tails(path: str) -> list[str]:

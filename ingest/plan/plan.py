@@ -25,7 +25,7 @@ class IngestPlan:
     """The parts to write. `command` numbers the command, however many attempts it takes; its parts sort together.
 
     `completes`: once `parts` are written, no earlier command has sources left to add. `moved` has, by name,
-    the unchanged sources that lie in a new place.
+    the unchanged sources that lie in a new place. `unchanged` is one that needs no work, if there is any.
     """
 
     parts: Sequence[PlannedPart]
@@ -35,6 +35,7 @@ class IngestPlan:
     settings: Mapping[str, Any]
     completes: bool
     moved: Mapping[str, SourceFile]
+    unchanged: SourceFile | None
     replace: bool
     warnings: Sequence[str]
 
@@ -105,7 +106,8 @@ def make_plan(
         root=named.root,
         settings=options.remembered() | ({"dtype": options.dtype} if options.dtype else {}),
         completes=completes,
-        moved=_moved(known, catalog, named.matches),
+        moved=_moved(known, catalog),
+        unchanged=next((known.stored[n] for n in known.stored if n not in known.changed), None),
         replace=request.replace,
         warnings=[*named.matches.warnings, *known.warnings],
     )
@@ -146,15 +148,12 @@ def _report_known(
         )
 
 
-def _moved(known: KnownSources, catalog: Catalog, matches: Matches) -> dict[str, SourceFile]:
+def _moved(known: KnownSources, catalog: Catalog) -> dict[str, SourceFile]:
     doubtful = {*known.changed, *known.unconfirmed, *known.unsure}
-    return {
-        name: source
-        for name, source in known.stored.items()
-        if name not in doubtful
-        and source.path != (path := catalog.records[name]["path"])
-        and matches.is_gone(path)
+    elsewhere = {
+        name for name, source in known.stored.items() if source.path != catalog.records[name]["path"]
     }
+    return {name: known.stored[name] for name in elsewhere - doubtful}
 
 
 def _numbering(schema: Schema | None, state: Mapping[str, Any]) -> Numbering:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,15 @@ def check_source(
     except SourceError as error:
         return str(error)
     return ""
+
+
+def was_rounded(
+    source: SourceFile, options: Options, numbering: Numbering, schema: Schema, progress: Progress
+) -> bool:
+    """Whether a source that is in the store can only have got there with --dtype."""
+    rounding = replace(options, dtype=schema.dtype)
+    refused = check_source(source, options, numbering, schema, progress)
+    return bool(refused) and not check_source(source, rounding, numbering, schema, progress)
 
 
 def count_labels(

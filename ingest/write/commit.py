@@ -131,6 +131,8 @@ class IngestRun:
             return False
         if self.store.manifest and self.store.parts:
             self._schema = self.store.manifest.schema
+            if not all(np.can_cast(sample.dtype, self._schema.dtype) for sample in samples.values()):
+                self._recall_dtype()
         else:
             self._schema = survey.choose_schema(list(samples.values()), self.options)
         self._label_rows = sum((sample.labels for sample in samples.values()), Counter[Any]())
@@ -139,6 +141,14 @@ class IngestRun:
         self.messages.say(*schema_lines(self._schema))
         self.messages.note(*(note for sample in samples.values() for note in sample.notes))
         return True
+
+    def _recall_dtype(self) -> None:
+        """The first release did not keep --dtype among a store's settings, but a source of the store may show it."""
+        if self.options.dtype is None and self.plan.unchanged:
+            ((_, rounded),) = self._each([self.plan.unchanged], survey.was_rounded, self._schema)
+            if rounded:
+                self.options = replace(self.options, dtype=self._schema.dtype)
+                self.plan = replace(self.plan, settings={**self.plan.settings, "dtype": self._schema.dtype})
 
     def _count_labels(self) -> None:
         """Labels that are not their own ids are counted first, so that each part is written once."""
@@ -237,7 +247,7 @@ class IngestRun:
             if any(record["name"] in places for record in part.sources)
         ]
         manifest = self.store.manifest
-        if manifest and parts and (self.report.ingested or (self.plan.replace and not self.report.failed)):
+        if manifest and parts and (not manifest.complete or (self.plan.replace and not self.report.failed)):
             state = {**manifest.ingest, "root": self.plan.root}
             self.store.commit(manifest.schema, parts, [part.path for part in parts], manifest.complete, state)
 

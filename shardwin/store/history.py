@@ -14,6 +14,8 @@ def newest_copy(storage: Storage) -> int:
     try:
         numbers = sorted((int(name) for name in storage.list("versions") if name.isdecimal()), reverse=True)
         return next((number for number in numbers if _has_copy(storage, number)), 0)
+    except NotADirectoryError:
+        return 0
     except OSError as error:
         raise unreadable(storage, "versions", error) from error
 
@@ -31,7 +33,8 @@ def overtaken_error(storage: Storage, version: int, newest: int) -> DamagedFileE
     return DamagedFileError.of(
         storage,
         Damage("zarr.json", f"has version {version}, but the store has versions up to {newest}"),
-        f"An older file may have been copied over it. `{command('repair', storage)}` goes on from the newest.",
+        "An older file was copied over it, or a commit of an earlier release was cut short. "
+        f"`{command('repair', storage)}` goes on from the newest.",
     )
 
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 
@@ -9,6 +11,12 @@ def out(tmp_path):
 @pytest.fixture
 def part_per_file(monkeypatch):
     monkeypatch.setattr("shardwin.ingest.plan.catalog.ALONE_FROM_BYTES", 0)
+
+
+@pytest.fixture
+def unsynced(monkeypatch):
+    """Waiting for the disk would take most of the time."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture

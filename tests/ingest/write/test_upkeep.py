@@ -21,7 +21,7 @@ from shardwin.storage.local import LocalStorage
 from shardwin.storage.opening import open_storage
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.write.writer import open_writer
-from tests.ingest.helpers import assert_same, contents, files_of, ingested, recording, refusal, write
+from tests.ingest.helpers import assert_same, at_once, contents, files_of, ingested, recording, refusal, write
 
 
 @pytest.fixture
@@ -62,28 +62,23 @@ def test_a_kill_at_every_step(tmp_path, out, raw, small_batches, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", copying(os.fsync))
         patch.setattr(os, "replace", copying(os.replace))
-        patch.setattr("shardwin.tasks.runner.Runner.submit", _at_once)
+        patch.setattr("shardwin.tasks.runner.Runner.submit", at_once)
         unbroken = ingested(raw, out, label=-1, threads=1)
     assert unbroken.classes == [-1, 0, 1] and len(moments) > 100
+    monkeypatch.setattr("shardwin.storage.folder_lock._SIGNING_SECONDS", 0)
     states = {tuple(sorted(files_of(store))): store for store in moments}
     for store in states.values():
         committed = []
         if (store / "zarr.json").exists():
             early = contents(store)
             committed = early.parts
+            assert verify(store, quiet=True).version == early.version
             assert not early.complete or early.rows == unbroken.rows
             np.testing.assert_array_equal(early.x[::40, 0], [1000 * int(name[0]) for name in early.names])
         finished = ingested(raw, store, label=-1)
         assert_same(finished, unbroken)
         assert finished.complete and set(committed) <= set(finished.parts)
         assert_no_litter(store)
-
-
-def _at_once(runner, name, function, *arguments):
-    """Nothing else writes while the folder is copied."""
-    future = runner.spawn(function, *arguments)
-    future.exception()
-    return future
 
 
 def test_a_killed_process_leaves_no_lock(tmp_path, out, raw):

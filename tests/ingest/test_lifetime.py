@@ -1,0 +1,225 @@
+"""Whatever is done to a store, in whatever order and however it is cut short, it holds what a dict holds."""
+
+import itertools
+import os
+import shutil
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import shardwin as sw
+from shardwin.ingest import ingest, relabel, repair, upgrade, verify
+from shardwin.ingest.plan import survey
+from shardwin.storage.opening import open_storage
+from shardwin.store.manifest import read_manifest
+from tests.ingest.helpers import at_once, contents, recording, write
+
+KILLS = st.none() | st.floats(0, 1, exclude_max=True) | st.floats(0.6, 1, exclude_max=True)
+"""How far into a command it is killed, if at all. The commits come late."""
+
+
+@dataclass(frozen=True)
+class Series:
+    """The rows of the recording `number`, which all have the label `mark` in the set "marks"."""
+
+    number: int
+    mark: int | None = None
+
+    @property
+    def rows(self):
+        return recording(self.number, 3 + self.number % 7, (0, self.number % 3))
+
+
+class Lifetime(RuleBasedStateMachine):
+    """`files` is what lies in the folder of sources, and `stored` what the store must hold, in order."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.store = self.folder / "store"
+        self.raw = self.folder / "raw"
+        self.numbers = itertools.count(1)
+        self.patch = pytest.MonkeyPatch()
+        self.files = {}
+        self.stored = {}
+        self.opened = []
+
+    def teardown(self):
+        self.patch.undo()
+        shutil.rmtree(self.folder)
+
+    @initialize(format=st.sampled_from([1, 2]), files_in_a_part=st.sampled_from([1, 2, 9]), kill=KILLS)
+    def first_ingest(self, format, files_in_a_part, kill):
+        choose = survey.choose_schema
+        self.patch.setattr(survey, "choose_schema", lambda *given: replace(choose(*given), format=format))
+        self.patch.setattr("shardwin.ingest.plan.catalog.PART_FILES", files_in_a_part)
+        self.append(2, kill)
+
+    @rule(count=st.integers(1, 2), kill=KILLS)
+    def append(self, count, kill):
+        names = [f"{next(self.numbers)}.npy" for _ in range(count)]
+        for name in names:
+            self.write(name)
+        self.run(
+            partial(self.ingest, self.raw), self.stored | {name: self.files[name] for name in names}, kill
+        )
+
+    @rule(choice=st.integers(0, 9), alone=st.booleans(), kill=KILLS)
+    def correct(self, choice, alone, kill):
+        name = self.pick(choice)
+        self.write(name)
+        command = partial(self.ingest, self.raw / name if alone else self.raw, replace=True)
+        self.run(command, self.stored | {name: self.files[name]}, kill)
+
+    @rule(way=st.sampled_from([shutil.move, shutil.copytree]), choice=st.none() | st.integers(0, 9))
+    def move(self, way, choice):
+        self.raw = way(self.raw, self.folder / f"raw{next(self.numbers)}")
+        if choice is not None:
+            self.correct(choice, False, None)
+        assert self.ingest(self.raw).ingested == []
+
+    @rule(mark=st.integers(0, 3), kill=KILLS)
+    def relabel(self, mark, kill):
+        def command():
+            relabel(self.store, "marks", function=lambda s: np.full(s.rows, mark), replace=True, threads=1)
+
+        self.run(command, {name: replace(series, mark=mark) for name, series in self.stored.items()}, kill)
+
+    @precondition(lambda self: self.stored and self.manifest().schema.format == 1)
+    @rule(kill=KILLS)
+    def upgrade(self, kill):
+        self.run(partial(upgrade, self.store, threads=1), self.stored, kill)
+        assert self.manifest().schema.format == 2
+
+    @rule(
+        victim=st.sampled_from(["root", "older root", "segment", "index", "rows"]),
+        choice=st.integers(0, 9),
+        kill=KILLS,
+    )
+    def damage_and_repair(self, victim, choice, kill):
+        manifest = self.manifest()
+        command = partial(repair, self.store, threads=1)
+        if victim == "root":
+            (self.store / "zarr.json").write_text("junk")
+        elif victim == "older root":
+            shutil.copy(self.store / f"versions/{1 + choice % (manifest.version - 1)}/zarr.json", self.store)
+        elif victim == "segment":
+            (self.store / manifest.segments[choice % len(manifest.segments)].key).write_text("junk")
+        elif victim == "index":
+            shutil.rmtree(self.store / "index")
+        else:
+            parts = contents(self.store).parts
+            (self.store / parts[choice % len(parts)] / "c/0/0").write_text("junk")
+            command = partial(self.ingest, self.raw, repair=True)
+        if victim not in ("root", "older root"):
+            self.opened.clear()  # Earlier versions keep their damage.
+        with pytest.raises(sw.ShardwinError):
+            verify(self.store, quiet=True)
+        self.run(command, self.stored, kill, readable=False)
+
+    @rule()
+    def reopen(self):
+        for version, stored in self.opened:
+            assert self.read(version) == stored
+        self.opened.append((sw.open(self.store).version, self.stored))
+        assert verify(self.store, quiet=True, threads=1).complete
+
+    @invariant()
+    def holds_what_the_dict_holds(self):
+        assert list(self.read().items()) == list(self.stored.items())
+        labels = np.concatenate([series.rows[:, -1] for series in self.stored.values()]).astype(int)
+        assert sw.open(self.store).class_counts == np.bincount(labels, minlength=3).tolist()
+
+    def run(self, command, after, kill, readable=True):
+        """What a kill leaves lacks nothing that was committed, and the same command finishes it."""
+        with self.killed(kill):
+            command()
+        if kill is not None:
+            if readable and (self.stored or (self.store / "zarr.json").exists()):
+                left = self.read()
+                assert list(left)[: len(self.stored)] == list(self.stored)
+                assert all(series in (self.stored.get(name), after[name]) for name, series in left.items())
+            command()
+        self.stored = after
+
+    @contextmanager
+    def killed(self, share):
+        """Afterwards the store is as it was before one of the block's syncs, renames and deletions.
+
+        Two tasks never run at once, and none runs beside a commit, so that each run takes the same steps.
+        """
+        moments = []
+
+        def noting(call):
+            def step(*arguments):
+                moments.append(files_in(self.store))
+                call(*arguments)
+
+            return step
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("fsync", "replace", "unlink") if share is not None else ():
+                patch.setattr(os, name, noting(getattr(os, name)))
+            yield
+        if share is not None:
+            shutil.rmtree(self.store)
+            for path, content in moments[int(share * len(moments))].items():
+                write(Path(path), content)
+
+    def ingest(self, sources, **keywords):
+        return ingest(
+            sources, self.store, label=-1, classes=[0, 1, 2], chunk_rows=4, threads=1, quiet=True, **keywords
+        )
+
+    def write(self, name):
+        self.files[name] = Series(next(self.numbers))
+        path = write(self.raw / name, self.files[name].rows)
+        os.utime(path, (0, self.files[name].number))  # The file system's own clock may not have ticked.
+
+    def pick(self, choice):
+        return list(self.stored)[choice % len(self.stored)]
+
+    def manifest(self):
+        return read_manifest(open_storage(self.store))
+
+    def read(self, version=None):
+        got = contents(self.store, version)
+        marks = got.sets.get("marks", [None] * len(got.x))
+        found = {}
+        for name, rows, stop in zip(got.names, got.rows, np.cumsum(got.rows), strict=True):
+            start = stop - rows
+            (mark,) = set(marks[start:stop])
+            assert name not in found
+            found[name] = Series(int(got.x[start, 0]) // 1000, mark)
+            np.testing.assert_array_equal(np.c_[got.x, got.y][start:stop], found[name].rows)
+        return found
+
+
+def files_in(folder):
+    paths = (os.path.join(place, name) for place, _, names in os.walk(folder) for name in names)
+    return {path: Path(path).read_bytes() for path in paths}
+
+
+@pytest.mark.filterwarnings("ignore:Rows lost their labels", "ignore:zarr.json of .* Going on")
+def test_a_store_holds_what_a_dict_holds(unsynced, monkeypatch):
+    monkeypatch.setattr("shardwin.storage.folder_lock._SIGNING_SECONDS", 0)
+    monkeypatch.setattr("shardwin.tasks.runner.Runner.submit", at_once)
+    examples = int(os.environ.get("SHARDWIN_LIFETIMES", 10))
+    # Shrinking would take minutes, and the steps are few as they are.
+    quick = settings(max_examples=examples, stateful_step_count=10, phases=[Phase.generate])
+    run_state_machine_as_test(Lifetime, settings=quick)
