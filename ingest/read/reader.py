@@ -213,8 +213,8 @@ class SourceReader:
             column = self.table.columns[i]
             if column.name in lacking and column.dtype not in NOT_NUMBERS and not self.table.is_text:
                 roles.features.append(i)
-        roles.features = in_order(self.table, roles.features, schema.columns, "features", self._options)
-        roles.targets = in_order(self.table, roles.targets, schema.targets, "targets", self._options)
+        roles.features = in_order(self.table, roles.features, schema.columns, "feature", self._options)
+        roles.targets = in_order(self.table, roles.targets, schema.targets, "target", self._options)
         if len(roles.mask) != flags:
             raise SourceError(
                 f"it has {len(roles.mask)} mask columns where the store has {flags}. Check --mask."

@@ -194,7 +194,7 @@ def check_label_every(table: SourceTable, label: int, options: Options) -> None:
 
 
 def in_order(
-    table: SourceTable, found: Sequence[int], wanted: Sequence[str], role: str, options: Options
+    table: SourceTable, found: Sequence[int], wanted: Sequence[str], kind: str, options: Options
 ) -> list[int]:
     """The columns `found`, in the order of the store's names for them."""
     names = [table.columns[i].name for i in found]
@@ -208,13 +208,16 @@ def in_order(
     if not lacking and len(names) == len(wanted):
         return [places[key(name)] for name in wanted]
     details = [f"lacks {listing(lacking, 5)}"] * bool(lacking) + [f"adds {listing(extra, 5)}"] * bool(extra)
-    if options.given(role) or role == "targets":
-        remedy = f"A store's columns are fixed: name just those in {flag(role)}"
-    else:
-        remedy = "Choose the columns that all files share with --features or --drop"
+    remedy = (
+        f"Give it a store of its own, or make a new one with the columns that all files share in --{kind}s."
+    )
+    if extra and not lacking:
+        named = getattr(options, f"{kind}s")
+        remedy = f"To leave those out, {f'take them out of --{kind}s' if named else 'add them to --drop'}."
+        remedy += " To keep them, give it a store of its own."
     raise SourceError(
-        f"it has {len(names)} {role[:-1]} columns where the store has {len(wanted)}: it {' and '.join(details)}. "
-        f"{remedy}, or give it a store of its own."
+        f"it has {len(names)} {kind} columns where the store has {len(wanted)}: it {' and '.join(details)}. "
+        f"A store's columns cannot change. {remedy}"
     )
 
 

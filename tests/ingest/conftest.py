@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 
@@ -16,6 +18,12 @@ def here(tmp_path, monkeypatch):
 @pytest.fixture
 def part_per_file(monkeypatch):
     monkeypatch.setattr("shardwin.ingest.plan.catalog.ALONE_FROM_BYTES", 0)
+
+
+@pytest.fixture
+def unsynced(monkeypatch):
+    """Waiting for the disk would take most of the time."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture

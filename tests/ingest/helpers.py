@@ -94,6 +94,18 @@ def recording(number, rows=40, labels=(0, 0, 1)):
     return np.column_stack([place, -place, np.resize(labels, rows)]).astype(np.float32)
 
 
+def advised(error, name):
+    """The arguments of the `shardwin NAME` command that an error advises."""
+    return shlex.split(re.findall(rf"shardwin ({name} [^`\n]*)", str(error))[-1])
+
+
+def at_once(runner, name, function, *arguments):
+    """In the place of `Runner.submit`, so that nothing else writes while a store is copied."""
+    future = runner.spawn(function, *arguments)
+    future.exception()
+    return future
+
+
 def files_of(store):
     return {
         str(path.relative_to(store)): path.stat().st_mtime_ns for path in store.rglob("*") if path.is_file()
