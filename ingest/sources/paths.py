@@ -46,7 +46,7 @@ def filled(pattern: str, path: str) -> str:
     return _Placeholders().format(pattern, stem=stem, name=name, dir=folder, parent=os.path.basename(folder))
 
 
-def add_path_columns(table: SourceTable, path: str, options: Options) -> None:
+def path_values(path: str, options: Options) -> dict[str, str]:
     """Those that the command names: {stem}, {parent}, and `id` under a Hive folder such as `id=a`."""
     values = {placeholder: filled(placeholder, path) for placeholder in ("{stem}", "{parent}")}
     for folder in os.path.dirname(path).split("/"):
@@ -54,7 +54,11 @@ def add_path_columns(table: SourceTable, path: str, options: Options) -> None:
         if equals:
             values[unquote(name)] = "" if value == _HIVE_NULL else unquote(value)
     wanted = set(map(name_key, options.names_in("label", "time", "series", "features", "targets", "drop")))
-    found = {name: value for name, value in values.items() if name_key(name) in wanted}
+    return {name: value for name, value in values.items() if name_key(name) in wanted}
+
+
+def add_path_columns(table: SourceTable, path: str, options: Options) -> None:
+    found = path_values(path, options)
     own = (
         {name_key(name) for column in table.columns for name in (column.name, column.key or "")}
         if found

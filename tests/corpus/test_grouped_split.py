@@ -23,7 +23,7 @@ def store(folder, days=3, **options):
     ]
     for day in range(days):
         if not (path := folder / f"raw/{day}.csv").exists():
-            write(path, "subject,site,t,v\n" + "".join(rows))
+            write(path, "subject,site,t,v\n" + "".join(rows) + "\n" * day)
     ingest(folder / "raw", folder / "s", time="t", time_reset="split", features="v", quiet=True, **options)
     return sw.open(folder / "s")
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("small_batches")
 @pytest.mark.parametrize("sources", ["'pairs/input_*.csv'", "pairs"])
 def test_paired_names(here, sources):
     for name in ("sit", "run"):
-        write(here / f"pairs/input_{name}.csv", "1.5,2\n" * 3)
+        write(here / f"pairs/input_{name}.csv", f"1.5,{ord(name[0])}\n" * 3)
         write(here / f"pairs/annotation_{name}.csv", f"rest\n{name}\n{name}\n")
     assert "{name/input_/labels_}" in refusal("pairs/input_*", "s", labels_from="annotation_{name}")
     got = commanded(sources + " --labels-from '{name/input_/annotation_}'")
@@ -24,7 +24,7 @@ def test_paired_names(here, sources):
 
 def test_one_label_for_a_whole_file(here):
     for name in ("sit", "run"):
-        write(here / f"npy/{name}/1.npy", recording(0))
+        write(here / f"npy/{name}/1.npy", recording(ord(name[0])))
         write(here / f"npy/{name}/1.label", f"{name}\n")
         write(here / f"npy/{name}/1.y", np.array(name))
         torch.save({"x": torch.zeros(40, 2), "y": name}, f"{name}.pt")

@@ -41,7 +41,7 @@ READERS = {
 @pytest.mark.parametrize("name", READERS)
 def test_what_a_reader_may_give(here, name):
     for number in (1, 2):
-        write(here / f"raw/{number}.own", "anything")
+        write(here / f"raw/{number}.own", f"anything {number}")
     got = ingested("raw", "s", reader=READERS[name])
     assert (got.names, got.x.tolist()) == (["1.own", "2.own"], X.tolist() * 2)
 
