@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardwin.errors import ShardwinWarning
-from shardwin.ingest.discover.files import natural_rank
+from shardwin.ingest.discover.files import natural_rank, real_path
 from shardwin.ingest.plan.records import lost_record
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import Manifest
@@ -30,7 +30,9 @@ def guess_origin(part: PartIndex, manifests: Sequence[Manifest]) -> PartIndex:
     root = _URL_AS_PATH.sub(r"\1://", state.get("root", ""))
     files = Counter(map(_file_of, part.series_names))
     by_id = {_file_of(name) for name in part.series_names if name.startswith(f"{_file_of(name)}#")}
-    sources = [lost_record(f"{root}/{name}", name, count, name in by_id) for name, count in files.items()]
+    sources = [
+        lost_record(real_path(f"{root}/{name}"), name, count, name in by_id) for name, count in files.items()
+    ]
     return replace(part, order=(state.get("batch", 0), *natural_rank(sources[0]["name"])), sources=sources)
 
 

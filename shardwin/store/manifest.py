@@ -205,18 +205,20 @@ def _no_store(storage: Storage) -> NoStoreError:
     """A place that holds something else is more likely the sources than where the store is meant to be."""
     url = storage.url
     try:
-        held = listing(storage.list(""), 3)
+        names = storage.list("")
+        found = f" It holds {listing(names, 3)}." if names else ""
     except NotADirectoryError:
-        held = "a file"
+        found = " It is a file."
     except OSError:
-        held = ""
-    if held:
-        advice = f"It holds {held}. To make a store of that: {shlex.join(['shardwin', 'ingest', url, '-o'])}"
-        return NoStoreError(
-            printable(f"There is no shardwin store at {url}. {advice} {shlex.quote(url + '.zarr')}")
+        found = ""
+    is_bucket = re.fullmatch(r"\w+://[^/]+", url)
+    beside = f"{url}/corpus.zarr" if is_bucket else f"{url}.zarr"
+    line = shlex.join([url, "-o", beside] if found else ["SOURCES", "-o", url])
+    return NoStoreError(
+        printable(
+            f"There is no shardwin store at {url}.{found} Check the path, or make one with `shardwin ingest {line}`."
         )
-    advice = f"Check the path, or make one with `shardwin ingest SOURCES -o {shlex.quote(url)}`."
-    return NoStoreError(printable(f"There is no shardwin store at {url}. {advice}"))
+    )
 
 
 def _damaged(storage: Storage, key: str, problem: str) -> DamagedFileError:
