@@ -30,7 +30,8 @@ def draw_series(rng, number, classes, spoil):
 
 
 def draw_corpus(rng, folder):
-    classes, spoil = pick(rng, [0], [0, 0, 0, 0, 1, 2], [0, 0, 3, -1], list(range(9))), rng.random() < 0.4
+    classes = pick(rng, [0], [0, 0, 0, 0, 1, 2], [0, 0, 3, -1], list(range(9)), list(range(-1, 40)))
+    spoil = rng.random() < 0.4
     data = [draw_series(rng, i, classes, spoil) for i in range(rng.integers(2, 9))]
     x, labels, time, targets, mask = ([getattr(s, name) for s in data] for name in vars(data[0]))
     if rng.random() < 0.2:
@@ -55,6 +56,7 @@ def draw_window(rng):
         layout=pick(rng, "time", "channels", "flat", "image"),
         max_gap=pick(rng, None, None, 10),
         nan=pick(rng, "error", "drop", "drop", "mask", "keep"),
+        offset=pick(rng, None, None, "series"),
     )
 
 
@@ -77,13 +79,16 @@ def draw_balance(rng, available, shuffle):
     return pick(rng, *options)
 
 
-def least_memory(make):
-    with pytest.raises(sw.ShardwinError, match="minimum is") as caught:
-        make(memory=1)
-    return parse_bytes("memory", re.search(r"minimum is (\S+),", str(caught.value))[1])
+def enough_memory(make, memory, workers=1):
+    """`memory`, or else the minimum that the error names."""
+    try:
+        make(memory=memory)._pipeline.planner.layout(workers)
+    except sw.ShardwinError as error:
+        return parse_bytes("memory", re.search(r"minimum is (\S+),", str(error))[1])
+    return memory
 
 
-@settings(max_examples=200)
+@settings(max_examples=250)
 @given(st.integers(0, 2**32))
 def test_an_epoch_equals_naive_slicing(tmp_path_factory, seed):
     rng = np.random.default_rng(seed)
@@ -92,7 +97,10 @@ def test_an_epoch_equals_naive_slicing(tmp_path_factory, seed):
     if by and view.rows > 200 and len(view.series) > 3:
         view = pick(rng, *view.split(0.6, 0.4, by=by, gap=0 if by == "series" else pick(rng, 0, 3)))
     view = view.select(columns=pick(rng, None, None, ["c2", "c0"]))
-    window, shuffle = draw_window(rng), rng.random() < 0.75
+    window, shuffle = (
+        draw_window(rng),
+        pick(rng, False, True, True, "global", sw.Shuffle(pick(rng, 1, 3, 16))),
+    )
     expected, spoilt = all_windows(data, view, window)
     if isinstance(window.target, sw.Values) and window.target.columns:
         target = vars(window.target) | {
@@ -116,7 +124,9 @@ def test_an_epoch_equals_naive_slicing(tmp_path_factory, seed):
         fixed = {"balance": balance, "shuffle": shuffle, "seed": seed, "drop_last": drop_last, "info": True}
         return sw.WindowDataset(view, window, size, **fixed, **options)
 
-    memory = int(least_memory(make) * pick(rng, 1, 1.3, 2, 100)) * (3 if workers else 1)
+    memory = int(enough_memory(make, 1) * pick(rng, 1, 1.3, 2, 100))
+    if workers:
+        memory = enough_memory(make, 3 * memory, workers)
     batches, lengths = [], set()
     for rank in range(ranks):
         dataset = make(memory=memory, rank=rank, world_size=ranks)

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
+from shardwin.batch.gather import RowSource
 from shardwin.batch.memory import as_array, pages, typed
 from shardwin.batch.openmp import single_threaded
 from shardwin.batch.outputs import OutputSpec
@@ -23,7 +24,7 @@ _SLAB_BYTES = 2**21
 _SLICE_FROM_BYTES = 2**11
 
 
-class HostBuffer:
+class HostBuffer(RowSource):
     def __init__(self, spec: OutputSpec, rows: int) -> None:
         self._schema = spec.rule.schema
         self._conversions = spec.conversions()
@@ -33,7 +34,7 @@ class HostBuffer:
         for name, output in spec.outputs.items():
             dtype = spec.dtypes[name]
             self._tables[name] = typed(
-                pages(rows * output.width * dtype.itemsize), (rows, output.width), dtype
+                pages(rows * output.width * dtype.itemsize, inherited=False), (rows, output.width), dtype
             )
             self._windows[name] = overlapping(self._tables[name], output.rows, spec.transposed(name))
         self._arrays = {c.field: (c, self._tables[c.output].numpy()) for c in self._conversions if c.identity}
@@ -77,7 +78,7 @@ class HostBuffer:
         return block[:size]
 
 
-class BorrowedRows:
+class BorrowedRows(RowSource):
     """The caller's own arrays as the buffer, whose rows are corpus rows. They are converted after the gather."""
 
     def __init__(self, spec: OutputSpec, snapshot: Snapshot) -> None:

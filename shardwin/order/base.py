@@ -8,24 +8,30 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from shardwin.arithmetic import Ints, offsets
+from shardwin.order.epoch import Epoch
 
 
 @dataclass(frozen=True)
 class Visits:
     """A *visit* is one read of a group, for some of its draws.
 
-    Visit i is to `groups[i]`. It gives `sizes[i]` draws, all of them before the position `ends[i]`.
-    `draws()` works out their numbers, visit after visit and each in its turn. Any thread may call it.
+    Visit i is to `groups[i]`. It gives `sizes[i]` draws, all of them before the position `ends()[i]`.
+    `draws_of(which)` works out the numbers of some visits' draws, each visit's in their turn. Any thread may call it.
     """
 
     groups: Ints
     sizes: Ints
-    ends: Ints
-    draws: Callable[[], Ints]
+    ends: Callable[[], Ints]
+    draws_of: Callable[[Ints | slice], Ints]
 
     def __len__(self) -> int:
         return len(self.groups)
+
+    def draws(self) -> Ints:
+        return self.draws_of(slice(None))
 
 
 class Order(ABC):
@@ -60,3 +66,28 @@ class Order(ABC):
         first = int(numbers.min())
         visits = self.visits(first, int(numbers.max()) + 1 - first)
         return visits.draws().take(offsets(visits.sizes)[numbers - first] + turns)
+
+
+class SingleDraws(Order):
+    """An order of `length` draws, from `position` on, in which each draw is a visit of its own."""
+
+    def __init__(self, epoch: Epoch, position: int, length: int) -> None:
+        self.length = length
+        self._first_draws = epoch.first_draws
+        self._position = position
+
+    @abstractmethod
+    def draws(self, start: int, count: int) -> Ints:
+        """Exactly `count`, or as many as there are."""
+
+    def visits(self, first: int, count: int) -> Visits:
+        start = self._position + first
+        draws = self.draws(start, count)
+        groups = np.searchsorted(self._first_draws, draws, "right") - 1
+        return Visits(
+            groups, np.ones_like(draws), lambda: start + 1 + np.arange(len(draws)), draws.__getitem__
+        )
+
+    def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
+        visits = np.arange(start, min(start + count, self.length)) - self._position
+        return visits, np.zeros_like(visits)

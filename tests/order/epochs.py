@@ -13,17 +13,17 @@ from shardwin.select.thinning import Thinning
 GROUP_ROWS = 40
 
 
-def epoch_of(table, key=1):
+def epoch_of(table, key=1, per_visit=None):
     """`table` has the draws of each group (rows) and class (columns)."""
     table = np.array(table)
     groups, classes = np.nonzero(table)
     thinning = Thinning(Cells(groups, classes, table[groups, classes]), table.sum(0), 1.0, 0, 0)
-    return Epoch(thinning, Groups(np.array([0, len(table) * GROUP_ROWS]), GROUP_ROWS, 1), key)
+    return Epoch(thinning, Groups(np.array([0, len(table) * GROUP_ROWS]), GROUP_ROWS, 1), key, per_visit)
 
 
 def epochs(keys=st.integers(0, 2**64 - 1)):  # noqa: B008
     tables = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 10)), min_size=1, max_size=12)
-    return st.builds(epoch_of, tables.filter(np.any), keys)
+    return st.builds(epoch_of, tables.filter(np.any), keys, st.integers(1, 9))
 
 
 def segments(order, workers=st.just(1), lanes=st.just(1)):  # noqa: B008
@@ -52,10 +52,10 @@ def check_interface(order, epoch, start, stop):
     assert (turns < visits.sizes[numbers]).all() and visits.sizes.max() <= order.largest_visit
     assert set(visits.groups) <= set(order.groups)
     positions = np.arange(start, stop)
-    assert (positions < visits.ends[numbers]).all()
+    assert (positions < visits.ends()[numbers]).all()
     # A feed reads visits in the order of their numbers, and frees each at its end.
     for position, needed in zip(positions, np.maximum.accumulate(numbers), strict=True):
-        assert np.count_nonzero(visits.ends[: needed + 1] > position) <= order.open_visits
+        assert np.count_nonzero(visits.ends()[: needed + 1] > position) <= order.open_visits
 
 
 def served(epoch, chosen, data):
