@@ -16,6 +16,7 @@ from shardwin.errors import listing
 from shardwin.ingest.discover.files import SourceFile, describe, exists
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.records import Contents, Record, is_lost
+from shardwin.ingest.sources.paths import path_values
 from shardwin.ingest.sources.urls import locate
 
 _WITNESSES = 16
@@ -173,7 +174,9 @@ class Matches:
         return any(verdicts) and 2 * sum(verdicts) >= len(verdicts)
 
     def _fits(self, source: SourceFile, record: Record) -> bool:
-        return self._contents.same(source, record) is not False
+        """Where a folder's name is an id or a label, the same bytes in another folder are other rows."""
+        same_values = path_values(source.path, self._options) == path_values(record["path"], self._options)
+        return same_values and self._contents.same(source, record) is not False
 
     def _is_free(self, record: Record) -> bool:
         return record["name"] not in self._claimed

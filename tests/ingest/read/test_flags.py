@@ -136,6 +136,13 @@ def test_hive_folders(here):
     assert got.x.tolist() == [[v, 2031] for v in (1, 2, 3, 4, 101, 102, 103, 104)]
 
 
+def test_equal_files_under_other_ids_are_no_copies(here):
+    for name in "ab":
+        write(here / f"hive/id={name}/part.csv", "v\n0\n")
+    ingested("hive/id=a", "s", series="id")
+    assert [name[-2:] for name in warned("the same contents", "hive/id=b", "s").names] == ["#a", "#b"]
+
+
 def test_newest_first(here):
     path = write(here / "a.csv", "day,price\n" + "".join(f"2031-03-{20 - i},{i}\n" for i in range(5)))
     assert refusal(path, "s", time="day").endswith("The newest rows come first: pass --sort.")
