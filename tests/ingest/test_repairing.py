@@ -91,7 +91,7 @@ def test_a_segment_is_rebuilt_byte_for_byte_without_the_sources(tmp_path, store,
 def test_the_whole_index_is_rebuilt_and_a_killed_writers_part_stays_out(tmp_path, store):
     before = contents(store)
     index = index_of(store)
-    with sw.WindowDataset(sw.open(store), 2, 8) as data:
+    with sw.WindowDataset(sw.open(store), sw.Window(2, nan="keep"), 8) as data:
         batches = iter(data)
         next(batches)
         state = data.state_dict()
@@ -105,7 +105,7 @@ def test_the_whole_index_is_rebuilt_and_a_killed_writers_part_stays_out(tmp_path
     assert index_of(store) == index
     assert verify(store).version == before.version + 1
     assert "Only earlier versions list it" in error_of(sw.open, store, before.version)
-    with sw.WindowDataset(sw.open(store), 2, 8) as data:
+    with sw.WindowDataset(sw.open(store), sw.Window(2, nan="keep"), 8) as data:
         data.load_state_dict(state)
         assert [y.tolist() for _, y in data] == rest != []
 

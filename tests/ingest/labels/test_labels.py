@@ -102,8 +102,8 @@ def test_labels_beside_each_source(tmp_path, out, small_batches, suffix):
 
 
 def test_ranges_of_rows(tmp_path, out, small_batches):
-    for name in ("x/a", "y/a", "y/b"):
-        write(tmp_path / f"raw/{name}.npy", recording(0, 50))
+    for number, name in enumerate(("x/a", "y/a", "y/b")):
+        write(tmp_path / f"raw/{name}.npy", recording(number, 50))
 
     def ranges(text):
         return {"label_ranges": write(tmp_path / "raw/ranges.csv", text)}

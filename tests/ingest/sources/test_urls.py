@@ -87,7 +87,7 @@ def test_a_rerun_downloads_nothing_and_a_changed_source_is_noticed(s3, raw):
     np.testing.assert_array_equal(corpus.read("2.npy"), positions(7, 50))
 
 
-def test_a_copy_under_another_name_is_new_and_a_moved_source_is_not(s3, raw, tmp_path):
+def test_a_copied_or_moved_source_is_known(s3, raw, tmp_path):
     def run(source):
         return ingest(
             f"{s3.url}/{source}", tmp_path / "store", label=-1, storage_options=s3.options, quiet=True
@@ -96,9 +96,9 @@ def test_a_copy_under_another_name_is_new_and_a_moved_source_is_not(s3, raw, tmp
     run("raw/2.npy")
     for folder in ("copy", "moved"):
         s3.bucket.put(f"{s3.prefix}/{folder}/2.npy", raw / "2.npy")
-    assert run("copy").ingested
+    assert run("copy").skipped
     s3.bucket.delete(f"{s3.prefix}/raw/2.npy")
-    assert run("moved").skipped and len(sw.open(tmp_path / "store").series) == 2
+    assert run("moved").skipped and len(sw.open(tmp_path / "store").series) == 1
 
 
 def test_labels_beside_the_sources(s3, raw, tmp_path):
