@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,7 @@ class SourceSample:
     time: TimeAxis | None = None
     labels: Counter[Any] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    warnings: set[str] = field(default_factory=set)
 
 
 def sample_source(
@@ -65,6 +66,15 @@ def check_source(
     except SourceError as error:
         return str(error)
     return ""
+
+
+def was_rounded(
+    source: SourceFile, options: Options, numbering: Numbering, schema: Schema, progress: Progress
+) -> bool:
+    """Whether a source that is in the store can only have got there with --dtype."""
+    rounding = replace(options, dtype=schema.dtype)
+    refused = check_source(source, options, numbering, schema, progress)
+    return bool(refused) and not check_source(source, rounding, numbering, schema, progress)
 
 
 def count_labels(
@@ -125,7 +135,7 @@ def _sample(reader: SourceReader, options: Options, encoder: LabelEncoder) -> So
     sample = SourceSample(
         table.rows,
         tuple(table.columns[i].name for i in roles.features),
-        options.dtype or _natural_dtype(reader, roles.features),
+        options.dtype or reader.natural_dtype(roles.features),
         tuple(table.columns[i].name for i in roles.targets),
         _target_dtype(reader, options),
         len(roles.mask),
@@ -141,19 +151,13 @@ def _sample(reader: SourceReader, options: Options, encoder: LabelEncoder) -> So
         with reader.at([roles.label]):
             sample.labels = encoder.count(reader.labels(batch, sample.time, times, reader.ids(batch)))
     sample.notes = reader.notes
+    sample.warnings = reader.warnings
     return sample
-
-
-def _natural_dtype(reader: SourceReader, columns: Sequence[int]) -> str:
-    if reader.table.is_text or not columns:
-        return "float32"
-    dtype = np.result_type(*{reader.table.columns[i].dtype for i in columns})
-    return "uint8" if dtype.kind == "b" else dtype.name
 
 
 def _target_dtype(reader: SourceReader, options: Options) -> str:
     """A --dtype that makes the features small is no reason to round the targets."""
-    natural = _natural_dtype(reader, reader.roles.targets)
+    natural = reader.natural_dtype(reader.roles.targets)
     return options.dtype if options.dtype in ("float32", "float64") else natural
 
 

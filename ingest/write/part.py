@@ -14,9 +14,10 @@ from shardwin.ingest.labels.labelers import labels_digest
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.catalog import PlannedPart
 from shardwin.ingest.read.reader import open_reader
-from shardwin.ingest.read.series import Piece, by_id, in_time_order, whole_file
+from shardwin.ingest.read.series import Piece, series_of
 from shardwin.ingest.sources.table import SourceError
 from shardwin.ingest.tasks import Progress
+from shardwin.ingest.write.kept import OldPart
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import FEATURES, UNLABELED, ClassName, Schema
@@ -43,6 +44,8 @@ class PartTask:
     options: Options
     numbering: Numbering
     planned: PlannedPart
+    old: PartIndex | None = None
+    """The part that it replaces. Those of its sources that are not planned are copied from it."""
 
     def __call__(self, progress: Progress) -> PartResult:
         result = PartResult()
@@ -63,7 +66,14 @@ class PartTask:
         """The records of the sources that got in; none if the part must be begun again without one."""
         records = []
         encoder = LabelEncoder(self.numbering, self.options)
-        for source in sources:
+        old = OldPart(self.storage, self.schema, self.old) if self.old else None
+        by_name = {source.name: source for source in sources}
+        for source in [by_name.get(r["name"], r) for r in self.old.sources] if self.old else sources:
+            if not isinstance(source, SourceFile):
+                assert old is not None
+                old.copy(source, writer, progress)
+                records.append(dict(source))
+                continue
             series: list[str] = []
             record: dict[str, Any] = {}
             try:
@@ -80,7 +90,7 @@ class PartTask:
                     return []
             else:
                 records.append(record | {"series": len(series)})
-        result.names = encoder.names
+        result.names = (dict(enumerate(self.numbering.classes)) if old else {}) | encoder.names
         result.notes = list(dict.fromkeys(result.notes + sorted(encoder.notes)))
         return records
 
@@ -95,13 +105,11 @@ class PartTask:
         before = stamp(source.path)
         with open_reader(source, self.options, progress) as reader:
             blocks = reader.blocks(self.schema, encoder)
-            pieces = (whole_file if self.options.series is None else by_id)(source.name, blocks)
-            if self.schema.time:
-                pieces = in_time_order(pieces, self.schema.time, self.options.time_reset == "split")
+            pieces = series_of(source.name, blocks, self.options, self.schema.time, reader.table.warnings)
             rows = 0
             reordered = False
             for piece in pieces:
-                reordered |= bool(piece.rows[0] != rows or piece.rows[-1] != rows + len(piece.rows) - 1)
+                reordered |= not piece.follows(rows)
                 rows += len(piece.rows)
                 yield piece
             record.update(
@@ -113,6 +121,7 @@ class PartTask:
                 labels=labels_digest(source, self.options),
                 meaning=self.options.meaning,
                 reordered=reordered,
+                **reader.facts,
             )
         if stamp(source.path) != before:
             raise SourceError("it changed while it was being read. Run again once it is fully written.")

@@ -1,23 +1,26 @@
 """The facts of a store as plain data, from its manifest and index alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from shardwin.storage.protocol import Storage
+from shardwin.store.history import warn_if_overtaken
 from shardwin.store.index import PartIndex
-from shardwin.store.manifest import read_manifest, read_parts
+from shardwin.store.manifest import read_version
 from shardwin.store.schema import LabelSet, TimeAxis
 
 
 def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
     """`classes` and `class_counts` are those of the default label set."""
-    manifest = read_manifest(storage, version)
+    manifest, parts = read_version(storage, version)
+    if version is None:
+        warn_if_overtaken(storage, manifest.version)
     schema = manifest.schema
-    parts = read_parts(storage, manifest)
     label_sets = [_labels(labels, parts) for labels in schema.label_sets]
+    sources = [source for part in parts for source in part.sources]
     series = [zip(part.series_names, part.series_rows.tolist(), strict=True) for part in parts]
     return {
         "store": storage.url,
@@ -31,6 +34,8 @@ def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
         "class_counts": label_sets[0]["class_counts"] if label_sets else [],
         "label_sets": label_sets,
         "targets": list(schema.targets),
+        "units": _units(sources),
+        "rates": sorted({source["rate"] for source in sources if "rate" in source}),
         "mask_columns": 0 if schema.mask_shape is None else int(np.prod(schema.mask_shape)),
         "time": schema.time and _time(schema.time, parts),
         "bytes": sum(part.bytes for part in parts),
@@ -39,6 +44,14 @@ def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
         "codec": schema.codec,
         "series": [{"name": name, "rows": rows} for pairs in series for name, rows in pairs],
     }
+
+
+def _units(sources: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+    """By column, each unit that some source states."""
+    units: dict[str, list[str]] = {}
+    for column, unit in dict.fromkeys(pair for source in sources for pair in source.get("units", {}).items()):
+        units.setdefault(column, []).append(unit)
+    return units
 
 
 def _labels(labels: LabelSet, parts: Sequence[PartIndex]) -> dict[str, Any]:

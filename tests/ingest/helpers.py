@@ -1,12 +1,15 @@
 """Ingesting quietly, and reading a whole store back as plain arrays."""
 
 import io
+import re
+import shlex
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from shardwin import ShardwinError
+from shardwin import ShardwinError, ShardwinWarning
+from shardwin.cli import main
 from shardwin.ingest import ingest
 from shardwin.parts.snapshot import open_snapshot
 from shardwin.storage.opening import open_storage
@@ -54,6 +57,21 @@ def refusal(sources, out, **options):
     return str(caught.value)
 
 
+def warned(words, sources, out, **options):
+    with pytest.warns(ShardwinWarning, match=re.escape(words)):
+        return ingested(sources, out, **options)
+
+
+def commanded(line):
+    """The store `s` after `shardwin ingest LINE -o s`, in the working folder."""
+    assert main(["ingest", *shlex.split(line), "-o", "s", "-q"]) == 0
+    return contents("s")
+
+
+def nanoseconds(times):
+    return np.array(times, "M8[ns]").view(np.int64).tolist()
+
+
 def assert_same(one, other):
     assert (one.schema, one.names, one.rows) == (other.schema, other.names, other.rows)
     for field, values in one.fields.items():
@@ -74,6 +92,18 @@ def recording(number, rows=40, labels=(0, 0, 1)):
     """Two features that say where they came from, and a label in the last column."""
     place = number * 1000 + np.arange(rows)
     return np.column_stack([place, -place, np.resize(labels, rows)]).astype(np.float32)
+
+
+def advised(error, name):
+    """The arguments of the `shardwin NAME` command that an error advises."""
+    return shlex.split(re.findall(rf"shardwin ({name} [^`\n]*)", str(error))[-1])
+
+
+def at_once(runner, name, function, *arguments):
+    """In the place of `Runner.submit`, so that nothing else writes while a store is copied."""
+    future = runner.spawn(function, *arguments)
+    future.exception()
+    return future
 
 
 def files_of(store):
