@@ -13,7 +13,7 @@ from concurrent import futures
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from shardwin.threads import abandoned_by, adopt_thread, raise_if_abandoned
+from shardwin.threads import ThreadPool, abandoned_by, adopt_thread, raise_if_abandoned, starting_threads
 
 T = TypeVar("T")
 
@@ -37,9 +37,11 @@ class _Threads:
 
     def start(self, call: Callable[[], Any], inbox: Inbox) -> None:
         """The result of `call`, or its error, will be put in `inbox`."""
-        self._jobs.put((call, inbox))
         if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._serve, name="shardwin-request", daemon=True).start()
+            with starting_threads():
+                threading.Thread(target=self._serve, name="shardwin-request", daemon=True).start()
+        # Only now, or a request that was refused its thread would still be made later.
+        self._jobs.put((call, inbox))
 
     def _serve(self) -> None:
         while True:
@@ -84,7 +86,7 @@ def side_by_side(function: Callable[[Any], T], items: Iterable[Any], threads: in
     """`function` of each item. After an error or an interruption the others are abandoned."""
     ended = threading.Event()
     results = []
-    with futures.ThreadPoolExecutor(threads, "shardwin-side", adopt_thread, (ended,)) as pool:
+    with ThreadPool(threads, "shardwin-side", adopt_thread, (ended,)) as pool:
         try:
             for future in [pool.submit(function, item) for item in items]:
                 while not futures.wait([future], _POLL_SECONDS).done:
@@ -101,7 +103,8 @@ def best_effort() -> Iterator[None]:
     """For tidying up that can be done without: the block is left if a server keeps it waiting."""
     over = threading.Event()
     timer = threading.Timer(_CLEANUP_SECONDS, over.set)
-    timer.start()
+    with starting_threads():
+        timer.start()
     try:
         with suppress(futures.CancelledError), abandoned_by(over):
             yield

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.threads import abandoned_by
+from shardwin.threads import abandoned_by, starting_threads
 
 LEASE_SECONDS = 60.0
 
@@ -64,7 +64,8 @@ def kept_alive(renew: Callable[[], object]) -> Iterator[None]:
                     renew()
 
     renewer = threading.Thread(target=keep_alive, name="shardwin-lease", daemon=True)
-    renewer.start()
+    with starting_threads():
+        renewer.start()
     try:
         yield
     finally:
