@@ -143,6 +143,7 @@ class _Stages:
         for position, stop in bundle.spans:
             while position < stop:
                 windows = feed.wait_for(position, stop)
+                self._counters.before_kernels()
                 gatherer.gather(windows, tensors, filled)
                 gathered.append(windows)
                 filled += len(windows)
@@ -217,6 +218,7 @@ class Pipeline:
                 if number == batches.numbers[-1]:
                     stages.close.now()
                 if self._options.transform:
+                    counters.before_kernels()
                     began = time.perf_counter()
                     batch = [self._options.transform(batch.pop(), _generator(batches, number, stages.device))]
                     counters.spent("transform", began)
@@ -243,7 +245,7 @@ class Pipeline:
         if memory is None or memory.layout != batches.layout:
             memory = None  # The old buffer goes before the new one comes.
             memory = self._allocate(batches.layout)
-        counters.restart(memory.route.name)
+        counters.restart(memory.route.name, memory.route.clock)
         stages = _Stages(self, memory, batches, first, counters)
         self._latest[os.getpid()] = memory, stages
         return stages

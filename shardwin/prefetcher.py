@@ -23,7 +23,8 @@ class Prefetcher:
     it is taken. On "cpu" the loader only runs in the background; to other devices copies are plain.
 
     Args:
-        loader: An iterable of tensors, or of tuples, lists and dicts of them. Their shapes stay as they are.
+        loader: An iterable of tensors, or of tuples, lists and dicts of them. They keep their shapes and
+            memory formats. A `PackedSequence` keeps its `batch_sizes` on the CPU.
         device: Where the tensors go, such as "cuda".
         depth: How many batches are kept ready.
 

@@ -56,20 +56,36 @@ CASES = {
 }
 
 
+def strided_tensors():
+    """What a Prefetcher must lay out as `Tensor.to` does."""
+    images = torch.arange(120.0).view(2, 3, 4, 5)
+    last = images.contiguous(memory_format=torch.channels_last)
+    return [
+        images,
+        last,
+        last[:, :, ::2],
+        images.permute(3, 0, 2, 1),
+        images[0, 0, 0].expand(4, 5),
+        images[0, 0, 0, 0],
+    ]
+
+
 def dataset(case, corpus, memory, batch_size=16, **more):
     view, window, options = CASES[case](corpus)
     return sw.WindowDataset(view, window, batch_size, memory=memory, **options, **more)
 
 
 def same(got, expected):
-    """Whether two lists of batches hold the same bits in the same shapes and dtypes."""
+    """Whether two lists of batches hold the same bits in the same shapes and dtypes. Any NaN equals any other."""
+
+    def bits(tensor):
+        if tensor.is_floating_point():
+            tensor = tensor.masked_fill(tensor.isnan(), torch.nan)
+        return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
 
     def flat(batches):
         found = []
-        map_tensors(
-            lambda t: found.append((t.dtype, t.shape, t.reshape(-1).view(torch.uint8).numpy().tobytes())),
-            batches,
-        )
+        map_tensors(lambda t: found.append((t.dtype, t.shape, bits(t))), batches)
         return found
 
     return flat(got) == flat(expected)

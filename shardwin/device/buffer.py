@@ -38,7 +38,7 @@ class DeviceBuffer(RowSource):
     def __init__(self, gpu: Gpu, spec: OutputSpec, rows: int, stage_bytes: int, stages: int) -> None:
         self._gpu = gpu
         self._schema = spec.rule.schema
-        self._side = gpu.new_stream()
+        self._side = gpu.side_stream("rows")
         self._stream = gpu.current_stream()
         self._conversions = [conversion.to(gpu.device) for conversion in spec.conversions()]
         self._tables = self._allocate(spec, rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ class Gpu:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._side_streams: dict[str, Any] = {}
 
     def current_stream(self) -> Any:
         return torch.cuda.current_stream(self.device)
@@ -22,6 +24,12 @@ class Gpu:
     def new_stream(self) -> Any:
         stream: Any = torch.cuda.Stream
         return stream(self.device)
+
+    def side_stream(self, purpose: str) -> Any:
+        """The same for good: torch keeps freed memory by stream, so each new one would strand that of the last."""
+        if purpose not in self._side_streams:
+            self._side_streams.setdefault(purpose, self.new_stream())
+        return self._side_streams[purpose]
 
     def on(self, stream: Any) -> AbstractContextManager[Any]:
         """Make `stream` current. Never yield a batch from inside: the caller's work would land on it."""
@@ -35,6 +43,11 @@ class Gpu:
         """An event after all that is queued on `stream`. A thread that waits for it sleeps."""
         event: Any = torch.cuda.Event
         return stream.record_event(event(blocking=True))
+
+    def stamp(self, stream: Any) -> Any:
+        """An event that notes when `stream` has come that far."""
+        event: Any = torch.cuda.Event
+        return stream.record_event(event(enable_timing=True))
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Once freed, the memory is reused at once on the current stream, unless `share` says to wait."""
@@ -65,9 +78,8 @@ class Gpu:
     def memory(self) -> tuple[int, int]:
         """Bytes that can still be had, counting those that torch holds unused; and the total."""
         free, total = torch.cuda.mem_get_info(self.device)
-        return free + torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(
-            self.device
-        ), total
+        unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return free + unused, total
 
 
 def parse_device(device: Any) -> torch.device:
@@ -100,4 +112,9 @@ def refuse_worker(device: torch.device) -> None:
 
 def open_gpu(device: torch.device) -> Gpu:
     """Plain "cuda" is the calling thread's current device."""
-    return Gpu(device if device.index is not None else torch.device("cuda", torch.cuda.current_device()))
+    return _gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@cache
+def _gpu(index: int) -> Gpu:
+    return Gpu(torch.device("cuda", index))

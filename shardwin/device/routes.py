@@ -16,6 +16,7 @@ from shardwin.batch.memory import HostAllocator, separate
 from shardwin.batch.outputs import OutputSpec
 from shardwin.device import cuda
 from shardwin.device.buffer import DeviceBuffer, table_bytes
+from shardwin.device.clock import StreamClock
 from shardwin.device.transfer import Transfer, transfer_to
 from shardwin.errors import ShardwinError
 from shardwin.order.layout import Layout
@@ -36,6 +37,7 @@ class Route:
     name = "host"
     in_background = True
     device = torch.device("cpu")
+    clock: StreamClock | None = None
 
     def __init__(self, buffer: Buffer | None, rows: RowSource, allocator: Allocator, single: bool) -> None:
         self.buffer = buffer
@@ -70,9 +72,10 @@ class BatchesRoute(Route):
 
     name = "batches"
 
-    def __init__(self, host: Route, transfer: Transfer) -> None:
+    def __init__(self, host: Route, transfer: Transfer, gpu: cuda.Gpu | None) -> None:
         super().__init__(host.buffer, host.rows, host.allocator, host.single)
         self.device = transfer.device
+        self.clock = StreamClock(gpu) if gpu else None
         self._transfer = transfer
 
     @property
@@ -100,9 +103,10 @@ class RowsRoute(Route):
     name = "rows"
     in_background = False
 
-    def __init__(self, buffer: DeviceBuffer, device: torch.device, single: bool) -> None:
+    def __init__(self, buffer: DeviceBuffer, gpu: cuda.Gpu, single: bool) -> None:
         super().__init__(buffer, buffer, buffer, single)
-        self.device = device
+        self.device = gpu.device
+        self.clock = StreamClock(gpu)
         self._buffer = buffer
 
     @property
@@ -134,7 +138,7 @@ def open_route(
     if gpu and not direct and _belongs_on_gpu(gpu, options.buffer, size, planner.settings.memory):
         stage = slot_rows * max(spec.rule.schema.spec(fetch.field).row_bytes for fetch in spec.reads.fetches)
         stages = max(min(2 * readers, layout.reader_bytes // (2 * stage)), 1)
-        route = RowsRoute(DeviceBuffer(gpu, spec, rows, stage, stages), gpu.device, options.single)
+        route = RowsRoute(DeviceBuffer(gpu, spec, rows, stage, stages), gpu, options.single)
         stays = "stays" if layout.resident else "rolls"
         log.info(f"Rows route: a buffer of {format_bytes(size)} is on {gpu.device}, and {stays}.")
         return route
@@ -147,7 +151,7 @@ def open_route(
         return host
     taken = format_bytes(layout.batch_bytes)
     log.info(f"Batches route: the buffer is in RAM, and about {taken} of batches are on {options.device}.")
-    return BatchesRoute(host, transfer_to(options.device))
+    return BatchesRoute(host, transfer_to(options.device), gpu)
 
 
 def _belongs_on_gpu(gpu: cuda.Gpu, where: str, size: int, memory: int) -> bool:

@@ -5,6 +5,7 @@ from copy import copy
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from shardwin.device import cuda
 
@@ -13,6 +14,11 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) ->
     """`batch` with `function` applied to the tensors in its tuples, named tuples, lists and dicts."""
     if isinstance(batch, torch.Tensor):
         return function(batch)
+    if isinstance(batch, PackedSequence):  # Its batch_sizes must stay on the CPU.
+        data, order, inverse = map_tensors(
+            function, [batch.data, batch.sorted_indices, batch.unsorted_indices]
+        )
+        return type(batch)(data, batch.batch_sizes, order, inverse)
     if isinstance(batch, Mapping):
         mapped = {key: map_tensors(function, value) for key, value in batch.items()}
         if not isinstance(batch, MutableMapping):
@@ -62,7 +68,7 @@ class CudaTransfer(Transfer):
     def __init__(self, gpu: cuda.Gpu) -> None:
         super().__init__(gpu.device)
         self.gpu = gpu
-        self._side = gpu.new_stream()
+        self._side = gpu.side_stream("batches")
         self._previous: Any = None
 
     def adopt(self) -> None:
@@ -80,11 +86,11 @@ class CudaTransfer(Transfer):
             if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.requires_grad:
                 self._await_source(made)
                 return self._move(tensor)
-            if gpu.is_pinned(tensor) and tensor.is_contiguous():
+            out = _like(tensor, gpu.empty)
+            if gpu.is_pinned(tensor) and tensor.stride() == out.stride():
                 lent = not ours
             else:
-                tensor = gpu.pinned(tuple(tensor.shape), tensor.dtype).copy_(tensor)
-            out = gpu.empty(tuple(tensor.shape), tensor.dtype)
+                tensor = _like(tensor, gpu.pinned).copy_(tensor)
             gpu.copy(tensor, out)
             self.bytes_transferred += tensor.nbytes
             return out
@@ -123,6 +129,16 @@ class CudaTransfer(Transfer):
 
     def _await_copy(self, stream: Any, copied: Any) -> None:
         stream.wait_event(copied)
+
+
+def _like(
+    tensor: torch.Tensor, allocate: Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+) -> torch.Tensor:
+    """New memory with the strides that `tensor.to` would give: the same order of axes, without gaps."""
+    out = allocate(tuple(tensor.shape), tensor.dtype)
+    if tensor.stride() == out.stride():
+        return out
+    return out.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
 
 
 def transfer_to(device: torch.device) -> Transfer:

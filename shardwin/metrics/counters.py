@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardwin.arithmetic import Ints
+from shardwin.metrics.laps import DeviceClock, Laps
 from shardwin.store.shards import ReadCost
 
 STAGES = ("starved", "gather", "transfer", "transform")
@@ -62,7 +63,8 @@ class Counters:
     """Keeps a `Figures` for the caller's thread, the gathering thread and the read threads.
 
     Each figure has one thread that writes it, or else is under the lock, which the caller never takes.
-    The buffer fills while the first `startup_batches` are gathered.
+    The buffer fills while the first `startup_batches` are gathered. A wait that begins while the device has work
+    counts later, and only as far as it held the device up.
     """
 
     def __init__(self, startup_batches: int = 1) -> None:
@@ -73,6 +75,7 @@ class Counters:
         self._figures = Figures()
         self._lock = threading.Lock()
         self._waiting_since: float | None = self._figures.began
+        self._laps: Laps | None = None
         self._classes: Counter[int] = Counter()
         self._ahead: deque[Ints] = deque()
         self._classified = 0
@@ -81,6 +84,12 @@ class Counters:
         """The caller asks for a batch. The first it has asked for since these counters were made."""
         if self._waiting_since is None:
             self._waiting_since = perf_counter()
+            self._begin_laps()
+
+    def before_kernels(self) -> None:
+        """This thread is about to queue work on the device, which must not pass for waiting."""
+        if laps := self._laps:
+            laps.cut(perf_counter())
 
     def end_wait(self, windows: int) -> None:
         """The caller gets a batch."""
@@ -89,7 +98,11 @@ class Counters:
         assert since is not None
         figures.seen = perf_counter()
         self._waiting_since = None
-        figures.wait_seconds += figures.seen - since
+        if self._laps and self._laps.running:
+            self._laps.end(figures.seen)
+        else:
+            figures.wait_seconds += figures.seen - since
+        self._count_laps()
         figures.batches += 1
         figures.windows += windows
         if not figures.filled:
@@ -103,8 +116,10 @@ class Counters:
         """A caller that finished came back after its last batch. One that left did so at no known time."""
         if error[0] is None:
             self._figures.seen = perf_counter()
+            self._count_laps()
         self._figures.ended = True
         self._waiting_since = None
+        self._laps = None
 
     def spent(self, stage: str, began: float) -> None:
         """A stage has just ended. No wait ends inside a stage of the batch that is waited for."""
@@ -112,7 +127,9 @@ class Counters:
         since = self._waiting_since
         self._figures.stage_seconds[stage] += now - began
         if since is not None:
-            self._figures.waits[stage] += max(now - max(began, since), 0.0)
+            laps = self._laps
+            lap = laps.running if laps else None
+            (lap or self._figures).waits[stage] += max(now - max(began, since), 0.0)
 
     def add_read(self, cost: ReadCost, task_seconds: float, round_trip_seconds: float) -> None:
         with self._lock:
@@ -132,27 +149,45 @@ class Counters:
             self._settle()
             self._ahead.append(classes.astype(np.int32))  # A copy, since the caller may get them as its y.
 
-    def restart(self, route: str) -> None:
+    def restart(self, route: str, clock: DeviceClock | None = None) -> None:
         """The stages start anew. Windows that were gathered and not handed over will be gathered again."""
         self.route = route
+        if clock and not self._laps:
+            self._laps = Laps(clock)
+            self._begin_laps()
         with self._lock:
             self._settle()
             self._ahead.clear()
 
     def figures(self) -> Figures:
-        """A copy, for any thread. A wait that is going on counts so far."""
+        """A copy, for any thread. A wait that is going on counts so far, unless it began on a busy device."""
         with self._lock:
             figures = deepcopy(self._figures)
             since = self._waiting_since
+            laps = self._laps
             self._settle()
             figures.class_windows = sorted(self._classes.items())
         if since is not None and since >= figures.seen:
             figures.seen = perf_counter()
-            figures.wait_seconds += figures.seen - since
+            if not (laps and laps.running):
+                figures.wait_seconds += figures.seen - since
         figures.route = self.route
         figures.buffer_fill = self.buffer_fill
         figures.bytes_transferred = self.bytes_transferred
         return figures
+
+    def _begin_laps(self) -> None:
+        if self._laps and self._waiting_since is not None:
+            self._laps.begin(self._waiting_since, _by_stage(), not self._figures.filled)
+
+    def _count_laps(self) -> None:
+        figures = self._figures
+        for lap, share in self._laps.reached() if self._laps else ():
+            figures.wait_seconds += share * lap.seconds
+            figures.startup_seconds += share * lap.seconds * lap.startup
+            for stage, seconds in lap.waits.items():
+                figures.waits[stage] += share * seconds
+                figures.startup_waits[stage] += share * seconds * lap.startup
 
     def _settle(self) -> None:
         while self._ahead and (handed := self._figures.windows - self._classified) > 0:

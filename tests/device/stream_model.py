@@ -3,7 +3,8 @@
 Operations are queued on streams and run later: as late as the rules allow ("lazy"); with one kind of stream
 always as far ahead as the rules allow ("side", "caller"); or in a seeded random legal order. Memory is reused
 as torch's caching allocators do it: a block of the device at once on its own stream, unless it was shared with
-another; a pinned block once the copies from it have run.
+another; a pinned block once the copies from it have run. As in CUDA, a cast to 16 bits gives every NaN the bits
+0x7FFF. The device's time, `now`, passes only in the steps of `train`, or when a test moves it on.
 """
 
 import math
@@ -32,6 +33,9 @@ class Stream:
 
     def wait_event(self, event):
         self.put(event)
+
+    def query(self):
+        return not self.queue
 
     def put(self, operation):
         with self.model.lock:
@@ -62,6 +66,16 @@ class Event:
             self.stream.run_to(self.count)
 
 
+class Stamp(Event):
+    def __init__(self, stream):
+        stream.put(lambda: setattr(self, "time", stream.model.now))
+        super().__init__(stream)
+
+    def elapsed_time(self, later):
+        assert self.query() and later.query(), "CUDA refuses to time an event that has not happened"
+        return 1000 * (later.time - self.time)
+
+
 class Block:
     def __init__(self, size, stream):
         """`stream` is None for pinned memory."""
@@ -81,6 +95,7 @@ class Model(cuda.Gpu):
         self.lock, self.local = threading.RLock(), threading.local()
         self.streams, self.blocks, self.freed, self.free, self.waiters = [], {}, deque(), [], []
         self.default, self.allocated = Stream(self, side=False), 0
+        self.now = 0.0
 
     def install(self, monkeypatch):
         monkeypatch.setattr(cuda, "gpu_count", lambda: 1)
@@ -108,6 +123,14 @@ class Model(cuda.Gpu):
         with self.lock:
             return Event(stream)
 
+    def stamp(self, stream):
+        with self.lock:
+            return Stamp(stream)
+
+    def train(self, seconds):
+        """Queue a step that takes the device that long."""
+        self.current_stream().put(lambda: setattr(self, "now", self.now + seconds))
+
     def empty(self, shape, dtype):
         return self._allocate(shape, dtype, self.current_stream())
 
@@ -125,12 +148,20 @@ class Model(cuda.Gpu):
 
     def copy(self, source, out):
         assert self.is_pinned(source) and self.holds(out), "a copy from pageable memory would block"
+        assert source.stride() == out.stride(), "torch would copy through pageable memory"
         self._queue(lambda source, out: out.copy_(source), (source, out))
         self._block(source).sharers.add(self.current_stream())
 
     def launch(self, function, *tensors):
         assert all(map(self.holds, tensors)), "a kernel was given host memory"
-        self._queue(function, tensors)
+
+        def kernel(*aliases):
+            function(*aliases)
+            source, out = aliases[0], aliases[-1]
+            if out.dtype in (torch.float16, torch.bfloat16) and source.dtype != out.dtype:
+                out.view(torch.int16)[out.isnan()] = 0x7FFF
+
+        self._queue(kernel, tensors)
 
     def memory(self):
         return self.total - self.allocated, self.total

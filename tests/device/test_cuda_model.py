@@ -8,13 +8,14 @@ from itertools import cycle, islice
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 import shardwin as sw
 from shardwin.device import cuda
 from shardwin.device.buffer import DeviceBuffer
 from shardwin.device.transfer import CudaTransfer, map_tensors
-from tests.cases import CASES, RESIDENT, ROLLING, dataset, make_corpora, same
+from tests.cases import CASES, RESIDENT, ROLLING, dataset, make_corpora, same, strided_tensors
 from tests.device.stream_model import Model
 from tests.stores import positions
 
@@ -153,6 +154,50 @@ def test_each_wait_of_the_prefetcher_is_needed(monkeypatch, kind, wait):
     assert all(prefetcher_agrees(monkeypatch, schedule, kind) for schedule in SCHEDULES)
     monkeypatch.setattr(CudaTransfer, wait, lambda *args: None)
     assert not all(prefetcher_agrees(monkeypatch, schedule, kind) for schedule in SCHEDULES)
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_the_prefetcher_keeps_memory_formats(monkeypatch, pinned):
+    model = Model().install(monkeypatch)
+    tensors = strided_tensors()
+    if pinned:
+        whole = [model.pinned((120,), torch.float32).copy_(torch.arange(120)) for _ in tensors]
+        tensors = [w.as_strided(t.shape, t.stride()) for w, t in zip(whole, tensors, strict=True)]
+    (moved,) = sw.Prefetcher([tensors], "cuda")
+    model.finish()
+    assert same(moved, tensors) and all(map(model.holds, moved))
+    assert [t.stride() for t in moved] == [t.to(torch.float64).stride() for t in tensors]
+
+
+@pytest.mark.parametrize("lengths", [(3, 2), (2, 4, 3)])
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host(monkeypatch, lengths):
+    packed = pack_sequence([torch.arange(n) + n for n in lengths], enforce_sorted=len(lengths) == 2)
+    assert next(iter(sw.Prefetcher([packed], "meta"))).data.is_meta
+    model = Model().install(monkeypatch)
+    (moved,) = sw.Prefetcher([packed], "cuda")
+    model.finish()
+    assert same(moved, packed) and moved.batch_sizes is packed.batch_sizes
+    assert all(model.holds(t) for t in (moved.data, *moved[2:]) if t is not None)
+
+
+def test_later_passes_and_prefetchers_reuse_the_memory_of_the_first(monkeypatch):
+    model = Model("side").install(monkeypatch)
+    kept = sw.Prefetcher([torch.zeros(99)], "cuda")
+    taken = []
+    for loader in (kept, kept, sw.Prefetcher(kept.loader, "cuda")):
+        consume(model, loader)
+        taken.append(model.allocated)
+    assert taken[0] == taken[1] == taken[2] > 0
+
+
+def test_a_cast_on_the_gpu_changes_only_the_bits_of_nans(monkeypatch, corpora):
+    model = Model().install(monkeypatch)
+    window = sw.Window(1, nan="keep", target=None)
+    options = {"shuffle": False, "dtype": torch.float16}
+    (cpu,) = sw.WindowDataset(corpora["store"], window, 4096, **options)
+    (gpu,) = consume(model, sw.WindowDataset(corpora["store"], window, 4096, device="cuda", **options))
+    assert cpu.isnan().any() and torch.equal(gpu.view(torch.int16) != cpu.view(torch.int16), cpu.isnan())
+    assert same(gpu, cpu) and not same(gpu.nan_to_num(), cpu)
 
 
 def test_copies_that_lag_do_not_pile_up_pinned_memory(monkeypatch):
