@@ -31,6 +31,7 @@ def test_a_peer_serves_the_windows_that_shardwin_keeps(files, peer):
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 def test_the_gpu_benchmark_runs_through_on_the_cpu(capsys):
-    gpu.main(["--device", "cpu", "--seconds", "0.05"], SMALL)
+    gpu.main(["--device", "cpu", "--seconds", "0.001", "--balances", "equal"], SMALL)
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0].startswith("No GPU") and sum(line.endswith("x |") for line in lines) == 8
+    assert lines[0].startswith("No GPU") and sum("%" in line and line.endswith("|") for line in lines) == 7
+    assert sum(line.startswith("Target") for line in lines) == 2

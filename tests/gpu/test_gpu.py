@@ -4,11 +4,12 @@ import time
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 import shardwin as sw
 from shardwin.device.transfer import map_tensors
-from tests.cases import CASES, RESIDENT, ROLLING, dataset, make_corpora, same
+from tests.cases import CASES, RESIDENT, ROLLING, dataset, make_corpora, same, strided_tensors
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -61,9 +62,64 @@ def test_the_prefetcher_gives_the_batches_of_its_loader(corpora, options):
         assert same(consume(sw.Prefetcher(loaders[0], "cuda"), manner), list(loaders[1])), manner
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+def test_the_prefetcher_lays_tensors_out_as_torch_does(pinned):
+    tensors = strided_tensors()
+    if pinned:
+        tensors = [torch.arange(120.0).pin_memory().as_strided(t.shape, t.stride()) for t in tensors]
+    (moved,) = sw.Prefetcher([tensors], "cuda")
+    assert [t.stride() for t in moved] == [t.cuda().stride() for t in tensors]
+    assert same([t.cpu() for t in moved], tensors)
+
+
+def test_a_prefetched_packed_sequence_feeds_a_recurrent_net():
+    packed = pack_sequence([torch.randn(n, 3) for n in (2, 4, 3)], enforce_sorted=False)
+    net = torch.nn.GRU(3, 5).cuda()
+    (moved,) = sw.Prefetcher([packed], "cuda")
+    torch.testing.assert_close(net(moved)[1], net(packed.to("cuda"))[1])
+
+
+def test_new_prefetchers_strand_no_memory():
+    reserved = []
+    for _ in range(10):
+        assert all(x.is_cuda for x in sw.Prefetcher([torch.zeros(2**24)], "cuda"))
+        torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[1] + 2**26
+
+
+@pytest.mark.parametrize("buffer", ["device", "host"])
+def test_the_report_does_not_blame_the_loader_for_a_busy_gpu(corpora, buffer):
+    ballast = torch.ones(8192, 8192, device="cuda")
+    with dataset("plain", corpora["store"], ROLLING, device="cuda", buffer=buffer) as data:
+        # The first pass loads the kernels, and the second leaves the third a busy stream and cached memory.
+        for _ in range(3):
+            for _ in data:
+                torch.mm(ballast, ballast)
+        assert data.report()["bound"] == "nothing"
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("buffer", ["device", "host"])
+def test_a_cuda_graph_can_be_captured_in_mid_pass(corpora, buffer):
+    """As docs/gpu.md has it."""
+    graph, seen = None, []
+    for x, _ in dataset("plain", corpora["store"], ROLLING, device="cuda", buffer=buffer, drop_last=True):
+        if graph is None:
+            graph, fixed = torch.cuda.CUDAGraph(), x * 2
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                out = fixed * 2
+        fixed.copy_(x)
+        graph.replay()
+        seen.append(out.clone())
+    expected = [x * 2 for x, _ in dataset("plain", corpora["store"], ROLLING, drop_last=True)]
+    assert same([x.cpu() for x in seen], expected)
+
+
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_the_rows_route_never_synchronises(corpora):
-    batches = iter(dataset("plain", corpora["store"], RESIDENT, device="cuda", buffer="device"))
+@pytest.mark.parametrize("case", ["plain", "global", "revisits"])
+def test_the_rows_route_never_synchronises(corpora, case):
+    batches = iter(dataset(case, corpora["store"], RESIDENT, device="cuda", buffer="device"))
     next(batches)
     torch.cuda.set_sync_debug_mode("error")
     try:
