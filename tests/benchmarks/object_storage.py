@@ -14,6 +14,7 @@ import tempfile
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,8 @@ CASES = {
     "cache-whole": (0.05, 0.01, FAULTS),
 }
 """The proxy's delay, the share of requests that go wrong, and how they do."""
+
+ORDERS = {"true": True, "global": "global", "8": sw.Shuffle(per_visit=8)}
 
 
 def reference_store(folder, gigabytes, series=8):
@@ -74,14 +77,24 @@ def proxy_process(target, settings):
         process.join()
 
 
+class Epoch(NamedTuple):
+    """With the filling of the buffer. `digest` is of a row of each window and its label."""
+
+    seconds: float
+    cpu_seconds: float
+    windows: int
+    bytes_read: int
+    digest: str
+
+
 def timed_epoch(data, number):
-    """Seconds, with the filling of the buffer; windows; and a digest of a row of each window and its label."""
     data.set_epoch(number)
-    began, windows, digest = time.perf_counter(), 0, hashlib.sha256()
+    began, cpu, windows, digest = time.perf_counter(), time.process_time(), 0, hashlib.sha256()
     for x, y in data:
         windows += len(x)
         digest.update(x[:, -1, :8].numpy().tobytes() + y.numpy().tobytes())
-    return time.perf_counter() - began, windows, digest.hexdigest()
+    seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+    return Epoch(seconds, cpu, windows, data.report(quiet=True)["bytes_read"], digest.hexdigest())
 
 
 def measure(case, store, url, endpoint, arguments):
@@ -94,7 +107,8 @@ def measure(case, store, url, endpoint, arguments):
         options = {"endpoint": via, **s3_server.KEYS}
         corpus = sw.open(store) if case == "local" else sw.open(url, storage_options=options, **caching)
         balance = sw.Balance(keep=dict.fromkeys(range(3), arguments.keep)) if arguments.keep else "equal"
-        with closing(sw.WindowDataset(corpus, 512, 256, balance=balance, memory=arguments.memory)) as data:
+        settings = {"balance": balance, "memory": arguments.memory, "shuffle": ORDERS[arguments.shuffle]}
+        with closing(sw.WindowDataset(corpus, 512, 256, **settings)) as data:
             timed_epoch(data, 0)  # It fills the caches and touches the buffer's pages.
             counts()
             return [timed_epoch(data, 1 + number) for number in range(arguments.epochs)], counts()
@@ -108,6 +122,7 @@ def main():
     parser.add_argument(
         "--keep", type=float, help='the share of windows to keep, in place of balance="equal"'
     )
+    parser.add_argument("--shuffle", choices=ORDERS, default="true", help="8 is per_visit")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     arguments = parser.parse_args()
@@ -121,10 +136,15 @@ def main():
         os.sync()
         for case in arguments.cases:
             epochs, counts = measure(case, store, url, endpoint, arguments)
-            digests.add(tuple(digest for *_, digest in epochs))
-            rates = [windows / seconds for seconds, windows, _ in epochs]
+            digests.add(tuple(epoch.digest for epoch in epochs))
+            rates = [epoch.windows / epoch.seconds for epoch in epochs]
             line = f"{case:12} {statistics.median(rates):7,.0f} windows/s ({min(rates):,.0f} to {max(rates):,.0f})"
-            line += f", {statistics.median(seconds for seconds, *_ in epochs):.2f} s an epoch"
+            line += f", {statistics.median(epoch.seconds for epoch in epochs):.2f} s an epoch"
+            costs = [epoch.cpu_seconds / epoch.bytes_read * 1e9 for epoch in epochs if epoch.bytes_read]
+            if costs:
+                line += (
+                    f", {statistics.median(costs):.2f} CPU-s per GB ({min(costs):.2f} to {max(costs):.2f})"
+                )
             if counts:
                 line += f"; {counts[0]} requests, {counts[1]} faults, up to {counts[2]} delayed at once"
                 line += f", {counts[3] / len(epochs) / 1e9:.2f} GB an epoch"

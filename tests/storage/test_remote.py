@@ -80,6 +80,23 @@ def test_many_reads_are_in_flight_and_concurrency_limits_them(s3, tmp_path):
     assert peaks[0] <= 4 < peaks[1]  # A slow read may have a second request.
 
 
+def test_the_global_order_has_many_windows_in_flight(s3, tmp_path):
+    url = s3.upload(write_store(tmp_path, [np.zeros((2**15, 128), np.float32)], chunks_per_shard=2048))
+    corpus = sw.open(url, storage_options=s3.options)
+    together = threading.Barrier(9, timeout=60)
+    arrivals = itertools.count()
+
+    def hold_the_first_nine(request):
+        if rows(request) and next(arrivals) < together.parties:
+            together.wait()
+
+    s3.fault = hold_the_first_nine
+    with sw.WindowDataset(corpus, sw.Window(16, target=None), 16, memory="14MB", shuffle="global") as data:
+        next(iter(data))
+    assert len({request.range for request in [r for r in s3.requests if rows(r)][:9]}) == 9
+    assert not together.broken
+
+
 def test_an_unanswered_read_is_sent_again_without_waiting_for_its_time_out(s3, s3_twins):
     folder, url = s3_twins["none"]
     corpus = sw.open(url, storage_options=s3.options | {"timeout": 3600})
