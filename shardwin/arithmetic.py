@@ -15,7 +15,7 @@ Hashes = NDArray[np.uint64]
 _MODULUS = 2**64
 _FACTORS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 _STEP = 0x9E3779B97F4A7C15
-_SLOPES = np.array([n for n in range(2**20 + 1, 2**20 + 1200, 2) if (n % np.arange(3, 1100, 2)).all()][:64])
+SLOPES = np.array([n for n in range(2**20 + 1, 2**20 + 1200, 2) if (n % np.arange(3, 1100, 2)).all()][:64])
 
 
 def key_of(*words: int | str) -> int:
@@ -70,7 +70,7 @@ def permuted(keys: Hashes, places: Ints, sizes: Ints) -> Ints:
     swap the pair or not, which breaks up the line's regular steps.
     """
     bits = (keys >> np.uint64(1)).view(np.int64)
-    moved: Ints = (places * _SLOPES[bits & 63] + (bits >> 6 & 2**31 - 1)) % sizes
+    moved: Ints = (places * SLOPES[bits & 63] + (bits >> 6 & 2**31 - 1)) % sizes
     for shift in (11, 24, 37):
         mirrored = ((bits >> shift) - moved) % sizes
         swap = (np.maximum(moved, mirrored) + (bits >> shift)) * 0x2545F491 % 2**31

@@ -96,7 +96,8 @@ class _Stages:
         most = layout.reader_bytes // max(layout.read_bytes, 2**24)
         runner = stack.enter_context(pipeline.cluster.runner(pipeline.read_threads(layout), most))
         reads = replace(pipeline.spec.reads, whole_chunks=layout.whole_chunks)
-        reader = Reader(runner, reads, self._counters, layout.reader_bytes)
+        cached = pipeline.planner.view.snapshot.may_be_cached and not runner.remote
+        reader = Reader(runner, reads, self._counters, layout.reader_bytes, cached)
         if not route.in_background:
             return self._bundles(reader, None, 1)
         count = _gather_threads(self._batches.worker.workers) - 1

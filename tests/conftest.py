@@ -19,3 +19,9 @@ def real():
     if not folder.is_dir():
         pytest.skip(f"no public recordings at {folder}; SHARDWIN_REAL names their folder")
     return folder
+
+
+@pytest.fixture
+def plain_reader(monkeypatch):
+    """For tests that watch or slow the reads of `LocalStorage`, which the compiled reader does not call."""
+    monkeypatch.setattr("shardwin.kernels.read", None)

@@ -13,7 +13,7 @@ import pytest
 
 import shardwin as sw
 from shardwin.order.budget import lay_out
-from shardwin.parts.snapshot import StoredPart
+from shardwin.parts.bulk import read_each
 from shardwin.resume import state
 from shardwin.select import anchors, unbroken
 from shardwin.units import parse_bytes
@@ -108,10 +108,14 @@ def test_the_labels_of_long_windows_are_read_a_few_times_only(tmp_path, monkeypa
     labels = np.random.default_rng(0).integers(3, size=3000).repeat(100).astype(np.int32)
     corpus = sw.open(write_store(tmp_path, [positions(0, len(labels), 1)], [labels], **LAYOUT))
     rows = []
-    read = StoredPart.read
-    monkeypatch.setattr(StoredPart, "read", lambda *args: rows.append(args[3] - args[2]) or read(*args))
+
+    def noting(wanted, cost):
+        rows.extend(each.stop - each.start for each in wanted)
+        return read_each(wanted, cost)
+
+    monkeypatch.setattr("shardwin.select.classify.read_each", noting)
     data = sw.WindowDataset(corpus, sw.Window(100_000, target=sw.Label("majority")), 2, memory="13MB")
-    assert data._pipeline.planner.census.groups.rows < 20_000 and sum(rows) < 3 * len(labels)
+    assert data._pipeline.planner.census.groups.rows < 20_000 and len(labels) < sum(rows) < 3 * len(labels)
     running = np.pad(np.eye(3, dtype=int)[labels].cumsum(0), ((1, 0), (0, 0)))
     majority = 2 - (running[100_000:] - running[:-100_000])[:, ::-1].argmax(1)
     assert data.counts().available == np.bincount(majority, minlength=3).tolist()

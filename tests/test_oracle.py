@@ -91,6 +91,13 @@ def enough_memory(make, memory, workers=1):
 @settings(max_examples=250)
 @given(st.integers(0, 2**32))
 def test_an_epoch_equals_naive_slicing(tmp_path_factory, seed):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("find", "read", "gather") if seed % 4 == 0 else ():
+            patch.setattr(f"shardwin.kernels.{name}", None)
+        check_an_epoch(tmp_path_factory, seed)
+
+
+def check_an_epoch(tmp_path_factory, seed):
     rng = np.random.default_rng(seed)
     data, view, prefix = draw_corpus(rng, tmp_path_factory.mktemp("store"))
     by = pick(rng, None, None, "time", "within", "series")

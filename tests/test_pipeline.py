@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import shardwin as sw
-from shardwin.parts.snapshot import StoredPart
+from shardwin.parts.bulk import read_each_into
 from tests.stores import bursts, positions, write_store
 
 MEMORY = "12MB"
@@ -131,13 +131,13 @@ def test_groups_without_a_kept_window_are_not_read(tmp_path, monkeypatch):
     labels = np.zeros(40_000, np.int32)
     labels[[9000, 31_000]] = 1
     corpus = sw.open(write_store(tmp_path, [positions(0, 40_000)], [labels]))
-    chunks, read_into = [], StoredPart.read_into
+    chunks = []
 
-    def noting(part, field, start, stop, *rest):
-        chunks.extend(range(start // 16, stop // 16))
-        read_into(part, field, start, stop, *rest)
+    def noting(wanted, *rest):
+        chunks.extend(chunk for rows in wanted for chunk in range(rows.start // 16, rows.stop // 16))
+        read_each_into(wanted, *rest)
 
-    monkeypatch.setattr(StoredPart, "read_into", noting)
+    monkeypatch.setattr("shardwin.read.destination.read_each_into", noting)
     ((_, y),) = sw.WindowDataset(corpus, 20, 8, balance=sw.Balance(keep={0: 0}), memory="400kB")
     assert y.tolist() == [1, 1] and sorted(chunks) == [561, 562, 1936, 1937]
 

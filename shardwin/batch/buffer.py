@@ -38,6 +38,10 @@ class HostBuffer(RowSource):
             )
             self._windows[name] = overlapping(self._tables[name], output.rows, spec.transposed(name))
         self._arrays = {c.field: (c, self._tables[c.output].numpy()) for c in self._conversions if c.identity}
+        fields = [conversion.field for conversion in self._conversions]
+        self._straight = {
+            field: table for field, (_, table) in self._arrays.items() if fields.count(field) == 1
+        }
         self._local = threading.local()
 
     def destination(self) -> Destination:
@@ -45,6 +49,10 @@ class HostBuffer(RowSource):
 
     def arrive(self, destination: Any) -> None:
         """Host memory is ready as soon as it is written."""
+
+    def straight(self, field: str, row: int, count: int) -> NDArray[Any] | None:
+        table = self._straight.get(field)
+        return None if table is None else table[row : row + count]
 
     @contextmanager
     def place(self, field: str, row: int, count: int) -> Iterator[NDArray[Any]]:

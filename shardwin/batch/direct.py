@@ -42,6 +42,9 @@ class DirectBuffer:
     def arrive(self, destination: Any) -> None:
         """Host memory is ready as soon as it is written."""
 
+    def straight(self, field: str, row: int, count: int) -> NDArray[Any] | None:
+        return self._arrays[field][row // self._reach] if field in self._straight else None
+
     @contextmanager
     def place(self, field: str, row: int, count: int) -> Iterator[NDArray[Any]]:
         window, first = divmod(row, self._reach)

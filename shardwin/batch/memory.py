@@ -4,6 +4,7 @@ import itertools
 import math
 import mmap
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from shardwin.errors import ShardwinError
 from shardwin.units import format_bytes
 
 _RECYCLE_FROM_BYTES = 2**17
+_WAITS_FOR_A_BLOCK = 4
 _SLAB_BYTES = 2**21
 _MADV_WIPEONFORK = 18  # Python's mmap has no name for it.
 
@@ -74,16 +76,24 @@ class Recycler:
 
     def __init__(self, size: int, spares: int) -> None:
         self._size = size
+        self._spares = spares
+        self._made = 0
         # Finalizers run in any thread at any moment, so they take no lock. Surplus blocks fall off the end.
         self._free: deque[NDArray[np.uint8]] = deque(maxlen=spares)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if self._size < _RECYCLE_FROM_BYTES:
             return torch.empty(shape, dtype=dtype, device="cpu")
+        # A loop lets go of a batch just after it has taken the next, which is also when this is called.
+        for _ in range(_WAITS_FOR_A_BLOCK):
+            if self._free or self._made <= self._spares:
+                break
+            time.sleep(0.0005)
         try:
             block = self._free.pop()
         except IndexError:
             block = pages(self._size)
+            self._made += 1
         owner = _BlockOwner(block)
         weakref.finalize(owner, _give_back, weakref.ref(self), block).atexit = False
         return typed(np.asarray(owner), shape, dtype)

@@ -159,5 +159,8 @@ class _Upload:
         self.released = released
         self.uploaded: Any = None
 
+    def straight(self, field: str, row: int, count: int) -> None:
+        """All rows pass through pinned memory."""
+
     def place(self, field: str, row: int, count: int) -> Any:
         return self._buffer.stage(self, field, row, count)

@@ -141,7 +141,9 @@ def open_route(
     borrowed = layout.resident and sizes.borrowed
     buffer = DirectBuffer(spec) if direct else None if borrowed else HostBuffer(spec, rows)
     bundle_windows = layout.bundle_batches * sizes.batch_size
-    allocator = HostAllocator(bundle_windows, layout.bundles_ahead + 1, gpu.pinned if gpu else None)
+    allocator = HostAllocator(
+        bundle_windows, layout.bundles_ahead + layout.spare_bundle, gpu.pinned if gpu else None
+    )
     host = Route(buffer, buffer or BorrowedRows(spec, planner.view.snapshot), allocator, options.single)
     if options.device.type == "cpu":
         return host

@@ -12,7 +12,7 @@ from shardwin.dataset import WindowDataset
 from shardwin.errors import ShardwinError
 from shardwin.monitor.comparison import orders_beside
 from shardwin.monitor.first_epoch import FirstEpoch
-from shardwin.monitor.limits import avoids_page_cache, copy_rate, disk_rate, may_be_cached
+from shardwin.monitor.limits import avoids_page_cache, copy_rate, disk_rate
 from shardwin.monitor.reads import bytes_to_read
 from shardwin.settings import ShuffleChoice, describe_shuffle
 
@@ -47,7 +47,7 @@ def bench(
         **_epoch(data, run, ranks, disk),
         "disk_bytes_per_second": disk,
         "disk_past_page_cache": avoids_page_cache(snapshot),
-        "store_may_be_cached": may_be_cached(snapshot),
+        "store_may_be_cached": snapshot.may_be_cached,
         "copy_bytes_per_second": copy_rate(seconds / 10),
     }
     if step_seconds is None:
@@ -90,7 +90,7 @@ def _epoch(data: WindowDataset, run: dict[str, Any], ranks: int, disk: float) ->
     sustained = run["windows_per_second"]
     rest = (sample.windows - report["windows"]) / sustained
     # A short run lives partly on rows that were read ahead, so the epoch is also timed by what it has to read.
-    if not finished and not sample.layout.resident and not may_be_cached(planner.view.snapshot):
+    if not finished and not sample.layout.resident and not planner.view.snapshot.may_be_cached:
         to_read = bytes_to_read(sample) / ranks
         rest = max(rest, (to_read - report["bytes_read"]) / disk)
         sustained = min(sustained, sample.windows * disk / to_read)

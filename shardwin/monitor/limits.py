@@ -8,7 +8,7 @@ from time import perf_counter
 import numpy as np
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.parts.snapshot import Snapshot, StoredPart
+from shardwin.parts.snapshot import Snapshot
 from shardwin.storage.local import LocalStorage
 from shardwin.store.schema import FEATURES
 from shardwin.store.shards import shard_key
@@ -41,12 +41,6 @@ def disk_rate(snapshot: Snapshot, seconds: float) -> float:
     except OSError as error:
         url = printable(storage.url)
         raise ShardwinError(f"Cannot read {url}: {error}. Run `shardwin verify {url}`.") from error
-
-
-def may_be_cached(snapshot: Snapshot) -> bool:
-    """Whether the loader reads the store through the page cache, and so may outrun the disk."""
-    direct = any(isinstance(part, StoredPart) and part.once for part in snapshot.parts)
-    return isinstance(snapshot.storage, LocalStorage) and not direct
 
 
 def avoids_page_cache(snapshot: Snapshot) -> bool:

@@ -15,7 +15,8 @@
 #define LINE 64
 #define TILE 16
 #define STREAM_FROM_BYTES (4 << 20)
-#define WINDOWS_AHEAD 4
+#define WINDOWS_AHEAD 2
+#define BYTES_AHEAD 2048
 
 typedef struct {
     Py_ssize_t row_bytes, first, rows, step, item_bytes; /* item_bytes is 0 unless windows are transposed. */
@@ -81,7 +82,7 @@ static void cut(char *out, const char *table, const int64_t *starts, size_t coun
     for (size_t i = 0; i < count; i++, out += size) {
         const char *in = table + (starts[i] + s.first) * s.row_bytes;
         if (i + WINDOWS_AHEAD < count)
-            fetch_ahead(table + (starts[i + WINDOWS_AHEAD] + s.first) * s.row_bytes, size < 1024 ? size : 1024);
+            fetch_ahead(table + (starts[i + WINDOWS_AHEAD] + s.first) * s.row_bytes, size < BYTES_AHEAD ? size : BYTES_AHEAD);
         if (s.item_bytes) {
             /* Columns are read with a stride that the processor does not foresee. */
             if (s.step == 1 && size <= 1 << 20) fetch_ahead(in, size);

@@ -1,20 +1,13 @@
 """The gather: from a table of rows and the rows at which windows start, to a batch."""
 
-from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
+from shardwin import kernels
 from shardwin.arithmetic import Ints
 from shardwin.select.window import Rows
-
-kernel: Callable[..., None] | None
-try:
-    kernel = import_module("shardwin.native._gather").gather
-except ImportError:  # Installed without a C compiler.
-    kernel = None
 
 
 def overlapping(table: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
@@ -35,7 +28,9 @@ def select(windows: torch.Tensor, starts: torch.Tensor, out: torch.Tensor) -> No
 
 def with_kernel(table: NDArray[Any], rows: Rows, transposed: bool, starts: Ints, out: NDArray[Any]) -> bool:
     """Cut windows from the C-contiguous host `table`; False, with nothing done, if the kernel is not built."""
-    if kernel is not None:
+    if kernels.gather:
         item_bytes = table.itemsize if transposed else 0
-        kernel(out, table, starts, table.nbytes // len(table), rows.first, rows.count, rows.step, item_bytes)
-    return kernel is not None
+        kernels.gather.gather(
+            out, table, starts, table.nbytes // len(table), rows.first, rows.count, rows.step, item_bytes
+        )
+    return bool(kernels.gather)

@@ -72,7 +72,8 @@ class Layout:
 
     The order mixes `lanes` visits, or with 0 all draws, and may be worked out `lookahead` windows in advance. A
     *bundle* is the batches that are gathered in one go, and `bundles_ahead` of them may wait for the caller. One
-    read in flight needs `read_bytes` of `reader_bytes`. With `whole_chunks`, no less than a chunk is read.
+    read in flight needs `read_bytes` of `reader_bytes`. With `whole_chunks`, no less than a chunk is read. With
+    `spare_bundle`, the next bundle can be begun before the caller has let go of an old one.
     """
 
     group_chunks: int
@@ -88,6 +89,7 @@ class Layout:
     read_bytes: int
     plan_bytes: int
     whole_chunks: bool = True
+    spare_bundle: bool = True
 
 
 def lanes_in(slots: int) -> int:

@@ -65,7 +65,7 @@ def _longer(chunks: int) -> int:
 
 
 def fit(sizes: Sizes, draws: int, memory: int, group_chunks: int, per_visit: int | None) -> Layout | None:
-    """None if `memory` is too little. Two bundles wait for the caller only where they are a small part of it."""
+    """None if `memory` is too little. Batches take at most a quarter of it, or else there is just one."""
     batch = sizes.batch_size * sizes.window_bytes
     read = _read_bytes(sizes, group_chunks, per_visit)
     slot = _slot_bytes(sizes, group_chunks, per_visit or 0)
@@ -73,7 +73,8 @@ def fit(sizes: Sizes, draws: int, memory: int, group_chunks: int, per_visit: int
     for ample in (memory, 0):
         bundle_batches = min(max(min(ample // 64, 2**22) // batch, 1), 1024)
         ahead = 2 if 12 * batch <= ample else 1
-        batches = (ahead + 1) * bundle_batches * batch
+        spare = 8 * batch <= ample
+        batches = (ahead + spare) * bundle_batches * batch
         readers = max(read, min(ample // 12, 2**28))
         lookahead = min(max(ample // 64 // _BYTES_PER_ITEM, 16), 2**16)
         plan = sizes.plan_bytes(group_chunks) + lookahead * _BYTES_PER_ITEM + min(draws * 16, _ORDER_BYTES)
@@ -101,6 +102,7 @@ def fit(sizes: Sizes, draws: int, memory: int, group_chunks: int, per_visit: int
                 read_bytes=sizes.reader_bytes(group_chunks) if resident else read,
                 plan_bytes=plan,
                 whole_chunks=False,
+                spare_bundle=spare,
             )
     return None
 

@@ -3,7 +3,6 @@
 A *corpus row* is a row's place in that whole; a *part row* and a *series row* count from their own start.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,8 @@ from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing
 from shardwin.parts.array_part import ArrayPart
+from shardwin.storage.local import LocalStorage
+from shardwin.storage.page_cache import outgrows_page_cache
 from shardwin.storage.protocol import Storage
 from shardwin.store.history import warn_if_overtaken
 from shardwin.store.index import ArrayRecord, PartIndex
@@ -118,6 +119,12 @@ class Snapshot:
         origin = int(self.part_starts[part])
         return self.parts[int(part)].read(field, start - origin, stop - origin)
 
+    @property
+    def may_be_cached(self) -> bool:
+        """Whether its store is read through the page cache, and so may outrun the disk."""
+        direct = any(isinstance(part, StoredPart) and part.once for part in self.parts[:1])
+        return isinstance(self.storage, LocalStorage) and not direct
+
     def label_set(self, name: str | None) -> LabelSet:
         sets = self.schema.label_sets
         if not sets:
@@ -134,13 +141,9 @@ def open_snapshot(storage: Storage, version: int | None = None) -> Snapshot:
     manifest, indexes = read_version(storage, version)
     if version is None:
         warn_if_overtaken(storage, manifest.version)
-    once = _outgrows_page_cache(sum(index.bytes for index in indexes))
+    once = outgrows_page_cache(sum(index.bytes for index in indexes))
     parts = [
         StoredPart(storage, manifest.schema, index.arrays, index.rows, listing(index.series_names, 3), once)
         for index in indexes
     ]
     return Snapshot(manifest.schema, parts, indexes, storage, manifest.version, manifest.complete)
-
-
-def _outgrows_page_cache(stored_bytes: int) -> bool:
-    return stored_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
+from shardwin.parts.bulk import PartRows, read_each_into
 from shardwin.parts.snapshot import Part
 from shardwin.select.rule import Fetch
 from shardwin.store.schema import Schema
@@ -22,8 +23,11 @@ class Destination(Protocol):
     def place(self, field: str, row: int, count: int) -> AbstractContextManager[NDArray[Any]]:
         """C-contiguous memory for `count` stored rows, which on leaving become the buffer's from `row` on."""
 
+    def straight(self, field: str, row: int, count: int) -> NDArray[Any] | None:
+        """The buffer's own memory for them, if they need no conversion. Any number of these may be filled at once."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class RowRange:
     """Rows `start` to `stop` of a part, for the buffer from `row` on. They may end in the last chunk's padding."""
 
@@ -63,9 +67,18 @@ def read_ranges(
     if destination is None:
         starts = None if starts is None else np.sort(starts)
         return [_pack(schema, wanted, starts, cost) for wanted in ranges]
+    wanted = []
+    outs = []
     for rows in ranges:
-        with destination.place(rows.fetch.field, rows.row, rows.stop - rows.start) as out:
-            rows.part.read_into(rows.fetch.field, rows.start, rows.stop, out, cost)
+        field = rows.fetch.field
+        own = PartRows(rows.part, field, rows.start, rows.stop)
+        if (straight := destination.straight(field, rows.row, rows.stop - rows.start)) is not None:
+            wanted.append(own)
+            outs.append(straight)
+            continue
+        with destination.place(field, rows.row, rows.stop - rows.start) as out:
+            read_each_into([own], [out], cost)
+    read_each_into(wanted, outs, cost)
     return []
 
 

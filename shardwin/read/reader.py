@@ -13,8 +13,9 @@ from shardwin.metrics.counters import Counters
 from shardwin.read.destination import Destination
 from shardwin.read.tasks import ReadResult, ReadSpec, timed
 from shardwin.tasks.runner import Runner
+from shardwin.threads import core_count
 
-_LOCAL_TASK_BYTES = 2**25
+_LOCAL_TASK_BYTES = 2**27
 _CLUSTER_TASK_BYTES = 2**28
 
 
@@ -38,9 +39,13 @@ class Read:
 
 
 class Reader:
-    """Its threads share `memory`, which is what they may use beside the buffer."""
+    """Its threads share `memory`, which is what they may use beside the buffer.
 
-    def __init__(self, runner: Runner, spec: ReadSpec, counters: Counters, memory: int) -> None:
+    Reads that are `cached` wait for no device, so more of them at once than there are cores would only be smaller.
+    """
+
+    def __init__(self, runner: Runner, spec: ReadSpec, counters: Counters, memory: int, cached: bool) -> None:
+        self.tasks_at_once = min(runner.threads, max(core_count(), 2)) if cached else runner.threads
         self.runner = runner
         self.spec = spec
         self.counters = counters
@@ -84,6 +89,9 @@ class _Timed:
 
     destination: Destination
     counters: Counters
+
+    def straight(self, field: str, row: int, count: int) -> NDArray[Any] | None:
+        return self.destination.straight(field, row, count)
 
     @contextmanager
     def place(self, field: str, row: int, count: int) -> Iterator[NDArray[Any]]:

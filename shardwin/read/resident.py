@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from shardwin.arithmetic import Ints, offsets, ranges
+from shardwin.arithmetic import Ints, joined, offsets, ranges
 from shardwin.order.base import Order
 from shardwin.order.epoch import Epoch
 from shardwin.planner import Planner
@@ -81,10 +81,14 @@ class ResidentRows:
         census = self._planner.census
         task_groups = census.task_groups(groups)
         result = reader.run(read_labels, task_groups)
-        numbers = ranges(census.anchors.before(task_groups.starts), task_groups.anchors.sizes)
-        self.classes[numbers] = result.classes
-        if self.times is not None:
-            self.times[numbers] = result.times
+        begins = census.anchors.before(task_groups.starts)
+        done = 0
+        for begin, end in zip(*joined(begins, begins + task_groups.anchors.sizes), strict=True):
+            own = slice(done, done + end - begin)
+            self.classes[begin:end] = result.classes[own]
+            if self.times is not None and result.times is not None:
+                self.times[begin:end] = result.times[own]
+            done = own.stop
         self._labelled[groups] = True
 
     def _read_rows(self, reader: Reader, places: Ints, longest: int, destination: Destination) -> None:
@@ -118,7 +122,7 @@ class ResidentFeed:
         rows.load_labels(census, order.groups, reader)
         rows.load_rows(census, order.groups, reader)
         reader.counters.buffer_fill = 1.0
-        self._anchor_of_draw = self._find_draws(epoch, min(reader.thread_bytes // BYTES_PER_ITEM, 2**16))
+        self._anchor_of_draw = self._find_draws(epoch, min(reader.thread_bytes // BYTES_PER_ITEM, 2**20))
         self._known = range(0)
 
     def read_ahead(self, position: int) -> None:
@@ -139,16 +143,23 @@ class ResidentFeed:
         anchors = np.empty(firsts[-1], np.int64)
         for groups in census.slabs(self._order.groups, slab):
             found = census.task_groups(groups)
-            numbers = ranges(census.anchors.before(found.starts), found.anchors.sizes)
-            class_runs = ClassRuns.of(self._rows.classes[numbers])
+            begins = census.anchors.before(found.starts)
+            shifts = begins - offsets(found.anchors.sizes)[:-1]
+            classes = [
+                self._rows.classes[a:b]
+                for a, b in zip(*joined(begins, begins + found.anchors.sizes), strict=True)
+            ]
+            class_runs = ClassRuns.of(classes[0] if len(classes) == 1 else np.concatenate(classes))
             finder = epoch.thinning.finder(groups)
             bounds = offsets(firsts[groups + 1] - firsts[groups])
             # Repeated windows can make many more draws than there are anchors.
-            for start in range(0, bounds[-1], step := max(len(numbers), slab)):
+            for start in range(0, bounds[-1], step := max(found.anchors.moved.total, slab)):
                 places = np.arange(start, min(start + step, bounds[-1]))
-                own = np.searchsorted(bounds, places, "right") - 1
+                sizes = np.diff(np.clip(bounds, start, start + step)).astype(np.int64)
                 drawn = finder.find(found.anchors, class_runs, census.groups.chunk_rows, places)
-                anchors[firsts[groups[own]] + places - bounds[own]] = numbers[drawn]
+                anchors[places + np.repeat(firsts[groups] - bounds[:-1], sizes)] = drawn + np.repeat(
+                    shifts, sizes
+                )
         return anchors
 
     def _locate(self, draws: Ints) -> Windows:

@@ -1,5 +1,6 @@
 """The feed of a corpus that does not fit: each visit is read into a *slot* of the buffer, and later makes way."""
 
+from bisect import bisect_right
 from collections import deque
 from functools import partial
 
@@ -45,7 +46,7 @@ class RollingFeed:
         spare = layout.slots - order.open_visits
         self._returned_bytes = stored * reader.runner.remote
         self._task_memory = reader.thread_bytes - 2 * stored
-        self._task_visits = max(min(reader.task_bytes // stored, spare // reader.runner.threads, 1024), 1)
+        self._task_visits = max(min(reader.task_bytes // stored, spare // reader.tasks_at_once, 1024), 1)
         self._most_reads = reader.runner.threads * _TASKS_PER_THREAD
         # A slot that is never needed is left untouched, since touching new memory is slow.
         useful = max(
@@ -57,8 +58,10 @@ class RollingFeed:
         self._visits = np.full(slots, -1)
         self._ends = np.zeros(slots, np.int64)
         self._shifts = np.zeros(slots, np.int64)
-        self._slots_by_visit = np.arange(slots)
-        self._sorted_visits = self._visits.copy()
+        # Visit v is in the slot that this has at v modulo its length, which is a power of two.
+        self._slot_of_visit = np.zeros(1, np.int64)
+        self._room_at = 0
+        """Before this position, too few slots are free for the next task."""
         # By slot and turn: each window's start within the slot, its class and its time.
         cells = slots * order.largest_visit
         self._offsets = np.empty(cells, np.int32)
@@ -83,10 +86,10 @@ class RollingFeed:
         first = start - self._known.start
         needs = self._needs[first : stop - self._known.start]
         self._wait_for_visits(start, int(needs[-1]))
-        ready = slice(first, first + int(np.searchsorted(needs, self._arrived, "right")))
+        ready = slice(first, first + bisect_right(needs, self._arrived))
         assert ready.stop > first, "the order has more open visits than it says"
 
-        slots = self._slots_by_visit[np.searchsorted(self._sorted_visits, self._known_visits[ready])]
+        slots = self._slot_of_visit[self._known_visits[ready] & len(self._slot_of_visit) - 1]
         cells = slots * self._order.largest_visit + self._known_turns[ready]
         starts = slots * self._slot_rows + self._offsets[cells]
         times = None if self._times is None else self._times[cells]
@@ -106,6 +109,8 @@ class RollingFeed:
         """Start tasks in the free slots: full ones, and smaller ones for the first `wanted` visits."""
         if not self._next_task or len(self._reads) >= self._most_reads:
             return
+        if position < self._room_at and self._started >= wanted:
+            return
         free = np.flatnonzero((self._ends <= position) & (self._visits < self._arrived))
         self._reader.counters.buffer_fill = 1 - (len(free) + self._started - self._arrived) / len(self._ends)
         before = self._started
@@ -121,9 +126,17 @@ class RollingFeed:
                 (self._started, self._reader.start(self._buffer, partial(self._read, visits, slots)))
             )
             self._next_task = self._plan_task()
+        self._room_at = int(np.partition(self._ends, self._next_task - 1)[self._next_task - 1])
         if self._started > before:
-            self._slots_by_visit = self._visits.argsort()
-            self._sorted_visits = self._visits[self._slots_by_visit]
+            self._note_slots(position)
+
+    def _note_slots(self, position: int) -> None:
+        in_use = np.flatnonzero(self._ends > position)
+        visits = self._visits[in_use]
+        span = self._started - int(visits.min(initial=self._started))
+        if span > len(self._slot_of_visit):
+            self._slot_of_visit = np.zeros(1 << span.bit_length(), np.int64)
+        self._slot_of_visit[visits & len(self._slot_of_visit) - 1] = in_use
 
     def _plan_task(self) -> int:
         """How many of the next visits a thread has the memory to work out at once; 0 after the last."""

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, offsets, owners
+from shardwin.parts.bulk import PartRows, read_each
 from shardwin.parts.snapshot import Part
 from shardwin.select import sliding
 from shardwin.select.anchors import ClassRuns, GroupAnchors
@@ -18,6 +19,11 @@ from shardwin.select.rule import FiniteCheck, WindowRule
 from shardwin.select.window import Rows
 from shardwin.store import schema as fields
 from shardwin.store.shards import ReadCost
+
+_OF_ALL_ROWS = {"max": sliding.highest, "majority": sliding.commonest}
+_ROWS_PER_RUN = 12
+"""So many labels take half the memory of a run."""
+_MOST_LABEL_ROWS = 2**17
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,15 @@ def classify_in_turns(
     found: dict[range, ClassRuns] = {}
     done = 0
     held = 0
-    for groups in _read_together(task_groups, rule.geometry.reach):
+    together = list(_read_together(task_groups, rule.geometry.reach))
+    only = task_groups.only.tolist()
+    wanted = [
+        _label_rows(rule, task_groups.parts[groups.start], firsts[groups.start], lasts[groups[-1]], at_anchor)
+        for groups in together
+        if only[groups.start] == MIXED
+    ]
+    labels = _in_batches(wanted, most_runs * _ROWS_PER_RUN, cost)
+    for groups in together:
         if held >= most_runs:
             yield turn(range(done, groups.start), found)
             found = {}
@@ -86,15 +100,26 @@ def classify_in_turns(
         if first_runs[groups.start] != last_runs[groups[-1]]:
             rows = task_groups.anchors.rows(np.arange(begins[0], begins[-1]))
             places = rows - rows[0]
-        starts = _Starts(task_groups.parts[groups.start], first, last, places, cost)
-        only = int(task_groups.only[groups.start])
-        classes = _labels(rule, starts, at_anchor) if only == MIXED else np.full(begins[-1] - begins[0], only)
+        if only[groups.start] == MIXED:
+            classes = _by_rule(rule, next(labels), at_anchor)[places]
+        else:
+            classes = np.full(begins[-1] - begins[0], only[groups.start])
         if task_groups.suspect[groups.start]:
-            spoilt = np.any([_spoilt(check, starts) for check in rule.checks], axis=0)
+            part = task_groups.parts[groups.start]
+            spoilt = np.any(
+                [_spoilt(check, part, first, last, cost)[places] for check in rule.checks], axis=0
+            )
             classes = classes + NONFINITE * (spoilt & (classes >= 0))
         found[groups] = ClassRuns.of(classes, begins[:-1])
         held += len(found[groups].begins)
     yield turn(range(done, len(read)), found)
+
+
+def _in_batches(wanted: Sequence[PartRows], most_rows: float, cost: ReadCost) -> Iterator[NDArray[Any]]:
+    """The rows of each in turn, read about `most_rows` at a time."""
+    step = max(int(min(most_rows, _MOST_LABEL_ROWS) // max(rows.stop - rows.start for rows in wanted)), 1)
+    for first in range(0, len(wanted), step):
+        yield from read_each(wanted[first : first + step], cost)
 
 
 def _read_together(task_groups: TaskGroups, reach: int) -> Iterator[range]:
@@ -152,32 +177,22 @@ def first_nonfinite(rule: WindowRule, part: Part, start: int) -> tuple[int, int]
     raise AssertionError("the window is finite")
 
 
-@dataclass(frozen=True)
-class _Starts:
-    """The windows of one group start at part rows from `first` to `last`: at `places` after the first."""
-
-    part: Part
-    first: int
-    last: int
-    places: Ints | slice
-    cost: ReadCost
-
-    def read(self, field: str, rows: Rows) -> NDArray[Any]:
-        """From the first of the first window's `rows` to the last of the last window's."""
-        return self.part.read(field, self.first + rows.first, self.last + rows.last + 1, self.cost)
-
-
-def _labels(rule: WindowRule, starts: _Starts, at_anchor: bool) -> NDArray[Any]:
+def _label_rows(rule: WindowRule, part: Part, first: int, last: int, at_anchor: bool) -> PartRows:
+    """Those that decide the classes of the windows that start at the part rows from `first` to `last`."""
     assert rule.labels is not None and rule.geometry.y is not None
-    field = fields.label_field(rule.labels.name)
-    rows = rule.geometry.y
-    if at_anchor or rule.at not in ("max", "majority"):
-        return starts.read(field, Rows(rule.geometry.anchor))[starts.places]
-    rule_of_window = sliding.highest if rule.at == "max" else sliding.commonest
-    return rule_of_window(starts.read(field, rows), rows)[starts.places]
+    rows = Rows(rule.geometry.anchor) if at_anchor or rule.at not in _OF_ALL_ROWS else rule.geometry.y
+    return PartRows(part, fields.label_field(rule.labels.name), first + rows.first, last + rows.last + 1)
 
 
-def _spoilt(check: FiniteCheck, starts: _Starts) -> NDArray[np.bool_]:
-    bits = starts.read(fields.NONFINITE, check.rows)
-    flags = np.any(bits & np.frombuffer(check.bits, np.uint8), axis=1)
-    return sliding.counts(flags, check.rows)[starts.places] > 0
+def _by_rule(rule: WindowRule, labels: NDArray[Any], at_anchor: bool) -> NDArray[Any]:
+    """From the labels of `_label_rows`, the class of a window at each row."""
+    assert rule.geometry.y is not None
+    return (
+        labels if at_anchor or rule.at not in _OF_ALL_ROWS else _OF_ALL_ROWS[rule.at](labels, rule.geometry.y)
+    )
+
+
+def _spoilt(check: FiniteCheck, part: Part, first: int, last: int, cost: ReadCost) -> NDArray[np.bool_]:
+    """For a window at each of the part rows from `first` to `last`."""
+    bits = part.read(fields.NONFINITE, first + check.rows.first, last + check.rows.last + 1, cost)
+    return sliding.counts(np.any(bits & np.frombuffer(check.bits, np.uint8), axis=1), check.rows) > 0

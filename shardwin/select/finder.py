@@ -5,7 +5,9 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin import kernels
 from shardwin.arithmetic import (
+    SLOPES,
     Ints,
     hashed,
     key_of,
@@ -49,7 +51,7 @@ class Circles:
 
 @dataclass(frozen=True)
 class DrawFinder:
-    """Picks the drawn windows of some groups. `cells` are by class, and name groups by their place here."""
+    """Picks the drawn windows of some groups. `cells` name groups by their place here."""
 
     cells: Cells
     circles: Circles | None
@@ -64,10 +66,42 @@ class DrawFinder:
     def find(self, anchors: GroupAnchors, class_runs: ClassRuns, chunk_rows: int, places: Ints) -> Ints:
         """The numbers of the anchors of some draws, given their `places` among the groups' draws.
 
+        `places` come group by group.
+        """
+        chunk_starts = np.arange(0, len(anchors.sizes) * anchors.pitch, chunk_rows)
+        if not kernels.find:
+            order = self.cells.classes.argsort(kind="stable")
+            by_class = replace(
+                self, cells=self.cells.take(order), circles=self.circles and self.circles.take(order)
+            )
+            return by_class._find(anchors, class_runs, chunk_starts, places)
+        chunks = np.zeros((len(chunk_starts) + 1, 2), np.int64)
+        chunks[:-1, 0] = anchors.moved.before(chunk_starts)
+        chunks[:-1, 1] = anchors.corpus_rows(chunk_starts)
+        chunks[-1, 0] = anchors.moved.total
+        cells = np.zeros((len(self.cells.groups), 8), np.int64)
+        for column, values in enumerate(
+            [*vars(self.cells).values(), *(vars(self.circles).values() if self.circles else ())]
+        ):
+            cells[:, column] = values
+        found = np.empty_like(places)
+        tables = found, places, class_runs.begins, class_runs.classes, chunks, cells, SLOPES
+        options = (
+            anchors.pitch // chunk_rows,
+            key_of("number", self.seed),
+            bool(self.circles),
+            self.in_time_order,
+        )
+        if not kernels.find.find(*tables, *options):
+            raise _miscounted()
+        return found
+
+    def _find(self, anchors: GroupAnchors, class_runs: ClassRuns, chunk_starts: Ints, places: Ints) -> Ints:
+        """The same without native/_find.c, for `cells` that are sorted by class.
+
         It works on *stretches*, the anchors in a row that share a chunk and a class. All are counted, but only the
         chunks that hold one of `places` are worked out.
         """
-        chunk_starts = np.arange(0, len(anchors.sizes) * anchors.pitch, chunk_rows)
         stretches = _Stretches.of(class_runs, anchors.moved.before(chunk_starts), anchors.moved.total)
         # A *set* is the windows of one class in one chunk. They are shuffled among themselves.
         classes, chunks, sizes = sums_by_pair(stretches.classes, stretches.chunks, stretches.lengths)
@@ -109,11 +143,14 @@ class DrawFinder:
         found = (groups[heads], classes[heads], np.add.reduceat(lengths, heads))
         cells = self.cells
         if not np.array_equal(found, (cells.groups, cells.classes, cells.counts)):
-            raise ShardwinError(
-                "The labels or the missing values that were read differ from those that were counted. If the "
-                "corpus is of arrays that have changed, call from_arrays again; if it is a store, run "
-                "`shardwin verify` on it."
-            )
+            raise _miscounted()
+
+
+def _miscounted() -> ShardwinError:
+    return ShardwinError(
+        "The labels or the missing values that were read differ from those that were counted. If the corpus is "
+        "of arrays that have changed, call from_arrays again; if it is a store, run `shardwin verify` on it."
+    )
 
 
 @dataclass(frozen=True)

@@ -58,9 +58,7 @@ class Thinning:
 
     def finder(self, groups: Ints) -> DrawFinder:
         which, entries = self.cells.of(groups)
-        order = self.cells.classes[which].argsort(kind="stable")
-        which = which[order]
-        cells = Cells(entries[order], self.cells.classes[which], self.cells.counts[which])
+        cells = Cells(entries, self.cells.classes[which], self.cells.counts[which])
         circles = None if self.keeps_all else self._circles_of(which)
         return DrawFinder(cells, circles, self._seed, self.in_time_order)
 

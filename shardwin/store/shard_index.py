@@ -14,7 +14,8 @@ Table = NDArray[np.int64]
 
 # Uncompressed chunks are evenly spaced, so a range and their size will do. That way all 10,000 shards of a
 # 4 TB corpus are remembered, and a read from a bucket is one round trip and not two.
-_indexes = LruCache[Table | tuple[range, int]](CACHED_BYTES)
+Index = Table | tuple[range, int]
+_indexes = LruCache[Index](CACHED_BYTES)
 
 
 class BadIndex(Exception):
@@ -23,13 +24,21 @@ class BadIndex(Exception):
 
 def extents(storage: Storage, key: str, entries: int, used: int, chunks: slice) -> list[list[int]]:
     """Offset and size of some chunks of a shard, which has room for `entries` and holds `used`."""
+    return some_of(index(storage, key, entries, used), chunks)
+
+
+def index(storage: Storage, key: str, entries: int, used: int) -> Index:
     name = storage, key, entries, used
-    if (index := _indexes.get(name)) is None:
-        index = _compact(_load(storage, key, entries * 16 + 4, used))
-        _indexes.put(name, index, _ENTRY_BYTES + (0 if isinstance(index, tuple) else index.nbytes))
-    if isinstance(index, tuple):
-        return [[offset, index[1]] for offset in index[0][chunks]]
-    some: list[list[int]] = index[chunks].tolist()
+    if (found := _indexes.get(name)) is None:
+        found = _compact(_load(storage, key, entries * 16 + 4, used))
+        _indexes.put(name, found, _ENTRY_BYTES + (0 if isinstance(found, tuple) else found.nbytes))
+    return found
+
+
+def some_of(whole: Index, chunks: slice) -> list[list[int]]:
+    if isinstance(whole, tuple):
+        return [[offset, whole[1]] for offset in whole[0][chunks]]
+    some: list[list[int]] = whole[chunks].tolist()
     return some
 
 
@@ -62,9 +71,9 @@ def _parse(tail: bytes, total: int, size: int, used: int) -> Table:
     return table
 
 
-def _compact(table: Table) -> Table | tuple[range, int]:
-    steps = np.diff(table, axis=0)
-    if len(steps) and (steps == (steps[0, 0], 0)).all():
+def _compact(table: Table) -> Index:
+    steps = np.diff(table, axis=0) if len(table) > 1 else np.array([[table[0, 1], 0]])
+    if (steps == (steps[0, 0], 0)).all():
         (first, size) = table[0].tolist()
         step = int(steps[0, 0])
         return range(first, first + len(table) * step, step), size

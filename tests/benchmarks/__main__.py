@@ -1,16 +1,18 @@
 """Run the benchmarks, each beside its peers: python -m tests.benchmarks FOLDER [SUITE ...]
 
-FOLDER keeps the generated corpora for the next run. All suites together need about 75 GB there.
+FOLDER keeps the generated corpora for the next run. All suites together need about 90 GB there.
 """
 
 import argparse
 import json
 from pathlib import Path
 
-from tests.benchmarks import growth, orders, overlap, scale, shuffle_quality, throughput
+from tests.benchmarks import beyond_cache, growth, orders, overlap, scale, shuffle_quality, throughput
 
 SUITES = {
     "reference": throughput.reference,
+    "beyond-cache": beyond_cache.measure,
+    "narrow": throughput.narrow,
     "workloads": throughput.other_workloads,
     "overlap": lambda folder: overlap.measure(folder).items(),
     "orders": orders.measure,

@@ -56,6 +56,16 @@ class Files:
         folder = self.made("npy", make)
         return [folder / f"{i}.npy" for i in range(self.series)]
 
+    def joined(self):
+        """All rows end to end, in one file without a header."""
+
+        def make(path):
+            with path.open("wb") as file:
+                for source in self.npy():
+                    file.write(np.load(source, "r").data)
+
+        return self.made("joined", make)
+
     def pth(self):
         def make(path):
             path.mkdir()

@@ -9,12 +9,14 @@ from tests.benchmarks.work import WORKLOADS, Work, rate, set_cache
 from tests.device.stream_model import Model
 
 WARM_UP = 20
-FED_STEPS, TRAILING_STEPS, TURNS = 8, 4, 20
+FED_STEPS, TRAILING_STEPS, TURNS = 24, 12, 10
+STEP_LOOPS = 500_000
+"""About 20 ms."""
 
 
 def python_step():
     total = 0
-    for number in range(1_000_000):
+    for number in range(STEP_LOOPS):
         total += number * number
     return total
 
@@ -87,6 +89,7 @@ def measure(folder):
         "loader ms per batch": need * 1e3,
         "python step ms": np.median(rounds[:, 0]) * 1e3,
         "python step slowed by, in five rounds": sorted(rounds[:, 1].round(3).tolist()),
+        "that is ms per batch": np.median(rounds[:, 0] * rounds[:, 1]) * 1e3,
         "of that, not running": np.median(rounds[:, 2]),
         "share waiting beside the python step": np.median(rounds[:, 3]),
         "share waiting beside an idle step twice the loader's time": waiting / (stepping + waiting),

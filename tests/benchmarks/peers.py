@@ -4,8 +4,11 @@ Each peer takes the workload, its files, the windows and one setting. It prepare
 and returns that copy's paths and a function that opens it and yields (x, y).
 """
 
+import mmap
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
@@ -53,8 +56,8 @@ def copy_windows(pool, arrays, batch, out):
     return torch.from_numpy(out[: len(batch)]), torch.from_numpy(batch[:, 2])
 
 
-def shardwin(work, files, windows, setting):
-    return [files.store()], lambda: work.dataset(files)
+def shardwin(work, files, windows, options):
+    return [files.store()], lambda: work.dataset(files, **options)
 
 
 def memmap_loader(work, files, windows, workers, **options):
@@ -76,6 +79,70 @@ def memmap_by_hand(work, files, windows, setting):
                 yield copy_windows(pool, arrays, batch, out)
 
     return files.npy(), batches
+
+
+def strided_select(work, files, windows, advice):
+    """One `index_select` for each batch, on a strided view of all mapped rows, into one batch that it overwrites."""
+    path = files.joined()
+    starts, labels = torch.from_numpy(windows[:, 0] * files.rows + windows[:, 1]), torch.tensor(windows[:, 2])
+
+    def batches():
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        mapped.madvise(getattr(mmap, f"MADV_{advice}"))
+        rows = torch.frombuffer(mapped, dtype=torch.float32)
+        view = rows.unfold(0, work.window * work.columns, work.columns)
+        out = torch.empty(work.batch, work.window, work.columns)
+        flat = out.view(work.batch, -1)
+        for some, y in zip(starts.split(work.batch), labels.split(work.batch), strict=True):
+            if len(some) < work.batch:
+                out, flat = out[: len(some)], flat[: len(some)]
+            torch.index_select(view, 0, some, out=flat)
+            yield out, y
+
+    return [path], batches
+
+
+def random_reads(work, files, windows, setting):
+    """A `pread` for each window on many threads, which fill one of two batches while the caller has the other."""
+    threads, direct = setting
+    path, size, local = files.joined(), work.window * work.columns * 4, threading.local()
+
+    def read(descriptor, offsets, outs):
+        for offset, out in zip(offsets, outs, strict=True):
+            if not direct:
+                os.preadv(descriptor, [out], offset)
+                continue
+            if not hasattr(local, "pages"):
+                local.pages = np.frombuffer(mmap.mmap(-1, size // 4096 * 4096 + 8192), np.uint8)
+            skip = offset % 4096
+            os.preadv(descriptor, [local.pages[: -(-(skip + size) // 4096) * 4096]], offset - skip)
+            out[:] = local.pages[skip : skip + size]
+
+    def batches():
+        outs = np.empty((2, work.batch, size), np.uint8)
+        with (
+            open(os.open(path, os.O_RDONLY | os.O_DIRECT * direct), "rb", 0) as file,
+            ThreadPoolExecutor(threads) as pool,
+        ):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+
+            def begin(number, batch):
+                offsets = ((batch[:, 0] * files.rows + batch[:, 1]) * work.columns * 4).tolist()
+                out = outs[number % 2, : len(batch)]
+                reads = [
+                    pool.submit(read, file.fileno(), offsets[i::threads], out[i::threads])
+                    for i in range(threads)
+                ]
+                return reads, out.view(np.float32).reshape(len(batch), work.window, -1), batch[:, 2]
+
+            begun = (begin(*each) for each in enumerate(in_batches(work, windows)))
+            for (reads, x, y), _ in pairwise(chain(begun, [None])):
+                for each in reads:
+                    each.result()
+                yield torch.from_numpy(x), torch.from_numpy(y)
+
+    return [path], batches
 
 
 def file_pool(work, files, windows, setting):
@@ -192,11 +259,13 @@ def litdata_windows(work, files, windows, workers):
 
 # By name: the peer, the settings to try, and whether it is fast enough to be timed for a whole epoch.
 PEERS = {
-    "shardwin": (shardwin, [None], True),
-    "Memory-mapped Dataset in DataLoader": (memmap_loader, [0, 2], True),
+    "shardwin": (shardwin, [{}], True),
+    "Memory-mapped Dataset in DataLoader": (memmap_loader, [0, 2], False),
     "Hand-tuned memmap, one batch overwritten": (memmap_by_hand, [None], True),
-    "Whole .pth files pooled in half the memory": (file_pool, [None], True),
-    "LitData read_window in DataLoader": (litdata_windows, [0, 2], True),
+    "index_select on a strided view": (strided_select, ["NORMAL", "RANDOM"], True),
+    "Random preads on many threads": (random_reads, [(2, False), (16, False), (8, True), (32, True)], True),
+    "Whole .pth files pooled in half the memory": (file_pool, [None], False),
+    "LitData read_window in DataLoader": (litdata_windows, [0, 2], False),
     "tensorstore, 256 reads in flight": (tensorstore_reads, [0, 1], False),
     "zarr Dataset in DataLoader": (zarr_loader, [0, 2], False),
     "xbatcher without Dask": (xbatcher_windows, [None], False),

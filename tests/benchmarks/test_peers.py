@@ -22,7 +22,7 @@ def test_a_peer_serves_the_windows_that_shardwin_keeps(files, peer):
     pytest.importorskip(EXTRAS.get(peer.split()[0], "zarr"), exc_type=ModuleNotFoundError)
     windows = SMALL.windows(files)
     windows = windows[windows[:, 0] < 2][:40]
-    _, batches = PEERS[peer][0](SMALL, files, windows, PEERS[peer][1][0])
+    _, batches = PEERS[peer][0](SMALL, files, windows, PEERS[peer][1][-("preads" in peer)])
     got = [(x.numpy().tobytes(), int(y)) for xs, ys in batches() for x, y in zip(xs, ys, strict=True)]
     series, labels = [files.x(0), files.x(1)], np.stack(files.labels)
     assert len(got) == 40

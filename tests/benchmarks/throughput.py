@@ -11,7 +11,7 @@ from shardwin.batch.memory import pages
 from tests.benchmarks.peers import PEERS
 from tests.benchmarks.work import WORKLOADS, files_in, in_new_process, rate, set_cache
 
-TRIAL_SECONDS = 4
+TRIAL_SECONDS = 2
 SAMPLE_SECONDS = 10
 
 
@@ -93,8 +93,36 @@ def reference(folder, repeats=3):
 
 
 def other_workloads(folder, repeats=1):
-    """Warm, for a whole epoch or ten seconds, beside the two memory-mapped peers."""
+    """Warm, for a whole epoch or ten seconds, beside the memory-mapped peers."""
     for workload in list(WORKLOADS)[1:]:
         WORKLOADS[workload].files(folder).store()
-        peers = list(PEERS)[:3]
+        peers = list(PEERS)[:4]
         yield workload, {p: median_rate(folder, workload, p, True, SAMPLE_SECONDS, repeats) for p in peers}
+
+
+def in_turns(folder, workload, loaders, rounds):
+    """In a new process: each loader's rates in whole warm epochs, taken in turns.
+
+    A loader is a peer and its setting. shardwin starts from nothing in each, unless its rows stay in memory.
+    """
+    work = WORKLOADS[workload]
+    files = work.files(folder)
+    made = {}
+    for name, (peer, setting) in loaders.items():
+        paths, batches = PEERS[peer][0](work, files, work.windows(files), setting)
+        set_cache(paths, warm=True)
+        made[name] = batches
+        if peer == "shardwin" and (data := batches())._pipeline.planner.layout().resident:
+            made[name] = lambda data=data: data
+        rate(made[name], TRIAL_SECONDS if peer != "shardwin" else None)
+    rates = [{name: rate(batches) for name, batches in made.items()} for _ in range(rounds)]
+    return {name: round(statistics.median(each[name] for each in rates)) for name in made}
+
+
+def narrow(folder):
+    loaders = {
+        "out of core": ("shardwin", {}),
+        "resident": ("shardwin", {"memory": "4GB"}),
+        "index_select": ("index_select on a strided view", "NORMAL"),
+    }
+    return in_new_process(in_turns, folder, "narrow", loaders, 9).items()

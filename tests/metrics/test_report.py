@@ -56,6 +56,7 @@ def after(data, batches, step=0.0):
     return getattr(data, "dataset", data).report(quiet=True)
 
 
+@pytest.mark.usefixtures("plain_reader")
 def test_figures_are_those_of_the_pass_and_plain(corpus, monkeypatch, capsys):
     data = sw.WindowDataset(corpus, 16, 64, balance="equal", memory=ROLLING)
     assert data.report(quiet=True)["bound"] == "unknown"
@@ -122,6 +123,7 @@ def test_workers_are_included(corpus, kind):
     assert [data.report(quiet=True)[key] for key in ("epoch", "workers")] == [2, 0]
 
 
+@pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk(corpus, monkeypatch):
     data = sw.WindowDataset(corpus, 16, 64, memory=ROLLING)
     slow(monkeypatch, LocalStorage, "read_into", 0.05)
@@ -129,6 +131,7 @@ def test_a_slow_disk(corpus, monkeypatch):
     assert report["bound"] == "disk" and "read_fraction" in report["verdict"]
 
 
+@pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk_under_a_corpus_that_stays_in_memory(corpus, monkeypatch):
     data = sw.WindowDataset(corpus.select(series=0), sw.Window(16, target=None), 2048)
     slow(monkeypatch, LocalStorage, "read_into", 0.1)
@@ -183,6 +186,7 @@ def test_no_verdict_while_the_buffer_fills(corpus):
 
 
 @pytest.mark.parametrize("led", [False, True])
+@pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk_in_workers(corpus, monkeypatch, led):
     data = sw.WindowDataset(corpus, 16, 64, memory="800kB")
     slow(monkeypatch, LocalStorage, "read_into", 0.12)

@@ -115,6 +115,7 @@ def test_bench_names_the_best_order_that_keeps_up(capsys, store, step, best):
     assert [order["keeps_up"] for order in facts["orders"]] == [bool(best)] * 5
 
 
+@pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk_cannot_feed_the_global_order_and_the_verdict_says_what_can(capsys, monkeypatch, store):
     """Four threads that each take 10 ms a read give the global order at most 400 windows/s."""
     read_into = LocalStorage.read_into

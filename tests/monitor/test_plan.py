@@ -211,7 +211,7 @@ def test_bench_estimates_the_rest_of_an_epoch(run, store, monkeypatch):
 
 
 def test_bench_never_promises_more_than_the_disk_gives(run, store, monkeypatch):
-    monkeypatch.setattr("shardwin.parts.snapshot._outgrows_page_cache", lambda size: True)
+    monkeypatch.setattr("shardwin.parts.snapshot.outgrows_page_cache", lambda size: True)
     monkeypatch.setattr("shardwin.monitor.bench.disk_rate", lambda *_: 10.0)
     facts, _ = run(
         "bench", store, "--window", 16, "--batch-size", 4, "--memory", "400kB", "--seconds", 1e-3, "--json"

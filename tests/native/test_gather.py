@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwin as sw
+from shardwin import kernels
 from shardwin.native import gather
 from shardwin.select.window import Rows
 from tests.stores import positions, write_store
@@ -49,6 +50,6 @@ def test_batches_are_the_same_without_the_kernel(tmp_path, monkeypatch, layout):
     x, window = positions(0, 500, 8), sw.Window(70, dilation=2, layout=layout)
     corpora = sw.open(write_store(tmp_path, [x])), sw.from_arrays(x)
     expected = torch.cat(list(sw.WindowDataset(corpora[0], window, 32)))
-    monkeypatch.setattr(gather, "kernel", None)
+    monkeypatch.setattr(kernels, "gather", None)
     for corpus in corpora:
         assert torch.equal(torch.cat(list(sw.WindowDataset(corpus, window, 32))), expected)

@@ -63,3 +63,12 @@ def test_any_memory_from_the_quoted_minimum_on_is_enough_and_is_not_overspent(
         assert layout.buffer_bytes + layout.batch_bytes + layout.reader_bytes + layout.plan_bytes <= memory
         assert layout.plan_bytes > lists and layout.reader_bytes >= layout.read_bytes
         assert layout.slots > layout.lanes or not layout.slots
+
+
+@pytest.mark.parametrize("shuffle", ["global", Shuffle(16)])
+@pytest.mark.parametrize("batches", [3, 4, 7, 8, 12])
+def test_batches_take_a_quarter_of_memory_or_there_is_just_one(shuffle, batches):
+    batch = 256 * 409_664
+    sizes = Sizes(800, 800, 0, 409_664, 256, 512, 1, 20_000, 2, 2000, 4, 20_000, 10**7, False, 512)
+    layout = lay_out(sizes, Settings.checked(512, 256, shuffle=shuffle, memory=batches * batch), 10**5, 1)
+    assert layout.batch_bytes == max(batches // 4, 1) * batch

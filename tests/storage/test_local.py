@@ -101,7 +101,7 @@ def test_a_dataset_reads_features_directly_if_the_store_outgrows_the_page_cache(
 ):
     x = positions(0, 2**15, 128)
     path = write_store(tmp_path / "store", [x], chunk_rows=512)
-    monkeypatch.setattr("shardwin.parts.snapshot._outgrows_page_cache", lambda size: large)
+    monkeypatch.setattr("shardwin.parts.snapshot.outgrows_page_cache", lambda size: large)
     window = sw.Window(64, stride=64, target=None)
     data = sw.WindowDataset(sw.open(path), window, 8, shuffle=False, memory="8MB")
     np.testing.assert_array_equal(np.concatenate(list(data)).reshape(x.shape), x)
