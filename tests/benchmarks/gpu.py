@@ -141,7 +141,7 @@ def verdict(met):
 def main(arguments=None, work=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
-    parser.add_argument("--seconds", type=float, default=2, help="for each figure")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each figure")
     parser.add_argument(
         "--gigabytes", type=float, default=3, help="of the corpus, which is written three times"
     )

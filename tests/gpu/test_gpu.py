@@ -104,7 +104,7 @@ def test_the_report_does_not_blame_the_loader_for_a_busy_gpu(corpora, buffer):
 def test_a_cuda_graph_can_be_captured_in_mid_pass(corpora, buffer):
     """As docs/gpu.md has it."""
     graph, seen = None, []
-    for x, _ in dataset("plain", corpora["store"], ROLLING, device="cuda", buffer=buffer, drop_last=True):
+    for x, *_ in dataset("plain", corpora["store"], ROLLING, device="cuda", buffer=buffer, drop_last=True):
         if graph is None:
             graph, fixed = torch.cuda.CUDAGraph(), x * 2
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):
@@ -112,7 +112,7 @@ def test_a_cuda_graph_can_be_captured_in_mid_pass(corpora, buffer):
         fixed.copy_(x)
         graph.replay()
         seen.append(out.clone())
-    expected = [x * 2 for x, _ in dataset("plain", corpora["store"], ROLLING, drop_last=True)]
+    expected = [x * 2 for x, *_ in dataset("plain", corpora["store"], ROLLING, drop_last=True)]
     assert same([x.cpu() for x in seen], expected)
 
 
