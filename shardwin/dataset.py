@@ -54,7 +54,7 @@ class WindowDataset(IterableDataset[Any]):
         window: A `Window`, or just its length in rows.
         batch_size: Windows in a batch. With None it yields single windows, which have no batch axis.
         balance: How many windows of each class an epoch takes: "equal", a `Balance`, or None for all.
-        shuffle: The order. "global" is a true permutation, and reads most. `Shuffle(per_visit=8)` trains much
+        shuffle: The order. "global" is a true permutation, and reads most. `Shuffle(per_visit=16)` trains much
             like it for far fewer reads. True reads least: it visits each place once. With False each window
             comes once, in corpus order, the same in every pass.
         seed: Of the order, the thinning and the transform's generator.

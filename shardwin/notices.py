@@ -63,7 +63,7 @@ def _notice_poor_variety(planner: Planner) -> None:
     if variety < _POOR_VARIETY:
         log.warning(
             f"shuffle=True has a poor variety here: {batches:,} batches in a row see about {variety:.0%} as many "
-            'places as in a true shuffle, which can harm training. shuffle="global" or sw.Shuffle(per_visit=8) '
+            'places as in a true shuffle, which can harm training. shuffle="global" or sw.Shuffle(per_visit=16) '
             "shuffle better and read more; `shardwin plan` compares them."
         )
 

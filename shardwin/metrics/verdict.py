@@ -143,7 +143,7 @@ _READ_LESS = "Read less with Balance(..., read_fraction=0.25) or a larger memory
 
 _CAUSES_OF_READING = ("disk", "decode", "convert", "index", "upload")
 _CHEAPER_ORDERS = {
-    "global": "Read far less with shuffle=sw.Shuffle(per_visit=8)",
+    "global": "Read far less with shuffle=sw.Shuffle(per_visit=16)",
     "revisits": "Read less with a larger per_visit",
 }
 

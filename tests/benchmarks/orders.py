@@ -74,7 +74,11 @@ def draw(folder):
     x = np.memmap(folder / "picture", np.float32, "w+", shape=(len(labels), 200))
     corpus = sw.from_arrays(x, labels)
     figure = Figure((10, 3.6), layout="constrained")
-    shuffles = {"shuffle=True": True, "sw.Shuffle(per_visit=8)": sw.Shuffle(8), 'shuffle="global"': "global"}
+    shuffles = {
+        "shuffle=True": True,
+        "sw.Shuffle(per_visit=16)": sw.Shuffle(16),
+        'shuffle="global"': "global",
+    }
     for axes, (name, shuffle) in zip(figure.subplots(1, 3, sharey=True), shuffles.items(), strict=True):
         window = sw.Window(256, nan="keep")
         data = sw.WindowDataset(corpus, window, 16, balance="equal", shuffle=shuffle, memory="100MB")

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 
 import numpy as np
 import pytest
@@ -70,6 +71,25 @@ def test_it_reads_any_ranges_by_itself_and_only_into_their_places(stores, which,
         np.testing.assert_array_equal(read.out, x[read.start : read.stop])
         read.out[:] = 0
         assert not fence.any()
+
+
+@pytest.mark.parametrize("start", [0, 3], ids=["into place", "through pages"])
+def test_a_direct_read_goes_to_the_device_although_the_file_is_cached(stores, start):
+    x, path = stores[0]
+    out = np.frombuffer(mmap.mmap(-1, 768 * x[0].nbytes), np.float32).reshape(768, -1)
+
+    def from_device(read):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        read()
+        return 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before)
+
+    def compiled(once):
+        return lambda: read_many([ArrayRead(array_of(path, once=once), start, start + 768, out)], ReadCost())
+
+    if from_device(lambda: array_of(path, once=True).read_into(0, 768, out, ReadCost())) < out.nbytes:
+        pytest.skip("this file system does not count direct reads")
+    compiled(False)()
+    assert from_device(compiled(False)) < out.nbytes <= from_device(compiled(True))
 
 
 def can_read_directly(path):

@@ -95,6 +95,7 @@ def test_a_refused_direct_read_falls_back_and_is_not_tried_again(storage, reads,
     assert [direct for direct, _ in reads] == [False, False]
 
 
+@pytest.mark.usefixtures("plain_reader")
 @pytest.mark.parametrize("large", [False, True])
 def test_a_dataset_reads_features_directly_if_the_store_outgrows_the_page_cache(
     storage, reads, tmp_path, monkeypatch, large
