@@ -40,6 +40,7 @@ from shardwin.read.rolling import RollingFeed
 from shardwin.resume.batches import Bundle, WorkerBatches
 from shardwin.resume.state import identity
 from shardwin.resume.tracker import Pass
+from shardwin.select.known_runs import KnownRuns
 from shardwin.settings import BatchOptions, Settings
 from shardwin.tasks.cluster import Cluster
 from shardwin.threads import Closer, ThreadPool, adopt_thread, core_count
@@ -95,9 +96,12 @@ class _Stages:
         # A cluster's tasks cost milliseconds each, so more of them in flight must not make them small.
         most = layout.reader_bytes // max(layout.read_bytes, 2**24)
         runner = stack.enter_context(pipeline.cluster.runner(pipeline.read_threads(layout), most))
-        reads = replace(pipeline.spec.reads, whole_chunks=layout.whole_chunks)
+        # An order that comes back to groups keeps their labels in a part of the readers' memory.
+        spare = max(layout.reader_bytes - runner.threads * layout.read_bytes, 0)
+        for_labels = 0 if layout.whole_chunks or layout.resident else min(layout.reader_bytes // 3, spare)
+        reads = replace(pipeline.spec.reads, whole_chunks=layout.whole_chunks, known=KnownRuns(for_labels))
         cached = pipeline.planner.view.snapshot.may_be_cached and not runner.remote
-        reader = Reader(runner, reads, self._counters, layout.reader_bytes, cached)
+        reader = Reader(runner, reads, self._counters, layout.reader_bytes - for_labels, cached)
         if not route.in_background:
             return self._bundles(reader, None, 1)
         count = _gather_threads(self._batches.worker.workers) - 1

@@ -61,7 +61,9 @@ def test_too_many_gaps_name_a_minimum_that_is_enough(gappy, shuffle):
 
 
 def test_some_gaps_are_paid_for_without_changing_the_order(gappy):
-    planner = sw.WindowDataset(gappy.select(stop=150_000), sw.Window(4, max_gap=2), 32, memory="3.5MB")
+    planner = sw.WindowDataset(
+        gappy.select(stop=150_000), sw.Window(4, max_gap=2), 32, memory="3.3MB", dtype="float64"
+    )
     planner = planner._pipeline.planner
     free = lay_out(replace(planner.sizes, list_bytes=0), planner.settings, planner.windows, 1)
     paid = planner.layout()

@@ -37,8 +37,9 @@ def figures(pattern, text):
     return [float(number.replace(",", "")) for number in found]
 
 
-def test_main_job(run):
+def test_main_job(run, caplog):
     text = run("main_job.py")
+    assert not caplog.records
     assert "Ingested 16 sources, 1,600,000 rows" in text
     assert re.search(r"Each epoch takes \[(\d+), \1, \1\]", text)
     for figure in ("recall #", "precision #"):

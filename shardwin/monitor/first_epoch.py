@@ -12,6 +12,7 @@ from shardwin.order.choice import make_order, segment_for
 from shardwin.order.epoch import Epoch
 from shardwin.planner import Planner
 from shardwin.read.wanted import wanted_draws
+from shardwin.select.known_runs import KnownRuns
 from shardwin.store.shards import ReadCost
 from shardwin.tasks.runner import Runner
 
@@ -66,4 +67,4 @@ class FirstEpoch:
     def _find(self, draws: Ints) -> tuple[Ints, int]:
         cost = ReadCost()
         wanted = wanted_draws(self.planner.census, self.epoch, draws, _TASK_MEMORY)
-        return wanted.find(self.planner.rule, cost)[0], cost.bytes
+        return wanted.find(self.planner.rule, cost, KnownRuns())[0], cost.bytes

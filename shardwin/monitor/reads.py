@@ -49,7 +49,7 @@ def _bytes_per_window(sample: FirstEpoch) -> float:
     starts -= snapshot.part_starts[snapshot.part_at(starts)]
     own = owners(visits.sizes)
     starts = starts[np.lexsort((starts, own))]
-    # Each visit to a group reads its labels again.
+    # A visit reads its group's labels again, unless there has been room to keep them.
     mixed = visits.groups[planner.census.task_groups(visits.groups).unknown]
     total = label_bytes * len(mixed) / max(len(np.unique(mixed)), 1)
     for fetch in planner.rule.fetches(with_mask=False):

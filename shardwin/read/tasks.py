@@ -16,6 +16,7 @@ from shardwin.arithmetic import Ints, owners
 from shardwin.read.destination import Destination, RemoteRows, RowRange, read_ranges
 from shardwin.read.wanted import WantedDraws
 from shardwin.select.classify import TaskGroups, classify, window_times
+from shardwin.select.known_runs import KnownRuns
 from shardwin.select.rule import Fetch, WindowRule
 from shardwin.store.shards import ReadCost
 
@@ -28,6 +29,7 @@ class ReadSpec:
     fetches: Sequence[Fetch]
     times: bool
     whole_chunks: bool = True
+    known: KnownRuns = field(default_factory=KnownRuns)
 
 
 @dataclass
@@ -123,7 +125,7 @@ def read_labels(spec: ReadSpec, groups: TaskGroups) -> ReadResult:
 def _find(spec: ReadSpec, wanted: WantedDraws) -> ReadResult:
     """The windows' starts, as corpus rows, with their classes and times."""
     result = ReadResult()
-    anchors, classes = wanted.find(spec.rule, result.cost)
+    anchors, classes = wanted.find(spec.rule, result.cost, spec.known)
     result.starts = anchors - spec.rule.geometry.anchor
     result.classes = classes.astype(np.int32)
     if spec.times:

@@ -9,6 +9,7 @@ from shardwin.order.epoch import Epoch
 from shardwin.select.census import Census
 from shardwin.select.classify import TaskGroups, classify_in_turns
 from shardwin.select.finder import DrawFinder
+from shardwin.select.known_runs import KnownRuns
 from shardwin.select.rule import WindowRule
 from shardwin.store.shards import ReadCost
 
@@ -33,12 +34,12 @@ class WantedDraws:
     firsts: Ints
     most_runs: float
 
-    def find(self, rule: WindowRule, cost: ReadCost) -> tuple[Ints, Ints]:
+    def find(self, rule: WindowRule, cost: ReadCost, known: KnownRuns) -> tuple[Ints, Ints]:
         """Each draw's anchor, as a corpus row, and its class."""
         anchors = np.empty_like(self.places)
         classes = np.empty_like(self.places)
         bounds = offsets(self.sizes)
-        for groups, class_runs in classify_in_turns(rule, self.groups, cost, self.most_runs):
+        for groups, class_runs in classify_in_turns(rule, self.groups, cost, self.most_runs, known):
             own = slice(bounds[groups.start], bounds[groups.stop])
             finder = self.finder if len(groups) == len(self.sizes) else self.finder.among(groups)
             places = self.places[own] - self.firsts[groups.start]

@@ -94,14 +94,13 @@ class ClassRuns:
     classes: Ints
 
     @classmethod
-    def of(cls, classes: NDArray[Any], cuts: Ints | None = None) -> "ClassRuns":
-        """Given each anchor's class. A run also begins at each of `cuts`, the first of which is the first anchor."""
-        first = 0 if cuts is None else cuts[0]
+    def of(cls, classes: NDArray[Any], cuts: Ints | int = 0) -> "ClassRuns":
+        """Given each anchor's class. A run also begins at each of `cuts`, the first of which is 0."""
         changes = np.empty(len(classes), bool)
         np.not_equal(classes[1:], classes[:-1], out=changes[1:])
-        changes[0 if cuts is None else cuts - first] = True
-        begins = np.flatnonzero(changes)
-        return cls(begins + first, classes[begins].astype(np.int64))
+        changes[cuts] = True
+        (begins,) = changes.nonzero()
+        return cls(begins, classes[begins].astype(np.int64))
 
     @classmethod
     def merge(cls, some: list["ClassRuns"]) -> "ClassRuns":

@@ -15,6 +15,7 @@ from shardwin.parts.snapshot import Part
 from shardwin.select import sliding
 from shardwin.select.anchors import ClassRuns, GroupAnchors
 from shardwin.select.groups import MIXED, NO_LABEL, NONFINITE, Cells
+from shardwin.select.known_runs import KnownRuns
 from shardwin.select.rule import FiniteCheck, WindowRule
 from shardwin.select.window import Rows
 from shardwin.store import schema as fields
@@ -52,47 +53,75 @@ def classify(rule: WindowRule, task_groups: TaskGroups, cost: ReadCost, at_ancho
 
     With `at_anchor` the class is that of the anchor's own row, whatever the label rule.
     """
-    return next(classify_in_turns(rule, task_groups, cost, math.inf, at_anchor))[1]
+    return next(classify_in_turns(rule, task_groups, cost, math.inf, KnownRuns(), at_anchor))[1]
 
 
 def classify_in_turns(
-    rule: WindowRule, task_groups: TaskGroups, cost: ReadCost, most_runs: float, at_anchor: bool = False
+    rule: WindowRule,
+    task_groups: TaskGroups,
+    cost: ReadCost,
+    most_runs: float,
+    known: KnownRuns,
+    at_anchor: bool = False,
 ) -> Iterator[tuple[range, ClassRuns]]:
     """As `classify`, for some groups at a time. In each turn the other groups' anchors have no label.
 
     Labels may change on every row, which is not known before they are read. A turn ends once it has `most_runs`.
     """
+    count = len(task_groups.starts)
+    found: dict[range, ClassRuns] = {}
+    done = 0
+    held = 0
+    for groups, class_runs in _read_runs(rule, task_groups, cost, most_runs, known, at_anchor):
+        if held >= most_runs:
+            yield _turn(task_groups, range(done, groups.start), found)
+            found = {}
+            done = groups.start
+            held = 0
+        found[groups] = class_runs
+        held += len(class_runs.begins)
+    yield _turn(task_groups, range(done, count), found)
+
+
+def _turn(task_groups: TaskGroups, groups: range, found: dict[range, ClassRuns]) -> tuple[range, ClassRuns]:
+    """Each group that has not been read is one run."""
+    begins = offsets(task_groups.anchors.sizes)[:-1]
+    classes = np.full(len(begins), NO_LABEL)
+    classes[groups.start : groups.stop] = task_groups.only[groups.start : groups.stop]
+    unread = np.ones(len(begins), bool)
+    unread[list(chain.from_iterable(found))] = False
+    return groups, ClassRuns.merge([ClassRuns(begins[unread], classes[unread]), *found.values()])
+
+
+def _read_runs(
+    rule: WindowRule,
+    task_groups: TaskGroups,
+    cost: ReadCost,
+    most_runs: float,
+    known: KnownRuns,
+    at_anchor: bool,
+) -> Iterator[tuple[range, ClassRuns]]:
+    """Those of the groups that the census cannot tell."""
     bounds = offsets(task_groups.anchors.sizes)
-    read = task_groups.unknown
-
-    def turn(groups: range, found: dict[range, ClassRuns]) -> tuple[range, ClassRuns]:
-        classes = np.full(len(read), NO_LABEL)
-        classes[groups.start : groups.stop] = task_groups.only[groups.start : groups.stop]
-        unread = np.ones_like(read)
-        unread[list(chain.from_iterable(found))] = False
-        return groups, ClassRuns.merge([ClassRuns(bounds[:-1][unread], classes[unread]), *found.values()])
-
     ends = np.stack([bounds[:-1], bounds[1:] - 1])
     firsts, lasts = (task_groups.anchors.rows(ends) - (task_groups.origins + rule.geometry.anchor)).tolist()
     # Only within one run are anchors evenly spaced: after an edge or a gap the stride begins anew.
     first_runs, last_runs = task_groups.anchors.moved.run_of(ends).tolist()
-    found: dict[range, ClassRuns] = {}
-    done = 0
-    held = 0
-    together = list(_read_together(task_groups, rule.geometry.reach))
     only = task_groups.only.tolist()
+    starts = task_groups.starts.tolist()
+    together = {
+        groups: known.get(starts[groups.start], len(groups))
+        for groups in _read_together(task_groups, rule.geometry.reach)
+    }
     wanted = [
         _label_rows(rule, task_groups.parts[groups.start], firsts[groups.start], lasts[groups[-1]], at_anchor)
-        for groups in together
-        if only[groups.start] == MIXED
+        for groups, class_runs in together.items()
+        if class_runs is None and only[groups.start] == MIXED
     ]
     labels = _in_batches(wanted, most_runs * _ROWS_PER_RUN, cost)
-    for groups in together:
-        if held >= most_runs:
-            yield turn(range(done, groups.start), found)
-            found = {}
-            done = groups.start
-            held = 0
+
+    def read(groups: range) -> ClassRuns:
+        """Numbered from the first of these groups' anchors."""
         first = firsts[groups.start]
         last = lasts[groups[-1]]
         begins = bounds[groups.start : groups.stop + 1]
@@ -106,13 +135,15 @@ def classify_in_turns(
             classes = np.full(begins[-1] - begins[0], only[groups.start])
         if task_groups.suspect[groups.start]:
             part = task_groups.parts[groups.start]
-            spoilt = np.any(
-                [_spoilt(check, part, first, last, cost)[places] for check in rule.checks], axis=0
-            )
-            classes = classes + NONFINITE * (spoilt & (classes >= 0))
-        found[groups] = ClassRuns.of(classes, begins[:-1])
-        held += len(found[groups].begins)
-    yield turn(range(done, len(read)), found)
+            spoilt = [_spoilt(check, part, first, last, cost)[places] for check in rule.checks]
+            classes = classes + NONFINITE * (np.any(spoilt, axis=0) & (classes >= 0))
+        return ClassRuns.of(classes, begins[:-1] - begins[0])
+
+    for groups, class_runs in together.items():
+        if class_runs is None:
+            class_runs = read(groups)
+            known.offer(starts[groups.start], len(groups), class_runs)
+        yield groups, ClassRuns(class_runs.begins + bounds[groups.start], class_runs.classes)
 
 
 def _in_batches(wanted: Sequence[PartRows], most_rows: float, cost: ReadCost) -> Iterator[NDArray[Any]]:

@@ -102,7 +102,7 @@ class DrawFinder:
         It works on *stretches*, the anchors in a row that share a chunk and a class. All are counted, but only the
         chunks that hold one of `places` are worked out.
         """
-        stretches = _Stretches.of(class_runs, anchors.moved.before(chunk_starts), anchors.moved.total)
+        stretches = _ChunkRuns.of(class_runs, anchors.moved.before(chunk_starts), anchors.moved.total)
         # A *set* is the windows of one class in one chunk. They are shuffled among themselves.
         classes, chunks, sizes = sums_by_pair(stretches.classes, stretches.chunks, stretches.lengths)
         self._verify(classes, chunk_starts[chunks] // anchors.pitch, sizes)
@@ -197,7 +197,7 @@ class _Sets:
 
 
 @dataclass(frozen=True)
-class _Stretches:
+class _ChunkRuns:
     """The number of each one's first anchor, how many usable windows it has, their class and their chunk."""
 
     begins: Ints
@@ -206,7 +206,7 @@ class _Stretches:
     chunks: Ints
 
     @classmethod
-    def of(cls, class_runs: ClassRuns, chunk_begins: Ints, total: int) -> "_Stretches":
+    def of(cls, class_runs: ClassRuns, chunk_begins: Ints, total: int) -> "_ChunkRuns":
         """A chunk that begins together with a run, or has no anchor, makes an empty one."""
         places = np.searchsorted(class_runs.begins, chunk_begins, "right")
         begins = np.insert(class_runs.begins, places, chunk_begins)
@@ -216,11 +216,11 @@ class _Stretches:
         lengths = np.diff(begins, append=total)
         return cls(begins, lengths * (classes >= 0), np.maximum(classes, 0), np.maximum(chunks, 0))
 
-    def by_class(self, chunks: NDArray[np.bool_]) -> "_Stretches":
+    def by_class(self, chunks: NDArray[np.bool_]) -> "_ChunkRuns":
         """Those in the flagged `chunks`."""
         which = np.flatnonzero(chunks[self.chunks])
         which = which[self.classes[which].astype(np.uint16).argsort(kind="stable")]
-        return _Stretches(self.begins[which], self.lengths[which], self.classes[which], self.chunks[which])
+        return _ChunkRuns(self.begins[which], self.lengths[which], self.classes[which], self.chunks[which])
 
     def anchors_at(self, places: Ints) -> Ints:
         """When they are laid end to end."""

@@ -140,6 +140,7 @@ def test_a_slow_disk_under_a_corpus_that_stays_in_memory(corpus, monkeypatch):
     assert report["bound"] == "disk" and "later epochs do not read" in report["verdict"]
 
 
+@pytest.mark.usefixtures("plain_reader")
 def test_slow_decoding(tmp_path, monkeypatch):
     path = write_store(tmp_path / "s", [positions(0, 24_000, 8)], chunk_rows=128, codec="zstd")
     data = sw.WindowDataset(sw.open(path), 16, 64, memory=ROLLING)
