@@ -1,8 +1,9 @@
 """The loader's speed on this machine with nothing to wait for, beside the machine's limits."""
 
+import logging
 import math
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardwin.monitor.comparison import orders_beside
 from shardwin.monitor.first_epoch import FirstEpoch
 from shardwin.monitor.limits import avoids_page_cache, copy_rate, disk_rate
 from shardwin.monitor.reads import bytes_to_read
+from shardwin.notices import log
 from shardwin.settings import ShuffleChoice, describe_shuffle
 
 
@@ -58,8 +60,9 @@ def bench(
         if other == shuffle:
             rate = facts["sustained_windows_per_second"]
         elif planner.allows(other, ranks):
-            data = make(other)
-            rate = _epoch(data, _run(data, seconds), ranks, disk)["sustained_windows_per_second"]
+            with _without_notices():
+                data = make(other)
+                rate = _epoch(data, _run(data, seconds), ranks, disk)["sustained_windows_per_second"]
         else:
             continue
         orders.append(
@@ -71,6 +74,17 @@ def bench(
         "orders": orders,
         "best_order": _best(orders, facts["resident"]),
     }
+
+
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    """They would only repeat those of the order that was asked for."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def _best(orders: list[dict[str, Any]], resident: bool) -> bool | str | None:

@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from shardwin.arithmetic import owners
+from shardwin.arithmetic import Ints, owners
 from shardwin.monitor.first_epoch import FirstEpoch
+from shardwin.order.base import Visits
 from shardwin.planner import Planner
 
 _SAMPLED_VISITS = 2048
+_SAMPLED_LONG_VISITS = 512
 
 
 def bytes_to_read(sample: FirstEpoch) -> int:
@@ -19,8 +21,13 @@ def bytes_to_read(sample: FirstEpoch) -> int:
     if not sample.windows:
         return 0
     if sample.layout.whole_chunks:
-        return round(_rolling_chunks(sample) * chunk_bytes * sample.ranks)
-    return round(_bytes_per_window(sample) * sample.windows * sample.ranks)
+        visits = sample.order.visits(0, sample.windows)
+        which = np.unique(np.linspace(0, len(visits) - 1, _SAMPLED_LONG_VISITS).astype(np.int64))
+        return round(_bytes_of(sample, visits, which) / len(which) * len(visits) * sample.ranks)
+    # There may be too many to list, but the first are like any others.
+    visits = sample.order.visits(0, _SAMPLED_VISITS)
+    per_window = _bytes_of(sample, visits, np.arange(len(visits))) / int(visits.sizes.sum())
+    return round(per_window * sample.windows * sample.ranks)
 
 
 def _resident_chunks(sample: FirstEpoch) -> float:
@@ -30,30 +37,22 @@ def _resident_chunks(sample: FirstEpoch) -> float:
     return 0.0 if planner.sizes.borrowed else min(float((ends - begins).sum()), planner.sizes.view_chunks)
 
 
-def _rolling_chunks(sample: FirstEpoch) -> float:
-    planner = sample.planner
-    visits = sample.order.visits(0, sample.windows)
-    size = planner.sizes.chunk_rows
-    own = -(-np.diff(planner.census.groups.bounds)[visits.groups] // size)
-    share = visits.sizes / np.diff(sample.epoch.first_draws)[visits.groups]
-    stretch = np.minimum(own * share + 1, own) + planner.sizes.overlap_chunks
-    return float(np.minimum(stretch, visits.sizes * (1 + (planner.rule.geometry.reach - 1) / size)).sum())
-
-
-def _bytes_per_window(sample: FirstEpoch) -> float:
-    """Of the first visits, which are like any others: the units that their windows lie in, and their labels."""
+def _bytes_of(sample: FirstEpoch, visits: Visits, which: Ints) -> float:
+    """Of some visits: the units that their windows lie in, and their labels."""
     planner = sample.planner
     snapshot = planner.view.snapshot
-    visits = sample.order.visits(0, _SAMPLED_VISITS)
-    starts, label_bytes = sample.starts(visits.draws())
+    groups = visits.groups[which]
+    starts, label_bytes = sample.starts(visits.draws_of(which))
     starts -= snapshot.part_starts[snapshot.part_at(starts)]
-    own = owners(visits.sizes)
+    own = owners(visits.sizes[which])
     starts = starts[np.lexsort((starts, own))]
     # A visit reads its group's labels again, unless there has been room to keep them.
-    mixed = visits.groups[planner.census.task_groups(visits.groups).unknown]
+    mixed = groups[planner.census.task_groups(groups).unknown]
     total = label_bytes * len(mixed) / max(len(np.unique(mixed)), 1)
     for fetch in planner.rule.fetches(with_mask=False):
-        unit = min(snapshot.parts[0].unit_rows(fetch.field), planner.sizes.chunk_rows)
+        unit = planner.sizes.chunk_rows
+        if not sample.layout.whole_chunks:
+            unit = min(snapshot.parts[0].unit_rows(fetch.field), unit)
         begins = (starts + fetch.first) // unit
         ends = (starts + fetch.last) // unit + 1
         # A unit that the visit's previous window needs too is read once.
@@ -61,7 +60,7 @@ def _bytes_per_window(sample: FirstEpoch) -> float:
         total += (
             int((ends - begins).sum()) * unit / planner.sizes.chunk_rows * _chunk_bytes(planner, fetch.field)
         )
-    return total / len(starts)
+    return total
 
 
 def _chunk_bytes(planner: Planner, field: str) -> float:

@@ -67,7 +67,7 @@ def test_the_plan_is_what_the_dataset_delivers(run, store, corpus, flags, window
     data = sw.WindowDataset(corpus, window, 64, memory="400kB", **keywords)
     batches = list(data)
     assert facts["batches"] == len(batches)
-    assert facts["bytes_to_read"] / facts["ranks"] == pytest.approx(data.report()["bytes_read"], rel=0.35)
+    assert facts["bytes_to_read"] / facts["ranks"] == pytest.approx(data.report()["bytes_read"], rel=0.15)
     if facts["ranks"] == 1:
         counts = Counter(label for _, y in batches for label in y.tolist())
         assert facts["windows"] == counts.total()
