@@ -81,4 +81,5 @@ def notice_few_lanes(planner: Planner, layout: Layout) -> None:
 
 def _has_few_lanes(planner: Planner, layout: Layout) -> bool:
     settings = planner.settings
-    return bool(settings.shuffle and layout.slots) and layout.lanes < min(_FEW_LANES, settings.batch_size)
+    few = settings.batch_size if settings.per_visit else min(_FEW_LANES, settings.batch_size)
+    return bool(settings.shuffle and layout.slots) and layout.lanes < few

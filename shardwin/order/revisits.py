@@ -40,8 +40,8 @@ class Revisits(Order):
         self._own = left.between(int(bounds[sequence]), int(bounds[sequence + 1]))
         self._timetable = left.timetable
         self._key = key_of("steps", left.timetable.key, left.segments)
-        # A power of two, so that steps divide a visit's time evenly.
-        self._steps = min(_OPEN_STEPS, 1 << segment.lanes.bit_length() - 1)
+        # A power of two, so that steps divide a visit's time evenly; and so few that whole blocks use most lanes.
+        self._steps = min(_OPEN_STEPS, 1 << max(segment.lanes // 4, 1).bit_length() - 1)
         self._block = segment.lanes // self._steps
         self._position = position
         self.groups = np.flatnonzero(np.bincount(left.timetable.groups))

@@ -29,20 +29,17 @@ def plot(results, path):
     matplotlib.use("Agg")
     from matplotlib import pyplot
 
-    rates = {name: rate for name, rate in results.items() if isinstance(rate, dict) and name != "The limit"}
-    figure, axes = pyplot.subplots(figsize=(9, 4.5), layout="constrained")
-    for shift, cache, colour in ((-0.2, "cold", "#4477aa"), (0.2, "warm", "#ee8866")):
-        widths = [rate[cache] for rate in rates.values()]
-        bars = axes.barh(
-            [i + shift for i in range(len(rates))], widths, 0.4, color=colour, label=f"{cache} cache"
-        )
-        axes.bar_label(bars, [f"{width:,}" for width in widths], padding=3, fontsize=8)
+    rates = dict(
+        sorted(((n, r) for n, r in results.items() if isinstance(r, int)), key=lambda item: -item[1])
+    )
+    figure, axes = pyplot.subplots(figsize=(9, 4), layout="constrained")
+    bars = axes.barh(range(len(rates)), list(rates.values()), color="#4477aa")
+    axes.bar_label(bars, [f"{rate:,}" for rate in rates.values()], padding=3, fontsize=8)
     axes.set_yticks(range(len(rates)), list(rates))
-    axes.set_xlabel("windows of 512 x 200 per second")
+    axes.set_xlabel("windows of 512 x 200 per second, from the page cache")
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=100)
 
 

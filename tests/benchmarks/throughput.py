@@ -12,35 +12,18 @@ from tests.benchmarks.peers import PEERS
 from tests.benchmarks.work import WORKLOADS, files_in, in_new_process, rate, set_cache
 
 TRIAL_SECONDS = 2
-SAMPLE_SECONDS = 10
+SAMPLE_SECONDS = 6
 
 
-def timed(folder, workload, peer, runs):
-    """In a process of its own: a rate for each (setting, warm, seconds) of `runs`."""
-    work, rates = WORKLOADS[workload], []
+def sampled(folder, workload, peer, seconds):
+    """In a new process: a peer's best setting, and with `seconds` its warm rate in that."""
+    work = WORKLOADS[workload]
     files = work.files(folder)
-    windows = None if peer == "shardwin" else work.windows(files)
-    for setting, warm, seconds in runs:
-        paths, batches = PEERS[peer][0](work, files, windows, setting)
-        set_cache(paths, warm)
-        rates.append(rate(batches, seconds))
-    return rates
-
-
-def best_setting(folder, workload, peer, warm):
     settings = PEERS[peer][1]
-    if len(settings) == 1:
-        return settings[0]
-    rates = in_new_process(timed, folder, workload, peer, [(s, warm, TRIAL_SECONDS) for s in settings])
-    return settings[int(np.argmax(rates))]
-
-
-def median_rate(folder, workload, peer, warm, seconds, repeats):
-    """Runs that take long are steady, so they are repeated only while they have taken under half a minute."""
-    run, began, rates = (best_setting(folder, workload, peer, warm), warm, seconds), time.perf_counter(), []
-    while len(rates) < repeats and time.perf_counter() - began < 30:
-        rates += in_new_process(timed, folder, workload, peer, [run])
-    return round(statistics.median(rates))
+    made = [PEERS[peer][0](work, files, work.windows(files), setting) for setting in settings]
+    set_cache(made[0][0], warm=True)
+    best = 0 if len(made) == 1 else int(np.argmax([rate(batches, TRIAL_SECONDS) for _, batches in made]))
+    return settings[best], seconds and round(rate(made[best][1], seconds))
 
 
 def limits(folder):
@@ -69,35 +52,34 @@ def limits(folder):
         reading, began = time.perf_counter() - began, time.perf_counter()
         list(pool.map(copy, pairs))
         copying = time.perf_counter() - began
-    figures = {"cold": round(len(work.windows(files)) / reading), "warm": round(80 * 2**27 / size / copying)}
+    figures = {
+        "disk": round(len(work.windows(files)) / reading),
+        "memcpy": round(80 * 2**27 / size / copying),
+    }
     return figures | {"disk MB/s": round(stored / reading / 1e6)}
 
 
-def reference(folder, repeats=3):
-    """Whole epochs, start-up included. The slowest peers are sampled."""
-    for peer, (_, _, whole) in PEERS.items():
-        seconds = None if whole else SAMPLE_SECONDS
+def reference(folder):
+    """Warm. The fast loaders take turns at whole epochs, start-up included, and the others are sampled."""
+    fast = [peer for peer, (_, _, whole) in PEERS.items() if whole]
+    loaders = {peer: (peer, in_new_process(sampled, folder, "reference", peer, None)[0]) for peer in fast}
+    yield from in_new_process(in_turns, folder, "reference", loaders, 5).items()
+    yield "The limits", limits(folder)
+    for peer in (peer for peer in PEERS if peer not in fast):
         try:
-            yield (
-                peer,
-                {
-                    cache: median_rate(
-                        folder, "reference", peer, cache == "warm", seconds, repeats if whole else 1
-                    )
-                    for cache in ("cold", "warm")
-                },
-            )
+            yield peer, in_new_process(sampled, folder, "reference", peer, SAMPLE_SECONDS)[1]
         except ImportError as error:
             yield peer, f"not run: {error}; install shardwin[benchmarks]"
-    yield "The limit", limits(folder)
 
 
-def other_workloads(folder, repeats=1):
-    """Warm, for a whole epoch or ten seconds, beside the memory-mapped peers."""
-    for workload in list(WORKLOADS)[1:]:
-        WORKLOADS[workload].files(folder).store()
-        peers = list(PEERS)[:4]
-        yield workload, {p: median_rate(folder, workload, p, True, SAMPLE_SECONDS, repeats) for p in peers}
+def other_workloads(folder):
+    """Warm samples, start-up included, beside the memory-mapped peers."""
+    for workload in ("no downsampling", "window 1", "quantised"):
+        rates = {
+            peer: in_new_process(sampled, folder, workload, peer, SAMPLE_SECONDS)[1]
+            for peer in list(PEERS)[:4]
+        }
+        yield workload, rates
 
 
 def in_turns(folder, workload, loaders, rounds):
@@ -114,7 +96,7 @@ def in_turns(folder, workload, loaders, rounds):
         made[name] = batches
         if peer == "shardwin" and (data := batches())._pipeline.planner.layout().resident:
             made[name] = lambda data=data: data
-        rate(made[name], TRIAL_SECONDS if peer != "shardwin" else None)
+            rate(made[name])
     rates = [{name: rate(batches) for name, batches in made.items()} for _ in range(rounds)]
     return {name: round(statistics.median(each[name] for each in rates)) for name in made}
 

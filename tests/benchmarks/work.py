@@ -59,7 +59,6 @@ class Work:
 WORKLOADS = {
     "reference": Work("reference"),
     "no downsampling": Work("reference", balance=None),
-    "read_fraction=0.1": Work("reference", balance=sw.Balance("equal", read_fraction=0.1)),
     "window 1": Work("reference", window=1, balance=None),
     "quantised": Work("quantised"),
     "narrow": Work("narrow", 1.0, columns=8, window=64),

@@ -135,3 +135,9 @@ def test_a_slow_disk_cannot_feed_the_global_order_and_the_verdict_says_what_can(
     out = capsys.readouterr().out
     assert re.search(r"--shuffle global +\d+\n", out) and "--shuffle global is the best" not in out
     assert "bound by the disk. Read far less with shuffle=sw.Shuffle" in out
+
+
+def test_revisits_with_fewer_lanes_than_a_batch_has_windows_say_so(caplog, store):
+    data = sw.WindowDataset(sw.open(store), 32, 64, shuffle=sw.Shuffle(8), memory="1.2MB")
+    next(iter(data))
+    assert 24 < data._pipeline.planner.layout().lanes < 64 and "Raise memory" in caplog.text

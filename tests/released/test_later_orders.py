@@ -10,7 +10,7 @@ from tests.released import programs
 SHUFFLES = {"global": "global", "revisits": sw.Shuffle(per_visit=5)}
 DIGESTS = {
     "global": "99484d 99484d 99484d 663d7b 663d7b 663d7b 111598 111598 111598 a111de d4ba5e cc62c8",
-    "revisits": "7c9507 5eaaba 90d68e 0ed31a 3119d8 fb9d7b 02efb3 7833bd 88d8c1 e0ddea ce75b5 196508",
+    "revisits": "ac5029 ea1101 90d68e fc058a ef86e7 fb9d7b 02efb3 c2b9ce 88d8c1 f9e4ad 992b17 196508",
 }
 
 
