@@ -42,12 +42,14 @@ from shardwin.resume.state import identity
 from shardwin.resume.tracker import Pass
 from shardwin.select.known_runs import KnownRuns
 from shardwin.settings import BatchOptions, Settings
+from shardwin.storage.local import LocalStorage
 from shardwin.tasks.cluster import Cluster
 from shardwin.threads import Closer, ThreadPool, adopt_thread, core_count
 
 log = logging.getLogger("shardwin")
 
 _REFILLS_BEFORE_NOTICE = 3
+_THREADS_FOR_SINGLE_WINDOWS = 8
 
 
 @dataclass(frozen=True)
@@ -241,7 +243,13 @@ class Pipeline:
 
     def read_threads(self, layout: Layout) -> int:
         fit = layout.reader_bytes // layout.read_bytes
-        return max(min(fit, self.planner.view.snapshot.concurrency), 1)
+        snapshot = self.planner.view.snapshot
+        wanted = snapshot.concurrency
+        if isinstance(snapshot.storage, LocalStorage) and not (
+            layout.resident or layout.slots or snapshot.may_be_cached
+        ):
+            wanted = max(wanted, _THREADS_FOR_SINGLE_WINDOWS)  # A device needs more small reads in flight.
+        return max(min(fit, wanted), 1)
 
     def _start(self, batches: WorkerBatches, first: int, counters: Counters) -> _Stages:
         memory, previous = self._latest.pop(os.getpid(), (None, None))

@@ -158,7 +158,12 @@ static int open_file(const Range *r) {
 #ifdef O_DIRECT
     flags |= r->direct ? O_DIRECT : 0;
 #endif
-    return open(r->path, flags);
+    int file = open(r->path, flags);
+#ifdef POSIX_FADV_RANDOM
+    /* A single window. What the system would read beyond it is not wanted. */
+    if (file >= 0 && (r->before || r->after)) posix_fadvise(file, 0, 0, POSIX_FADV_RANDOM);
+#endif
+    return file;
 }
 
 /* `scratch` is page-aligned. Returns the seconds that checking took. */

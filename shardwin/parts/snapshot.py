@@ -4,7 +4,7 @@ A *corpus row* is a row's place in that whole; a *part row* and a *series row* c
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -21,6 +21,9 @@ from shardwin.store.index import ArrayRecord, PartIndex
 from shardwin.store.manifest import read_version
 from shardwin.store.schema import LabelSet, Schema
 from shardwin.store.shards import ReadCost, ShardedArray, part_array
+
+_HOT_SHARE = 0.1
+"""About the rows that the windows of rare classes span."""
 
 
 class Part(Protocol):
@@ -53,13 +56,21 @@ class StoredPart:
     rows: int
     origin: str = ""
     once: bool = False
+    hot_rows_fit: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_opened"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_opened", "for_single_windows")
+        }
 
     @cached_property
     def _opened(self) -> dict[str, ShardedArray]:
         return {}
+
+    @cached_property
+    def for_single_windows(self) -> "StoredPart":
+        """Balanced windows come from the same few rows again and again, which the page cache may be able to keep."""
+        return replace(self, once=False) if self.once and self.hot_rows_fit else self
 
     def array(self, field: str) -> ShardedArray:
         if (array := self._opened.get(field)) is None:
@@ -141,9 +152,19 @@ def open_snapshot(storage: Storage, version: int | None = None) -> Snapshot:
     manifest, indexes = read_version(storage, version)
     if version is None:
         warn_if_overtaken(storage, manifest.version)
-    once = outgrows_page_cache(sum(index.bytes for index in indexes))
+    stored = sum(index.bytes for index in indexes)
+    once = outgrows_page_cache(stored)
+    hot_rows_fit = not outgrows_page_cache(int(stored * _HOT_SHARE))
     parts = [
-        StoredPart(storage, manifest.schema, index.arrays, index.rows, listing(index.series_names, 3), once)
+        StoredPart(
+            storage,
+            manifest.schema,
+            index.arrays,
+            index.rows,
+            listing(index.series_names, 3),
+            once,
+            hot_rows_fit,
+        )
         for index in indexes
     ]
     return Snapshot(manifest.schema, parts, indexes, storage, manifest.version, manifest.complete)

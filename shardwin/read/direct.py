@@ -16,7 +16,7 @@ from shardwin.select.census import Census
 from shardwin.store.schema import TIME
 
 _TASKS_PER_THREAD = 2
-_LEAST_TASK_WINDOWS = 16
+_LEAST_TASK_WINDOWS = 32
 
 
 class DirectFeed:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, owners
+from shardwin.parts.snapshot import StoredPart
 from shardwin.read.destination import Destination, RemoteRows, RowRange, read_ranges
 from shardwin.read.wanted import WantedDraws
 from shardwin.select.classify import TaskGroups, classify, window_times
@@ -94,8 +95,9 @@ def read_windows(
     own = owners(wanted.sizes)
     starts = result.starts - groups.origins[own]
     rows = places * spec.rule.geometry.reach
+    parts = [part.for_single_windows if isinstance(part, StoredPart) else part for part in groups.parts]
     ranges = [
-        RowRange(groups.parts[group], fetch, start + fetch.first, start + fetch.last + 1, row + fetch.first)
+        RowRange(parts[group], fetch, start + fetch.first, start + fetch.last + 1, row + fetch.first)
         for group, start, row in zip(own.tolist(), starts.tolist(), rows.tolist(), strict=True)
         for fetch in spec.fetches
     ]

@@ -108,3 +108,19 @@ def test_a_dataset_reads_features_directly_if_the_store_outgrows_the_page_cache(
     np.testing.assert_array_equal(np.concatenate(list(data)).reshape(x.shape), x)
     assert sum(size for direct, size in reads if direct == large) >= x.nbytes
     assert large or not any(direct for direct, _ in reads)
+
+
+@pytest.mark.usefixtures("plain_reader")
+@pytest.mark.parametrize("times_the_cache", [4, 40])
+def test_single_windows_go_through_the_page_cache_unless_the_store_dwarfs_it(
+    storage, reads, tmp_path, monkeypatch, times_the_cache
+):
+    x = positions(0, 2**13, 128)
+    path = write_store(tmp_path / "store", [x], chunk_rows=512)
+    monkeypatch.setattr(
+        "shardwin.parts.snapshot.outgrows_page_cache", lambda size: size * times_the_cache > x.nbytes
+    )
+    data = sw.WindowDataset(sw.open(path), sw.Window(50, stride=99), 8, shuffle="global", memory="3MB")
+    windows = np.concatenate(list(data))
+    np.testing.assert_array_equal(windows, x[windows[:, :1, 0].astype(int) + np.arange(50)])
+    assert any(direct for direct, _ in reads) == (times_the_cache == 40)
