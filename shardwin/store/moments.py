@@ -1,5 +1,7 @@
 """Column moments that merge without losing digits: count, mean, squared deviations, minimum, maximum."""
 
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,12 @@ Moments = NDArray[np.float64]
 
 _SLAB_VALUES = 2**18  # With smaller slabs, threads spend their time handing the GIL over.
 
+kernel: Callable[..., None] | None
+try:
+    kernel = import_module("shardwin.native._moments").moments
+except ImportError:  # Installed without a C compiler.
+    kernel = None
+
 
 def no_moments(columns: int) -> Moments:
     return np.repeat([[0.0], [0.0], [0.0], [np.inf], [-np.inf]], columns, axis=1)
@@ -18,7 +26,8 @@ def no_moments(columns: int) -> Moments:
 def moments_of(rows: NDArray[Any]) -> Moments:
     """Of (rows, columns), in slabs that stay in the cache."""
     step = max(_SLAB_VALUES // max(rows.shape[1], 1), 64)
-    slabs = [_slab(rows[start : start + step]) for start in range(0, len(rows), step)]
+    of_slab = _with_kernel if kernel else _with_numpy
+    slabs = [of_slab(rows[start : start + step]) for start in range(0, len(rows), step)]
     return merged(np.stack(slabs)) if slabs else no_moments(rows.shape[1])
 
 
@@ -34,7 +43,17 @@ def merged(stack: NDArray[np.float64]) -> Moments:
     return np.stack([total, centre, spread, low.min(0), high.max(0)])
 
 
-def _slab(rows: NDArray[Any]) -> Moments:
+def _with_kernel(rows: NDArray[Any]) -> Moments:
+    assert kernel is not None
+    dtype = np.dtype(np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64)
+    if rows.dtype != dtype or rows.strides[1] != dtype.itemsize or not rows.flags.aligned:
+        rows = rows.astype(dtype, order="C")
+    moments = np.empty((5, rows.shape[1]))
+    kernel(moments, rows.view(dtype))  # NumPy names a dtype otherwise if its byte order is spelled out.
+    return moments
+
+
+def _with_numpy(rows: NDArray[Any]) -> Moments:
     if rows.shape[1] < 16:
         rows = np.asfortranarray(rows)  # NumPy reduces short rows one call at a time.
     low, high = rows.min(0).astype(np.float64), rows.max(0).astype(np.float64)
