@@ -12,6 +12,7 @@ from typing import Any
 
 from shardwin.storage.files import fill, opened, sync
 from shardwin.storage.protocol import LOCK, Sink
+from shardwin.storage.writeback import EarlyWriteback
 
 DRAFT = re.compile(r"zarr\.json\.[0-9a-f]{32}\.partial")
 """What `replace` calls a zarr.json until it is renamed."""
@@ -75,7 +76,7 @@ class LocalStorage:
         path = Path(self.url, key)
         _make_folder(path.parent)
         with path.open("xb") as file:
-            yield file
+            yield EarlyWriteback(file)
             file.flush()
             sync(file.fileno())
         _sync_folder(path.parent)
