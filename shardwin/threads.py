@@ -39,6 +39,11 @@ def adopt_thread(closed: threading.Event | None = None) -> None:
     _local.closed = closed
 
 
+def closed_event() -> threading.Event | None:
+    """The one that abandons this thread's work, for the threads that it starts."""
+    return getattr(_local, "closed", None)
+
+
 @contextmanager
 def abandoned_by(closed: threading.Event) -> Iterator[None]:
     """In the block, this thread's work is abandoned once `closed` is set, unless it has such an event."""

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from shardwin.ingest.sources.faults import CellError as CellError
 from shardwin.ingest.sources.faults import SourceError as SourceError
 from shardwin.ingest.sources.faults import blaming_the_file
+from shardwin.store.write.task_threads import ONE_THREAD
 
 MAX_COLUMNS = 100_000
 MAX_NESTING = 32
@@ -86,6 +87,7 @@ class SourceTable(ABC):
     id_column: int | None = None  # It tells apart the series of --series-from.
     rate: float | None = None  # The rows per second that the file states.
     advice = ""  # For whoever names a column that is not there.
+    threads = ONE_THREAD  # Those that may share the work of reading it.
 
     # These are set while batches are read, and the notes and warnings may grow then.
     has_empty_rows = False

@@ -17,7 +17,7 @@ from shardwin.ingest.doubts import in_short
 from shardwin.ingest.labels.renumber import Names, labels_in, renumbered
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan import survey
-from shardwin.ingest.plan.catalog import PlannedPart
+from shardwin.ingest.plan.catalog import ALONE_FROM_BYTES, PlannedPart
 from shardwin.ingest.plan.plan import IngestPlan
 from shardwin.ingest.plan.twins import twin_warnings
 from shardwin.ingest.report import IngestReport, Messages, classes_line, counted, schema_lines
@@ -48,6 +48,7 @@ class IngestRun:
         self._label_rows: Counter[Any] = Counter()
         self._warnings: set[str] = set()
         self._confirmed = 0
+        self._bytes = sum(self.plan.sizes)
         self._schema: Schema
 
     def preview(self) -> None:
@@ -109,7 +110,22 @@ class IngestRun:
 
     def _task(self, planned: PlannedPart) -> PartTask:
         old = self.store.parts[planned.replaces] if planned.replaces else None
-        return PartTask(self.store.storage, self._with_classes(), self.options, self._numbering, planned, old)
+        return PartTask(
+            self.store.storage,
+            self._with_classes(),
+            self.options,
+            self._numbering,
+            planned,
+            old,
+            self._cores(planned),
+        )
+
+    def _cores(self, planned: PlannedPart) -> int:
+        """A large file gets its share of the threads. A cluster's workers share out their own."""
+        largest = max((source.size for source in planned.sources), default=0)
+        if self.runner.remote or largest < ALONE_FROM_BYTES:
+            return 1
+        return max(round(self.runner.threads * largest / self._bytes), 1)
 
     def _survey(self, everything: bool) -> dict[str, survey.SourceSample]:
         """Samples by path, spread over the sources; from further ones only if none of those can be read."""

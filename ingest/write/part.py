@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -22,8 +23,10 @@ from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import FEATURES, UNLABELED, ClassName, Schema
 from shardwin.store.write.part_writer import PartWriter
+from shardwin.store.write.task_threads import TaskThreads, Turns
 
 HELD_BYTES = 2**26
+_HAND_OVER_BYTES = 2**17  # Less is written sooner than another thread wakes.
 
 
 @dataclass
@@ -46,13 +49,17 @@ class PartTask:
     planned: PlannedPart
     old: PartIndex | None = None
     """The part that it replaces. Those of its sources that are not planned are copied from it."""
+    cores: int = 1
 
     def __call__(self, progress: Progress) -> PartResult:
         result = PartResult()
         # Rows cannot be taken out of a part, so after a source fails halfway it is begun again without it.
         while sources := [source for source in self.planned.sources if source.path not in result.failures]:
-            with PartWriter(self.storage, self.schema) as writer:
-                if records := self._fill(writer, sources, result, progress):
+            with (
+                closing(TaskThreads(self.cores)) as threads,
+                PartWriter(self.storage, self.schema, threads) as writer,
+            ):
+                if records := self._fill(writer, threads, sources, result, progress):
                     result.part = writer.finish(self.planned.order, records)
                     break
             self.storage.delete(writer.path)
@@ -61,7 +68,12 @@ class PartTask:
         return result
 
     def _fill(
-        self, writer: PartWriter, sources: Sequence[SourceFile], result: PartResult, progress: Progress
+        self,
+        writer: PartWriter,
+        threads: TaskThreads,
+        sources: Sequence[SourceFile],
+        result: PartResult,
+        progress: Progress,
     ) -> list[dict[str, Any]]:
         """The records of the sources that got in; none if the part must be begun again without one."""
         records = []
@@ -77,13 +89,18 @@ class PartTask:
             series: list[str] = []
             record: dict[str, Any] = {}
             try:
-                with closing(self._pieces(source, encoder, result, record, progress)) as pieces:
+                with (
+                    closing(self._pieces(source, threads, encoder, result, record, progress)) as pieces,
+                    closing(Turns(threads)) as turns,
+                ):
                     # A small file is read to its end first, so that a bad row in it does not spoil the part.
                     for piece in chain(_read_ahead(pieces) if len(sources) > 1 else (), pieces):
                         if series[-1:] != [piece.name]:
                             series.append(piece.name)
-                            writer.begin_series(piece.name)
-                        writer.append(self._complete(piece))
+                            turns.run(partial(writer.begin_series, piece.name))
+                        is_large = piece.fields[FEATURES].nbytes >= _HAND_OVER_BYTES
+                        take_turn = turns.start if is_large else turns.run
+                        take_turn(partial(writer.append, self._complete(piece)))
             except SourceError as error:
                 result.failures[source.path] = str(error)
                 if series or self.planned.replaces or encoder.is_crowded:
@@ -97,6 +114,7 @@ class PartTask:
     def _pieces(
         self,
         source: SourceFile,
+        threads: TaskThreads,
         encoder: LabelEncoder,
         result: PartResult,
         record: dict[str, Any],
@@ -104,6 +122,7 @@ class PartTask:
     ) -> Any:
         before = stamp(source.path)
         with open_reader(source, self.options, progress) as reader:
+            reader.table.threads = threads
             blocks = reader.blocks(self.schema, encoder)
             pieces = series_of(source.name, blocks, self.options, self.schema.time, reader.table.warnings)
             rows = 0

@@ -18,7 +18,7 @@ from shardwin.ingest.sources.text import lines as text_lines
 from shardwin.ingest.sources.text.dialect import SAMPLE_LINES, sniff
 from shardwin.ingest.sources.text.encoding import decoded
 from shardwin.ingest.sources.text.footer import total_in, without_footer
-from shardwin.ingest.sources.text.lines import Lines
+from shardwin.ingest.sources.text.lines import Lines, line_count
 from shardwin.ingest.sources.text.rows import Row, is_empty_row, split_rows
 from shardwin.ingest.sources.transposed import transposed
 
@@ -68,8 +68,11 @@ class _TextTable(SourceTable):
         types |= {places[c]: pa.float64() for c in numbers} | {places[c]: pa.string() for c in cells}
         done = 0
         empty: list[int] = []
-        for line, block in self._blocks():
-            arrays = self._parse(block, types) or self._parse_slowly(block, types, line, done, empty)
+        for line, block, parsed in self.threads.map(
+            lambda each: (*each, self._parse(each[1], types)), self._blocks()
+        ):
+            self._look_for_totals(block, line)
+            arrays = parsed or self._parse_slowly(block, types, line, done, empty)
             if rows := len(next(iter(arrays.values()))):
                 done += rows
                 if empty and empty[0] < done and not self._options.empty_rows:
@@ -84,13 +87,12 @@ class _TextTable(SourceTable):
         with ExitStack() as stack:
             blocks = Lines(self._path, self._encoding, stack).blocks(text_lines.BLOCK_BYTES)
             for block in without_footer(blocks, self._options.footer or 0):
-                count = block.count(b"\n")
+                count = line_count(block)
                 skip = max(self._dialect.skip + 1 - line, 0)
                 if skip < count:
                     block = block.split(b"\n", skip)[-1]
                     if terminator:
                         block = re.sub(rb"[%s]+[ \t]*\n" % terminator.encode(), b"\n", block)
-                    self._look_for_totals(block, line + skip)
                     yield line + skip, block
                 line += count
 

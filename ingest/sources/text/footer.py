@@ -26,7 +26,7 @@ def total_in(block: bytes, delimiter: str, heading: Collection[tuple[str, ...]])
     """The line in the block, from 0, and the text of a cell such as "Total" that names no column."""
     edge = re.escape(delimiter.encode())
     # A search of a whole block takes longer than parsing it.
-    searches = [(_TOTAL, 0)] * (b"otal" in block or b"OTAL" in block)
+    searches = [(_TOTAL, 0)] * (_holds(block, b"otal") or _holds(block, b"OTAL"))
     for words, start in [*searches, (_SUMMARY, _start_of_last(block, _LAST_LINES))]:
         cell = re.compile(rb'(?im)(?:^|%s)[ "]*(%s)[ :"]*(?:%s|$)' % (edge, words, edge))
         match = cell.search(block, start)
@@ -35,6 +35,11 @@ def total_in(block: bytes, delimiter: str, heading: Collection[tuple[str, ...]])
             if all(text not in cells for cells in heading):
                 return block.count(b"\n", 0, match.start(1)), text
     return None
+
+
+def _holds(block: bytes, word: bytes) -> bool:
+    """A single byte is found much faster, and rows of numbers lack most letters."""
+    return all(letter in block for letter in word) and word in block
 
 
 def _start_of_last(lines: bytes, count: int) -> int:

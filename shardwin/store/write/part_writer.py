@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import LabelCounter, PartIndex, TimeRanges, grid_slices, nonfinite_bits
-from shardwin.store.moments import merged, moments_of, no_moments
+from shardwin.store.moments import Moments, merged, moments_of, no_moments
 from shardwin.store.part_group import part_metadata
 from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, TIME, Schema, label_field
 from shardwin.store.write.shard_writer import ShardWriter
+from shardwin.store.write.task_threads import ONE_THREAD, TaskThreads
 
 # Summing up costs as much for a few rows as for thousands, so those of small series are joined first.
 _SMALL_BYTES = 2**15
@@ -26,11 +28,12 @@ class PartWriter(ExitStack):
     The folder's name is new every time, so a task that runs twice never touches another's files.
     """
 
-    def __init__(self, storage: Storage, schema: Schema) -> None:
+    def __init__(self, storage: Storage, schema: Schema, threads: TaskThreads = ONE_THREAD) -> None:
         super().__init__()
         self.path = f"parts/{uuid.uuid4().hex[:16]}"
         self._storage = storage
         self._schema = schema
+        self._threads = threads
         self._writers: dict[str, ShardWriter] = {}
         for field in [*schema.fields, MOMENTS]:
             self._add_writer(field)
@@ -89,24 +92,28 @@ class PartWriter(ExitStack):
             self._held = []
 
     def _write(self, rows: Mapping[str, NDArray[Any]]) -> None:
+        values = [rows[field] for field in (FEATURES, TARGETS) if field in self._writers]
+        slices = grid_slices(self._rows, len(rows[FEATURES]), self._schema.block_rows)
+        blocks = [[each[some] for each in values] for _, some in slices]
+        moments = self._threads.start(partial(_moments_of_each, blocks))
         for field in self._schema.fields:
             self._writers[field].append(rows[field])
         for name, counter in self._counters.items():
             counter.add(rows[label_field(name)])
-        for _, some in grid_slices(self._rows, len(rows[FEATURES]), self._schema.block_rows):
-            self._sum_up([rows[field][some] for field in (FEATURES, TARGETS) if field in self._writers])
+        for block, its_moments in zip(blocks, moments(), strict=True):
+            self._sum_up(block, its_moments)
 
     def _add_writer(self, field: str) -> None:
         labels = [label_field(labels.name) for labels in self._schema.label_sets]
         # The names of label sets are the user's, and never become paths.
         name = f"labels{labels.index(field) or ''}" if field in labels else field
-        writer = ShardWriter(self._storage, f"{self.path}/{name}", self._schema, field)
+        threads = self._threads if field in (FEATURES, TARGETS) else ONE_THREAD
+        writer = ShardWriter(self._storage, f"{self.path}/{name}", self._schema, field, threads)
         self._writers[field] = self.enter_context(writer)
 
-    def _sum_up(self, values: list[NDArray[Any]]) -> None:
+    def _sum_up(self, values: list[NDArray[Any]], moments: Moments) -> None:
         """Account for features and targets that lie in one block."""
         count = len(values[0])
-        moments = np.hstack([moments_of(some) for some in values])
         if (moments[0] < count).any():
             self._flag(nonfinite_bits(*values))
         elif NONFINITE in self._writers:
@@ -132,3 +139,7 @@ class PartWriter(ExitStack):
         self._writers[MOMENTS].append(self._block[None])
         self._moments = merged(np.stack([self._moments, self._block]))
         self._block = no_moments(self._schema.value_count)
+
+
+def _moments_of_each(blocks: Sequence[Sequence[NDArray[Any]]]) -> list[Moments]:
+    return [np.hstack([moments_of(some) for some in values]) for values in blocks]

@@ -1,5 +1,6 @@
 """Streaming rows into one sharded Zarr array, in constant memory and without knowing their number."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,6 +16,7 @@ from shardwin.store.metadata import array_attributes, array_metadata
 from shardwin.store.schema import Schema
 from shardwin.store.scratch import PAGE
 from shardwin.store.shards import ABSENT, shard_key
+from shardwin.store.write.task_threads import ONE_THREAD, TaskThreads
 
 _ALIGN_FROM_BYTES = 2**18
 
@@ -22,7 +24,9 @@ _ALIGN_FROM_BYTES = 2**18
 class ShardWriter(ExitStack):
     """Use it as a context manager, so that an open shard is let go of after an error."""
 
-    def __init__(self, storage: Storage, path: str, schema: Schema, field: str) -> None:
+    def __init__(
+        self, storage: Storage, path: str, schema: Schema, field: str, threads: TaskThreads = ONE_THREAD
+    ) -> None:
         super().__init__()
         spec = schema.spec(field)
         self._storage = storage
@@ -33,30 +37,21 @@ class ShardWriter(ExitStack):
         self._table = TableBuilder(spec) if schema.has_tables else None
         # Large raw chunks start on page boundaries, so that direct I/O can put them straight into the buffer.
         self._alignment = PAGE if spec.codec == "none" and spec.chunk_bytes >= _ALIGN_FROM_BYTES else 1
+        # A raw chunk is checked and written fastest by the thread that has just copied it.
+        self._threads = ONE_THREAD if spec.codec == "none" else threads
         self._sink: Sink | None = None
         self._entries: list[tuple[int, int]] = []
         self._partial = spec.empty(spec.chunk_rows)
         self._rows = self._shards = self._offset = self._bytes = self._digest = 0
 
     def append(self, rows: NDArray[Any]) -> None:
-        size = self._spec.chunk_rows
-        done = 0
-        while done < len(rows):
-            held = self._rows % size
-            some = rows[done : done + size - held]
-            if len(some) == size:
-                self._write_chunk(np.ascontiguousarray(some, self._spec.dtype))
-            else:
-                self._partial[held : held + len(some)] = some
-                if held + len(some) == size:
-                    self._write_chunk(self._partial)
-            self._rows += len(some)
-            done += len(some)
+        for encoded in self._threads.map(self._encode, self._full_chunks(rows)):
+            self._write_chunk(encoded)
 
     def finish(self) -> ArrayRecord:
         if held := self._rows % self._spec.chunk_rows:
             self._partial[held:] = 0
-            self._write_chunk(self._partial)
+            self._write_chunk(self._encode(self._partial))
         per_shard = self._chunks_per_shard if self._shards else max(len(self._entries), 1)
         if self._entries:
             self._close_shard(per_shard)
@@ -67,11 +62,30 @@ class ShardWriter(ExitStack):
                 file.write(self._table.finish(self._digest))
         return ArrayRecord(self._path, self._bytes, self._digest)
 
-    def _write_chunk(self, rows: NDArray[Any]) -> None:
+    def _full_chunks(self, rows: NDArray[Any]) -> Iterator[NDArray[Any]]:
+        """Those that `rows` complete. The rest is held for the next call."""
+        size = self._spec.chunk_rows
+        done = 0
+        while done < len(rows):
+            held = self._rows % size
+            some = rows[done : done + size - held]
+            self._rows += len(some)
+            done += len(some)
+            if len(some) == size:
+                yield some
+                continue
+            self._partial[held : held + len(some)] = some
+            if held + len(some) == size:
+                yield self._partial
+                self._partial = self._spec.empty(size)  # Another thread may still be encoding that one.
+
+    def _encode(self, chunk: NDArray[Any]) -> bytes | memoryview:
+        return encode(self._spec.codec, np.ascontiguousarray(chunk, self._spec.dtype))
+
+    def _write_chunk(self, encoded: bytes | memoryview) -> None:
         if self._sink is None:
             key = shard_key(self._path, self._shards, self._spec)
             self._sink = self.enter_context(self._storage.create(key))
-        encoded = encode(self._spec.codec, rows)
         checksum = self._checksum(encoded).to_bytes(4, "little")
         size = len(encoded) + 4
         padding = -size % self._alignment
