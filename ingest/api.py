@@ -105,7 +105,7 @@ def ingest(
         empty_rows: In text, "skip" the rows whose cells are all empty, or "keep" them as missing values.
         dtype: Of the stored features. By default the source's, and float32 for text.
         chunk_rows: Rows in a chunk. By default about 400 kB of them.
-        codec: "none", "lz4", "zstd", or "auto" to choose from a sample.
+        codec: "none", "lz4", "zstd", "zstd-columns", or "auto" to choose from a sample.
         replace: Whether to ingest again the sources that have changed.
         repair: Whether to mend the store as `repair` does, and ingest again the sources of damaged parts.
         wait: Whether to wait for another writer to end, as when every node of a job makes this call.

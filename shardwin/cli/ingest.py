@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the store")
     group.add_argument("--dtype", help="of the features (default: the source's, and float32 for text)")
     group.add_argument("--chunk-rows", type=int, metavar="N", help="rows in a chunk (default: about 400 kB)")
-    group.add_argument("--codec", default="auto", help="none, lz4, zstd, or auto to choose from a sample")
+    group.add_argument(
+        "--codec", default="auto", help="none, lz4, zstd, zstd-columns, or auto to choose from a sample"
+    )
     group.add_argument("--replace", action="store_true", help="ingest again the sources that have changed")
     group.add_argument("--repair", action="store_true", help="ingest again the sources of damaged parts")
     group.add_argument("--wait", action="store_true", help="wait for another writer to end, and not fail")

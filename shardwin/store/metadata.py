@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwin.store.codecs import LEVELS
+from shardwin.store.codecs import COMPRESSIONS
 from shardwin.store.manifest import Manifest, SegmentRecord, version_key
 from shardwin.store.schema import FEATURES, TARGETS, TIME, ArraySpec, Schema, label_field
 
@@ -20,8 +20,12 @@ def array_metadata(
     import zarr  # Slow to import, and only writers need it.
 
     compressors: list[Any] = [{"name": "crc32c"}]
-    if spec.codec != "none":
-        settings = {"cname": spec.codec, "clevel": LEVELS[spec.codec], "shuffle": "shuffle", "blocksize": 0}
+    filters: list[Any] = []
+    if how := COMPRESSIONS.get(spec.codec):
+        if how.by_column:
+            axes = list(reversed(range(len(spec.dimensions))))
+            filters.append({"name": "transpose", "configuration": {"order": axes}})
+        settings = {"cname": how.compressor, "clevel": how.level, "shuffle": how.shuffle, "blocksize": 0}
         itemsize = np.dtype(spec.dtype).itemsize
         compressors.insert(0, {"name": "blosc", "configuration": {**settings, "typesize": itemsize}})
     files: dict[str, Any] = {}
@@ -31,6 +35,7 @@ def array_metadata(
         dtype=spec.dtype,
         chunks=(spec.chunk_rows, *spec.row_shape),
         shards=(spec.chunk_rows * chunks_per_shard, *spec.row_shape) if chunks_per_shard else None,
+        filters=filters,
         compressors=compressors,
         dimension_names=spec.dimensions,
         attributes=dict(attributes or {}),

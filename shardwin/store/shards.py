@@ -294,7 +294,7 @@ class ShardedArray:
             checksums.append(int.from_bytes(encoded[-4:], "little"))
             if crc32c(encoded[:-4]) != checksums[-1]:
                 raise self._bad_chunk(run, i, "fails its checksum")
-            if not decode(encoded[:-4], out[i * size : (i + 1) * size]):
+            if not decode(self.spec, encoded[:-4], out[i * size : (i + 1) * size]):
                 raise self._bad_chunk(run, i, "cannot be decoded")
         return checksums
 

@@ -80,7 +80,7 @@ class ShardWriter(ExitStack):
                 self._partial = self._spec.empty(size)  # Another thread may still be encoding that one.
 
     def _encode(self, chunk: NDArray[Any]) -> bytes | memoryview:
-        return encode(self._spec.codec, np.ascontiguousarray(chunk, self._spec.dtype))
+        return encode(self._spec.codec, np.asarray(chunk, self._spec.dtype))
 
     def _write_chunk(self, encoded: bytes | memoryview) -> None:
         if self._sink is None:
