@@ -122,6 +122,12 @@ class Caster:
         if bad.any():
             row, place = np.unravel_index(first_true(bad), bad.shape)
             remedy = "Ingest into a new store with --dtype float64, or float32 to round."
+            if stored.dtype.kind == "f" and not self._may_round and np.isfinite(stored[row, place]):
+                # The first release did not remember --dtype, and a store does not always show that it had one.
+                remedy = (
+                    f"Pass --dtype {stored.dtype} to round it, as for a store that was made with that flag. "
+                    "To keep it exact, ingest into a new store with --dtype float64."
+                )
             problem = f"does not fit the store's {stored.dtype}. {remedy}"
             problem = "is not 0 or 1, as a mask must be. Correct it." if stored.dtype == bool else problem
             raise CellError(int(row), f"{values[row, place]} {problem}", int(place))
