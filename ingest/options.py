@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -107,7 +108,7 @@ class Options:
     def has_labels(self) -> bool:
         return any(way is not None for way in (self.label, self.labels_from, self.label_ranges))
 
-    @property
+    @cached_property
     def meaning(self) -> int:
         """A checksum of the settings that would make other rows of the same file."""
         values = {name: getattr(self, name) for name in (*_MEANING, "transpose")}
@@ -121,12 +122,12 @@ class Options:
         spelled = [list(map(str, v)) if isinstance(v, tuple) else str(v) for v in values.values()]
         return crc32c(json.dumps(spelled).encode())
 
-    @property
+    @cached_property
     def missing_numbers(self) -> list[int | float]:
         numbers = (_number(str(value)) for value in self.missing)
         return [number for number in numbers if number is not None]
 
-    @property
+    @cached_property
     def missing_words(self) -> list[str]:
         return [str(value).strip() for value in self.missing if _number(str(value)) is None]
 

@@ -121,7 +121,7 @@ def digest_of(path: str) -> int:
             step = max(size // 16 if large else 0, 2**20)
             for start in range(0, size, step):
                 file.seek(start)
-                digest = crc32c(file.read(2**16 if large else step), digest)
+                digest = crc32c(file.read(2**16 if large else min(step, size - start)), digest)
     return digest
 
 

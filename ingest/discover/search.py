@@ -31,11 +31,12 @@ def find_files(
         for folder, found in _files_in(path, store, options):
             folders.append(folder)
             for file, is_named in found:
+                real = real_path(file)
                 if is_named:
-                    met.discard(real_path(file))
-                elif real_path(file) not in files:
-                    met.add(real_path(file))
-                files.setdefault(real_path(file), file)
+                    met.discard(real)
+                elif real not in files:
+                    met.add(real)
+                files.setdefault(real, file)
     ranks = {key: _rank(file, options) if key in met else _USUAL for key, file in files.items()}
     known = [file for key, file in files.items() if ranks[key] != _UNKNOWN]
     # The store and the labels may lie among the sources.

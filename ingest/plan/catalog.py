@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from shardwin.errors import ShardwinError, listing, printable
 from shardwin.ingest.discover.files import SourceFile, describe, natural_rank
@@ -72,11 +73,13 @@ class Catalog:
 
     def name_files(self, files: Sequence[str], root: str, options: Options, replace: bool) -> NamedFiles:
         """A file that is in the store keeps its name, also if it has moved."""
-        files = sorted(files, key=lambda file: natural_rank(_relative(file, root)))
+        relative_to = cache(_relative)
+        rank_of = cache(natural_rank)
+        files = sorted(files, key=lambda file: rank_of(relative_to(file, root)))
         found = [describe(file, "", (), options) for file in files]
         pairs = list(zip(files, found, strict=True))
         outside = {
-            source.path for file, source in pairs if _relative(file, root).startswith(os.pardir + os.sep)
+            source.path for file, source in pairs if relative_to(file, root).startswith(os.pardir + os.sep)
         }
         matches = Matches(self.records.values(), found, outside, self._contents, options, replace)
         root = _root_now(root, pairs, matches, len(self.records))
@@ -84,11 +87,11 @@ class Catalog:
         sources = []
         for file, source in pairs:
             if source.path not in matches.copies:
-                relative = _relative(file, root)
+                relative = relative_to(file, root)
                 record = matches.records.get(source.path)
                 name = record["name"] if record else _free_name(relative, as_path(file), taken)
                 taken.add(name)
-                sources.append(dataclasses.replace(source, name=name, rank=natural_rank(relative)))
+                sources.append(dataclasses.replace(source, name=name, rank=rank_of(relative)))
         return NamedFiles(sorted(sources, key=lambda source: source.rank), root, matches)
 
     def compare(self, sources: Iterable[SourceFile], options: Options, replace: bool) -> KnownSources:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -67,10 +68,9 @@ class ArrayTable(SourceTable):
         self.columns = []
         self._places = []
         for key in sorted(self._axes, key=lambda key: stated(arrays[key]).implied):
-            template = stated(arrays[key])
-            for place, column in self._columns_of(key, key == main):
-                self.columns.append(replace(template, name=column.name, dtype=column.dtype, key=key))
-                self._places.append((key, place))
+            places, names, kinds = self._columns_of(key, key == main)
+            self.columns += _columns(stated(arrays[key]), key, names, kinds)
+            self._places += [(key, place) for place in places]
         self.misfits += [Misfit(key, reason, True) for key, reason in refused.items()]
         if len(self.columns) > max(10 * self.rows, 1000) and not options.transpose:
             self.notes.append(f"There are far more columns than rows.{advice}")
@@ -137,19 +137,18 @@ class ArrayTable(SourceTable):
         shape = self._arrays[key].shape
         return shape[1 - self._axes[key]] if len(shape) == 2 else 1
 
-    def _columns_of(self, key: str, is_main: bool) -> Iterator[tuple[int | str, Column]]:
+    def _columns_of(
+        self, key: str, is_main: bool
+    ) -> tuple[Sequence[int | str], tuple[str, ...], tuple[str, ...]]:
+        """Their places in the array, their names and their kinds."""
         array = self._arrays[key]
-        if array.dtype.names:
-            for name in array.dtype.names:
-                kind = _kind(array.dtype[name]) if len(array.shape) == 1 else OTHER
-                yield name, Column(tidy(name), kind, key)
-            return
-        kind = _kind(array.dtype)
+        if fields := array.dtype.names:
+            kinds = tuple(_kind(array.dtype[name]) if len(array.shape) == 1 else OTHER for name in fields)
+            return fields, tuple(map(tidy, fields)), kinds
         width = self._width(key)
         numbered = [f"{key}.{i}" if key else str(i) for i in range(width)]
         names = [key] if key and len(array.shape) == 1 else (is_main and self._names(width)) or numbered
-        for place, name in enumerate(names):
-            yield place, Column(name, kind, key)
+        return range(width), tuple(names), (_kind(array.dtype),) * width
 
     def _names(self, width: int) -> list[str]:
         """Column names, if one array of strings beside the main array has just one for each column."""
@@ -190,6 +189,14 @@ class _ArrayBatch(Batch):
         return np.stack([self.cells(column) for column in columns]).T
 
 
+@lru_cache(maxsize=16)
+def _columns(template: Column, key: str, names: tuple[str, ...], kinds: tuple[str, ...]) -> list[Column]:
+    """Files mostly have the same ones, and in a small file making them takes longer than reading them."""
+    return [
+        replace(template, name=name, dtype=kind, key=key) for name, kind in zip(names, kinds, strict=True)
+    ]
+
+
 def main_key(arrays: Mapping[str, Array], options: Options) -> str:
     """The array that sets the number of rows: the largest of those that can be features."""
     shaped = [key for key, array in arrays.items() if array.shape]
@@ -213,6 +220,7 @@ def _too_deep(key: str, shape: tuple[int, ...]) -> str:
     )
 
 
+@lru_cache(maxsize=64)
 def _kind(dtype: np.dtype[Any]) -> str:
     if dtype.kind in "biuf" and dtype.itemsize <= 8:
         return str(dtype.name)

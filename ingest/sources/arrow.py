@@ -35,6 +35,7 @@ from shardwin.ingest.sources.table import (
 from shardwin.ingest.sources.text.encoding import decoded
 from shardwin.ingest.sources.transposed import transposed
 
+_FLOAT64 = pa.float64()
 _LISTS_ADVICE = "If each is a series, pass --series-from lists."
 
 
@@ -51,6 +52,8 @@ class ArrowBatch(Batch):
 
     def cells(self, column: int) -> Cells:
         array = self._arrays[column]
+        if array.type == _FLOAT64:  # The commonest by far, and asked for once for each column of each batch.
+            return array.to_numpy(zero_copy_only=False)
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
         if _dtype(array.type) == TEXT:

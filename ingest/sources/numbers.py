@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ _WORDS = {"true": 1.0, "false": 0.0, "\u221e": np.inf, "-\u221e": -np.inf}
 _PLAIN = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf|infinity)", re.ASCII)
 # As in 1,234, where the mark may be a decimal or a thousands one.
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_TWO_POINTS = re.compile(r"\.[^.\n]*+\.")
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([ ',.\u2019])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?")
 
 
@@ -58,19 +59,31 @@ def parse_number(text: str, decimal: str | None) -> float:
 
 
 def is_number(text: str) -> bool:
+    if _PLAIN.fullmatch(text):
+        return True
     try:
         return not np.isnan(parse_number(text, "."))
     except ValueError:
         return False
 
 
-def decimal_marks(cells: Iterable[str]) -> set[str]:
+def are_plain_numbers(cells: Sequence[str]) -> bool:
+    """Whether all are spelled as programs spell them. It is far quicker than asking of each."""
+    return all(map(_PLAIN.fullmatch, cells))
+
+
+def decimal_marks(cells: Sequence[str]) -> set[str]:
     """The marks that some cell shows beyond doubt to be decimal ones."""
     marks = set()
+    everything = "\n".join(cells)
+    # A comma shows by itself, or by points between the thousands.
+    no_comma = everything.isascii() and "," not in everything and not _TWO_POINTS.search(everything)
     for text in map(_normal, cells):
         if ("," in text or "." in text) and not _EITHER.fullmatch(text) and is_number(text):
             mark = text[max(text.rfind(","), text.rfind("."))]
             marks.add(mark if text.count(mark) == 1 else ",."[mark == ","])
+            if no_comma:
+                break
     return marks
 
 

@@ -6,6 +6,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -192,6 +193,7 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip().strip("\ufeff\u200b\0").strip()
 
 
+@lru_cache(maxsize=4096)
 def name_key(name: str) -> str:
     """Equal for names that differ only in case, spacing or the marks between words."""
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
@@ -210,12 +212,14 @@ def changed_by_cast(values: NDArray[Any], stored: NDArray[Any]) -> NDArray[np.bo
 def distinct(cells: Cells) -> tuple[list[Any], NDArray[Any]]:
     """The different values, and each row's place among them. A missing text counts as an empty one."""
     if not isinstance(cells, np.ndarray):
-        coded = cells.fill_null("").dictionary_encode()
+        coded = (cells.fill_null("") if cells.null_count else cells).dictionary_encode()
         return coded.dictionary.to_pylist(), coded.indices.to_numpy()
     # Labels and ids come in long runs, so only the first of each run is sorted.
     cells = np.ascontiguousarray(cells)
-    values = np.unique(cells[np.flatnonzero(np.append(True, cells[1:] != cells[:-1]))])
-    return values.tolist(), np.asarray(np.searchsorted(values, cells))
+    later = cells[1:]
+    firsts = later[later != cells[:-1]]
+    values = np.unique(np.concatenate([cells[:1], firsts])) if len(firsts) else cells[:1]
+    return values.tolist(), values.searchsorted(cells)
 
 
 def parse_each(texts: Cells, parse: Callable[[str], Any], dtype: Any, shown: Cells = None) -> NDArray[Any]:

@@ -20,8 +20,9 @@ from shardwin.ingest.plan import survey
 from shardwin.ingest.plan.catalog import ALONE_FROM_BYTES, PlannedPart
 from shardwin.ingest.plan.plan import IngestPlan
 from shardwin.ingest.plan.twins import twin_warnings
+from shardwin.ingest.processes import TaskProcesses
 from shardwin.ingest.report import IngestReport, Messages, classes_line, counted, schema_lines
-from shardwin.ingest.tasks import results_of, run_all
+from shardwin.ingest.tasks import Progress, results_of, run_all
 from shardwin.ingest.write.kept import have_same_rows, unchanged_sources
 from shardwin.ingest.write.part import PartResult, PartTask
 from shardwin.store.index import PartIndex
@@ -29,9 +30,12 @@ from shardwin.store.schema import DEFAULT_LABELS, Schema, label_field
 from shardwin.store.write.label_writer import carry_labels
 from shardwin.store.write.writer import StoreWriter
 from shardwin.tasks.runner import Runner
+from shardwin.threads import core_count
 from shardwin.units import format_bytes
 
 T = TypeVar("T")
+
+PROCESSES_FROM_FILES = 2000  # Fewer are read before a process has started.
 
 
 @dataclass
@@ -48,6 +52,8 @@ class IngestRun:
         self._label_rows: Counter[Any] = Counter()
         self._warnings: set[str] = set()
         self._confirmed = 0
+        self._processes = TaskProcesses()
+        self._files = len(self.plan.sources)
         self._bytes = sum(self.plan.sizes)
         self._schema: Schema
 
@@ -83,16 +89,9 @@ class IngestRun:
     def write(self) -> None:
         began = time.perf_counter()
         if self.plan.parts and self._settle_schema(self._survey(everything=False)):
-            self._count_labels()
-            if not self.store.parts:
-                self._commit(False)  # So that a killed first run leaves a store that says it is incomplete.
-            # Each task is made late, so that it knows the classes that earlier ones found.
-            tasks = map(self._task, self.plan.parts)
-            with closing(
-                run_all(self.runner, "ingest", tasks, self.plan.sizes, not self.messages.quiet)
-            ) as rounds:
-                for ended in rounds:
-                    self._add([(self.plan.parts[place], result) for place, result in ended])
+            with closing(self._processes):
+                self._count_labels()
+                self._write_parts()
         self._finish()
         if self._confirmed:
             self.messages.say(f"Confirmed that the store has {counted(self._confirmed, 'more source')}.")
@@ -108,16 +107,31 @@ class IngestRun:
         for warning in [*self.plan.warnings, *twins, *in_short(self._warnings)]:
             warnings.warn(printable(warning), ShardwinWarning, stacklevel=3)
 
-    def _task(self, planned: PlannedPart) -> PartTask:
+    def _write_parts(self) -> None:
+        if not self.store.parts:
+            self._commit(False)  # So that a killed first run leaves a store that says it is incomplete.
+        # Each task is made late, so that it knows the classes that earlier ones found.
+        tasks = map(self._task, self.plan.parts)
+        with closing(
+            run_all(self.runner, "ingest", tasks, self.plan.sizes, not self.messages.quiet)
+        ) as rounds:
+            for ended in rounds:
+                self._add([(self.plan.parts[place], result) for place, result in ended])
+
+    def _task(self, planned: PlannedPart) -> Callable[[Progress], PartResult]:
         old = self.store.parts[planned.replaces] if planned.replaces else None
-        return PartTask(
-            self.store.storage,
-            self._with_classes(),
-            self.options,
-            self._numbering,
-            planned,
-            old,
-            self._cores(planned),
+        schema = self._with_classes()
+        task = PartTask(
+            self.store.storage, schema, self.options, self._numbering, planned, old, self._cores(planned)
+        )
+        return self._placed(planned, task)
+
+    def _placed(self, planned: PlannedPart, task: Callable[[Progress], T]) -> Callable[[Progress], T]:
+        """Small files take their time in Python, so only processes can share them. A reader may not be picklable."""
+        has_cores = self.runner.client is None and min(self.runner.threads, core_count()) > 1
+        are_many = self._files >= PROCESSES_FROM_FILES and len(planned.sources) > 1
+        return (
+            partial(self._processes.run, task) if has_cores and are_many and not self.options.reader else task
         )
 
     def _cores(self, planned: PlannedPart) -> int:
@@ -176,7 +190,8 @@ class IngestRun:
             return
         axis = self._schema.time
         tasks = [
-            partial(survey.count_labels, planned.sources, self.options, axis) for planned in self.plan.parts
+            self._placed(planned, partial(survey.count_labels, planned.sources, self.options, axis))
+            for planned in self.plan.parts
         ]
         counts = results_of(self.runner, "labels", tasks, None if self.messages.quiet else self.plan.sizes)
         self._label_rows = sum(counts, Counter[Any]())

@@ -149,6 +149,8 @@ class PartTask:
 
     def _complete(self, piece: Piece) -> dict[str, Any]:
         """Label sets that `relabel` added have nothing to say about new rows."""
+        if len(piece.fields) == len(self.schema.fields):
+            return piece.fields
         unlabeled = np.broadcast_to(np.int32(UNLABELED), len(piece.rows))
         return dict.fromkeys(self.schema.fields, unlabeled) | piece.fields
 

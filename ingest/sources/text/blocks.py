@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -24,6 +25,7 @@ from shardwin.ingest.sources.transposed import transposed
 
 _SAMPLE_BYTES = 2**16
 _NULLS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, str.title)} | {"NaN"})
+_NULL_BYTES = frozenset("".join(_NULLS).encode())
 
 
 class _TextTable(SourceTable):
@@ -128,7 +130,7 @@ class _TextTable(SourceTable):
                 csv.ConvertOptions(
                     column_types={str(place): kind for place, kind in types.items()},
                     include_columns=list(map(str, types)),
-                    null_values=[*_NULLS, *self._options.missing_words],
+                    null_values=[*_nulls_in(block), *self._options.missing_words],
                     decimal_point=self.decimal or ".",
                 ),
             )
@@ -211,6 +213,16 @@ class _TextTable(SourceTable):
         if is_windows:
             self.note("Text that is not UTF-8 is read as Windows-1252; --encoding names another encoding.")
         return text
+
+
+def _nulls_in(block: bytes) -> list[str]:
+    """Those that it may hold. Arrow builds a tree of them for each column, which outlasts parsing a small file."""
+    return _nulls_of(frozenset(filter(block.__contains__, _NULL_BYTES)))
+
+
+@lru_cache(maxsize=64)
+def _nulls_of(letters: frozenset[int]) -> list[str]:
+    return [word for word in _NULLS if letters.issuperset(word.encode())]
 
 
 def open_text(path: str, options: Options, stack: ExitStack) -> SourceTable:

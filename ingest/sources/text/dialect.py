@@ -4,14 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import dropwhile, islice
+from itertools import dropwhile
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.numbers import decimal_marks, is_number
 from shardwin.ingest.sources.table import TEXT, Column, SourceError, check_width
 from shardwin.ingest.sources.text.header import find_header
 from shardwin.ingest.sources.text.names import column_names, has_index, joined
-from shardwin.ingest.sources.text.rows import Row, cell_kind, is_empty_row, split_rows
+from shardwin.ingest.sources.text.rows import Row, cell_kind, cell_kinds, is_empty_row, split_rows
 
 SAMPLE_LINES = 400
 
@@ -45,7 +45,8 @@ def sniff(lines: Sequence[str], options: Options) -> Dialect:
     terminator = _terminator(lines, delimiter)
     lines = [line.rstrip().rstrip(terminator) for line in lines] if terminator else lines
     delimiter = delimiter or _delimiter(lines)
-    rows = [_without(options.missing_words, row) for row in split_rows(lines, delimiter)]
+    words = options.missing_words
+    rows = [_without(words, row) for row in split_rows(lines, delimiter)]
     above = max([*options.listed("header"), (options.rows_from or 1) - 1])
     body = [row for row in rows if not row.is_comment and row.line > above]
     if not body:
@@ -84,7 +85,9 @@ def sniff(lines: Sequence[str], options: Options) -> Dialect:
         )
         for i in places
     ]
-    marks = decimal_marks(islice((cells[i] for cells in data for i in numeric), 1000))
+    marks = decimal_marks(
+        [cells[i] for cells in data[: 1000 // max(len(numeric), 1) + 1] for i in numeric][:1000]
+    )
     decimal = options.decimal or (marks.pop() if len(marks) == 1 else None)
     found = [f"cells between {_DELIMITERS.get(delimiter, repr(delimiter))}"] * (width > 1)
     found += [f"{terminator!r} after each row"] * bool(terminator) + ["decimal commas"] * (decimal == ",")
@@ -136,13 +139,13 @@ def _terminator(lines: Sequence[str], delimiter: str | None) -> str | None:
 
 
 def _mostly_values(cells: Sequence[str]) -> bool:
-    kinds = Counter(map(cell_kind, cells))
-    return kinds["number"] + kinds["date"] > kinds["text"]
+    kinds = cell_kinds(cells)
+    return kinds.count("number") + kinds.count("date") > kinds.count("text")
 
 
 def _mostly_numbers(cells: Sequence[str]) -> bool:
-    kinds = Counter(map(cell_kind, cells))
-    return kinds["number"] >= kinds["text"] + kinds["date"]
+    kinds = cell_kinds(cells)
+    return kinds.count("number") >= kinds.count("text") + kinds.count("date")
 
 
 def _usual_width(rows: Sequence[Row]) -> int:
@@ -161,7 +164,7 @@ def _delimiter(lines: Sequence[str]) -> str:
             continue
         if rows and (width := _usual_width(rows)) > 1:
             even = [row.cells for row in rows if len(row.cells) == width]
-            kinds = [cell_kind(cell) for cells in even for cell in cells[:40]]
+            kinds = cell_kinds([cell for cells in even for cell in cells[:40]])
             values = 1 - kinds.count("text") / len(kinds)
             # Spaces also occur inside cells, so they must explain more.
             scores[delimiter] = (

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from shardwin.ingest.sources.numbers import MISSING, is_number
+from shardwin.ingest.sources.numbers import MISSING, are_plain_numbers, is_number
 from shardwin.ingest.sources.table import SourceError
 
 _DATE = re.compile(
@@ -15,7 +15,7 @@ _DATE = re.compile(
 _RULE = re.compile(r"[-=_*+|:,; \t]*[-=_*]{3}[-=_*+|:,; \t]*")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Row:
     """`line` is the number of its first line, from 1, and `end` that of its last."""
 
@@ -25,8 +25,8 @@ class Row:
 
     @property
     def is_comment(self) -> bool:
-        first = self.cells[0].lower()
-        return first.startswith(("#", "//")) and first not in MISSING
+        first = self.cells[0]
+        return first.startswith(("#", "//")) and first.lower() not in MISSING
 
 
 def split_rows(lines: Sequence[str], delimiter: str, first_line: int = 1) -> Iterator[Row]:
@@ -37,7 +37,7 @@ def split_rows(lines: Sequence[str], delimiter: str, first_line: int = 1) -> Ite
     done = 0
     try:
         for cells in reader:
-            cells = [cell.strip() for cell in cells]
+            cells = list(map(str.strip, cells))
             if (any(cells) or lines[done] == '""') and not _RULE.fullmatch(lines[done]):
                 yield Row(first_line + done, first_line + reader.line_num - 1, cells)
             done = reader.line_num
@@ -50,6 +50,10 @@ def is_empty_row(line: str, delimiter: str, width: int) -> bool:
     if width == 1:
         return not line.strip()
     return delimiter != " " and line.count(delimiter) >= width - 1 and not line.strip(f'{delimiter} \t"')
+
+
+def cell_kinds(cells: Sequence[str]) -> list[str]:
+    return ["number"] * len(cells) if are_plain_numbers(cells) else list(map(cell_kind, cells))
 
 
 @lru_cache(maxsize=4096)
