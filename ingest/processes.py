@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, TypeVar, cast
 
-from shardwin.ingest.tasks import Progress
+from shardwin.ingest.tasks import Progress, Stopped
 
 T = TypeVar("T")
 
@@ -37,7 +37,9 @@ class TaskProcesses:
         if self._usable:
             try:
                 result, doubts = self._in_a_process(task, progress)
-            except (OSError, EOFError, pickle.PickleError):
+            except Stopped:
+                raise
+            except Exception:  # The process has died or cannot start, or the task cannot be pickled.
                 self.close()
             else:
                 for doubt in doubts:
@@ -102,8 +104,8 @@ def serve() -> None:
         while True:
             task = pickle.load(sys.stdin.buffer)
             threading.Thread(target=_answer, args=(task, answers)).start()
-    finally:
-        os._exit(0)
+    except BaseException as error:
+        os._exit(0 if isinstance(error, EOFError) else 1)
 
 
 def _answer(task: Callable[[Progress], object], answers: IO[bytes]) -> None:

@@ -27,6 +27,7 @@ from shardwin.ingest.sources.table import (
     Column,
     SourceError,
     SourceTable,
+    as_numpy,
     batch_rows,
     check_width,
     numbered,
@@ -53,7 +54,7 @@ class ArrowBatch(Batch):
     def cells(self, column: int) -> Cells:
         array = self._arrays[column]
         if array.type == _FLOAT64:  # The commonest by far, and asked for once for each column of each batch.
-            return array.to_numpy(zero_copy_only=False)
+            return as_numpy(array)
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
         if _dtype(array.type) == TEXT:

@@ -49,7 +49,7 @@ def filled(pattern: str, path: str) -> str:
 def path_values(path: str, options: Options) -> dict[str, str]:
     """Those that the command names: {stem}, {parent}, and `id` under a Hive folder such as `id=a`."""
     wanted = set(map(name_key, options.names_in("label", "time", "series", "features", "targets", "drop")))
-    values = {name: filled(name, path) for name in ("{stem}", "{parent}") if name in wanted}
+    values: dict[str, str] = {name: filled(name, path) for name in ("{stem}", "{parent}") if name in wanted}
     for folder in os.path.dirname(path).split("/"):
         name, equals, value = folder.partition("=")
         if equals:

@@ -209,17 +209,24 @@ def changed_by_cast(values: NDArray[Any], stored: NDArray[Any]) -> NDArray[np.bo
     return np.asarray(changed & ~(np.isnan(values) & np.isnan(stored)))
 
 
+def as_numpy(numbers: Any) -> NDArray[Any]:
+    """Of an Arrow array. Its own `to_numpy` first imports pandas if it can, which takes a third of a second."""
+    return np.asarray(
+        numbers.to_numpy(zero_copy_only=False) if numbers.null_count else np.from_dlpack(numbers)
+    )
+
+
 def distinct(cells: Cells) -> tuple[list[Any], NDArray[Any]]:
     """The different values, and each row's place among them. A missing text counts as an empty one."""
     if not isinstance(cells, np.ndarray):
         coded = (cells.fill_null("") if cells.null_count else cells).dictionary_encode()
-        return coded.dictionary.to_pylist(), coded.indices.to_numpy()
+        return coded.dictionary.to_pylist(), as_numpy(coded.indices)
     # Labels and ids come in long runs, so only the first of each run is sorted.
     cells = np.ascontiguousarray(cells)
     later = cells[1:]
     firsts = later[later != cells[:-1]]
     values = np.unique(np.concatenate([cells[:1], firsts])) if len(firsts) else cells[:1]
-    return values.tolist(), values.searchsorted(cells)
+    return values.tolist(), np.asarray(values.searchsorted(cells))
 
 
 def parse_each(texts: Cells, parse: Callable[[str], Any], dtype: Any, shown: Cells = None) -> NDArray[Any]:

@@ -3,6 +3,7 @@
 import io
 import re
 import shlex
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -104,6 +105,11 @@ def at_once(runner, name, function, *arguments):
     future = runner.spawn(function, *arguments)
     future.exception()
     return future
+
+
+def wait_long(progress):
+    """A task that another process can import."""
+    time.sleep(100)
 
 
 def files_of(store):

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -25,7 +25,6 @@ from shardwin.ingest.sources.transposed import transposed
 
 _SAMPLE_BYTES = 2**16
 _NULLS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, str.title)} | {"NaN"})
-_NULL_BYTES = frozenset("".join(_NULLS).encode())
 
 
 class _TextTable(SourceTable):
@@ -217,12 +216,8 @@ class _TextTable(SourceTable):
 
 def _nulls_in(block: bytes) -> list[str]:
     """Those that it may hold. Arrow builds a tree of them for each column, which outlasts parsing a small file."""
-    return _nulls_of(frozenset(filter(block.__contains__, _NULL_BYTES)))
-
-
-@lru_cache(maxsize=64)
-def _nulls_of(letters: frozenset[int]) -> list[str]:
-    return [word for word in _NULLS if letters.issuperset(word.encode())]
+    holds = cache(block.__contains__)
+    return [word for word in _NULLS if all(map(holds, word.encode()))]
 
 
 def open_text(path: str, options: Options, stack: ExitStack) -> SourceTable:

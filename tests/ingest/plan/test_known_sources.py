@@ -209,4 +209,5 @@ def test_a_dtype_that_the_first_release_did_not_keep_shows_in_the_stored_sources
         assert ingested(tmp_path / "raw", out).rows == [40, 39]
         assert ingested(write(tmp_path / "raw/2.npy", rows[2:]), out).rows == [40, 39, 38]
     else:
-        assert "does not fit the store's float16" in refusal(tmp_path / "raw", out)
+        assert "does not fit the store's float16. Pass --dtype float16" in refusal(tmp_path / "raw", out)
+        assert ingested(tmp_path / "raw", out, dtype="float16").rows == [40, 39]
