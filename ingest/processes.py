@@ -13,6 +13,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
 from typing import IO, Any, TypeVar, cast
 
 from shardwin.ingest.tasks import Progress, Stopped
@@ -82,7 +83,7 @@ def _start() -> "subprocess.Popen[bytes]":
 
 def _ask(process: "subprocess.Popen[bytes]", task: object, progress: Progress) -> Any:
     assert process.stdin and process.stdout
-    pickle.dump(task, process.stdin)
+    process.stdin.write(ForkingPickler.dumps(task))  # Only this pickler passes storage_options on.
     process.stdin.flush()
     with selectors.DefaultSelector() as selector:
         selector.register(process.stdout, selectors.EVENT_READ)

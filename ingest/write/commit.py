@@ -25,6 +25,7 @@ from shardwin.ingest.report import IngestReport, Messages, classes_line, counted
 from shardwin.ingest.tasks import Progress, results_of, run_all
 from shardwin.ingest.write.kept import have_same_rows, unchanged_sources
 from shardwin.ingest.write.part import PartResult, PartTask
+from shardwin.storage.access import is_url
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import DEFAULT_LABELS, Schema, label_field
 from shardwin.store.write.label_writer import carry_labels
@@ -127,12 +128,18 @@ class IngestRun:
         return self._placed(planned, task)
 
     def _placed(self, planned: PlannedPart, task: Callable[[Progress], T]) -> Callable[[Progress], T]:
-        """Small files take their time in Python, so only processes can share them. A reader may not be picklable."""
+        """Small files take their time in Python, so only processes can share them.
+
+        A reader may not work in another process, and one that is stopped would leave downloads and uploads behind.
+        """
         has_cores = self.runner.client is None and min(self.runner.threads, core_count()) > 1
         are_many = self._files >= PROCESSES_FROM_FILES and len(planned.sources) > 1
-        return (
-            partial(self._processes.run, task) if has_cores and are_many and not self.options.reader else task
+        is_local = not any(
+            map(is_url, [self.store.storage.url, *(source.path for source in planned.sources)])
         )
+        if has_cores and are_many and is_local and not self.options.reader:
+            return partial(self._processes.run, task)
+        return task
 
     def _cores(self, planned: PlannedPart) -> int:
         """A large file gets its share of the threads. A cluster's workers share out their own."""

@@ -4,8 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import cache
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import pyarrow as pa
@@ -20,11 +19,15 @@ from shardwin.ingest.sources.text.dialect import SAMPLE_LINES, sniff
 from shardwin.ingest.sources.text.encoding import decoded
 from shardwin.ingest.sources.text.footer import total_in, without_footer
 from shardwin.ingest.sources.text.lines import Lines, line_count
+from shardwin.ingest.sources.text.plain import plain_dialect
 from shardwin.ingest.sources.text.rows import Row, is_empty_row, split_rows
 from shardwin.ingest.sources.transposed import transposed
 
 _SAMPLE_BYTES = 2**16
 _NULLS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, str.title)} | {"NaN"})
+_NULLS_BY_INITIAL = {
+    initial.encode(): list(words) for initial, words in groupby(_NULLS, lambda word: word[:1])
+}
 
 
 class _TextTable(SourceTable):
@@ -51,7 +54,8 @@ class _TextTable(SourceTable):
             )
         if options.footer and is_whole:
             sample = b"".join(without_footer([sample], options.footer))
-        self._dialect = sniff(self._text(sample).split("\n")[:SAMPLE_LINES], options)
+        first_lines = self._text(sample).split("\n")[:SAMPLE_LINES]
+        self._dialect = plain_dialect(first_lines, options) or sniff(first_lines, options)
         self.columns = list(self._dialect.columns)
         self.decimal = self._dialect.decimal
         self.rows = max(round(sample.count(b"\n") * size / len(sample)) - self._dialect.skip, 1)
@@ -216,8 +220,7 @@ class _TextTable(SourceTable):
 
 def _nulls_in(block: bytes) -> list[str]:
     """Those that it may hold. Arrow builds a tree of them for each column, which outlasts parsing a small file."""
-    holds = cache(block.__contains__)
-    return [word for word in _NULLS if all(map(holds, word.encode()))]
+    return [word for initial, words in _NULLS_BY_INITIAL.items() if initial[-1:] in block for word in words]
 
 
 def open_text(path: str, options: Options, stack: ExitStack) -> SourceTable:

@@ -14,6 +14,7 @@ from shardwin.ingest.sources.text.names import column_names, has_index, joined
 from shardwin.ingest.sources.text.rows import Row, cell_kind, cell_kinds, is_empty_row, split_rows
 
 SAMPLE_LINES = 400
+MARKED_CELLS = 1000  # So many numbers are looked at for the decimal mark.
 
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 
@@ -85,9 +86,8 @@ def sniff(lines: Sequence[str], options: Options) -> Dialect:
         )
         for i in places
     ]
-    marks = decimal_marks(
-        [cells[i] for cells in data[: 1000 // max(len(numeric), 1) + 1] for i in numeric][:1000]
-    )
+    marked = data[: MARKED_CELLS // max(len(numeric), 1) + 1]
+    marks = decimal_marks([cells[i] for cells in marked for i in numeric][:MARKED_CELLS])
     decimal = options.decimal or (marks.pop() if len(marks) == 1 else None)
     found = [f"cells between {_DELIMITERS.get(delimiter, repr(delimiter))}"] * (width > 1)
     found += [f"{terminator!r} after each row"] * bool(terminator) + ["decimal commas"] * (decimal == ",")
