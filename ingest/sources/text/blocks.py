@@ -220,6 +220,7 @@ class _TextTable(SourceTable):
 
 def _nulls_in(block: bytes) -> list[str]:
     """Those that it may hold. Arrow builds a tree of them for each column, which outlasts parsing a small file."""
+    # Of an initial that has several bytes one is enough, and is found much faster.
     return [word for initial, words in _NULLS_BY_INITIAL.items() if initial[-1:] in block for word in words]
 
 
