@@ -14,3 +14,4 @@ def _load(name: str) -> Any:
 find = _load("find")
 read = _load("read")
 gather = _load("gather")
+moments = _load("moments")

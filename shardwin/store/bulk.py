@@ -137,6 +137,6 @@ def _decode(read: ArrayRead, fetched: list[FileRange], cost: ReadCost) -> bool:
         return False
     out = read.out.data.cast("B")
     size = spec.chunk_bytes
-    decoded = all(decode(chunk[:-4], out[i * size : (i + 1) * size]) for i, chunk in enumerate(chunks))
+    decoded = all(decode(spec, chunk[:-4], out[i * size : (i + 1) * size]) for i, chunk in enumerate(chunks))
     cost.decode_seconds += perf_counter() - began
     return decoded

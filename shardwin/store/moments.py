@@ -1,22 +1,16 @@
 """Column moments that merge without losing digits: count, mean, squared deviations, minimum, maximum."""
 
-from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin import kernels
+
 Moments = NDArray[np.float64]
 """(5, columns), over the finite values. A column without one has 0, 0, 0, +inf, -inf."""
 
 _SLAB_VALUES = 2**18  # With smaller slabs, threads spend their time handing the GIL over.
-
-kernel: Callable[..., None] | None
-try:
-    kernel = import_module("shardwin.native._moments").moments
-except ImportError:  # Installed without a C compiler.
-    kernel = None
 
 
 def no_moments(columns: int) -> Moments:
@@ -26,7 +20,7 @@ def no_moments(columns: int) -> Moments:
 def moments_of(rows: NDArray[Any]) -> Moments:
     """Of (rows, columns), in slabs that stay in the cache."""
     step = max(_SLAB_VALUES // max(rows.shape[1], 1), 64)
-    of_slab = _with_kernel if kernel else _with_numpy
+    of_slab = _with_kernel if kernels.moments else _with_numpy
     slabs = [of_slab(rows[start : start + step]) for start in range(0, len(rows), step)]
     return merged(np.stack(slabs)) if slabs else no_moments(rows.shape[1])
 
@@ -44,12 +38,13 @@ def merged(stack: NDArray[np.float64]) -> Moments:
 
 
 def _with_kernel(rows: NDArray[Any]) -> Moments:
-    assert kernel is not None
     dtype = np.dtype(np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64)
     if rows.dtype != dtype or rows.strides[1] != dtype.itemsize or not rows.flags.aligned:
         rows = rows.astype(dtype, order="C")
     moments = np.empty((5, rows.shape[1]))
-    kernel(moments, rows.view(dtype))  # NumPy names a dtype otherwise if its byte order is spelled out.
+    kernels.moments.moments(
+        moments, rows.view(dtype)
+    )  # NumPy names a dtype otherwise if its byte order is spelled out.
     return moments
 
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardwin import kernels
 from shardwin.store import moments
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the kernel needs a C compiler to be built")
@@ -36,10 +37,10 @@ def test_the_kernel_gives_what_numpy_does(dtype, rows, columns, layout, nonfinit
         holes = rng.random(x.shape) < nonfinite
         x[holes] = rng.choice([np.nan, np.inf, -np.inf], holes.sum())
     x = LAYOUTS[layout](x)
-    assert moments.kernel is not None
+    assert kernels.moments is not None
     got = moments.moments_of(x)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(moments, "kernel", None)
+        patch.setattr(kernels, "moments", None)
         expected = moments.moments_of(x)
     np.testing.assert_allclose(got, expected, rtol=1e-11)
     np.testing.assert_array_equal(got[[0, 3, 4]], expected[[0, 3, 4]])
@@ -66,4 +67,4 @@ def test_large_means_and_extremes_cost_no_digits():
 )
 def test_the_kernel_refuses_what_does_not_fit(columns, rows):
     with pytest.raises(ValueError, match="do not fit"):
-        moments.kernel(np.empty((5, columns)), rows)
+        kernels.moments.moments(np.empty((5, columns)), rows)

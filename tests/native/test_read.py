@@ -32,6 +32,7 @@ def stores(tmp_path_factory):
         (37, 1000, {"chunk_rows": 512, "chunks_per_shard": 1, "codec": "none"}),
         (1, 3000, {"chunk_rows": 2, "chunks_per_shard": 2000, "codec": "none"}),
         (3, 1000, {"chunk_rows": 64, "chunks_per_shard": 5, "codec": "lz4"}),
+        (5, 300, {"chunk_rows": 64, "chunks_per_shard": 2, "codec": "zstd-columns"}),
     ]
     found = []
     for columns, rows, layout in layouts:
