@@ -40,6 +40,7 @@ from shardwin.read.rolling import RollingFeed
 from shardwin.resume.batches import Bundle, WorkerBatches
 from shardwin.resume.state import identity
 from shardwin.resume.tracker import Pass
+from shardwin.select.known_runs import KnownRuns
 from shardwin.settings import BatchOptions, Settings
 from shardwin.tasks.cluster import Cluster
 from shardwin.threads import Closer, ThreadPool, adopt_thread, core_count
@@ -95,9 +96,12 @@ class _Stages:
         # A cluster's tasks cost milliseconds each, so more of them in flight must not make them small.
         most = layout.reader_bytes // max(layout.read_bytes, 2**24)
         runner = stack.enter_context(pipeline.cluster.runner(pipeline.read_threads(layout), most))
-        reads = replace(pipeline.spec.reads, whole_chunks=layout.whole_chunks)
+        # An order that comes back to groups keeps their labels in a part of the readers' memory.
+        spare = max(layout.reader_bytes - runner.threads * layout.read_bytes, 0)
+        for_labels = 0 if layout.whole_chunks or layout.resident else min(layout.reader_bytes // 3, spare)
+        reads = replace(pipeline.spec.reads, whole_chunks=layout.whole_chunks, known=KnownRuns(for_labels))
         cached = pipeline.planner.view.snapshot.may_be_cached and not runner.remote
-        reader = Reader(runner, reads, self._counters, layout.reader_bytes, cached)
+        reader = Reader(runner, reads, self._counters, layout.reader_bytes - for_labels, cached)
         if not route.in_background:
             return self._bundles(reader, None, 1)
         count = _gather_threads(self._batches.worker.workers) - 1
@@ -144,6 +148,7 @@ class _Stages:
         for position, stop in bundle.spans:
             while position < stop:
                 windows = feed.wait_for(position, stop)
+                self._counters.before_kernels()
                 gatherer.gather(windows, tensors, filled)
                 gathered.append(windows)
                 filled += len(windows)
@@ -218,6 +223,7 @@ class Pipeline:
                 if number == batches.numbers[-1]:
                     stages.close.now()
                 if self._options.transform:
+                    counters.before_kernels()
                     began = time.perf_counter()
                     batch = [self._options.transform(batch.pop(), _generator(batches, number, stages.device))]
                     counters.spent("transform", began)
@@ -244,7 +250,7 @@ class Pipeline:
         if memory is None or memory.layout != batches.layout:
             memory = None  # The old buffer goes before the new one comes.
             memory = self._allocate(batches.layout)
-        counters.restart(memory.route.name)
+        counters.restart(memory.route.name, memory.route.clock)
         stages = _Stages(self, memory, batches, first, counters)
         self._latest[os.getpid()] = memory, stages
         return stages
