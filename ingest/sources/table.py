@@ -6,6 +6,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from shardwin.ingest.sources.faults import CellError as CellError
 from shardwin.ingest.sources.faults import SourceError as SourceError
 from shardwin.ingest.sources.faults import blaming_the_file
+from shardwin.store.write.task_threads import ONE_THREAD
 
 MAX_COLUMNS = 100_000
 MAX_NESTING = 32
@@ -86,6 +88,7 @@ class SourceTable(ABC):
     id_column: int | None = None  # It tells apart the series of --series-from.
     rate: float | None = None  # The rows per second that the file states.
     advice = ""  # For whoever names a column that is not there.
+    threads = ONE_THREAD  # Those that may share the work of reading it.
 
     # These are set while batches are read, and the notes and warnings may grow then.
     has_empty_rows = False
@@ -190,6 +193,7 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip().strip("\ufeff\u200b\0").strip()
 
 
+@lru_cache(maxsize=4096)
 def name_key(name: str) -> str:
     """Equal for names that differ only in case, spacing or the marks between words."""
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
@@ -205,15 +209,24 @@ def changed_by_cast(values: NDArray[Any], stored: NDArray[Any]) -> NDArray[np.bo
     return np.asarray(changed & ~(np.isnan(values) & np.isnan(stored)))
 
 
+def as_numpy(numbers: Any) -> NDArray[Any]:
+    """Of an Arrow array. Its own `to_numpy` first imports pandas if it can, which takes a third of a second."""
+    return np.asarray(
+        numbers.to_numpy(zero_copy_only=False) if numbers.null_count else np.from_dlpack(numbers)
+    )
+
+
 def distinct(cells: Cells) -> tuple[list[Any], NDArray[Any]]:
     """The different values, and each row's place among them. A missing text counts as an empty one."""
     if not isinstance(cells, np.ndarray):
-        coded = cells.fill_null("").dictionary_encode()
-        return coded.dictionary.to_pylist(), coded.indices.to_numpy()
+        coded = (cells.fill_null("") if cells.null_count else cells).dictionary_encode()
+        return coded.dictionary.to_pylist(), as_numpy(coded.indices)
     # Labels and ids come in long runs, so only the first of each run is sorted.
     cells = np.ascontiguousarray(cells)
-    values = np.unique(cells[np.flatnonzero(np.append(True, cells[1:] != cells[:-1]))])
-    return values.tolist(), np.asarray(np.searchsorted(values, cells))
+    later = cells[1:]
+    firsts = later[later != cells[:-1]]
+    values = np.unique(np.concatenate([cells[:1], firsts])) if len(firsts) else cells[:1]
+    return values.tolist(), np.asarray(values.searchsorted(cells))
 
 
 def parse_each(texts: Cells, parse: Callable[[str], Any], dtype: Any, shown: Cells = None) -> NDArray[Any]:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin import kernels
+
 Moments = NDArray[np.float64]
 """(5, columns), over the finite values. A column without one has 0, 0, 0, +inf, -inf."""
 
@@ -18,7 +20,8 @@ def no_moments(columns: int) -> Moments:
 def moments_of(rows: NDArray[Any]) -> Moments:
     """Of (rows, columns), in slabs that stay in the cache."""
     step = max(_SLAB_VALUES // max(rows.shape[1], 1), 64)
-    slabs = [_slab(rows[start : start + step]) for start in range(0, len(rows), step)]
+    of_slab = _with_kernel if kernels.moments else _with_numpy
+    slabs = [of_slab(rows[start : start + step]) for start in range(0, len(rows), step)]
     return merged(np.stack(slabs)) if slabs else no_moments(rows.shape[1])
 
 
@@ -34,7 +37,18 @@ def merged(stack: NDArray[np.float64]) -> Moments:
     return np.stack([total, centre, spread, low.min(0), high.max(0)])
 
 
-def _slab(rows: NDArray[Any]) -> Moments:
+def _with_kernel(rows: NDArray[Any]) -> Moments:
+    dtype = np.dtype(np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64)
+    if rows.dtype != dtype or rows.strides[1] != dtype.itemsize or not rows.flags.aligned:
+        rows = rows.astype(dtype, order="C")
+    moments = np.empty((5, rows.shape[1]))
+    kernels.moments.moments(
+        moments, rows.view(dtype)
+    )  # NumPy names a dtype otherwise if its byte order is spelled out.
+    return moments
+
+
+def _with_numpy(rows: NDArray[Any]) -> Moments:
     if rows.shape[1] < 16:
         rows = np.asfortranarray(rows)  # NumPy reduces short rows one call at a time.
     low, high = rows.min(0).astype(np.float64), rows.max(0).astype(np.float64)

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import pyarrow as pa
@@ -18,12 +18,16 @@ from shardwin.ingest.sources.text import lines as text_lines
 from shardwin.ingest.sources.text.dialect import SAMPLE_LINES, sniff
 from shardwin.ingest.sources.text.encoding import decoded
 from shardwin.ingest.sources.text.footer import total_in, without_footer
-from shardwin.ingest.sources.text.lines import Lines
+from shardwin.ingest.sources.text.lines import Lines, line_count
+from shardwin.ingest.sources.text.plain import plain_dialect
 from shardwin.ingest.sources.text.rows import Row, is_empty_row, split_rows
 from shardwin.ingest.sources.transposed import transposed
 
 _SAMPLE_BYTES = 2**16
 _NULLS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, str.title)} | {"NaN"})
+_NULLS_BY_INITIAL = {
+    initial.encode(): list(words) for initial, words in groupby(_NULLS, lambda word: word[:1])
+}
 
 
 class _TextTable(SourceTable):
@@ -50,7 +54,8 @@ class _TextTable(SourceTable):
             )
         if options.footer and is_whole:
             sample = b"".join(without_footer([sample], options.footer))
-        self._dialect = sniff(self._text(sample).split("\n")[:SAMPLE_LINES], options)
+        first_lines = self._text(sample).split("\n")[:SAMPLE_LINES]
+        self._dialect = plain_dialect(first_lines, options) or sniff(first_lines, options)
         self.columns = list(self._dialect.columns)
         self.decimal = self._dialect.decimal
         self.rows = max(round(sample.count(b"\n") * size / len(sample)) - self._dialect.skip, 1)
@@ -68,8 +73,11 @@ class _TextTable(SourceTable):
         types |= {places[c]: pa.float64() for c in numbers} | {places[c]: pa.string() for c in cells}
         done = 0
         empty: list[int] = []
-        for line, block in self._blocks():
-            arrays = self._parse(block, types) or self._parse_slowly(block, types, line, done, empty)
+        for line, block, parsed in self.threads.map(
+            lambda each: (*each, self._parse(each[1], types)), self._blocks()
+        ):
+            self._look_for_totals(block, line)
+            arrays = parsed or self._parse_slowly(block, types, line, done, empty)
             if rows := len(next(iter(arrays.values()))):
                 done += rows
                 if empty and empty[0] < done and not self._options.empty_rows:
@@ -84,13 +92,12 @@ class _TextTable(SourceTable):
         with ExitStack() as stack:
             blocks = Lines(self._path, self._encoding, stack).blocks(text_lines.BLOCK_BYTES)
             for block in without_footer(blocks, self._options.footer or 0):
-                count = block.count(b"\n")
+                count = line_count(block)
                 skip = max(self._dialect.skip + 1 - line, 0)
                 if skip < count:
                     block = block.split(b"\n", skip)[-1]
                     if terminator:
                         block = re.sub(rb"[%s]+[ \t]*\n" % terminator.encode(), b"\n", block)
-                    self._look_for_totals(block, line + skip)
                     yield line + skip, block
                 line += count
 
@@ -126,7 +133,7 @@ class _TextTable(SourceTable):
                 csv.ConvertOptions(
                     column_types={str(place): kind for place, kind in types.items()},
                     include_columns=list(map(str, types)),
-                    null_values=[*_NULLS, *self._options.missing_words],
+                    null_values=[*_nulls_in(block), *self._options.missing_words],
                     decimal_point=self.decimal or ".",
                 ),
             )
@@ -209,6 +216,12 @@ class _TextTable(SourceTable):
         if is_windows:
             self.note("Text that is not UTF-8 is read as Windows-1252; --encoding names another encoding.")
         return text
+
+
+def _nulls_in(block: bytes) -> list[str]:
+    """Those that it may hold. Arrow builds a tree of them for each column, which outlasts parsing a small file."""
+    # Of an initial that has several bytes one is enough, and is found much faster.
+    return [word for initial, words in _NULLS_BY_INITIAL.items() if initial[-1:] in block for word in words]
 
 
 def open_text(path: str, options: Options, stack: ExitStack) -> SourceTable:
