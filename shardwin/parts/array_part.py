@@ -44,7 +44,7 @@ class ArrayPart:
 
     def read_into(self, field: str, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
         rows = self.fields[field][start:stop]
-        out[: len(rows)] = rows
+        out[: len(rows)] = rows.reshape(len(rows), *out.shape[1:])
         cost.bytes += rows.nbytes
 
     def unit_rows(self, field: str) -> int:
