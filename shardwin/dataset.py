@@ -17,11 +17,11 @@ from shardwin.batch.lookup import look_up
 from shardwin.batch.outputs import torch_dtype
 from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.stats import Stats
+from shardwin.description import dataset_name, describe_pass
 from shardwin.device import cuda
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.metrics.counters import Counters
 from shardwin.metrics.passes import PassMetrics
-from shardwin.metrics.verdict import PassInfo
 from shardwin.notices import notice_on_making
 from shardwin.pipeline import Pipeline
 from shardwin.planner import WindowCounts
@@ -73,6 +73,7 @@ class WindowDataset(IterableDataset[Any]):
         rank: This process's number among `world_size`. By default both come from `torch.distributed`, or else
             from RANK and WORLD_SIZE.
         world_size: How many processes share each epoch.
+        name: What the dashboard calls it. Datasets of one name share a row there.
 
     Example:
         >>> corpus = sw.from_arrays(np.zeros((1000, 8), "float32"), labels=np.arange(1000) % 2)
@@ -102,6 +103,7 @@ class WindowDataset(IterableDataset[Any]):
         client: Any = None,
         rank: int | None = None,
         world_size: int | None = None,
+        name: str | None = None,
     ) -> None:
         if not isinstance(corpus, Corpus):
             raise ShardwinError(
@@ -133,7 +135,8 @@ class WindowDataset(IterableDataset[Any]):
         self._launches = Launches()
         self._prepared: Pass | None = None
         labels = self._pipeline.planner.rule.labels
-        self._metrics = PassMetrics(cluster, labels.classes if labels else ())
+        name = dataset_name(name, self._pipeline.planner)
+        self._metrics = PassMetrics(cluster, labels.classes if labels else (), name)
 
     def __len__(self) -> int:
         """The batches that this rank gets in a whole epoch."""
@@ -346,7 +349,7 @@ class WindowDataset(IterableDataset[Any]):
         )
         with tracker.begin(plan) as current:
             self._prepared = current if not worker and frameworks.in_prepared_loader() else None
-            info = self._pass_info(current.batches, worker is not None)
+            info = describe_pass(current.batches, self._pipeline.cluster, worker is not None)
             recording: AbstractContextManager[Counters]
             if not isinstance(tracker, WorkerTracker):
                 recording = self._metrics.record(info)
@@ -361,7 +364,7 @@ class WindowDataset(IterableDataset[Any]):
         """The pass of a `WindowLoader` with workers, counted here as its batches are handed over."""
         with (
             self._rank_tracker.begin(partial(self._batches, 0, workers), group) as current,
-            self._metrics.record(self._pass_info(current.batches, True)) as counters,
+            self._metrics.record(describe_pass(current.batches, self._pipeline.cluster, True)) as counters,
         ):
             self._prepared = None
             for number, batch in enumerate(start(), current.numbers.start):
@@ -371,20 +374,3 @@ class WindowDataset(IterableDataset[Any]):
                 counters.begin_wait()
             if not current.finished:  # A subclass may yield fewer batches than it takes.
                 current.hand_over(current.numbers[-1])
-
-    def _pass_info(self, batches: WorkerBatches, in_workers: bool) -> PassInfo:
-        snapshot = batches.planner.view.snapshot
-        cluster = self._pipeline.cluster
-        return PassInfo(
-            epoch=batches.position.epoch,
-            rank=batches.worker.rank,
-            workers=batches.worker.workers if in_workers else 0,
-            done=batches.segment.done,
-            total_batches=batches.total,
-            resident=batches.layout.resident,
-            cluster=cluster.address and ("remote" if cluster.remote else "in process"),
-            codec=snapshot.schema.codec if snapshot.storage else None,
-            # The buffer is full once a window has been taken from each of its lanes.
-            startup_batches=-(-batches.segment.lanes // batches.segment.batch_size),
-            order=batches.segment.order,
-        )

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.corpus.corpus import Corpus, View
+from shardwin.corpus.metadata import given_metadata
 from shardwin.corpus.times import NANOSECOND_YEARS
 from shardwin.errors import ShardwinError, listing
 from shardwin.parts.array_part import ArrayPart, find_echoes
@@ -41,6 +42,7 @@ def from_arrays(
     columns: Sequence[str] | None = None,
     *,
     classes: Sequence[Any] | None = None,
+    metadata: Any = None,
 ) -> Corpus:
     """Make a corpus of arrays, memmaps or CPU tensors. They are not copied, so do not change them afterwards.
 
@@ -54,6 +56,7 @@ def from_arrays(
         columns: The features' names; by default those of a data frame, or "0", "1" and so on.
         classes: The labels in the order of their class ids. By default integers from 0 to 65,535 are their
             own ids, and other labels are numbered in sorted order.
+        metadata: Text or numbers for each series as a whole: a data frame, a dict of columns, or a list of dicts.
 
     Returns:
         A corpus whose series are named "0", "1" and so on.
@@ -97,7 +100,8 @@ def from_arrays(
         echoes = find_echoes(rows, {field: arrays[i] for field, arrays in answers.items()})
         own = {field: arrays[i] for field, arrays in fields.items()}
         parts.append(ArrayPart(schema, str(i), own, echoes))
-    return Corpus(View.whole(Snapshot(schema, parts, parts)))
+    records = None if metadata is None else given_metadata(metadata, len(parts))
+    return Corpus(View.whole(Snapshot(schema, parts, parts, metadata=records)))
 
 
 def _arrays(name: str, given: Any, many: bool, features: Arrays | None) -> Arrays:

@@ -4,12 +4,13 @@ import numbers
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
 
+from shardwin.corpus.metadata import series_metadata
 from shardwin.corpus.saving import save_rows
 from shardwin.corpus.spans import Spans
 from shardwin.corpus.splits import split_spans
@@ -35,6 +36,7 @@ class Series:
         rows: How many of its rows the view holds.
         index: Its place among all series of the store, which selecting and splitting do not change.
         start: The first of its rows that the view holds.
+        metadata: Its id columns, and what a table of metadata says of it.
 
     Example:
         >>> sw.from_arrays(np.zeros((100, 3))).split(0.8, 0.2)[1].series
@@ -45,6 +47,7 @@ class Series:
     rows: int
     index: int
     start: int
+    metadata: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -106,8 +109,10 @@ class Corpus:
         spans = self._view.spans
         starts = spans.starts - snapshot.series_starts[spans.series]
         figures = zip(spans.lengths.tolist(), spans.series.tolist(), starts.tolist(), strict=True)
+        metadata = series_metadata(snapshot)
         return tuple(
-            Series(snapshot.series_names[index], rows, index, start) for rows, index, start in figures
+            Series(snapshot.series_names[index], rows, index, start, dict(metadata[index]))
+            for rows, index, start in figures
         )
 
     @property

@@ -5,12 +5,12 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 
-from shardwin.parts.snapshot import Snapshot
+from shardwin.parts.snapshot import Metadata, Snapshot
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import read_manifest
 
-Id = dict[str, str]
-"""The value of each id column."""
+Id = Metadata
+"""The value of each id column, as text."""
 
 # These only number the series of one file.
 _WITHIN_A_FILE = ("{item}", "{list}")

@@ -23,7 +23,8 @@ _NO_PASS = PassInfo(0, 0, 0, 0, 0, False, None, None)
 class PassMetrics:
     """Each rank's workers post their figures in a shared document, by pass."""
 
-    def __init__(self, cluster: Cluster, classes: Sequence[ClassName]) -> None:
+    def __init__(self, cluster: Cluster, classes: Sequence[ClassName], name: str) -> None:
+        self._name = name
         self._cluster = cluster
         self._classes = classes
         self._document = SharedDocument({})
@@ -63,7 +64,7 @@ class PassMetrics:
 
     def _sample(self) -> dict[str, Any] | None:
         record = self._latest()
-        return None if record is None else make_report(record) | {"began": record.began}
+        return None if record is None else make_report(record) | {"began": record.began, "name": self._name}
 
     def _latest(self) -> PassRecord | None:
         posted = self._latest_of_workers()

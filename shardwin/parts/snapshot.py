@@ -22,6 +22,9 @@ from shardwin.store.manifest import read_version
 from shardwin.store.schema import LabelSet, Schema
 from shardwin.store.shards import ReadCost, ShardedArray, part_array
 
+Metadata = dict[str, str | int | float]
+"""Of one series: its value in each column."""
+
 _HOT_SHARE = 0.1
 """About the rows that the windows of rare classes span."""
 
@@ -92,6 +95,9 @@ class StoredPart:
 class Snapshot:
     """`storage` and `version` are None for arrays. The `_starts` are corpus rows, closed by the total."""
 
+    metadata: Sequence[Metadata] | None = None
+    """Of each series, unless the store has to be asked."""
+
     def __init__(
         self,
         schema: Schema,
@@ -100,7 +106,9 @@ class Snapshot:
         storage: Storage | None = None,
         version: int | None = None,
         complete: bool = True,
+        metadata: Sequence[Metadata] | None = None,
     ) -> None:
+        self.metadata = metadata
         self.schema = schema
         self.parts = parts
         self.summaries = summaries
