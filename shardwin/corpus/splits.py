@@ -94,7 +94,7 @@ def _group_keys(group: Any, ids: Sequence[Id], names: Sequence[str]) -> list[Any
 def _warn_of_shared_ids(ids: Sequence[Id], chosen: Sequence[int]) -> None:
     views: dict[tuple[str, ...], int] = {}
     for own, view in zip(ids, chosen, strict=True):
-        if own and views.setdefault(tuple(own.values()), view) != view:
+        if own and views.setdefault(tuple(map(str, own.values())), view) != view:
             group = next(iter(own)) if len(own) == 1 else list(own)
             shared = ", ".join(f"{column} {value!r}" for column, value in own.items())
             warnings.warn(
