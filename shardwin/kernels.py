@@ -15,3 +15,13 @@ find = _load("find")
 read = _load("read")
 gather = _load("gather")
 moments = _load("moments")
+
+
+def described() -> str:
+    """For `shardwin --version`."""
+    modules = {"find": find, "read": read, "gather": gather, "moments": moments}
+    absent = [name for name, module in modules.items() if module is None]
+    if not absent:
+        return "native modules in use"
+    which = "native modules" if len(absent) == len(modules) else f"native modules {', '.join(absent)}"
+    return f"{which} not built, so slower plain code is in use"

@@ -31,7 +31,7 @@ def test_an_installed_copy_ingests_and_loads(tmp_path, source):
     project, site, pip = tmp_path / "project", tmp_path / "site", (sys.executable, "-m", "pip")
     for name in ("shardwin", "ingest"):
         shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, project)
     offline, env = ("--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"), dict(os.environ)
     if source == "wheel":
