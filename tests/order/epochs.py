@@ -52,10 +52,11 @@ def check_interface(order, epoch, start, stop):
     assert (turns < visits.sizes[numbers]).all() and visits.sizes.max() <= order.largest_visit
     assert set(visits.groups) <= set(order.groups)
     positions = np.arange(start, stop)
-    assert (positions < visits.ends()[numbers]).all()
+    ends = visits.ends()
+    assert (positions < ends[numbers]).all()
     # A feed reads visits in the order of their numbers, and frees each at its end.
     for position, needed in zip(positions, np.maximum.accumulate(numbers), strict=True):
-        assert np.count_nonzero(visits.ends()[: needed + 1] > position) <= order.open_visits
+        assert np.count_nonzero(ends[: needed + 1] > position) <= order.open_visits
 
 
 def served(epoch, chosen, data):

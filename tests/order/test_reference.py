@@ -47,7 +47,7 @@ def test_the_global_sequence_is_the_same_in_any_memory_with_labels_that_change_o
     labels = np.random.default_rng(0).choice([0, 0, 1, 2], 3000).astype(np.int32)
     corpus = sw.open(write_store(tmp_path, [positions(0, 3000, 64)], [labels], chunk_rows=32, format=version))
     sequences = []
-    for memory, batch_size in (("170kB", 16), ("500kB", 50), ("1GB", 7)):
+    for memory, batch_size in (("200kB", 16), ("500kB", 50), ("1GB", 7)):
         data = sw.WindowDataset(corpus, 4, batch_size, balance=balance, shuffle="global", memory=memory)
         x, y = map(torch.cat, zip(*data, strict=True))
         assert data._pipeline.planner.layout().resident == (memory == "1GB")

@@ -64,11 +64,8 @@ def test_neighbouring_chunks_are_one_request_and_small_shards_come_whole(s3, s3_
 
 
 def test_many_reads_are_in_flight_and_concurrency_limits_them(s3, tmp_path):
-    url = s3.upload(
-        write_store(
-            tmp_path, [np.zeros((2**18, 128), np.float32)], chunk_rows=64, codec="lz4", chunks_per_shard=512
-        )
-    )
+    rows = np.zeros((2**18, 128), np.float32)
+    url = s3.upload(write_store(tmp_path, [rows], chunk_rows=64, codec="lz4", chunks_per_shard=2048))
     s3.delay, peaks = 0.05, []
     for options in ({"concurrency": 2}, {}):
         corpus = sw.open(url, storage_options=s3.options | options)
@@ -77,7 +74,8 @@ def test_many_reads_are_in_flight_and_concurrency_limits_them(s3, tmp_path):
         list(itertools.islice(data, 1))
         data.close()
         peaks.append(s3.most_in_flight)
-    assert peaks[0] <= 4 < peaks[1]  # A slow read may have a second request.
+    # A slow read may have a second request. The two shards' indexes alone could not make more than 4.
+    assert peaks[0] <= 4 < peaks[1]
 
 
 def test_the_global_order_has_many_windows_in_flight(s3, tmp_path):

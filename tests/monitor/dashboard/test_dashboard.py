@@ -147,8 +147,8 @@ def test_the_task_stream_shows_every_read(corpus, client, monkeypatch):
 
 
 def test_ingest_and_verify_are_named_and_metered(client, tmp_path):
-    for name in "ab":
-        np.save(tmp_path / f"{name}.npy", np.random.default_rng(0).random((500, 4)))
+    for seed, name in enumerate("ab"):
+        np.save(tmp_path / f"{name}.npy", np.random.default_rng(seed).random((500, 4)))
     sources = sorted(tmp_path.glob("*.npy"))
     with distributed.get_task_stream(client) as stream:
         ingest(sources, tmp_path / "out.zarr", client=client, quiet=True)
