@@ -41,3 +41,11 @@ def table_lines(table: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for label, *cells in table:
         yield (f"    {label:<{widths[0]}}  " + "  ".join(map(str.rjust, cells, widths[1:]))).rstrip()
+
+
+def plain_text(value: object, most: int) -> str:
+    """For a picture: at most so many characters, and no dollar sign that matplotlib would take for a formula."""
+    text = printable(value)
+    if len(text) > most:
+        text = f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
+    return text.replace("$", r"\$")

@@ -13,12 +13,13 @@ import torch
 
 import shardwin as sw
 from shardwin import cli
-from tests.pages import blocks, commands
+from tests.pages import blocks, commands, program
 from tests.stores import bursts, write_store
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_A_SERVER = {"object-storage.md"}  # Its blocks run in tests/storage, beside the S3 server.
+WITH_COMMANDS = {"README.md", "tutorial.md", "looking.md"}  # Those of the other pages are only parsed.
 
 
 def prepare(page, folder):
@@ -32,8 +33,6 @@ def prepare(page, folder):
     (folder / "raw").mkdir()
     for number, (some, y) in enumerate(zip(x, labels, strict=True)):
         torch.save(torch.from_numpy(np.c_[some, y].astype(np.float32)), folder / "raw" / f"{number}.pth")
-    for command in commands(page.read_text()):
-        subprocess.run([sys.executable, "-m", "shardwin", *command], cwd=folder, check=True)
 
 
 @pytest.mark.parametrize(
@@ -43,9 +42,11 @@ def prepare(page, folder):
 )
 def test_the_python_of_a_page_runs(page, tmp_path):
     prepare(page, tmp_path)
-    (tmp_path / "page.py").write_text("\n".join(blocks(page.read_text(), "python")))
+    text = page.read_text()
+    script = program(text) if page.name in WITH_COMMANDS else "\n".join(blocks(text, "python"))
+    (tmp_path / "page.py").write_text(script)
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "ShardwinWarning" not in done.stderr, done.stderr
+    assert done.returncode == 0 and not re.search("ShardwinWarning|shardwin: warning", done.stderr), done.stderr
 
 
 @pytest.mark.parametrize("name", sw.__all__)
