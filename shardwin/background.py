@@ -18,6 +18,7 @@ class Background(Generic[T]):
         self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._credits: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._closed = False
+        self._asking = False
         for _ in range(depth):
             self._credits.put(True)
         self._thread = threading.Thread(target=self._run, args=(items, setup), name=name, daemon=True)
@@ -28,14 +29,18 @@ class Background(Generic[T]):
         return self
 
     def empty(self) -> bool:
-        """Whether the consumer would have to wait."""
-        return self._ready.empty()
+        """Whether no item is ahead of the consumer. One that it has asked for, but not yet woken up to, is not."""
+        return self._ready.qsize() <= self._asking
 
     def __iter__(self) -> "Background[T]":
         return self
 
     def __next__(self) -> T:
-        item, error = self._ready.get()
+        self._asking = True
+        try:
+            item, error = self._ready.get()
+        finally:
+            self._asking = False
         if error is not None:
             self._ready.put((None, StopIteration()))
             raise error

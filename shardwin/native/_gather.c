@@ -1,7 +1,8 @@
 /* Cutting windows on the host. torch.index_select gives the same bytes, and is used where this is not built.
  *
  * A large batch is written with streaming stores. They spare the read of each cache line that is about to be
- * overwritten, which is a third of the memory traffic, and leave the caches to the training step.
+ * overwritten, which is a third of the memory traffic, and leave the caches to the training step. Intel's Skylake
+ * servers are slow at those, and copy a quarter faster with plain stores to lines that were fetched ahead.
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -9,12 +10,13 @@
 #include <stdlib.h>
 #include <string.h>
 #ifdef __SSE2__
+#include <cpuid.h>
 #include <emmintrin.h>
 #endif
 
 #define LINE 64
 #define TILE 16
-#define STREAM_FROM_BYTES (4 << 20)
+#define LARGE_BYTES (4 << 20)
 #define WINDOWS_AHEAD 2
 #define BYTES_AHEAD 2048
 
@@ -22,14 +24,25 @@ typedef struct {
     Py_ssize_t row_bytes, first, rows, step, item_bytes; /* item_bytes is 0 unless windows are transposed. */
 } Shape;
 
-static void put(char *out, const char *in, size_t size, int streaming) {
+static int streaming = 1;
+
+static void put(char *out, const char *in, size_t size, int large) {
 #ifdef __SSE2__
-    if (streaming && size >= 4 * LINE) {
+    if (large && size >= 4 * LINE) {
         size_t done = -(uintptr_t)out % LINE;
         memcpy(out, in, done);
-        for (; done + LINE <= size; done += LINE)
-            for (size_t k = done; k < done + LINE; k += 16)
-                _mm_stream_si128((__m128i *)(out + k), _mm_loadu_si128((const __m128i *)(in + k)));
+        if (streaming) {
+            for (; done + LINE <= size; done += LINE)
+                for (size_t k = done; k < done + LINE; k += 16)
+                    _mm_stream_si128((__m128i *)(out + k), _mm_loadu_si128((const __m128i *)(in + k)));
+        } else {
+            for (; done + LINE <= size; done += LINE) {
+                /* A prefetch past the end does no harm, but a pointer there would be undefined. */
+                __builtin_prefetch((void *)((uintptr_t)in + done + BYTES_AHEAD), 0, 2);
+                __builtin_prefetch((void *)((uintptr_t)out + done + BYTES_AHEAD), 0, 2);
+                memcpy(out + done, in + done, LINE);
+            }
+        }
         out += done, in += done, size -= done;
     }
 #endif
@@ -55,7 +68,7 @@ static inline void turn(char *out, const char *in, size_t rows, size_t columns, 
 }
 
 /* A few columns at a time go through `tile`, which stays in the cache. */
-static void put_transposed(char *out, const char *in, Shape s, char *tile, int streaming) {
+static void put_transposed(char *out, const char *in, Shape s, char *tile, int large) {
     size_t item = s.item_bytes, width = s.row_bytes / item, pitch = s.step * s.row_bytes;
     for (size_t first = 0; first < width; first += TILE) {
         size_t columns = width - first < TILE ? width - first : TILE;
@@ -66,7 +79,7 @@ static void put_transposed(char *out, const char *in, Shape s, char *tile, int s
             case 4: turn(tile, from, s.rows, columns, pitch, 4); break;
             default: turn(tile, from, s.rows, columns, pitch, 8);
         }
-        put(out + first * s.rows * item, tile, columns * s.rows * item, streaming);
+        put(out + first * s.rows * item, tile, columns * s.rows * item, large);
     }
 }
 
@@ -78,7 +91,7 @@ static void fetch_ahead(const char *in, size_t size) {
 
 static void cut(char *out, const char *table, const int64_t *starts, size_t count, Shape s, char *tile) {
     size_t size = s.rows * s.row_bytes;
-    int streaming = count * size >= STREAM_FROM_BYTES;
+    int large = count * size >= LARGE_BYTES;
     for (size_t i = 0; i < count; i++, out += size) {
         const char *in = table + (starts[i] + s.first) * s.row_bytes;
         if (i + WINDOWS_AHEAD < count)
@@ -86,12 +99,12 @@ static void cut(char *out, const char *table, const int64_t *starts, size_t coun
         if (s.item_bytes) {
             /* Columns are read with a stride that the processor does not foresee. */
             if (s.step == 1 && size <= 1 << 20) fetch_ahead(in, size);
-            put_transposed(out, in, s, tile, streaming);
+            put_transposed(out, in, s, tile, large);
         } else if (s.step == 1) {
-            put(out, in, size, streaming);
+            put(out, in, size, large);
         } else {
             for (Py_ssize_t row = 0; row < s.rows; row++)
-                put(out + row * s.row_bytes, in + row * s.step * s.row_bytes, s.row_bytes, streaming);
+                put(out + row * s.row_bytes, in + row * s.step * s.row_bytes, s.row_bytes, large);
         }
     }
 #ifdef __SSE2__
@@ -132,7 +145,25 @@ static PyObject *gather(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef methods[] = {{"gather", gather, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+/* Choose the stores of large batches, and return the choice before. The tests run both on any processor. */
+static PyObject *use_streaming(PyObject *module, PyObject *choice) {
+    int before = streaming;
+    streaming = choice == Py_True;
+    return PyBool_FromLong(before);
+}
+
+static PyMethodDef methods[] = {
+    {"gather", gather, METH_VARARGS, NULL},
+    {"use_streaming", use_streaming, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_gather", NULL, 0, methods};
 
-PyMODINIT_FUNC PyInit__gather(void) { return PyModuleDef_Init(&module); }
+PyMODINIT_FUNC PyInit__gather(void) {
+#ifdef __SSE2__
+    unsigned signature, b, c, d;
+    /* Family 6, model 85: Skylake, Cascade Lake and Cooper Lake servers. */
+    if (__get_cpuid(1, &signature, &b, &c, &d) && (signature & 0xFFF0FF0) == 0x50650) streaming = 0;
+#endif
+    return PyModuleDef_Init(&module);
+}

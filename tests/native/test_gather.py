@@ -17,8 +17,16 @@ needs_compiler = pytest.mark.skipif(
 )
 
 
+@pytest.fixture(params=[True, False], ids=["streaming stores", "plain stores"])
+def either_stores(request):
+    before = kernels.gather.use_streaming(request.param)
+    yield
+    kernels.gather.use_streaming(before)
+
+
 @needs_compiler
-@settings(max_examples=60)
+@pytest.mark.usefixtures("either_stores")
+@settings(max_examples=40)
 @given(st.integers(0, 2**32), st.sampled_from(["u1", "i2", "f4", "f8"]), st.booleans())
 def test_the_kernel_and_torch_equal_slicing(seed, dtype, transposed):
     rng = np.random.default_rng(seed)
