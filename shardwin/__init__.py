@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from shardwin.corpus.arrays import from_arrays
+from shardwin.corpus.concat import concat
 from shardwin.corpus.corpus import Corpus, open
 from shardwin.corpus.stats import Stats
 from shardwin.errors import ShardwinError, ShardwinWarning
 from shardwin.monitor.dashboard.start import dashboard
 from shardwin.moved import keep_released_names
-from shardwin.select.balance import Balance
-from shardwin.select.window import Default, Label, Values, Window
+from shardwin.select.balance import Balance, Bins
+from shardwin.select.window import Default, Label, Static, Times, Values, Window
 from shardwin.settings import Shuffle
 
 if TYPE_CHECKING:
@@ -19,16 +20,20 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Balance",
+    "Bins",
     "Corpus",
     "Label",
     "Prefetcher",
     "ShardwinError",
     "ShardwinWarning",
     "Shuffle",
+    "Static",
     "Stats",
+    "Times",
     "Values",
     "Window",
     "WindowDataset",
+    "concat",
     "dashboard",
     "from_arrays",
     "open",

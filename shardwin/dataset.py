@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardwin import summary
 from shardwin.batch.lookup import look_up
-from shardwin.batch.outputs import torch_dtype
+from shardwin.batch.outputs import gathered_dtype, torch_dtype
 from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.stats import Stats
 from shardwin.description import dataset_name, describe_pass
@@ -46,14 +46,15 @@ class WindowDataset(IterableDataset[Any]):
 
     Each pass is one epoch, and yields whole batches: `(x, y)`, or `x` alone without a target, and with `info` a
     named tuple more. For B windows of T rows of F features, `x` is (B, T, F) and a label `y` is (B,) int64; `Window`
-    has the other shapes. A batch belongs to the caller: nothing here changes it later. The order depends only on
-    the data, the arguments, the epoch, and the numbers of ranks and workers.
+    has the other shapes, and can make `y` a dict of several outputs. A batch belongs to the caller: nothing here
+    changes it later. The order depends only on the data, the arguments, the epoch, and the numbers of ranks and
+    workers.
 
     Args:
         corpus: The rows, from `shardwin.open` or `shardwin.from_arrays`.
         window: A `Window`, or just its length in rows.
         batch_size: Windows in a batch. With None it yields single windows, which have no batch axis.
-        balance: How many windows of each class an epoch takes: "equal", a `Balance`, or None for all.
+        balance: How many windows of each class or stratum an epoch takes: "equal", a `Balance`, or None for all.
         shuffle: The order. "global" is a true permutation, and reads most. `Shuffle(per_visit=16)` trains much
             like it for far fewer reads. True reads least: it visits each place once. With False each window
             comes once, in corpus order, the same in every pass.
@@ -112,13 +113,12 @@ class WindowDataset(IterableDataset[Any]):
         view = corpus._view
         device = cuda.parse_device(device)
         dtype = torch_dtype(dtype)
-        settings = Settings.checked(
-            window, batch_size, balance, shuffle, seed, drop_last, memory, dtype.itemsize
-        )
+        itemsize = gathered_dtype(dtype, [view.snapshot.schema.dtype], normalize).itemsize
+        settings = Settings.checked(window, batch_size, balance, shuffle, seed, drop_last, memory, itemsize)
         self._options = BatchOptions(
             device, buffer, dtype, normalize, transform, bool(info), batch_size is None
         )
-        if client is not None and view.snapshot.storage is None:
+        if client is not None and any(each.storage is None for each in view.sources):
             raise ShardwinError(
                 "client= would copy your arrays into every task. Leave it out, or ingest them."
             )
@@ -134,9 +134,8 @@ class WindowDataset(IterableDataset[Any]):
         self._worker_tracker: WorkerTracker | None = None
         self._launches = Launches()
         self._prepared: Pass | None = None
-        labels = self._pipeline.planner.rule.labels
         name = dataset_name(name, self._pipeline.planner)
-        self._metrics = PassMetrics(cluster, labels.classes if labels else (), name)
+        self._metrics = PassMetrics(cluster, self._pipeline.planner.strata.names, name)
 
     def __len__(self) -> int:
         """The batches that this rank gets in a whole epoch."""
@@ -220,10 +219,10 @@ class WindowDataset(IterableDataset[Any]):
         return WindowLoader(self, **options)
 
     def counts(self) -> WindowCounts:
-        """Windows by class: available, kept per epoch over all ranks, and lost to edges, gaps and NaNs."""
+        """Windows by class or stratum: available, kept per epoch over all ranks, and lost to edges, gaps and NaNs."""
         pipeline = self._pipeline
         with pipeline.cluster.runner(pipeline.planner.view.snapshot.concurrency) as runner:
-            return pipeline.planner.counts(runner)
+            return pipeline.planner.in_epoch(self.epoch, runner).counts(runner)
 
     def lookup(self, series: Any, start: int) -> Any:
         """One window, without a batch axis, on the CPU and without `transform`. It need not be a kept one.
@@ -245,7 +244,12 @@ class WindowDataset(IterableDataset[Any]):
         shifts = np.log(np.where(planner.quotas > 0, planner.available / np.maximum(planner.quotas, 1), 1))
         if logits.shape[-1:] == (1,) and len(shifts) == 2:
             shifts = np.diff(shifts)
-        if planner.rule.labels is None or logits.shape[-1:] != shifts.shape or not logits.is_floating_point():
+        if planner.strata.names and not planner.strata.predicted:
+            raise ShardwinError(
+                "correct_logits undoes a balance by the Label that is predicted, and this dataset has other strata. "
+                "Weight the loss by info.weight instead."
+            )
+        if not planner.strata.names or logits.shape[-1:] != shifts.shape or not logits.is_floating_point():
             raise ShardwinError(
                 f"correct_logits needs a Label target, and floats whose last axis has its {len(shifts)} classes "
                 f"(or length 1, of two classes), not {logits.dtype} of the shape {tuple(logits.shape)}."

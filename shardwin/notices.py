@@ -9,6 +9,8 @@ from shardwin.errors import listing
 from shardwin.order.layout import Layout
 from shardwin.order.variety import variety_of_lanes
 from shardwin.planner import Planner
+from shardwin.select.unbroken import earliest_starts
+from shardwin.select.window import Label
 
 log = logging.getLogger("shardwin")
 
@@ -21,16 +23,25 @@ def surprises(planner: Planner) -> Iterator[str]:
     spans = planner.view.spans
     snapshot = planner.view.snapshot
     geometry = planner.rule.geometry
-    if len(short := spans.series[spans.lengths < geometry.reach]):
+    series = spans.distinct_series
+    if len(short := np.setdiff1d(series, spans.series[planner.room() >= geometry.reach])):
         yield (
-            f"{len(short):,} of {len(spans):,} series give no window, since they have fewer than the "
-            f"{geometry.reach:,} rows that one takes: {listing((snapshot.series_names[i] for i in short), 3)}. "
-            "Use a shorter window, or leave them out with select(series=)."
+            f"{len(short):,} of {len(series):,} series give no window, since they have fewer than the "
+            f"{geometry.reach - geometry.padding:,} rows that one takes: "
+            f"{listing((snapshot.series_names[i] for i in short), 3)}. Use a shorter window, pad them with "
+            "Window(min_length=), or leave them out with select(series=)."
         )
     # Windows that do not overlap are often meant to be the stages or trials that the labels follow.
-    if planner.rule.labels and geometry.stride > geometry.x.last and not planner.rule.window.offset:
-        shifts = (spans.starts - snapshot.series_starts[spans.series]) % geometry.stride
-        if shifted := np.count_nonzero(shifts):
+    labelled = any(isinstance(each, Label) for each in planner.rule.targets.values())
+    if (
+        labelled
+        and geometry.stride > geometry.x.last
+        and not (planner.rule.window.offset or geometry.padding)
+    ):
+        starts = earliest_starts(spans.starts, spans.floors, geometry)
+        if shifted := len(
+            np.unique(spans.series[(starts - snapshot.series_starts[spans.series]) % geometry.stride > 0])
+        ):
             yield (
                 f"In {shifted:,} series, this view begins between two strides of {geometry.stride:,} rows, so its "
                 "windows straddle those of the whole series. If the labels follow those, pass "

@@ -23,7 +23,8 @@ from shardwin.background import Background
 from shardwin.batch.gather import Gatherer, Helpers
 from shardwin.batch.openmp import single_threaded
 from shardwin.batch.outputs import OutputSpec
-from shardwin.corpus.corpus import View
+from shardwin.corpus.corpus import at_version
+from shardwin.corpus.view import View
 from shardwin.device import cuda
 from shardwin.device.routes import Route, open_route
 from shardwin.errors import ShardwinError
@@ -118,17 +119,15 @@ class _Stages:
         pipeline = self._pipeline
         route = self._memory.route
         route.prepare()
-        feed = self._feed(reader)
-        gatherer = Gatherer(
-            pipeline.planner, pipeline.spec, route.rows, route.allocator, self._counters, helpers
-        )
+        planner = pipeline.planner.in_epoch(self._batches.position.epoch, reader.runner)
+        feed = self._feed(planner, reader)
+        gatherer = Gatherer(planner, pipeline.spec, route.rows, route.allocator, self._counters, helpers)
         for bundle in self._batches.bundles(self._first, size):
             route.prepare()
             # No name here may hold the result, or its memory could not be recycled while this frame waits.
             yield self._make(bundle, feed, gatherer)
 
-    def _feed(self, reader: Reader) -> Feed:
-        planner = self._pipeline.planner
+    def _feed(self, planner: Planner, reader: Reader) -> Feed:
         batches = self._batches
         memory = self._memory
         census = planner.census_with(memory.layout.group_chunks, reader.runner)
@@ -136,6 +135,7 @@ class _Stages:
         start = batches.span(self._first)[0]
         order = make_order(epoch, batches.segments, batches.worker.rank, batches.sequence, start)
         if memory.resident:
+            memory.resident.follow(planner)
             return ResidentFeed(order, epoch, census, memory.resident, memory.layout.lookahead, reader)
         assert memory.route.buffer is not None
         if not memory.layout.slots:
@@ -199,7 +199,7 @@ class Pipeline:
         if version is None or view.snapshot.version in (None, version):
             return self
         try:
-            return Pipeline(view.at_version(version), self.planner.settings, self._options, self.cluster)
+            return Pipeline(at_version(view, version), self.planner.settings, self._options, self.cluster)
         except ShardwinError as error:
             raise ShardwinError(f"The state is of version {version} of a store, and here: {error}") from error
 
@@ -245,9 +245,8 @@ class Pipeline:
         fit = layout.reader_bytes // layout.read_bytes
         snapshot = self.planner.view.snapshot
         wanted = snapshot.concurrency
-        if isinstance(snapshot.storage, LocalStorage) and not (
-            layout.resident or layout.slots or snapshot.may_be_cached
-        ):
+        local = any(isinstance(each.storage, LocalStorage) for each in self.planner.view.sources)
+        if local and not (layout.resident or layout.slots or snapshot.may_be_cached):
             wanted = max(wanted, _THREADS_FOR_SINGLE_WINDOWS)  # A device needs more small reads in flight.
         return max(min(fit, wanted), 1)
 

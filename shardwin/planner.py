@@ -3,11 +3,12 @@
 from array import array
 from copy import copy
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from shardwin.arithmetic import Ints, joined, key_of, offsets
-from shardwin.corpus.corpus import View
+from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError
 from shardwin.order.budget import group_length, lay_out, list_bytes
 from shardwin.order.epoch import Epoch
@@ -15,25 +16,27 @@ from shardwin.order.layout import Layout, Sizes
 from shardwin.order.shares import Shares
 from shardwin.parts.array_part import ArrayPart
 from shardwin.select.anchors import Anchors
-from shardwin.select.balance import quotas
+from shardwin.select.balance import Balance, later_quotas, quotas
 from shardwin.select.census import Census
+from shardwin.select.row_classes import LabelClasses
 from shardwin.select.rule import make_rule
+from shardwin.select.strata import make_strata
 from shardwin.select.thinning import Thinning
-from shardwin.select.unbroken import unbroken_rows
+from shardwin.select.unbroken import earliest_starts, unbroken_rows
+from shardwin.select.window import Static, Values
 from shardwin.settings import Settings, ShuffleChoice
-from shardwin.store.schema import ClassName
 from shardwin.tasks.runner import Runner
 
 
 @dataclass(frozen=True)
 class WindowCounts:
-    """Windows by class id; without a label as the target, `classes` is [None].
+    """Windows by class, or by the strata of `Balance(by=)`, which `classes` then lists. Without any it is [None].
 
     A window that an edge or a gap cuts off is counted under the class of the row that would have labelled it.
-    `unlabeled` windows are whole, but have no label.
+    `unlabeled` windows are whole, but have no label, or no finite value for their `Bins`.
     """
 
-    classes: list[ClassName | None]
+    classes: list[Any]
     available: list[int]
     kept: list[int]
     lost_to_edges: list[int]
@@ -45,35 +48,63 @@ class WindowCounts:
 class Planner:
     """Of the `available` windows of each class an epoch draws `quotas`, which are `windows` in all.
 
-    `chunk_starts` has each part's first chunk, when the chunks of all parts are numbered in a row.
+    `chunk_starts` has each part's first chunk, when the chunks of all parts are numbered in a row. `anchors` are
+    those of the first epoch. They differ from the `grid`, and from those of other epochs, only with a random offset.
     """
 
     def __init__(self, view: View, settings: Settings, runner: Runner) -> None:
         self.view = view
         self.settings = settings
-        self.rule = rule = make_rule(view, settings.window)
-        if settings.balance and not rule.labels:
+        balance = settings.balance or Balance()
+        self.rule = rule = make_rule(view, settings.window, balance.keys)
+        self.strata = make_strata(view, rule, balance.keys)
+        if not self.strata.names and (balance.ratio is not None or balance.keep is not None):
             raise ShardwinError(
-                "balance needs classes, so the window's target must be a Label. Leave it out."
+                "balance needs classes, and the window's target has no Label. Say what to balance, as in "
+                'Balance("equal", by="series") or by=sw.Bins(column, edges); or leave it out.'
             )
-        longest = view.spans.lengths.max(initial=0)
-        if rule.geometry.reach > int(longest):
+        longest = int(self.room().max(initial=0))
+        if rule.geometry.reach > longest:
             raise ShardwinError(
                 f"A window takes {rule.geometry.reach:,} rows with its target, but the longest series has "
-                f"{longest:,} here. Use a shorter window, or longer series or splits."
+                f"{longest:,} here. Use a shorter window, min_length, or longer series or splits."
             )
         self.chunk_starts = offsets(-(-np.diff(view.snapshot.part_starts) // rule.schema.chunk_rows))
-        self.anchors = self._find_anchors(runner)
+        self.grid = self._find_anchors(runner)
+        self.anchors = self._anchors_in(0)
+        self._later: tuple[int, Planner] | None = None
         firsts, stops = self.chunks_in_use()
         self.sizes = self._sizes(len(self.anchors.firsts), self.anchors.total, int((stops - firsts).sum()))
         if self.sizes.list_bytes:
             lay_out(self.sizes, settings, self.anchors.total, 1)  # It raises before the census takes more.
         self.census = self._census(group_length(self.sizes, settings, settings.memory), runner)
         self._resumed_census = self.census
-        self.available = self.census.cells.by_class(rule.classes)
+        self.available = self.census.cells.by_class(len(self.strata))
         self.quotas = self._quotas()
         self.windows = int(self.quotas.sum())
         self.layout()  # It raises if `memory` is too little.
+
+    def room(self) -> Ints:
+        """The rows that each span has for a window, with its context and the padding."""
+        spans = self.view.spans
+        return (spans.stops - earliest_starts(spans.starts, spans.floors, self.rule.geometry)) * (
+            spans.lengths > 0
+        )
+
+    def in_epoch(self, number: int, runner: Runner) -> "Planner":
+        """A random offset moves the windows, which are then counted again. Their number and the layout stay."""
+        if self.grid.slack is None or not self.settings.shuffle or not number:
+            return self
+        if self._later is None or self._later[0] != number:
+            self._later = None
+            later = copy(self)
+            later.anchors = self._anchors_in(number)
+            later.census = later._resumed_census = later._census(self.census.groups.chunks, runner)
+            later.available = later.census.cells.by_class(len(self.strata))
+            balance = self.settings.balance or Balance()
+            later.quotas = later_quotas(balance, self.strata.names, later.available, self.windows)
+            self._later = number, later
+        return self._later[1]
 
     def chunks_around(self, firsts: Ints, lasts: Ints) -> tuple[Ints, Ints]:
         """The ranges of chunks that windows need whose anchors lie in some rising ranges of corpus rows."""
@@ -81,13 +112,12 @@ class Planner:
         size = self.rule.schema.chunk_rows
         parts = self.view.snapshot.part_at(firsts)
         shifts = self.chunk_starts[parts] * size - self.view.snapshot.part_starts[parts]
-        return joined(
-            (firsts + shifts - geometry.anchor) // size, (lasts + shifts + geometry.after) // size + 1
-        )
+        begins = np.maximum((firsts + shifts - geometry.anchor) // size, self.chunk_starts[parts])
+        return joined(begins, (lasts + shifts + geometry.after) // size + 1)
 
     def chunks_in_use(self) -> tuple[Ints, Ints]:
         """The ranges of chunks that any window needs."""
-        found = [self.chunks_around(firsts, lasts) for _, firsts, lasts in self.anchors.slabs()]
+        found = [self.chunks_around(firsts, lasts) for _, firsts, lasts in self.grid.slabs()]
         return joined(*map(np.concatenate, zip(*found, strict=True)))
 
     def layout(self, workers: int = 1, group_chunks: int | None = None) -> Layout:
@@ -136,12 +166,12 @@ class Planner:
         return Epoch(thinning, census.groups, key, settings.per_visit)
 
     def counts(self, runner: Runner) -> WindowCounts:
-        lost = np.zeros((2, self.rule.classes), np.int64)
+        lost = np.zeros((2, len(self.strata)), np.int64)
         for rows in unbroken_rows(self.view, self.rule, runner, self.settings.memory):
             lost += [self.census.lost(anchors, runner) for anchors in rows.lost()]
         edges, gaps = lost
         return WindowCounts(
-            classes=list(self.rule.labels.classes) if self.rule.labels else [None],
+            classes=list(self.strata.names) or [None],
             available=self.available.tolist(),
             kept=self.quotas.tolist(),
             lost_to_edges=edges.tolist(),
@@ -153,8 +183,7 @@ class Planner:
     def _find_anchors(self, runner: Runner) -> Anchors:
         """Runs that cannot fit in `memory` are only counted, for the error that names the minimum."""
         settings = self.settings
-        firsts = array("q")
-        counts = array("q")
+        kept: dict[str, array[int]] = {}
         ranges = 0
         runs = 0
         total = 0
@@ -163,28 +192,30 @@ class Planner:
             ranges += len(rows.begins)
             runs += len(found.firsts)
             total += found.total
-            if list_bytes(runs, 0) <= settings.memory:
-                firsts.frombytes(found.firsts.tobytes())
-                counts.frombytes(found.counts.tobytes())
-        if len(firsts) < runs:
+            for name in ("firsts", "counts", "floors", "slack"):
+                if getattr(found, name) is not None and self._list_bytes(runs, 0) <= settings.memory:
+                    kept.setdefault(name, array("q")).frombytes(getattr(found, name).tobytes())
+        if self._list_bytes(runs, 0) > settings.memory:
             lay_out(self._sizes(runs, total, int(self.chunk_starts[-1])), settings, total, 1)
         if not total:
             raise self._no_anchor(ranges - int(np.count_nonzero(self.view.spans.lengths)))
-        return Anchors(
-            np.frombuffer(firsts, np.int64), np.frombuffer(counts, np.int64), self.rule.geometry.stride
-        )
+        columns = {name: np.frombuffer(values, np.int64) for name, values in kept.items()}
+        return Anchors(stride=self.rule.geometry.stride, **columns)
+
+    def _anchors_in(self, epoch: int) -> Anchors:
+        return self.grid.shifted(key_of("offset", self.settings.seed, epoch))
 
     def _no_anchor(self, gaps: int) -> ShardwinError:
         window = self.rule.window
         advice = f"Raise max_gap from {window.max_gap!r}" if gaps else "Leave the window's offset out"
         return ShardwinError(
             f"No stretch between the {gaps:,} gaps has the {self.rule.geometry.reach:,} rows that a window "
-            f"takes{' at one of its strides' * bool(window.offset)}. {advice}, or use a shorter window."
+            f"takes{' at one of its strides' * (window.offset == 'series')}. {advice}, or use a shorter window."
         )
 
     def _census(self, group_chunks: int, runner: Runner) -> Census:
         memory = self.settings.memory - self.sizes.list_bytes
-        return Census(self.view, self.rule, self.anchors, group_chunks, runner, memory)
+        return Census(self.view, self.rule, self.strata, self.anchors, group_chunks, runner, memory)
 
     def _quotas(self) -> Ints:
         census = self.census
@@ -196,38 +227,69 @@ class Planner:
             raise ShardwinError(
                 "No window is usable: " + " ".join(f"{count:,} {why}" for count, why in causes if count)
             )
-        if not (self.settings.balance and self.rule.labels):
+        if not self.settings.balance:
             return self.available
-        draws = quotas(self.settings.balance, self.rule.labels.classes, self.available)
+        draws = quotas(self.settings.balance, self.strata.names, self.available)
         if not self.settings.shuffle and (draws > self.available).any():
-            raise ShardwinError("shuffle=False gives each window once, so keep cannot be above 1 with it.")
+            what = (
+                "windows cannot ask for more than there are"
+                if self.settings.balance.windows
+                else "keep cannot be above 1"
+            )
+            raise ShardwinError(f"shuffle=False gives each window once, so {what} with it.")
         return draws
 
     def _sizes(self, runs: int, anchors: int, view_chunks: int) -> Sizes:
         """Frozen, like the layout. They are the same with or without `info` and `normalize`, and so is the order."""
         rule = self.rule
         snapshot = self.view.snapshot
-        itemsize = self.settings.itemsize
-        itemsizes = {"x": itemsize, "y": 8 if rule.at else max(itemsize, 4), "mask": 1}
-        row_bytes = {name: output.width * itemsizes[name] for name, output in rule.outputs.items()}
-        window_bytes = sum(row_bytes[name] * output.rows.count for name, output in rule.outputs.items())
-        x = rule.outputs["x"]
-        indexes = [summary.labels[rule.labels.name] for summary in snapshot.summaries] if rule.labels else []
+        outputs = rule.outputs
+        row_bytes = {name: output.width * self._itemsize(name) for name, output in outputs.items()}
+        window_bytes = sum(row_bytes[name] * output.rows.count for name, output in outputs.items())
+        window_bytes += sum(outputs[name].width * outputs[name].rows.count for name in rule.masked)
+        window_bytes += 8 * sum(
+            len(each.columns) for each in rule.targets.values() if isinstance(each, Static)
+        )
+        window_bytes += 8 * max(len(rule.from_class) - 1, 0) + 2 * rule.geometry.reach * bool(
+            rule.geometry.padding
+        )
+        chunks = int(self.chunk_starts[-1])
+        entries = len(self.view.spans) * self.strata.row_classes * (self.strata.of_series is not None)
+        for each in rule.row_classes:
+            if isinstance(each, LabelClasses):
+                entries += sum(len(summary.labels[each.name].entries) for summary in snapshot.summaries)
+            else:
+                entries += chunks * (each.size - 1)
+        lists = self._list_bytes(runs, sum(output.width for output in outputs.values()))
         return Sizes(
             row_bytes=sum(row_bytes.values()),
             raw_row_bytes=sum(rule.schema.spec(fetch.field).row_bytes for fetch in rule.fetches(True)),
             time_bytes=8 if rule.schema.time else 0,
-            window_bytes=window_bytes + 64 + x.width * x.rows.count * (rule.window.nan == "mask"),
+            window_bytes=window_bytes + 64,
             batch_size=self.settings.batch_size,
             chunk_rows=rule.schema.chunk_rows,
             overlap_chunks=rule.geometry.overlap_chunks(rule.schema.chunk_rows),
-            chunks=int(self.chunk_starts[-1]),
+            chunks=chunks,
             parts=len(snapshot.parts),
-            entries=sum(len(index.entries) for index in indexes),
-            classes=rule.classes + 1,
+            entries=entries,
+            classes=len(self.strata) + 1,
             view_chunks=view_chunks,
             anchors=anchors,
             borrowed=all(isinstance(part, ArrayPart) and not part.mapped for part in snapshot.parts),
             reach=rule.geometry.reach,
-            list_bytes=list_bytes(runs, sum(output.width for output in rule.outputs.values())),
+            list_bytes=lists + rule.lead_rows * sum(row_bytes.values()),
         )
+
+    def _itemsize(self, name: str) -> int:
+        """Of an output in the buffer. Values that are scaled by series wait there with all their digits."""
+        target = self.rule.outputs[name].target
+        if target is None:
+            return self.settings.itemsize if name == "x" else 1
+        if isinstance(target, Values) and not getattr(target.normalize, "series", None):
+            return max(self.settings.itemsize, 4)
+        return 8
+
+    def _list_bytes(self, runs: int, columns: int) -> int:
+        """Padding and a moving grid keep more for each run."""
+        longer = self.rule.geometry.padding or self.rule.window.offset == "random"
+        return list_bytes(runs * (2 if longer else 1), columns)

@@ -17,7 +17,6 @@ def in_a_line(planner: Planner, shape: tuple[int, ...]) -> str:
 def in_html(planner: Planner, shape: tuple[int, ...]) -> str:
     settings = planner.settings
     layout = planner.layout()
-    labels = planner.rule.labels
     rolling = (
         f"{layout.lanes:,} groups of {planner.census.groups.rows:,} rows at a time"
         if layout.slots
@@ -31,9 +30,7 @@ def in_html(planner: Planner, shape: tuple[int, ...]) -> str:
         + f" with seed {settings.seed}" * bool(settings.shuffle),
         "memory": f"{format_bytes(settings.memory)}, which holds {'all rows' if layout.resident else rolling}",
     }
-    counts = zip(
-        labels.classes if labels else (), planner.available.tolist(), planner.quotas.tolist(), strict=False
-    )
+    counts = zip(planner.strata.names, planner.available.tolist(), planner.quotas.tolist(), strict=False)
     rows = (
         (repr(label), available, kept, f"{kept / planner.windows:.2%}")
         for label, available, kept in counts

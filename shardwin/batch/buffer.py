@@ -18,7 +18,7 @@ from shardwin.native.gather import overlapping, select, with_kernel
 from shardwin.parts.array_part import ArrayPart
 from shardwin.parts.snapshot import Snapshot
 from shardwin.read.destination import Destination
-from shardwin.select.window import Rows
+from shardwin.select.geometry import Rows
 
 _SLAB_BYTES = 2**21
 _SLICE_FROM_BYTES = 2**11
@@ -30,13 +30,16 @@ class HostBuffer(RowSource):
         self._conversions = spec.conversions()
         self._spec = spec
         self._tables = {}
+        self._with_lead = {}
         self._windows = {}
+        lead = spec.rule.lead_rows
         for name, output in spec.outputs.items():
             dtype = spec.dtypes[name]
-            self._tables[name] = typed(
-                pages(rows * output.width * dtype.itemsize, inherited=False), (rows, output.width), dtype
-            )
-            self._windows[name] = overlapping(self._tables[name], output.rows, spec.transposed(name))
+            block = pages((lead + rows) * output.width * dtype.itemsize, inherited=False)
+            table = typed(block, (lead + rows, output.width), dtype)
+            self._tables[name] = table[lead:]
+            self._with_lead[name] = as_array(table)
+            self._windows[name] = overlapping(table, output.rows, spec.transposed(name))
         self._arrays = {c.field: (c, self._tables[c.output].numpy()) for c in self._conversions if c.identity}
         fields = [conversion.field for conversion in self._conversions]
         self._straight = {
@@ -73,11 +76,15 @@ class HostBuffer(RowSource):
                     self._tables[conversion.output][row : row + count],
                 )
 
-    def gather(self, name: str, starts: Ints, out: torch.Tensor) -> None:
-        rows = self._spec.outputs[name].rows
-        transposed = self._spec.transposed(name)
-        if not with_kernel(as_array(self._tables[name]), rows, transposed, starts, as_array(out)):
-            select(self._windows[name], torch.from_numpy(starts), out)
+    def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
+        spec = self._spec
+        if lead := spec.rule.lead_rows:
+            starts = starts + lead
+        for name, out in outs.items():
+            if not with_kernel(
+                self._with_lead[name], spec.outputs[name].rows, spec.transposed(name), starts, as_array(out)
+            ):
+                select(self._windows[name], torch.from_numpy(starts), out)
 
     def _scratch(self, size: int) -> NDArray[np.uint8]:
         if len(getattr(self._local, "block", ())) < size:
@@ -95,10 +102,11 @@ class BorrowedRows(RowSource):
         self._conversions = spec.conversions()
         self._fields = [part.fields for part in snapshot.parts if isinstance(part, ArrayPart)]
 
-    def gather(self, name: str, starts: Ints, out: torch.Tensor) -> None:
-        rows = self._spec.outputs[name].rows
-        transposed = self._spec.transposed(name)
-        for conversion in (c for c in self._conversions if c.output == name):
+    def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
+        for conversion in self._conversions:
+            out = outs[conversion.output]
+            rows = self._spec.outputs[conversion.output].rows
+            transposed = self._spec.transposed(conversion.output)
             if conversion.identity and self._take_fast(
                 conversion.field, rows, transposed, starts, out.numpy()
             ):
@@ -117,18 +125,24 @@ class BorrowedRows(RowSource):
     def _take_fast(self, field: str, rows: Rows, transposed: bool, starts: Ints, out: NDArray[Any]) -> bool:
         source = self._fields[0][field]
         plain = len(self._fields) == 1 and source.flags.c_contiguous and source.dtype == out.dtype
-        return plain and with_kernel(source, rows, transposed, starts, out)
+        return (
+            plain and not self._begins_outside(starts) and with_kernel(source, rows, transposed, starts, out)
+        )
+
+    def _begins_outside(self, starts: Ints) -> bool:
+        """Whether the padding of any window lies before its array."""
+        return bool(self._spec.rule.geometry.padding and starts.min() < 0)
 
     def _take(self, field: str, rows: Rows, starts: Ints, out: NDArray[Any]) -> None:
         """From any number of arrays, of any strides and byte order."""
-        parts = self._snapshot.part_at(starts)
+        parts = self._snapshot.part_at(starts + rows.last)
         starts = starts - self._snapshot.part_starts[parts]
-        if out[0].nbytes >= _SLICE_FROM_BYTES:
+        if out[0].nbytes >= _SLICE_FROM_BYTES and not self._begins_outside(starts):
             for window, part, start in zip(out, parts.tolist(), starts.tolist(), strict=True):
                 window[...] = self._fields[part][field][
                     start + rows.first : start + rows.last + 1 : rows.step
                 ]
             return
-        every = starts[:, None] + np.arange(rows.first, rows.last + 1, rows.step)
+        every = np.maximum(starts[:, None] + np.arange(rows.first, rows.last + 1, rows.step), 0)
         for part in np.unique(parts).tolist():
             out[parts == part] = self._fields[part][field][every[parts == part]]

@@ -5,18 +5,26 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
+from shardwin.batch import finishing
+from shardwin.batch.conversion import IGNORE_INDEX, round_into
+from shardwin.batch.info import VALID
 from shardwin.batch.outputs import OutputSpec
 from shardwin.metrics.counters import Counters
 from shardwin.planner import Planner
 from shardwin.read.feed import Windows
+from shardwin.select.window import Label
 
 _SHARE_FROM_BYTES = 2**22
+_FINAL = ".final"
+_OF_ALL_ROWS = {"max": finishing.highest, "majority": finishing.commonest}
 
 
 class RowSource(Protocol):
@@ -24,14 +32,17 @@ class RowSource(Protocol):
         """This bundle is made next. An empty one says that the last is done, and must not be held."""
         return None
 
-    def gather(self, name: str, starts: Ints, out: torch.Tensor) -> None:
-        """Copy one output of the windows that start at these buffer rows into `out`."""
+    def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
+        """Copy each output of the windows that start at these buffer rows. Padding may lie before the first row."""
 
 
 class Allocator(Protocol):
     """Where batches are made."""
 
     def empty(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        """A small array as a tensor that `apply` can take."""
 
     def apply(self, function: Callable[..., object], *tensors: torch.Tensor) -> None:
         """Run an operation that touches only `tensors`, whose first axes count the same windows."""
@@ -65,18 +76,30 @@ class Gatherer:
         self._counters = counters
         self._helpers = helpers
         self._weights = (planner.available / np.maximum(planner.quotas, 1)).astype(np.float32)
-        # By tensor of a bundle: a window's shape as it is gathered and as it is handed over, and the dtype.
-        self._tensors = {
-            name: (spec.gathered_shape(name), spec.final_shape(name), spec.dtypes[name])
-            for name in spec.outputs
-        }
-        if spec.rule.window.nan == "mask":
-            self._tensors["finite"] = (*self._tensors["x"][:2], torch.bool)
+        # By tensor of a bundle: a window's shape as it is made, and the dtype.
+        self._tensors = {name: (spec.gathered_shape(name), spec.dtypes[name]) for name in spec.outputs}
+        # By name in a batch: the tensor of the bundle that it is, and a window's shape there.
+        self._finals = {name: (name, spec.final_shape(name)) for name in spec.outputs}
+        # By output: what turns it into another tensor at the end.
+        self._last_steps: dict[str, Callable[[torch.Tensor, torch.Tensor], None]] = {}
+        for name, output in spec.outputs.items():
+            shape = spec.gathered_shape(name)
+            if name in spec.rule.masked:
+                self._tensors[name + VALID] = shape, torch.bool
+                self._finals["mask" if name == "x" else name + VALID] = name + VALID, spec.final_shape(name)
+            if isinstance(output.target, Label) and output.target.at in _OF_ALL_ROWS:
+                self._last_steps[name] = _OF_ALL_ROWS[output.target.at]
+                shape = 1, 1
+            elif spec.dtypes[name] != spec.final_dtypes[name]:
+                self._last_steps[name] = round_into
+            if name in self._last_steps:
+                self._tensors[name + _FINAL] = shape, spec.final_dtypes[name]
+                self._finals[name] = name + _FINAL, spec.final_shape(name)
 
     def allocate(self, count: int) -> dict[str, torch.Tensor]:
         bundle = {
             name: self._allocator.empty(name, (count, *shape), dtype)
-            for name, (shape, _, dtype) in self._tensors.items()
+            for name, (shape, dtype) in self._tensors.items()
         }
         self._rows.begin(bundle)
         return bundle
@@ -89,7 +112,7 @@ class Gatherer:
         worthwhile = len(windows) * self._planner.sizes.window_bytes // _SHARE_FROM_BYTES
         threads = max(min(threads, len(windows), worthwhile), 1)
         cuts = [len(windows) * thread // threads for thread in range(threads + 1)]
-        jobs = [(windows.starts[a:b], bundle, offset + a) for a, b in itertools.pairwise(cuts)]
+        jobs = [(windows[a:b], bundle, offset + a) for a, b in itertools.pairwise(cuts)]
         futures = [helpers.pool.submit(self._gather, *job) for job in jobs[1:]] if helpers else []
         self._gather(*jobs[0])
         for future in futures:
@@ -97,41 +120,77 @@ class Gatherer:
         self._counters.spent("gather", began)
 
     def finish(self, bundle: dict[str, torch.Tensor], gathered: Sequence[Windows]) -> dict[str, Any]:
-        """The bundle's tensors in their final shapes, and small NumPy arrays for the labels and the info."""
+        """The bundle's tensors in their final shapes, and small NumPy arrays for what needs no rows."""
         self._rows.begin({})
+        spec = self._spec
         done: dict[str, Any] = {}
-        for name, (shape, final, _) in self._tensors.items():
+        for name, (source, shape) in self._finals.items():
             # Even a view that changes nothing gives the GIL away.
-            tensor = bundle[name] if shape == final else bundle[name].view(-1, *final)
-            done["mask" if name == "finite" else name] = tensor
+            done[name] = (
+                bundle[source] if shape == self._tensors[source][0] else bundle[source].view(-1, *shape)
+            )
         classes = np.concatenate([windows.classes for windows in gathered], dtype=np.int64)
         self._counters.add_gathered(classes)
-        if self._spec.rule.at not in (None, "each"):
-            done["y"] = classes
-        if self._spec.info:
-            snapshot = self._planner.view.snapshot
-            starts = np.concatenate([windows.corpus_starts for windows in gathered])
-            done["series"] = snapshot.series_at(starts)
-            done["start"] = starts - snapshot.series_starts[done["series"]]
+        for name, labels in spec.rule.from_class.items():
+            alone = name == "y" and labels.size == len(self._weights)
+            done[name] = classes if alone else classes // labels.weight % labels.size
+        if not (spec.info or spec.statics):
+            return done
+        starts = np.concatenate([windows.corpus_starts for windows in gathered])
+        series = self._series_of(starts)
+        done |= {name: table[spec.series_places[series]] for name, table in spec.statics.items()}
+        if spec.info:
+            done["series"] = series
+            done["start"] = starts - self._planner.view.snapshot.series_starts[series]
             done["weight"] = self._weights[classes]
             if times := [windows.times for windows in gathered if windows.times is not None]:
                 done["time"] = np.concatenate(times)
+            if spec.rule.window.min_length and "mask" not in done:
+                done["mask"] = ~self._in_padding(self._padding_of(starts), "x")
         return done
 
-    def _gather(self, starts: Ints, out: dict[str, torch.Tensor], offset: int) -> None:
-        if len(starts) < len(out["x"]):
-            out = {name: whole[offset : offset + len(starts)] for name, whole in out.items()}
-        for name in self._spec.outputs:
-            self._rows.gather(name, starts, out[name])
-        if "finite" in out:
-            stored = [out["mask"]] if "mask" in out else []
-            if stored and self._spec.transposed("x") and not self._spec.transposed("mask"):
+    def _gather(self, windows: Windows, out: dict[str, torch.Tensor], offset: int) -> None:
+        spec = self._spec
+        apply = self._allocator.apply
+        if len(windows) < len(out["x"]):
+            out = {name: whole[offset : offset + len(windows)] for name, whole in out.items()}
+        self._rows.gather(windows.starts, {name: out[name] for name in spec.outputs})
+        for name, table in spec.series_scales.items():
+            terms = table[spec.series_places[self._series_of(windows.corpus_starts)]]
+            apply(finishing.scale, out[name], self._allocator.upload(terms))
+        for name in spec.rule.masked:
+            stored = [out["mask"]] if name == "x" and "mask" in out else []
+            if stored and spec.transposed("x") and not spec.transposed("mask"):
                 stored = [stored[0].transpose(1, 2)]
-            self._allocator.apply(_mask_nonfinite, out["x"], out["finite"], *stored)
+            apply(finishing.mask_nonfinite, out[name], out[name + VALID], *stored)
+        if spec.rule.geometry.padding:
+            self._pad(self._padding_of(windows.corpus_starts), out)
+        for name, step in self._last_steps.items():
+            apply(step, out[name], out[name + _FINAL])
 
+    def _pad(self, padding: Ints, out: dict[str, torch.Tensor]) -> None:
+        """The gather has put there whatever lay before the real rows."""
+        for name, output in self._spec.outputs.items():
+            if not (absent := self._in_padding(padding, name)).any():
+                continue
+            flags = self._allocator.upload(np.expand_dims(absent, 1 if self._spec.transposed(name) else 2))
+            blank = IGNORE_INDEX if isinstance(output.target, Label) else 0
+            for each in (name, name + VALID):
+                if each in out:
+                    self._allocator.apply(partial(finishing.pad, blank=blank), out[each], flags)
 
-def _mask_nonfinite(x: torch.Tensor, finite: torch.Tensor, stored: torch.Tensor | None = None) -> None:
-    finite.copy_(torch.isfinite(x))
-    x.nan_to_num_(0.0, 0.0, 0.0)
-    if stored is not None:
-        finite &= stored
+    def _series_of(self, starts: Ints) -> Ints:
+        """A padded window begins before its series does."""
+        return np.asarray(self._planner.view.snapshot.series_at(starts + self._spec.rule.geometry.padding))
+
+    def _padding_of(self, starts: Ints) -> Ints:
+        """The rows of each window before its real ones, if that is above 0."""
+        grid = self._planner.grid
+        if grid.floors is None:
+            return np.zeros_like(starts)
+        return grid.floors[grid.run_at(starts + self._spec.rule.geometry.anchor)] - starts
+
+    def _in_padding(self, padding: Ints, name: str) -> NDArray[np.bool_]:
+        """(windows, rows of the output)."""
+        rows = self._spec.outputs[name].rows
+        return np.arange(rows.first, rows.last + 1, rows.step) < padding[:, None]

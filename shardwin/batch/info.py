@@ -5,6 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from shardwin.select.rule import WindowRule
+
+VALID = ".valid"
+"""Added to an output's name, it names the flags of its real and finite values."""
+
 # Four types and not optional fields, because DataLoader cannot collate None.
 
 
@@ -48,9 +53,21 @@ _INFOS: dict[tuple[bool, bool], Any] = {
 }
 
 
-def assemble(tensors: Mapping[str, Tensor]) -> Any:
+class MaskedValues(NamedTuple):
+    """Of `Values(nan="mask")`. `mask` is False where `values` has 0 in place of a NaN, or padding."""
+
+    values: Tensor
+    mask: Tensor
+
+
+def assemble(rule: WindowRule, tensors: Mapping[str, Tensor]) -> Any:
     """`x` alone, or a tuple of `x` and whichever of `y` and the info there are."""
-    items: list[Any] = [tensors[name] for name in ("x", "y") if name in tensors]
+    items: list[Any] = [tensors["x"]]
+    for name in rule.targets:
+        valid = tensors.get(name + VALID)
+        items.append(tensors[name] if valid is None else MaskedValues(tensors[name], valid))
+    if isinstance(rule.window.target, dict):
+        items[1:] = [dict(zip(rule.window.target, items[1:], strict=True))]
     if "series" in tensors:
         kind = _INFOS["time" in tensors, "mask" in tensors]
         items.append(kind(*(tensors[name] for name in kind._fields)))

@@ -10,20 +10,19 @@ from shardwin.batch.gather import Gatherer
 from shardwin.batch.info import assemble
 from shardwin.batch.memory import HostAllocator, separate
 from shardwin.batch.outputs import OutputSpec
-from shardwin.corpus.corpus import Series, find_names
+from shardwin.corpus.corpus import Series
+from shardwin.corpus.keys import find_names
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.metrics.counters import Counters
 from shardwin.planner import Planner
-from shardwin.read.destination import RowRange
 from shardwin.read.feed import Windows
-from shardwin.read.tasks import read_labels, read_rows
+from shardwin.read.tasks import read_labels, read_rows, window_rows
 from shardwin.select.groups import NO_LABEL
 
 
 def look_up(planner: Planner, spec: OutputSpec, series: Any, start: Any) -> Any:
     snapshot = planner.view.snapshot
     geometry = planner.rule.geometry
-    census = planner.census
     if any(math.prod(getattr(each, "shape", ())) != 1 or isinstance(each, list) for each in (series, start)):
         raise ShardwinError(
             "lookup gives one window. For a batch's i-th, pass info.series[i] and info.start[i]."
@@ -32,32 +31,32 @@ def look_up(planner: Planner, spec: OutputSpec, series: Any, start: Any) -> Any:
     (index,) = find_names(
         "series", [series.index if isinstance(series, Series) else series], snapshot.series_names
     )
-    start = whole_number("start", start, 0)
+    start = whole_number("start", start, -geometry.padding)
     row = int(snapshot.series_starts[index]) + start
-    anchor = np.array([row + geometry.anchor])
-    number = planner.anchors.before(anchor)
+    inside = row + geometry.anchor < snapshot.series_starts[index + 1]
+    anchor = planner.grid.alone(row + geometry.anchor) if inside else None
     absent = f"No window starts at row {start} of series {snapshot.series_names[index]!r}"
-    if row >= snapshot.series_starts[index + 1] or planner.anchors.before(anchor + 1) == number:
+    if anchor is None:
         raise ShardwinError(
             f"{absent}: it would leave the series or the view, cross a gap, or lie between strides. "
             "Take series and start from a batch's info."
         )
-    task_groups = census.task_groups(census.groups.holding(anchor))
+    task_groups = planner.census.one_window(anchor)
     found = read_labels(spec.reads, task_groups)
-    place = number - planner.anchors.before(task_groups.starts)
-    if (label := found.classes[place][0]) < 0:
+    if (label := found.classes[0]) < 0:
         raise ShardwinError(f"{absent}: it {'has no label' if label == NO_LABEL else 'holds a NaN'}.")
     first = row - int(task_groups.origins[0])
     buffer = HostBuffer(spec, geometry.reach)
-    part = task_groups.parts[0]
-    ranges = [RowRange(part, f, first + f.first, first + f.last + 1, f.first) for f in spec.reads.fetches]
-    read_rows(spec.reads, ranges, buffer)
-    times = None if found.times is None else found.times[place]
-    windows = Windows(np.array([0]), np.array([row]), found.classes[place], times)
+    read_rows(
+        spec.reads,
+        [window_rows(task_groups.parts[0], fetch, first, 0) for fetch in spec.reads.fetches],
+        buffer,
+    )
+    windows = Windows(np.array([0]), np.array([row]), found.classes, found.times)
     gatherer = Gatherer(planner, spec, buffer, HostAllocator(1, 0), Counters())
     tensors = gatherer.allocate(1)
     gatherer.gather(windows, tensors, 0)
     bundle = gatherer.finish(tensors, [windows])
     if spec.info and not planner.quotas[label]:
         bundle["weight"] = np.full(1, np.inf, np.float32)  # Its class is never drawn.
-    return assemble({name: separate(whole, None)[0] for name, whole in bundle.items()})
+    return assemble(planner.rule, {name: separate(whole, None)[0] for name, whole in bundle.items()})

@@ -117,6 +117,9 @@ class HostAllocator:
             )
         return self._recyclers[name].empty(shape, dtype)
 
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(array)
+
     def apply(self, function: Callable[..., object], *tensors: torch.Tensor) -> None:
         """In slabs, so that temporaries stay small and in the cache."""
         step = max(_SLAB_BYTES // tensors[0][0].nbytes, 1)

@@ -109,7 +109,7 @@ def _class_lines(facts: dict[str, Any]) -> Iterator[str]:
     by_class = zip(facts["classes"], zip(*(facts[name] for name in _COLUMNS), strict=True), strict=True)
     rows = [(repr(label), counts) for label, counts in by_class if label is not None and any(counts)]
     total = "all", tuple(sum(facts[name]) for name in _COLUMNS)
-    table = [["class", *_COLUMNS.values()]]
+    table = [["class" if facts["by"] is None else "stratum", *_COLUMNS.values()]]
     table += [[label, *(f"{n:,}" for n in counts)] for label, counts in (*rows[:_SHOWN_CLASSES], total)]
     yield from table_lines(table)
     if len(rows) > _SHOWN_CLASSES:

@@ -10,7 +10,9 @@ from shardwin.cli.flags import add_several, add_storage_flag, storage_options
 from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.corpus import open as open_corpus
 from shardwin.errors import ShardwinError, listing
-from shardwin.select.balance import Balance
+from shardwin.select.balance import Balance, Bins, By
+from shardwin.select.rule import make_rule
+from shardwin.select.strata import make_strata
 from shardwin.select.window import Default, Label, Values, Window
 from shardwin.settings import Shuffle, ShuffleChoice
 
@@ -31,8 +33,15 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("windows", "As in Window, Label and Values.")
     group.add_argument("--window", type=int, metavar="ROWS", help="default: 512, or less for short series")
     group.add_argument("--stride", type=int, default=1, metavar="ROWS", help="between the starts of windows")
-    group.add_argument("--offset", choices=("series",), help="count strides from each series' first row")
+    group.add_argument(
+        "--offset",
+        choices=("series", "random"),
+        help="count strides from each series' first row, or shift them in each epoch",
+    )
     group.add_argument("--dilation", type=int, default=1, metavar="ROWS", help="between a window's rows")
+    group.add_argument(
+        "--min-length", type=int, metavar="ROWS", help="pad windows that have this many real rows"
+    )
     group.add_argument("--max-gap", metavar="TIME", help="the longest step in time inside a window: 30s")
     group.add_argument(
         "--nan", choices=("error", "drop", "mask", "keep"), help="what a NaN does to a window (default: drop)"
@@ -51,6 +60,10 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> Any:
     group.add_argument("--batch-size", type=int, default=256, metavar="N", help="default: 256")
     add_several(group, "--balance", "RATIO", "equal, or a ratio by label: 0=4,1=1")
     add_several(group, "--keep", "SHARE", "the share to keep, by label: 0=0.05")
+    add_several(
+        group, "--by", "WHAT", "the strata: label, label:SET, series, a metadata column, or COLUMN:EDGE:EDGE"
+    )
+    group.add_argument("--epoch-windows", type=int, metavar="N", help="the size of an epoch")
     group.add_argument("--read-fraction", type=float, default=1.0, metavar="F", help="of the thinned groups")
     group.add_argument("--memory", default="4GB", metavar="SIZE", help="for one rank (default: 4GB)")
     group.add_argument("--dtype", choices=ITEMSIZES, default="float32", help="of x")
@@ -78,11 +91,12 @@ def dataset_of(arguments: argparse.Namespace) -> tuple[Corpus, dict[str, Any]]:
         target=_target(arguments),
         max_gap=_number_or_text(arguments.max_gap),
         nan=arguments.nan or "drop",
+        min_length=arguments.min_length,
     )
     return corpus, {
         "window": window,
         "batch_size": arguments.batch_size,
-        "balance": _balance(arguments, corpus),
+        "balance": _balance(arguments, corpus, window),
         "shuffle": _shuffle(arguments),
         "seed": arguments.seed,
         "drop_last": arguments.drop_last,
@@ -129,16 +143,37 @@ def _target(arguments: argparse.Namespace) -> Label | Values | Default | None:
     return Label(at, arguments.ahead or 0, arguments.label_name)
 
 
-def _balance(arguments: argparse.Namespace, corpus: Corpus) -> Balance:
+def _balance(arguments: argparse.Namespace, corpus: Corpus, window: Window) -> Balance:
+    by = tuple(_stratum(text, window) for text in arguments.by or ())
+
     def shares(flag: str, cells: Sequence[str] | None) -> Any:
-        return cells and _shares(flag, cells, corpus._view.snapshot.label_set(arguments.label_name).classes)
+        if not cells:
+            return None
+        view = corpus._view
+        names = make_strata(view, make_rule(view, window, by), by).names
+        return _shares(flag, cells, names or view.snapshot.label_set(arguments.label_name).classes)
 
     ratio: Any = "equal" if arguments.balance == ["equal"] else shares("--balance", arguments.balance)
-    return Balance(ratio, shares("--keep", arguments.keep), arguments.read_fraction)
+    return Balance(
+        ratio, shares("--keep", arguments.keep), arguments.read_fraction, by or None, arguments.epoch_windows
+    )
+
+
+def _stratum(text: str, window: Window) -> By:
+    """One of --by: "label", "label:SET", "COLUMN:EDGE:EDGE", "series" or a metadata column."""
+    name, *rest = text.split(":")
+    if name == "label" and rest:
+        return Label(name=":".join(rest))
+    if name == "label":
+        return window.target if isinstance(window.target, Label) else Label()
+    edges = [_number_or_text(each) for each in rest]
+    return Bins(name, edges) if edges and not any(isinstance(edge, str) for edge in edges) else text
 
 
 def _shares(flag: str, cells: Sequence[str], classes: Sequence[Any]) -> dict[Any, float]:
-    labels = {str(label): label for label in classes}
+    labels = {
+        ":".join(map(str, label)) if isinstance(label, tuple) else str(label): label for label in classes
+    }
     shares = dict[Any, float]()
     for cell in cells:
         name, _, number = cell.rpartition("=")

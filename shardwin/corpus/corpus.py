@@ -1,30 +1,31 @@
 """The corpus: an immutable view of one version of a store, or of arrays."""
 
-import numbers
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.corpus.frames import data_frame, read_spans
+from shardwin.corpus.keys import as_list, find_names
 from shardwin.corpus.metadata import series_metadata
 from shardwin.corpus.saving import save_rows
 from shardwin.corpus.spans import Spans
-from shardwin.corpus.splits import split_spans
+from shardwin.corpus.splits import fold_spans, split_at_rows, split_spans
 from shardwin.corpus.stats import Stats, stats_from
 from shardwin.corpus.times import instant, rows_at, time_axis
-from shardwin.corpus.totals import rows_by_class, view_moments
+from shardwin.corpus.totals import rows_by_class, series_moments, view_moments
+from shardwin.corpus.view import Step
+from shardwin.corpus.view import View as View  # Releases pickled it under this module's name.
 from shardwin.display import html_card
-from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable, whole_number
-from shardwin.parts.snapshot import Snapshot, open_snapshot
+from shardwin.errors import ShardwinError, ShardwinWarning, listing, one_of, printable, whole_number
+from shardwin.parts.snapshot import open_snapshot
 from shardwin.storage.opening import add_cache, open_storage
 from shardwin.store.schema import FEATURES, ClassName
-
-Step = tuple[str, tuple[Any, ...], dict[str, Any], int | None]
-"""How a view was narrowed: the method, its arguments, and which of its results was taken."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Series:
         index: Its place among all series of the store, which selecting and splitting do not change.
         start: The first of its rows that the view holds.
         metadata: Its id columns, and what a table of metadata says of it.
+        ranges: The rows that the view holds. There are several after a union, or around a fold.
 
     Example:
         >>> sw.from_arrays(np.zeros((100, 3))).split(0.8, 0.2)[1].series
@@ -48,41 +50,14 @@ class Series:
     index: int
     start: int
     metadata: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
-
-
-@dataclass(frozen=True)
-class View:
-    """What a corpus stands for, as the loader needs it. `columns` are places among the stored features."""
-
-    snapshot: Snapshot
-    spans: Spans
-    columns: tuple[int, ...]
-    steps: tuple[Step, ...] = ()
-
-    @classmethod
-    def whole(cls, snapshot: Snapshot) -> "View":
-        return cls(snapshot, Spans.whole(snapshot), tuple(range(len(snapshot.schema.columns))))
-
-    @property
-    def column_names(self) -> tuple[str, ...]:
-        return tuple(self.snapshot.schema.columns[column] for column in self.columns)
-
-    def at_version(self, version: int) -> "View":
-        """The same selections and splits, made on another version of the store."""
-        assert self.snapshot.storage is not None
-        corpus = Corpus(View.whole(open_snapshot(self.snapshot.storage, version)))
-        with warnings.catch_warnings(action="ignore", category=ShardwinWarning):
-            for method, args, keywords, taken in self.steps:
-                result = getattr(corpus, method)(*args, **keywords)
-                corpus = result if taken is None else result[taken]
-        return corpus._view
+    ranges: tuple[range, ...] = field(default=(), repr=False, compare=False)
 
 
 class Corpus:
     """Series of feature rows, with their labels, targets and times. Made by `open` and `from_arrays`.
 
-    A corpus never changes. `select` and `split` give *views*: narrower corpora that copy no rows. It can be
-    pickled: a store or a memmap by its path, and other arrays whole.
+    A corpus never changes. `select`, `split`, `kfold` and `a | b` give *views*: corpora that copy no rows. It can
+    be pickled: a store or a memmap by its path, and other arrays whole.
 
     Example:
         >>> train, val = sw.open("corpus.zarr").split(0.8, 0.2, by="within")
@@ -107,13 +82,30 @@ class Corpus:
         """The series that this view holds, in the store's order."""
         snapshot = self._view.snapshot
         spans = self._view.spans
+        ranges: dict[int, list[range]] = {}
         starts = spans.starts - snapshot.series_starts[spans.series]
-        figures = zip(spans.lengths.tolist(), spans.series.tolist(), starts.tolist(), strict=True)
+        for index, start, rows in zip(
+            spans.series.tolist(), starts.tolist(), spans.lengths.tolist(), strict=True
+        ):
+            ranges.setdefault(index, []).append(range(start, start + rows))
         metadata = series_metadata(snapshot)
         return tuple(
-            Series(snapshot.series_names[index], rows, index, start, dict(metadata[index]))
-            for rows, index, start in figures
+            Series(
+                snapshot.series_names[index],
+                sum(map(len, own)),
+                index,
+                own[0].start,
+                dict(metadata[index]),
+                tuple(own),
+            )
+            for index, own in ranges.items()
         )
+
+    @property
+    def time_zone(self) -> str | None:
+        """The zone of the times, such as "Europe/Berlin". None if they have none, or there are no times."""
+        axis = self._view.snapshot.schema.time
+        return axis.zone if axis else None
 
     @property
     def classes(self) -> list[ClassName]:
@@ -151,18 +143,26 @@ class Corpus:
             >>> sw.from_arrays(np.zeros((100, 3))).read(0, 10, 15).shape
             (5, 3)
         """
-        (place,) = self._find_series([series])
-        snapshot = self._view.snapshot
-        spans = self._view.spans
-        first = int(spans.starts[place])
-        rows = int(spans.lengths[place])
-        stop = rows if stop is None else whole_number("stop", stop, 0)
-        if not whole_number("start", start, 0) <= stop <= rows:
-            name = snapshot.series_names[spans.series[place]]
-            raise ShardwinError(
-                f"Cannot read rows {start} to {stop}: series {name!r} has {rows} in this view."
-            )
-        return snapshot.read(FEATURES, first + int(start), first + stop).take(self._view.columns, axis=1)
+        spans = self._some_rows(series, start, stop)
+        return read_spans(self._view.snapshot, FEATURES, spans).take(self._view.columns, axis=1)
+
+    def to_pandas(self, series: int | str | Series, start: int = 0, stop: int | None = None) -> Any:
+        """Some rows of one series as a data frame: their time, features, targets, labels and mask.
+
+        Args:
+            series: Its name, its place in `self.series`, or an item of that.
+            start: The first row, counted from the first that this view holds of the series.
+            stop: The row after the last; by default the series' end in this view.
+
+        Returns:
+            A `pandas.DataFrame`. Its index counts rows in the whole series, as `info.start` does.
+
+        Example:
+            >>> corpus = sw.from_arrays(np.zeros((100, 2)), np.arange(100) % 2, columns=["load", "heat"])
+            >>> list(corpus.to_pandas(0, 10, 15).columns)
+            ['load', 'heat', 'label']
+        """
+        return data_frame(self._view.snapshot, self._some_rows(series, start, stop), self._view.columns)
 
     def select(
         self, series: Any = None, columns: Any = None, start: Any = None, stop: Any = None
@@ -188,22 +188,27 @@ class Corpus:
         spans = view.spans
         kept = view.columns
         if series is not None:
-            series = _as_list(series, len(spans))
-            spans = spans.take(sorted(self._find_series(series)))
+            series = as_list(series, len(spans.distinct_series))
+            spans = spans.take(np.isin(spans.series, self._find_series(series)))
         if columns is not None:
-            columns = _as_list(columns, len(kept))
+            columns = as_list(columns, len(kept))
             kept = tuple(kept[place] for place in find_names("column", columns, view.column_names))
         if start is not None or stop is not None:
             axis = time_axis(view.snapshot, "select(start=, stop=)")
-            first, last = (
-                default if value is None else rows_at(view.snapshot, spans, instant(name, value, axis))
-                for name, value, default in (("start", start, spans.starts), ("stop", stop, spans.stops))
-            )
-            spans = spans.between(first, last)
+            first = spans.floors
+            last = spans.stops
+            if start is not None:
+                first = rows_at(
+                    view.snapshot, Spans(spans.series, first, last), instant("start", start, axis)
+                )
+            if stop is not None:
+                last = rows_at(view.snapshot, spans, instant("stop", stop, axis))
+            spans = spans.between(first, last, floors=first)
             if not len(spans):
                 raise ShardwinError(f"No row has a time from {start!r} to {stop!r}. Widen start and stop.")
-        step = ("select", (series, columns, start, stop), dict[str, Any](), None)
-        return Corpus(View(view.snapshot, spans, kept, (*view.steps, step)))
+        return Corpus(
+            replace(view.after(("select", (series, columns, start, stop), {}, None), spans), columns=kept)
+        )
 
     def split(
         self,
@@ -212,6 +217,8 @@ class Corpus:
         gap: Any = 0,
         seed: int = 0,
         group: str | Sequence[str] | None = None,
+        rows: Sequence[int | None] | None = None,
+        context: bool = False,
     ) -> tuple["Corpus", ...]:
         """Cut the corpus into views that share no row.
 
@@ -223,11 +230,14 @@ class Corpus:
             gap: What to leave out after each cut. An int counts rows. Anything else is a duration: a
                 `timedelta` or text such as "30s" if the times are dates, and else a float.
             seed: Decides which series go where with `by="series"`.
-            group: An id column of `ingest --series`, or a list of them. The series with one value of it stay
-                together, and the fractions count its values.
+            group: A metadata or id column, or a list of them. The series with one value of it stay together,
+                and the fractions count its values.
+            rows: In place of fractions, how many rows of each series each view gets. One may be None, for all
+                that the others leave. Without that, later rows are in no view.
+            context: Let `x` reach back into earlier rows. Targets stay in their own view.
 
         Returns:
-            One view for each fraction.
+            One view for each fraction, or for each of `rows`.
 
         Example:
             >>> train, val = sw.from_arrays(np.zeros((100, 3))).split(0.8, 0.2, gap=5)
@@ -235,23 +245,94 @@ class Corpus:
             (80, 15)
         """
         view = self._view
-        if by is None:
-            by = "time" if group is None else "series"
-        keywords = {"by": by, "gap": gap, "seed": seed} | ({} if group is None else {"group": group})
+        if rows is None:
+            by = _cut_by(by, group)
+            found = split_spans(view.snapshot, view.spans, fractions, by, gap, seed, group, context)
+        elif fractions or group is not None or by not in (None, "within"):
+            raise ShardwinError("rows= cuts within each series, so it takes no fractions, `by` or group.")
+        else:
+            found = split_at_rows(view.snapshot, view.spans, rows, gap, context)
+        keywords = {"by": by, "gap": gap, "seed": seed, "group": group, "rows": rows, "context": context}
         return tuple(
-            Corpus(View(view.snapshot, spans, view.columns, (*view.steps, ("split", fractions, keywords, i))))
-            for i, spans in enumerate(split_spans(view.snapshot, view.spans, fractions, by, gap, seed, group))
+            Corpus(view.after(("split", fractions, keywords, taken), spans))
+            for taken, spans in enumerate(found)
         )
 
-    def stats(self) -> Stats:
-        """The `Stats` of this view's features alone. A store knows most of them, so few rows are read.
+    def kfold(
+        self,
+        k: int,
+        by: str | None = None,
+        *,
+        group: str | Sequence[str] | None = None,
+        gap: Any = 0,
+        walk_forward: bool = False,
+        context: bool = False,
+        seed: int = 0,
+    ) -> Iterator[tuple["Corpus", "Corpus"]]:
+        """The `(train, val)` of each fold of a cross-validation. No row of `val` is in a window of `train`.
+
+        Args:
+            k: The number of folds.
+            by: As in `split`: "time", "within" or "series". The default is "time", or "series" with a `group`.
+            group: A metadata or id column, or a list of them. The series with one value of it stay together.
+            gap: What to leave out of `train` on each side of `val`: rows, or a duration.
+            walk_forward: Train only on what comes before `val`. The first of k + 1 blocks is then never `val`.
+            context: Let the `x` of `val` reach back into earlier rows. Its targets stay its own.
+            seed: Decides which series go where with `by="series"`.
+
+        Example:
+            >>> folds = sw.from_arrays(np.zeros((100, 3))).kfold(3, gap=5, walk_forward=True)
+            >>> [(train.rows, val.rows) for train, val in folds]
+            [(20, 25), (45, 25), (70, 25)]
+        """
+        view = self._view
+        by = _cut_by(by, group)
+        folds = fold_spans(view.snapshot, view.spans, k, by, gap, seed, group, context, bool(walk_forward))
+        keywords = {
+            "group": group,
+            "gap": gap,
+            "walk_forward": walk_forward,
+            "context": context,
+            "seed": seed,
+        }
+
+        def side(fold: int, which: int) -> Corpus:
+            return Corpus(view.after(("kfold", (k, by), keywords, 2 * fold + which), folds[fold][which]))
+
+        return ((side(fold, 0), side(fold, 1)) for fold in range(len(folds)))
+
+    def __or__(self, other: "Corpus") -> "Corpus":
+        """The rows that are in either of two views of one corpus. Where they meet, windows cross over."""
+        if not isinstance(other, Corpus):
+            return NotImplemented
+        view = self._view
+        view.require_joinable(other._view)
+        spans = Spans.union(view.spans, other._view.spans)
+        return Corpus(view.after(("|", other._view.steps, {}, None), spans))
+
+    def stats(self, by: Literal["series"] | None = None, *, columns: Any = None) -> Stats:
+        """The `Stats` of this view's rows alone. A store knows most of them, so few rows are read.
+
+        Args:
+            by: With "series", each series gets figures of its own, and `normalize` scales it by those.
+            columns: A name or a list of names, of features or of stored targets. By default the view's features.
 
         Example:
             >>> sw.from_arrays(np.arange(10.0)).split(0.5, 0.5)[0].stats().mean
             array([2.])
         """
         view = self._view
-        return stats_from(view.column_names, view_moments(view.snapshot, view.spans)[:, list(view.columns)])
+        schema = view.snapshot.schema
+        known = (*schema.columns, *schema.targets)
+        places = list(view.columns)
+        if columns is not None:
+            places = find_names("column", [columns] if isinstance(columns, str) else list(columns), known)
+        names = tuple(known[place] for place in places)
+        if by is None:
+            return stats_from(names, view_moments(view.snapshot, view.spans)[:, places])
+        one_of("by, unless it is None,", by, ("series",))
+        series = {view.snapshot.series_names[index]: index for index in view.spans.distinct_series.tolist()}
+        return stats_from(names, series_moments(view.snapshot, view.spans)[..., places], series)
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
@@ -275,17 +356,15 @@ class Corpus:
         return Corpus(View.whole(open_snapshot(storage)))
 
     def __repr__(self) -> str:
-        storage = self._view.snapshot.storage
-        origin = f"{printable(storage.url)}, version {self.version}" if storage else "arrays"
-        size = f"{self.rows:,} rows x {len(self._view.columns):,} columns in {len(self._view.spans):,} series"
+        view = self._view
+        size = f"{self.rows:,} rows x {len(view.columns):,} columns in {len(view.spans.distinct_series):,} series"
         classes = f"; classes {listing(self.classes, 8)}" if self.classes else ""
-        return f"<Corpus of {origin}: {size}{classes}>"
+        return f"<Corpus of {printable(view.origin)}: {size}{classes}>"
 
     def _repr_html_(self) -> str:
-        storage = self._view.snapshot.storage
         series = (item.name for item in self.series)
         facts = {
-            "from": f"{storage.url}, version {self.version}" if storage else "arrays",
+            "from": self._view.origin,
             "rows": self.rows,
             "columns": f"{len(self.columns):,} of {self._view.snapshot.schema.dtype}: {listing(self.columns, 8)}",
             "series": f"{len(self.series):,}: {listing(series, 5)}",
@@ -303,9 +382,25 @@ class Corpus:
         return list(rows_by_class(snapshot, self._view.spans, snapshot.label_set(None))[:-1].tolist())
 
     def _find_series(self, wanted: Sequence[Any]) -> list[int]:
-        names = [self._view.snapshot.series_names[index] for index in self._view.spans.series.tolist()]
+        """Their indexes in the whole store."""
+        indexes = self._view.spans.distinct_series.tolist()
+        names = [self._view.snapshot.series_names[index] for index in indexes]
         wanted = [item.name if isinstance(item, Series) else item for item in wanted]
-        return find_names("series", wanted, names)
+        return [indexes[place] for place in find_names("series", wanted, names)]
+
+    def _some_rows(self, series: Any, start: int, stop: int | None) -> Spans:
+        """Those that `read` is asked for."""
+        (index,) = self._find_series([series])
+        spans = self._view.spans.take(self._view.spans.series == index)
+        rows = int(spans.lengths.sum())
+        stop = rows if stop is None else whole_number("stop", stop, 0)
+        if not whole_number("start", start, 0) <= stop <= rows:
+            name = self._view.snapshot.series_names[index]
+            raise ShardwinError(
+                f"Cannot read rows {start} to {stop}: series {name!r} has {rows} in this view."
+            )
+        origins = spans.starts - spans.ranks_in_series()[0]
+        return spans.between(origins + int(start), origins + stop)
 
 
 def open(
@@ -350,41 +445,26 @@ def open(
     return Corpus(View.whole(snapshot))
 
 
-def find_names(kind: str, wanted: Sequence[Any], names: Sequence[str]) -> list[int]:
-    """The place of each wanted item, given by name or by place, among `names`."""
-    by_name = {name: place for place, name in enumerate(names)}
-    places = []
-    for item in map(_plain, wanted):
-        if isinstance(item, str) and item in by_name:
-            places.append(by_name[item])
-        elif (
-            isinstance(item, numbers.Integral)
-            and not isinstance(item, bool)
-            and -len(names) <= int(item) < len(names)
-        ):
-            places.append(int(item) % len(names))
-        else:
-            raise ShardwinError(f"There is no {kind} {item!r}. The {len(names):,} here are {listing(names)}.")
-    if not places or len(set(places)) < len(places):
-        raise ShardwinError(f"Name at least one {kind}, and each only once, not [{listing(wanted)}].")
-    return places
+def at_version(view: View, version: int) -> View:
+    """The same selections, splits and unions, made on another version of the store."""
+    assert view.snapshot.storage is not None
+    whole = Corpus(View.whole(open_snapshot(view.snapshot.storage, version)))
+    with warnings.catch_warnings(action="ignore", category=ShardwinWarning):
+        return _replay(whole, view.steps)._view
 
 
-def _plain(value: Any) -> Any:
-    """An array, a tensor or a column of a data frame as Python's own lists and numbers."""
-    return value.tolist() if hasattr(value, "tolist") else value
+def _replay(whole: Corpus, steps: Sequence[Step]) -> Corpus:
+    corpus = whole
+    for method, args, keywords, taken in steps:
+        if method == "|":
+            corpus |= _replay(whole, args)
+            continue
+        result = getattr(corpus, method)(*args, **keywords)
+        if method == "kfold":
+            result = [side for fold in result for side in fold]
+        corpus = result if taken is None else result[taken]
+    return corpus
 
 
-def _as_list(wanted: Any, count: int) -> list[Any]:
-    if isinstance(wanted, slice):
-        return list(range(count)[wanted])
-    wanted = _plain(wanted)
-    single = isinstance(wanted, str | numbers.Integral) or not isinstance(wanted, Iterable)
-    items = [wanted] if single else list(wanted)
-    if single or not items or not all(isinstance(_plain(item), bool) for item in items):
-        return items
-    if len(items) != count:
-        raise ShardwinError(
-            f"A mask needs one True or False for each of the {count:,} here, not {len(items):,}."
-        )
-    return [place for place, chosen in enumerate(items) if chosen]
+def _cut_by(by: str | None, group: Any) -> str:
+    return ("time" if group is None else "series") if by is None else by

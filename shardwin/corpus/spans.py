@@ -1,7 +1,8 @@
-"""The rows of a view: at most one run of corpus rows from each series."""
+"""The rows of a view: ranges of corpus rows, each within one series."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,31 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Spans:
-    """In corpus order. `stops` are exclusive."""
+    """In corpus order. `stops` are exclusive. A series may have several, which do not touch.
+
+    With `context`, the `x` of a window may reach back before its span, as far as that row.
+    """
 
     series: Ints
     starts: Ints
     stops: Ints
+    context: Ints | None = None
 
     @classmethod
     def whole(cls, snapshot: Snapshot) -> "Spans":
         starts = snapshot.series_starts
         return cls(np.arange(len(starts) - 1), starts[:-1], starts[1:])
+
+    @classmethod
+    def union(cls, *some: "Spans") -> "Spans":
+        """The rows that are in any of them. Spans that meet become one."""
+        table = np.hstack([np.stack([each.series, each.starts, each.stops, each.floors]) for each in some])
+        series, starts, stops, floors = table[:, np.lexsort((table[1], table[0]))]
+        begins = np.diff(series, prepend=-1) != 0
+        begins[1:] |= starts[1:] > np.maximum.accumulate(stops)[:-1]
+        heads = np.flatnonzero(begins)
+        joined = cls(series[heads], starts[heads], np.maximum.reduceat(stops, heads))
+        return joined.reaching_back(np.minimum.reduceat(floors, heads))
 
     def __len__(self) -> int:
         return len(self.series)
@@ -32,19 +48,57 @@ class Spans:
     def lengths(self) -> Ints:
         return self.stops - self.starts
 
-    def take(self, which: Any) -> "Spans":
-        return Spans(self.series[which], self.starts[which], self.stops[which])
+    @property
+    def floors(self) -> Ints:
+        """The first row that a window of each span may take."""
+        return self.starts if self.context is None else self.context
 
-    def between(self, starts: Ints, stops: Ints) -> "Spans":
-        """Narrower spans of the same series, without those that are left empty."""
-        narrow = Spans(self.series, np.maximum(starts, self.starts), np.minimum(stops, self.stops))
-        return narrow.take(narrow.lengths > 0)
+    @property
+    def series_bounds(self) -> Ints:
+        """The first span of each series in view, and then the number of spans."""
+        return np.append(np.flatnonzero(np.diff(self.series, prepend=-1)), len(self))
+
+    @property
+    def distinct_series(self) -> Ints:
+        return self.series[self.series_bounds[:-1]]
+
+    def take(self, which: Any) -> "Spans":
+        context = None if self.context is None else self.context[which]
+        return Spans(self.series[which], self.starts[which], self.stops[which], context)
+
+    def reaching_back(self, floors: Ints) -> "Spans":
+        return replace(self, context=floors if (floors < self.starts).any() else None)
+
+    def between(self, starts: Ints, stops: Ints, floors: Ints | None = None) -> "Spans":
+        """Narrower spans of the same series, without those that are left empty. They reach back to `floors`."""
+        narrow = Spans(self.series, np.maximum(starts, self.starts), np.minimum(stops, self.stops), floors)
+        narrow = narrow.take(narrow.lengths > 0)
+        return narrow.reaching_back(narrow.floors)
+
+    def with_context(self, rows: int) -> "Spans":
+        """All rows that windows may take, if they reach back at most so many."""
+        if self.context is None:
+            return self
+        return Spans.union(Spans(self.series, np.maximum(self.context, self.starts - rows), self.stops))
+
+    def ranks_in_series(self) -> tuple[Ints, Ints]:
+        """For each span, the rows in view that its series has before it, and in all."""
+        bounds = self.series_bounds
+        before = np.append(0, np.cumsum(self.lengths))
+        counts = np.diff(bounds)
+        return before[:-1] - np.repeat(before[bounds[:-1]], counts), np.repeat(
+            np.diff(before[bounds]), counts
+        )
+
+    def each_series(self) -> Iterator["Spans"]:
+        bounds = self.series_bounds.tolist()
+        return (self.take(slice(first, stop)) for first, stop in pairwise(bounds))
 
     def by_part(self, snapshot: Snapshot) -> Iterator[tuple[int, slice, "Spans"]]:
         """For each part with rows in view: its number, which spans are its own, and those in part rows."""
-        cuts = np.searchsorted(self.starts, snapshot.part_starts)
-        for part in np.flatnonzero(np.diff(cuts)).tolist():
-            own = slice(cuts[part], cuts[part + 1])
+        parts, firsts = np.unique(snapshot.part_at(self.starts), return_index=True)
+        for part, (first, stop) in zip(parts.tolist(), pairwise([*firsts.tolist(), len(self)]), strict=True):
+            own = slice(first, stop)
             origin = snapshot.part_starts[part]
             spans = Spans(self.series[own], self.starts[own] - origin, self.stops[own] - origin)
             if spans.lengths.any():

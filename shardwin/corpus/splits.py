@@ -1,4 +1,4 @@
-"""Cutting a view into views that share no row."""
+"""Cutting a view into views that share no row, and into folds."""
 
 import hashlib
 import math
@@ -9,57 +9,136 @@ from typing import Any
 
 import numpy as np
 
+from shardwin.corpus.cuts import Cutter, Gap
 from shardwin.corpus.ids import Id, series_ids
+from shardwin.corpus.keys import metadata_values
 from shardwin.corpus.spans import Ints, Spans
-from shardwin.corpus.times import duration, rows_at, time_axis, time_of_rank
-from shardwin.errors import ShardwinError, ShardwinWarning, listing, one_of, printable, whole_number
+from shardwin.errors import ShardwinError, ShardwinWarning, one_of, printable, whole_number
 from shardwin.parts.snapshot import Snapshot
-from shardwin.store.schema import TIME
 
 
 def split_spans(
-    snapshot: Snapshot, spans: Spans, fractions: Sequence[float], by: str, gap: Any, seed: int, group: Any
+    snapshot: Snapshot,
+    spans: Spans,
+    fractions: Sequence[float],
+    by: str,
+    gap: Any,
+    seed: int,
+    group: Any,
+    context: bool,
 ) -> list[Spans]:
+    _check(spans, by, gap, seed, group, context)
+    valid = all(isinstance(share, numbers.Real) and share > 0 for share in fractions)
+    if len(fractions) < 2 or not valid or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
+        raise ShardwinError(
+            f"split takes two or more positive fractions that add up to 1, such as split(0.8, 0.2), "
+            f"not {tuple(fractions)}. For numbers of rows, pass rows=."
+        )
+    if by == "series":
+        chosen = _deal(snapshot, spans, fractions, seed, group)
+        views = [spans.take(chosen == view) for view in range(len(fractions))]
+    else:
+        views = _by_cuts(
+            snapshot, spans.take(spans.lengths > 0), fractions, by, Gap.of(gap, snapshot), context
+        )
+    for number, view in enumerate(views):
+        if not view.lengths.any():
+            remedy = 'another seed, or by="within"' if by == "series" else "a smaller gap, or another `by`"
+            remedy = f"or another seed: the fractions count the values of {group!r}" if group else remedy
+            raise ShardwinError(
+                f"Splitting {_size(spans)} by {by!r} leaves the fraction {fractions[number]} "
+                f"(number {number + 1}) empty. Use a larger one, {remedy}."
+            )
+    return views
+
+
+def split_at_rows(snapshot: Snapshot, spans: Spans, sizes: Any, gap: Any, context: bool) -> list[Spans]:
+    """Each series gives each view its number of rows. The one size that is None takes what is left."""
+    listed = list(sizes) if isinstance(sizes, list | tuple | np.ndarray) else []
+    if len(listed) < 2 or sum(size is None for size in listed) > 1:
+        raise ShardwinError(
+            "rows lists how many rows of each series go to each of two or more views, of which one may be None "
+            f"for the rest, such as rows=(8640, 2880) or rows=(None, 48); not {sizes!r}."
+        )
+    listed = [None if size is None else whole_number("Each of rows", size, 1) for size in listed]
+    gap = whole_number("With rows=, gap counts rows too, and", gap, 0)
+    fixed = sum(size or 0 for size in listed) + gap * (len(listed) - 1)
+    before, totals = spans.ranks_in_series()
+    needed = fixed + (None in listed)
+    if len(short := np.flatnonzero(totals < needed)):
+        name = snapshot.series_names[spans.series[short[0]]]
+        raise ShardwinError(
+            f"rows={tuple(listed)} takes {needed:,} rows of each series, but {name!r} "
+            f"has {totals[short[0]]:,} here. Each number is the size of a view. Lower them, or leave short series "
+            "out with select(series=)."
+        )
+    views = []
+    starts = spans.starts - before
+    for size in listed:
+        stops = starts + (totals - fixed if size is None else size)
+        views.append(spans.between(starts, stops, spans.floors if context else None))
+        starts = stops + gap
+    return views
+
+
+def fold_spans(
+    snapshot: Snapshot,
+    spans: Spans,
+    count: int,
+    by: str,
+    gap: Any,
+    seed: int,
+    group: Any,
+    context: bool,
+    walk_forward: bool,
+) -> list[tuple[Spans, Spans]]:
+    """The training and the validation rows of each fold."""
+    _check(spans, by, gap, seed, group, context)
+    count = whole_number("k", count, 1 if walk_forward else 2)
+    if by == "series" and walk_forward:
+        raise ShardwinError('walk_forward follows time, so it needs by="time" or by="within", and no group.')
+    if by == "series":
+        chosen = _deal(snapshot, spans, [1 / count] * count, seed, group)
+        folds = [(spans.take(chosen != fold), spans.take(chosen == fold)) for fold in range(count)]
+    else:
+        spans = spans.take(spans.lengths > 0)
+        folds = _folds_in_time(snapshot, spans, count, by, Gap.of(gap, snapshot), walk_forward, context)
+    if not all(side.lengths.any() for fold in folds for side in fold):
+        counted = f"values of {group!r}" if group else "series"
+        remedy = f": each fold needs one of the {counted}" if by == "series" else " or gap"
+        raise ShardwinError(
+            f"Cutting {_size(spans)} into {count} folds by {by!r} leaves one side of a fold empty. Lower k{remedy}."
+        )
+    return folds
+
+
+def _check(spans: Spans, by: str, gap: Any, seed: int, group: Any, context: bool) -> None:
     one_of("by", by, ("time", "within", "series"))
     if group is not None and by != "series":
         raise ShardwinError(
             f"group= deals out whole series, and by={by!r} cuts them. Leave out one of the two."
         )
     whole_number("seed", seed, 0)
-    valid = all(isinstance(share, numbers.Real) and share > 0 for share in fractions)
-    if len(fractions) < 2 or not valid or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
-        raise ShardwinError(
-            f"split takes two or more positive fractions that add up to 1, such as split(0.8, 0.2), "
-            f"not {tuple(fractions)}."
-        )
     if not spans.lengths.any():
         raise ShardwinError("The corpus has no rows to split.")
-    views = _by_series(snapshot, spans, fractions, gap, seed, group) if by == "series" else None
-    views = views or _by_cuts(snapshot, spans.take(spans.lengths > 0), fractions, by, gap)
-    for number, view in enumerate(views):
-        if not view.lengths.any():
-            remedy = 'another seed, or by="within"' if by == "series" else "a smaller gap, or another `by`"
-            remedy = f"or another seed: the fractions count the values of {group!r}" if group else remedy
+    for name, value in (("gap", gap), ("context", context)):
+        if value and by == "series":
             raise ShardwinError(
-                f"Splitting {spans.lengths.sum():,} rows of {len(spans):,} series by {by!r} leaves the "
-                f"fraction {fractions[number]} (number {number + 1}) empty. Use a larger one, {remedy}."
+                f'{name} has no meaning with by="series", which cuts no series. Leave it out.'
             )
-    return views
 
 
-def _by_series(
-    snapshot: Snapshot, spans: Spans, fractions: Sequence[float], gap: Any, seed: int, group: Any
-) -> list[Spans]:
-    """Deal the series in order, at random among the views that are owed one, so later ones move none.
+def _size(spans: Spans) -> str:
+    return f"{spans.lengths.sum():,} rows of {len(spans.distinct_series):,} series"
 
-    With `group`, the first series of each group is dealt, and the others follow it.
+
+def _deal(snapshot: Snapshot, spans: Spans, fractions: Sequence[float], seed: int, group: Any) -> Ints:
+    """The view of each span. Series are dealt in order, at random among the views that are owed one.
+
+    So later ones move none. With `group`, the first series of each group is dealt, and the others follow it.
     """
-    if gap:
-        raise ShardwinError('gap has no meaning with by="series", which cuts no series. Leave it out.')
     indexes = spans.series.tolist()
-    all_ids = series_ids(snapshot)
-    ids = [all_ids[series] for series in indexes]
-    keys = indexes if group is None else _group_keys(group, ids, [snapshot.series_names[i] for i in indexes])
+    keys = indexes if group is None else _group_keys(snapshot, indexes, group)
     owed = [0.0] * len(fractions)
     views: dict[Any, int] = {}
     for series, key in zip(indexes, keys, strict=True):
@@ -73,22 +152,18 @@ def _by_series(
         owed[views[key]] -= 1
     chosen = [views[key] for key in keys]
     if group is None:
-        _warn_of_shared_ids(ids, chosen)
-    return [spans.take(np.equal(chosen, view)) for view in range(len(fractions))]
+        ids = series_ids(snapshot)
+        _warn_of_shared_ids([ids[series] for series in indexes], chosen)
+    return np.array(chosen)
 
 
-def _group_keys(group: Any, ids: Sequence[Id], names: Sequence[str]) -> list[Any]:
+def _group_keys(snapshot: Snapshot, indexes: Sequence[int], group: Any) -> list[Any]:
     columns = list(group) if isinstance(group, list | tuple) else [group]
     if not columns or not all(isinstance(column, str) for column in columns):
-        raise ShardwinError(f"group is the name of an id column, or a list of them, not {group!r}.")
-    keys = []
-    for name, own in zip(names, ids, strict=True):
-        values = {column.casefold(): value for column, value in own.items()}
-        if any(column.casefold() not in values for column in columns):
-            has = f"Its ids are {listing(own)}." if own else "Ingest the files with that column in --series."
-            raise ShardwinError(printable(f"group={group!r} is no id of the series {name!r}. {has}"))
-        keys.append(tuple(values[column.casefold()] for column in columns))
-    return keys
+        raise ShardwinError(
+            f"group is the name of a metadata or id column, or a list of them, not {group!r}."
+        )
+    return metadata_values(snapshot, indexes, columns, f"group={group!r}")
 
 
 def _warn_of_shared_ids(ids: Sequence[Id], chosen: Sequence[int]) -> None:
@@ -108,56 +183,32 @@ def _warn_of_shared_ids(ids: Sequence[Id], chosen: Sequence[int]) -> None:
             return
 
 
-def _by_cuts(snapshot: Snapshot, spans: Spans, fractions: Sequence[float], by: str, gap: Any) -> list[Spans]:
-    in_rows = isinstance(gap, numbers.Integral) and not isinstance(gap, np.timedelta64)
-    rows = whole_number("gap", gap, 0) if in_rows else 0
-    pause = 0 if in_rows else duration("gap", gap, time_axis(snapshot, "A gap that is not a number of rows"))
-    if snapshot.schema.time and snapshot.schema.time.kind == "int":
-        pause = math.ceil(pause)  # Added to a float, large integer times would lose their last digits.
-    if by == "time" and snapshot.schema.time is None and len(spans) > 1:
-        warnings.warn(
-            'The corpus has no times, so split(by="time") takes the series to follow one another in their '
-            'order. If they ran side by side, use by="within" or by="series".',
-            ShardwinWarning,
-            stacklevel=4,
-        )
-    cut = _cut_within if by == "within" else _cut_at_time if snapshot.schema.time else _cut_in_order
+def _by_cuts(
+    snapshot: Snapshot, spans: Spans, fractions: Sequence[float], by: str, gap: Gap, context: bool
+) -> list[Spans]:
+    cut = Cutter(snapshot, spans, by)
+    floors = spans.floors if context else None
     views = []
     starts = spans.starts
     for share in np.cumsum(fractions[:-1]).tolist():
-        stops, resumes = cut(snapshot, spans, share, rows, pause)
-        views.append(spans.between(starts, stops))
+        stops, resumes = cut(share, gap)
+        views.append(spans.between(starts, stops, floors))
         starts = resumes
-    return [*views, spans.between(starts, spans.stops)]
+    return [*views, spans.between(starts, spans.stops, floors)]
 
 
-def _cut_within(snapshot: Snapshot, spans: Spans, share: float, rows: int, pause: float) -> tuple[Ints, Ints]:
-    """Like the other cuts: the row of each span where the earlier view stops, and where the later starts."""
-    cuts = spans.starts + np.rint(spans.lengths * share).astype(np.int64)
-    if not pause:
-        return cuts, cuts + rows
-    firsts = [snapshot.read(TIME, row, row + 1)[0] for row in np.minimum(cuts, spans.stops - 1).tolist()]
-    return cuts, np.maximum(cuts, rows_at(snapshot, spans, np.array(firsts) + pause))
-
-
-def _cut_in_order(
-    snapshot: Snapshot, spans: Spans, share: float, rows: int, pause: float
-) -> tuple[Ints, Ints]:
-    cuts = spans.starts + round(int(spans.lengths.sum()) * share) - spans.rows_before(spans.starts)
-    return cuts, cuts + rows
-
-
-def _cut_at_time(
-    snapshot: Snapshot, spans: Spans, share: float, rows: int, pause: float
-) -> tuple[Ints, Ints]:
-    total = int(spans.lengths.sum())
-    rank = round(total * share)
-    if rank + rows >= total:
-        return spans.stops, spans.stops
-    when = time_of_rank(snapshot, spans, rank)
-    cuts = rows_at(snapshot, spans, when)
-    if not rows:
-        return cuts, rows_at(snapshot, spans, when + pause) if pause else cuts
-    # The gap follows the cut in every series that is cut, and runs on into the next where one ends.
-    onward = rows_at(snapshot, spans, time_of_rank(snapshot, spans, rank + rows))
-    return cuts, np.maximum(onward, cuts + rows * (cuts > spans.starts))
+def _folds_in_time(
+    snapshot: Snapshot, spans: Spans, count: int, by: str, gap: Gap, walk_forward: bool, context: bool
+) -> list[tuple[Spans, Spans]]:
+    """The gap is taken from the training rows, so that the validation blocks leave out none."""
+    cut = Cutter(snapshot, spans, by)
+    blocks = count + walk_forward
+    folds = []
+    for block in range(walk_forward, blocks):
+        starts, before = cut(block / blocks, -gap) if block else (spans.starts, spans.starts)
+        stops, after = cut((block + 1) / blocks, gap) if block + 1 < blocks else (spans.stops, spans.stops)
+        train = spans.between(spans.starts, before)
+        if not walk_forward:
+            train = Spans.union(train, spans.between(after, spans.stops))
+        folds.append((train, spans.between(starts, stops, spans.floors if context else None)))
+    return folds

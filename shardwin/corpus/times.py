@@ -72,7 +72,7 @@ def instant(name: str, value: Any, axis: TimeAxis) -> int | float:
             raise ValueError(text)
         offset = _OFFSET.search(text)
         local = _nanoseconds(np.datetime64(text[: offset.start(1)].rstrip() if offset else text))
-        zone = _zone(offset[1] if offset else axis.zone)
+        zone = zone_named(offset[1] if offset else axis.zone)
     except (ValueError, AttributeError, TypeError):
         raise ShardwinError(
             f'The times in {axis.name!r} are dates, so {name} must be one, such as "2024-05-17 08:00", '
@@ -166,7 +166,7 @@ def _nanoseconds(moment: np.datetime64) -> int:
     return int(moment.astype("M8[ns]").astype(np.int64))
 
 
-def _zone(name: str | None) -> datetime.tzinfo:
+def zone_named(name: str | None) -> datetime.tzinfo:
     if name is None or name in ("Z", "UTC"):
         return datetime.UTC
     if name[0] in "+-":

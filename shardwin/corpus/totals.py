@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 from shardwin.corpus.spans import Ints, Spans
-from shardwin.parts.snapshot import Snapshot
+from shardwin.parts.snapshot import Part, Snapshot
 from shardwin.store.moments import Moments, merged, moments_of, no_moments
-from shardwin.store.schema import FEATURES, MOMENTS, TARGETS, LabelSet, label_field
+from shardwin.store.schema import FEATURES, MOMENTS, TARGETS, LabelSet, Schema, label_field
 from shardwin.threads import ThreadPool
 
 _BLOCKS_PER_READ = 256
@@ -43,12 +43,27 @@ def view_moments(snapshot: Snapshot, spans: Spans) -> Moments:
     return total
 
 
+def series_moments(snapshot: Snapshot, spans: Spans) -> Moments:
+    """(5, series in view, values)."""
+
+    def moments(own: Spans) -> Moments:
+        found = [_part_moments(snapshot, in_view) for in_view in own.by_part(snapshot)]
+        return found[0] if found else no_moments(snapshot.schema.value_count)
+
+    with ThreadPool(snapshot.concurrency, "shardwin-stats") as pool:
+        return np.stack(list(pool.map(moments, spans.each_series())), axis=1)
+
+
 def _part_moments(snapshot: Snapshot, in_view: tuple[int, slice, Spans]) -> Moments:
     number, _, spans = in_view
     part = snapshot.parts[number]
-    schema = snapshot.schema
     if spans.lengths.sum() == part.rows:
         return snapshot.summaries[number].moments
+    return moments_in(part, snapshot.schema, spans)
+
+
+def moments_in(part: Part, schema: Schema, spans: Spans) -> Moments:
+    """Of `spans` in part rows."""
     total = no_moments(schema.value_count)
     covered, whole = spans.cover(part.rows, schema.block_rows)
     for first in range(0, len(whole), _BLOCKS_PER_READ):

@@ -41,7 +41,8 @@ class DeviceBuffer(RowSource):
         self._side = gpu.side_stream("rows")
         self._stream = gpu.current_stream()
         self._conversions = [conversion.to(gpu.device) for conversion in spec.conversions()]
-        self._tables = self._allocate(spec, rows)
+        self._lead = spec.rule.lead_rows
+        self._tables = self._allocate(spec, self._lead + rows)
         self._windows = {
             name: overlapping(table, spec.outputs[name].rows, spec.transposed(name))
             for name, table in self._tables.items()
@@ -67,8 +68,10 @@ class DeviceBuffer(RowSource):
         if destination.uploaded is not None:
             self._stream.wait_event(destination.uploaded)
 
-    def gather(self, name: str, starts: Ints, out: torch.Tensor) -> None:
-        self._gpu.launch(select, self._windows[name], self.upload(starts), out)
+    def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
+        on_device = self.upload(starts + self._lead if self._lead else starts)
+        for name, out in outs.items():
+            self._gpu.launch(select, self._windows[name], on_device, out)
 
     def empty(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return self._gpu.empty(shape, dtype)
@@ -104,7 +107,7 @@ class DeviceBuffer(RowSource):
             yield staged.numpy().reshape(count, *stored.row_shape)
             with gpu.on(self._side):
                 self._await_gathers(upload.released)
-                self._convert(field, staged, slice(row, row + count))
+                self._convert(field, staged, slice(self._lead + row, self._lead + row + count))
                 copied = upload.uploaded = gpu.mark(self._side)
             self._count(staged.nbytes)
         finally:

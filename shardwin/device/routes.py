@@ -22,6 +22,7 @@ from shardwin.errors import ShardwinError
 from shardwin.order.layout import Layout
 from shardwin.planner import Planner
 from shardwin.read.reader import Buffer
+from shardwin.select.rule import WindowRule
 from shardwin.settings import BatchOptions
 from shardwin.units import format_bytes
 
@@ -39,7 +40,10 @@ class Route:
     device = torch.device("cpu")
     clock: StreamClock | None = None
 
-    def __init__(self, buffer: Buffer | None, rows: RowSource, allocator: Allocator, single: bool) -> None:
+    def __init__(
+        self, rule: WindowRule, buffer: Buffer | None, rows: RowSource, allocator: Allocator, single: bool
+    ) -> None:
+        self.rule = rule
         self.buffer = buffer
         self.rows = rows
         self.allocator = allocator
@@ -55,7 +59,10 @@ class Route:
     def send(self, bundle: dict[str, Any], cuts: list[int]) -> Any:
         """In the thread that gathers. The bundle's batches lie between `cuts`."""
         columns = [separate(whole, None if self.single else cuts) for whole in bundle.values()]
-        return [assemble(dict(zip(bundle, tensors, strict=True))) for tensors in zip(*columns, strict=True)]
+        return [
+            assemble(self.rule, dict(zip(bundle, tensors, strict=True)))
+            for tensors in zip(*columns, strict=True)
+        ]
 
     def receive(self, sent: Any) -> Iterator[Any]:
         """In the caller's thread. No batch is held once it has been handed over."""
@@ -73,7 +80,7 @@ class BatchesRoute(Route):
     name = "batches"
 
     def __init__(self, host: Route, transfer: Transfer, gpu: cuda.Gpu | None) -> None:
-        super().__init__(host.buffer, host.rows, host.allocator, host.single)
+        super().__init__(host.rule, host.buffer, host.rows, host.allocator, host.single)
         self.device = transfer.device
         self.clock = StreamClock(gpu) if gpu else None
         self._transfer = transfer
@@ -94,7 +101,9 @@ class BatchesRoute(Route):
         bundle, cuts = sent
         for begin, end in pairwise(cuts):
             which = begin if self.single else slice(begin, end)
-            yield assemble({name: whole[which] for name, whole in self._transfer.receive(bundle).items()})
+            yield assemble(
+                self.rule, {name: whole[which] for name, whole in self._transfer.receive(bundle).items()}
+            )
 
 
 class RowsRoute(Route):
@@ -103,8 +112,8 @@ class RowsRoute(Route):
     name = "rows"
     in_background = False
 
-    def __init__(self, buffer: DeviceBuffer, gpu: cuda.Gpu, single: bool) -> None:
-        super().__init__(buffer, buffer, buffer, single)
+    def __init__(self, rule: WindowRule, buffer: DeviceBuffer, gpu: cuda.Gpu, single: bool) -> None:
+        super().__init__(rule, buffer, buffer, buffer, single)
         self.device = gpu.device
         self.clock = StreamClock(gpu)
         self._buffer = buffer
@@ -119,7 +128,11 @@ class RowsRoute(Route):
     def send(self, bundle: dict[str, Any], cuts: list[int]) -> Any:
         upload = self._buffer.upload
         tensors = {name: upload(v) if isinstance(v, np.ndarray) else v for name, v in bundle.items()}
-        return [assemble({name: tensor[0] for name, tensor in tensors.items()} if self.single else tensors)]
+        return [
+            assemble(
+                self.rule, {name: tensor[0] for name, tensor in tensors.items()} if self.single else tensors
+            )
+        ]
 
     def settle(self) -> None:
         self._buffer.settle()
@@ -138,7 +151,7 @@ def open_route(
     if gpu and not direct and _belongs_on_gpu(gpu, options.buffer, size, planner.settings.memory):
         stage = slot_rows * max(spec.rule.schema.spec(fetch.field).row_bytes for fetch in spec.reads.fetches)
         stages = max(min(2 * readers, layout.reader_bytes // (2 * stage)), 1)
-        route = RowsRoute(DeviceBuffer(gpu, spec, rows, stage, stages), gpu, options.single)
+        route = RowsRoute(spec.rule, DeviceBuffer(gpu, spec, rows, stage, stages), gpu, options.single)
         stays = "stays" if layout.resident else "rolls"
         log.info(f"Rows route: a buffer of {format_bytes(size)} is on {gpu.device}, and {stays}.")
         return route
@@ -148,7 +161,9 @@ def open_route(
     allocator = HostAllocator(
         bundle_windows, layout.bundles_ahead + layout.spare_bundle, gpu.pinned if gpu else None
     )
-    host = Route(buffer, buffer or BorrowedRows(spec, planner.view.snapshot), allocator, options.single)
+    host = Route(
+        spec.rule, buffer, buffer or BorrowedRows(spec, planner.view.snapshot), allocator, options.single
+    )
     if options.device.type == "cpu":
         return host
     taken = format_bytes(layout.batch_bytes)

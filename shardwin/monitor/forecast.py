@@ -58,9 +58,7 @@ def forecast(planner: Planner, ranks: int = 1) -> Forecast:
         draws = np.stack([_batch(epoch, sample.order, visits, start, size, rng) for start in starts.tolist()])
     mixing = _distinct_blocks(planner, epoch, draws) / _distinct_blocks(planner, epoch, ideal).mean()
     classes = _classes(epoch, draws, rng)
-    along = [
-        np.bincount(classes[s].ravel(), minlength=planner.rule.classes) / classes[s].size for s in stages
-    ]
+    along = [np.bincount(classes[s].ravel(), minlength=len(planner.strata)) / classes[s].size for s in stages]
     return Forecast(
         bytes_to_read(sample),
         float(mixing.mean()),

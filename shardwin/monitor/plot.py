@@ -10,6 +10,7 @@ from shardwin.errors import ShardwinError, printable
 from shardwin.extras import require
 from shardwin.monitor.preview import Preview
 from shardwin.planner import Planner
+from shardwin.select.row_classes import LabelClasses
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -37,15 +38,17 @@ def draw(preview: Preview) -> Any:
 
     planner = preview.planner
     ahead = preview.forecast
-    rows = 4 if planner.rule.labels else 2
+    rows = 4 if planner.strata.names else 2
     figure = Figure((10, 2.2 * rows + 0.3), layout="constrained")
     grid = figure.add_gridspec(rows, 3)
     *upper, lowest = (figure.add_subplot(grid[row, :]) for row in range(rows - 1))
     progress = np.concatenate([[0], (ahead.progress[1:] + ahead.progress[:-1]) / 2, [1]]) * 100
-    if planner.rule.labels:
+    if planner.strata.names:
         lots, names = _lots(planner)
-        edges, shares = labels_along(planner, lots)
-        _stack(upper[0], edges, shares, "Labels along the corpus", "row")
+        if planner.strata.predicted:
+            _stack(upper[0], *labels_along(planner, lots), "Labels along the corpus", "row")
+        else:
+            _stack(upper[0], *strata_along(planner, lots), "Strata along the corpus", "row")
         upper[0].xaxis.set_major_formatter("{x:,.0f}")
         mix = ahead.class_shares_along @ np.eye(len(names))[lots]
         areas = _stack(upper[1], progress, mix, "Class mix along the epoch", "% of the epoch")
@@ -88,8 +91,8 @@ def labels_along(planner: Planner, lots: NDArray[np.int64]) -> tuple[NDArray[np.
     """Corpus rows that bound stretches of whole chunks, and in each the share of rows of each lot of classes."""
     snapshot = planner.view.snapshot
     size = planner.rule.schema.chunk_rows
-    labels = planner.rule.labels
-    assert labels is not None
+    labels = planner.rule.row_classes[0]
+    assert isinstance(labels, LabelClasses)
     step = -(-int(planner.chunk_starts[-1]) // _BINS)
     # Unlabelled rows have the id -1, and so fall into a last lot that is left out.
     lots = np.append(lots, lots.max() + 1)
@@ -106,10 +109,20 @@ def labels_along(planner: Planner, lots: NDArray[np.int64]) -> tuple[NDArray[np.
     return np.append(0, totals.cumsum()), rows[:, :-1] / totals[:, None]
 
 
+def strata_along(planner: Planner, lots: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """As `labels_along`, for stretches of whole groups and the shares of their windows."""
+    cells = planner.census.cells
+    bounds = planner.census.groups.bounds
+    step = -(-len(bounds) // _BINS)
+    edges = np.append(bounds[:-1:step], bounds[-1])
+    windows = np.zeros((len(edges) - 1, lots.max() + 1))
+    np.add.at(windows, (cells.groups // step, lots[cells.classes]), cells.counts)
+    return edges, windows / np.maximum(windows.sum(axis=1, keepdims=True), 1)
+
+
 def _lots(planner: Planner) -> tuple[NDArray[np.int64], list[str]]:
     """Each class id's lot, and the lots' names. The commonest classes have their own, and the rest share one."""
-    assert planner.rule.labels is not None
-    classes = planner.rule.labels.classes
+    classes = planner.strata.names
     order = np.argsort(-planner.available, kind="stable")
     shown = np.sort(order[: min(_SHOWN_CLASSES, np.count_nonzero(planner.available))])
     lots = np.full(len(classes), len(shown))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from shardwin.corpus.corpus import View
+from shardwin.corpus.view import View
 from shardwin.errors import listing, whole_number
 from shardwin.monitor.comparison import OrderFigures, compare_orders
 from shardwin.monitor.forecast import Forecast, forecast
@@ -48,6 +48,7 @@ def preview(view: View, settings: Settings, ranks: int = 1, *, nan_chosen: bool 
         "batch_size": settings.batch_size,
         "ranks": ranks,
         "shuffle": shuffle,
+        "by": list(map(str, settings.balance.keys)) or None if settings.balance else None,
         **asdict(counts),
         "windows": sum(shares.rank_windows(rank) for rank in range(ranks)),
         "batches": shares.batches(0),

@@ -43,7 +43,7 @@ def _bytes_of(sample: FirstEpoch, visits: Visits, which: Ints) -> float:
     snapshot = planner.view.snapshot
     groups = visits.groups[which]
     starts, label_bytes = sample.starts(visits.draws_of(which))
-    starts -= snapshot.part_starts[snapshot.part_at(starts)]
+    starts -= snapshot.part_starts[snapshot.part_at(starts + planner.rule.geometry.anchor)]
     own = owners(visits.sizes[which])
     starts = starts[np.lexsort((starts, own))]
     # A visit reads its group's labels again, unless there has been room to keep them.

@@ -59,7 +59,9 @@ def _in_stretch(sample: FirstEpoch, start: int, length: int, step: int) -> list[
     positions, draws = _chosen(sample.order, start, length, lambda _, groups: np.isin(groups, around))
 
     rows = sample.starts(draws)[0]
-    first_rows = rows - (rows - snapshot.series_starts[snapshot.series_at(rows)]) % span
+    first_rows = (
+        rows - (rows - snapshot.series_starts[snapshot.series_at(rows + planner.rule.geometry.anchor)]) % span
+    )
     places = np.unique(first_rows, return_inverse=True)[1]
     shares = []
     for batches in BATCHES:

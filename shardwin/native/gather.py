@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardwin import kernels
 from shardwin.arithmetic import Ints
-from shardwin.select.window import Rows
+from shardwin.select.geometry import Rows
 
 
 def overlapping(table: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:

@@ -45,6 +45,12 @@ class ResidentRows:
             places = np.searchsorted(self._chunks, planner.chunk_starts[parts] + chunks)
             self.shifts[runs] = places * schema.chunk_rows + inside - rows
 
+    def follow(self, planner: Planner) -> None:
+        """Serve the planner of an epoch. If its windows have moved, the rows stay and their classes do not."""
+        if planner is not self._planner:
+            self._planner = planner
+            self._labelled[:] = False
+
     def load_rows(self, census: Census, groups: Ints, reader: Reader) -> None:
         """Have the rows of the windows of `groups` in the buffer."""
         if self._buffer is None or not len(groups):

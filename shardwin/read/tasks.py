@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, owners
-from shardwin.parts.snapshot import StoredPart
+from shardwin.parts.snapshot import Part, StoredPart
 from shardwin.read.destination import Destination, RemoteRows, RowRange, read_ranges
 from shardwin.read.wanted import WantedDraws
 from shardwin.select.classify import TaskGroups, classify, window_times
@@ -73,11 +73,15 @@ def read_visits(
 
     # Laid out with a spare chunk after each slot, the rows of all visits are marked in one go.
     width = slot_rows + size
-    starts = result.starts + np.repeat(np.arange(len(slots)) * width - slots * slot_rows, wanted.sizes)
+    bases = np.arange(len(slots)) * width
+    starts = result.starts + np.repeat(bases - slots * slot_rows, wanted.sizes)
     ranges = []
     for fetch in spec.fetches:
         unit = size if spec.whole_chunks else min(groups.parts[0].unit_rows(fetch.field), size)
-        for begin, end in _union((starts + fetch.first) // unit, (starts + fetch.last) // unit + 1):
+        firsts = starts + fetch.first
+        if rule.geometry.padding:  # It may lie before the part.
+            firsts = np.maximum(firsts, np.repeat(bases, wanted.sizes))
+        for begin, end in _union(firsts // unit, (starts + fetch.last) // unit + 1):
             visit, inside = divmod(begin * unit, width)
             start = int(first_rows[visit]) + inside
             row = int(slots[visit]) * slot_rows + inside
@@ -97,12 +101,18 @@ def read_windows(
     rows = places * spec.rule.geometry.reach
     parts = [part.for_single_windows if isinstance(part, StoredPart) else part for part in groups.parts]
     ranges = [
-        RowRange(parts[group], fetch, start + fetch.first, start + fetch.last + 1, row + fetch.first)
+        window_rows(parts[group], fetch, start, row)
         for group, start, row in zip(own.tolist(), starts.tolist(), rows.tolist(), strict=True)
         for fetch in spec.fetches
     ]
     result.rows = read_ranges(spec.rule.schema, ranges, destination, result.cost)
     return result
+
+
+def window_rows(part: Part, fetch: Fetch, start: int, row: int) -> RowRange:
+    """Of the window at the part row `start`, for the buffer from `row` on. Its padding may lie before the part."""
+    first = max(start + fetch.first, 0)
+    return RowRange(part, fetch, first, start + fetch.last + 1, row + first - start)
 
 
 def read_rows(spec: ReadSpec, ranges: Sequence[RowRange], destination: Destination | None) -> ReadResult:

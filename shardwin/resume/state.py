@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 from shardwin.arithmetic import Ints
@@ -10,6 +10,7 @@ from shardwin.errors import ShardwinError
 from shardwin.order.choice import order_name
 from shardwin.order.epoch import EpochSegment
 from shardwin.planner import Planner
+from shardwin.select.balance import Balance
 from shardwin.settings import ShuffleChoice, describe_shuffle
 
 FORMAT_VERSION = 1
@@ -61,9 +62,9 @@ def identity(planner: Planner) -> dict[str, Any]:
         sorted((field, a.digest) for field, a in part.arrays.items()) for part in view.snapshot.summaries
     ]
     rows = _digest_of_arrays(spans.starts, spans.stops)
-    target = window.target and {"kind": type(window.target).__name__, **asdict(window.target)}  # type: ignore[arg-type]
-    if target and target.get("columns"):
-        target["columns"] = _digest(target["columns"])
+    if spans.context is not None:
+        rows += f", reaching back to {_digest_of_arrays(spans.context)}"
+    balance = settings.balance or Balance()
     return {
         "data": f"{view.snapshot.part_starts[-1]} rows, {_digest(rule.schema.chunk_rows, stored)}",
         "view": f"{spans.lengths.sum()} rows of {len(spans)} series, {rows}",
@@ -72,15 +73,38 @@ def identity(planner: Planner) -> dict[str, Any]:
         "window stride": window.stride,
         **({"window offset": window.offset} if window.offset else {}),
         "window dilation": window.dilation,
-        "window target": target,
+        **({"window min_length": window.min_length} if window.min_length else {}),
+        "window target": _described(window.target),
         "window layout": window.layout,
         "window max_gap": rule.max_gap,
         "window nan": window.nan,
         "balance": f"{planner.windows} windows, {_digest(planner.quotas.tolist())}",
-        "read_fraction": float(settings.balance.read_fraction) if settings.balance else 1.0,
+        **({"balance by": _strata(planner, balance)} if balance.keys else {}),
+        "read_fraction": float(balance.read_fraction),
         "shuffle": describe_shuffle(settings.shuffle),
         "seed": settings.seed,
     }
+
+
+def _described(target: Any) -> Any:
+    """As plain JSON. Scaling is no part of a state, and options that releases lacked show only if they are used."""
+    if isinstance(target, dict):
+        return {key: _described(each) for key, each in target.items()}
+    if not is_dataclass(target):
+        return target
+    fields = {
+        name: value
+        for name, value in vars(target).items()
+        if name != "normalize" and (name != "nan" or value)
+    }
+    lists = {name: _digest(value) for name, value in fields.items() if isinstance(value, tuple)}
+    return {"kind": type(target).__name__} | fields | lists
+
+
+def _strata(planner: Planner, balance: Balance) -> str:
+    of_series = planner.strata.of_series
+    series = None if of_series is None else _digest_of_arrays(of_series)
+    return f"{len(planner.strata)} strata, {_digest(list(map(_described, balance.keys)), series)}"
 
 
 def to_state(position: Position, marks: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """Where windows can be, as runs of anchor rows. No list of all windows is ever made."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.arithmetic import Ints, offsets, ranges
+from shardwin.arithmetic import Ints, hashed, offsets, ranges
 
 RUNS_AT_ONCE = 2**13
 
@@ -17,12 +17,15 @@ RUNS_AT_ONCE = 2**13
 class Anchors:
     """Run i is `counts[i]` corpus rows, `stride` apart, from `firsts[i]` on. Runs rise, and none is empty.
 
-    Anchors are *numbered* from 0 in corpus order.
+    Anchors are *numbered* from 0 in corpus order. Where windows may be padded, `floors` has the corpus row at which
+    the real rows of each run begin. Where the grid moves, each run may lie up to `slack` rows later.
     """
 
     firsts: Ints
     counts: Ints
     stride: int
+    floors: Ints | None = None
+    slack: Ints | None = None
 
     @cached_property
     def _numbers(self) -> Ints:
@@ -33,16 +36,40 @@ class Anchors:
         return int(self._numbers[-1])
 
     def slabs(self) -> Iterator[tuple[slice, Ints, Ints]]:
-        """Some runs at a time, with the first and the last row of each, so that temporary arrays stay small."""
+        """Some runs at a time, with the first and the last row that each may take. Temporary arrays so stay small."""
         for start in range(0, len(self.firsts), RUNS_AT_ONCE):
             runs = slice(start, start + RUNS_AT_ONCE)
-            yield runs, self.firsts[runs], self.firsts[runs] + (self.counts[runs] - 1) * self.stride
+            lasts = self.firsts[runs] + (self.counts[runs] - 1) * self.stride
+            yield runs, self.firsts[runs], lasts if self.slack is None else lasts + self.slack[runs]
+
+    def shifted(self, key: int) -> "Anchors":
+        """Each run at a random place within its slack."""
+        if self.slack is None:
+            return self
+        shifts = (hashed(key, self.firsts) >> np.uint64(1)).view(np.int64) % (self.slack + 1)
+        return replace(self, firsts=self.firsts + shifts, slack=None)
+
+    def alone(self, row: int) -> "Anchors | None":
+        """Just the anchor at `row`, if there is one, or can be after some shift."""
+        rows = np.array([row])
+        run = self.run_at(rows)
+        steps, rest = divmod(row - int(self.firsts[run[0]]), self.stride)
+        beyond = max(steps - int(self.counts[run[0]]) + 1, 0) * self.stride
+        if steps < 0 or rest + beyond > (0 if self.slack is None else self.slack[run[0]]):
+            return None
+        return Anchors(
+            rows, np.ones_like(rows), self.stride, None if self.floors is None else self.floors[run]
+        )
+
+    def run_at(self, rows: Ints) -> Ints:
+        """The last run that begins at or before each row."""
+        return np.maximum(np.searchsorted(self.firsts, rows, "right") - 1, 0)
 
     def before(self, rows: Ints) -> Ints:
         """How many anchors lie before each row."""
         if not self.total:
             return np.zeros_like(rows)
-        run = np.maximum(np.searchsorted(self.firsts, rows, "right") - 1, 0)
+        run = self.run_at(rows)
         inside: Ints = np.clip(-((self.firsts[run] - rows) // self.stride), 0, self.counts[run])
         return self._numbers[run] + inside
 
@@ -63,7 +90,10 @@ class Anchors:
         begin = np.maximum(self._numbers[runs], np.repeat(low, run_counts))
         end = np.minimum(self._numbers[runs + 1], np.repeat(high, run_counts))
         shifts = starts - np.arange(len(starts)) * pitch
-        moved = Anchors(self.rows(begin, runs) - np.repeat(shifts, run_counts), end - begin, self.stride)
+        floors = None if self.floors is None else self.floors[runs]
+        moved = Anchors(
+            self.rows(begin, runs) - np.repeat(shifts, run_counts), end - begin, self.stride, floors
+        )
         return GroupAnchors(moved, high - low, shifts, pitch)
 
 

@@ -1,17 +1,23 @@
 """Counting each group's windows by class: from the index where that tells, and by a scan where not."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.arithmetic import Ints, offsets, sums_by
-from shardwin.corpus.corpus import View
+from shardwin.arithmetic import Ints, sums_by
+from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError
 from shardwin.select.anchors import Anchors
 from shardwin.select.classify import TaskGroups, classify, count_windows, first_nonfinite
+from shardwin.select.geometry import Rows
+from shardwin.select.group_classes import common, only_bin, only_class, rows_by_label
 from shardwin.select.groups import MIXED, NO_LABEL, NONFINITE, Cells, Groups
+from shardwin.select.row_classes import LabelClasses
 from shardwin.select.rule import WindowRule
+from shardwin.select.scanning import combined
+from shardwin.select.strata import Strata
 from shardwin.store.shards import ReadCost
 from shardwin.tasks.runner import Runner
 
@@ -26,25 +32,34 @@ class Census:
     """
 
     def __init__(
-        self, view: View, rule: WindowRule, anchors: Anchors, group_chunks: int, runner: Runner, memory: int
+        self,
+        view: View,
+        rule: WindowRule,
+        strata: Strata,
+        anchors: Anchors,
+        group_chunks: int,
+        runner: Runner,
+        memory: int,
     ) -> None:
         self._memory = memory
         self.view = view
         self.rule = rule
+        self.strata = strata
         self.anchors = anchors
         self.groups = Groups(view.snapshot.part_starts, rule.schema.chunk_rows, group_chunks)
+        self._near = self._near_nonfinite()
         found = self._count(anchors, runner, at_anchor=False)
         spoilt = found.take(found.classes < NO_LABEL)
         self.cells = found if found.classes.min(initial=0) >= 0 else found.take(found.classes >= 0)
-        self.nonfinite = sums_by(spoilt.classes - NONFINITE, spoilt.counts, rule.classes)
+        self.nonfinite = sums_by(spoilt.classes - NONFINITE, spoilt.counts, len(strata))
         self.unlabeled = int(found.counts[found.classes == NO_LABEL].sum())
         # From here on a group whose windows all have one class needs no labels read.
-        labelled = found
-        if len(spoilt.groups):
-            labelled = Cells.tally(
-                found.groups, found.classes - NONFINITE * (found.classes < NO_LABEL), found.counts
-            )
-        self._only = _only_class(labelled, len(self.groups))
+        by_rows = found
+        if len(spoilt.groups) or strata.of_series is not None:
+            classes = found.classes - NONFINITE * (found.classes < NO_LABEL)
+            classes = np.where(classes < 0, classes, classes % strata.row_classes)
+            by_rows = Cells.tally(found.groups, classes, found.counts)
+        self._only = only_class(by_rows, len(self.groups))
         self._suspect = np.zeros(len(self.groups), bool)
         self._suspect[spoilt.groups] = True
         if rule.window.nan == "error" and len(spoilt.groups):
@@ -52,6 +67,11 @@ class Census:
 
     def task_groups(self, groups: Ints) -> TaskGroups:
         return self._task_groups(groups, self.anchors, self._only, self._suspect)
+
+    def one_window(self, anchor: Anchors) -> TaskGroups:
+        """For a single anchor, which need not be one of those that were counted."""
+        only = np.broadcast_to(MIXED if self.rule.row_classes else 0, len(self.groups))
+        return self._task_groups(self.groups.holding(anchor.firsts), anchor, only, self._near)
 
     def end_anchors(self, groups: Ints) -> tuple[Ints, Ints]:
         """The corpus rows of the first and the last anchor of each group."""
@@ -68,9 +88,9 @@ class Census:
     def lost(self, anchors: Anchors, runner: Runner) -> Ints:
         """Windows that would be at `anchors`, by the class of that row."""
         if not anchors.total:
-            return np.zeros(self.rule.classes, np.int64)
+            return np.zeros(len(self.strata), np.int64)
         cells = self._count(anchors, runner, at_anchor=True)
-        return cells.take(cells.classes >= 0).by_class(self.rule.classes)
+        return cells.take(cells.classes >= 0).by_class(len(self.strata))
 
     def slabs(self, groups: Ints, anchors: int) -> Iterator[Ints]:
         """`groups` in runs that have about `anchors` anchors, and a bounded number of rows."""
@@ -80,19 +100,19 @@ class Census:
 
     def _count(self, anchors: Anchors, runner: Runner, at_anchor: bool) -> Cells:
         bounds = self.groups.bounds
-        rows = self._rows_by_class()
         sizes = np.diff(anchors.before(bounds))
-        only = _only_class(rows, len(self.groups))
-        suspect = np.zeros(len(sizes), bool) if at_anchor else self._near_nonfinite()
-        indexed = (sizes == np.diff(bounds)) & ~suspect
-        if self.rule.at in ("max", "majority") and not at_anchor:
-            stretch = offsets(only[1:] != only[:-1])
-            earliest = self.groups.holding(np.maximum(bounds[:-1] - self.rule.geometry.x.last, 0))
-            only[stretch[earliest] != stretch] = MIXED
-            indexed[:] = False
-        plain = (only != MIXED) & ~suspect & ~indexed
-        tables = [rows.take(indexed[rows.groups]), Cells(np.flatnonzero(plain), only[plain], sizes[plain])]
+        only, rows = self._from_index(at_anchor)
+        of_series = self._of_series()
+        suspect = np.zeros(len(sizes), bool) if at_anchor else self._near
+        clear = ~suspect & (of_series != MIXED)
+        indexed = clear & (sizes == np.diff(bounds)) & (rows is not None)
+        plain = clear & (only != MIXED) & ~indexed
+        tables = [Cells(np.flatnonzero(plain), only[plain], sizes[plain])]
+        if rows is not None:
+            tables.append(rows.take(indexed[rows.groups]))
         del rows
+        if self.strata.of_series is not None:
+            tables = [replace(t, classes=t.classes + of_series[t.groups] * (t.classes >= 0)) for t in tables]
 
         def scan(groups: Ints) -> Cells:
             task_groups = self._task_groups(groups, anchors, only, suspect)
@@ -107,25 +127,40 @@ class Census:
         tables += runner.spawn_each(scan, self.slabs(unknown, size), at_once)
         return Cells.merge(tables)
 
-    def _rows_by_class(self) -> Cells:
-        """The label index, summed by group."""
+    def _from_index(self, at_anchor: bool) -> tuple[Ints, Cells | None]:
+        """The one class that the rows of each group's windows give, or MIXED.
+
+        Where the anchor's own label is all that counts, it also returns the rows of each group by class.
+        """
         groups = self.groups
-        labels = self.rule.labels
-        everyone = np.arange(len(groups))
-        rest = np.diff(groups.bounds)
-        if labels is None:
-            return Cells(everyone, np.zeros_like(everyone), rest)
-        tables = []
-        backgrounds = []
-        for first, summary in zip(groups.firsts.tolist(), self.view.snapshot.summaries, strict=False):
-            index = summary.labels[labels.name]
-            backgrounds.append(index.background)
-            if len(index.entries):
-                chunks, classes, counts = index.entries.T
-                tables.append(Cells.tally(np.int64(first) + chunks // groups.chunks, classes, counts))
-                np.subtract.at(rest, tables[-1].groups, tables[-1].counts)
-        tables.append(Cells(everyone, np.repeat(backgrounds, np.diff(groups.firsts)), rest))
-        return Cells.merge(tables)
+        bounds = groups.bounds
+        row_classes = self.rule.row_classes
+        if not row_classes:
+            only = np.zeros(len(groups), np.int64)
+            return only, Cells(np.arange(len(groups)), only, np.diff(bounds))
+        anchor = self.rule.geometry.anchor
+        found = []
+        for each in row_classes:
+            if isinstance(each, LabelClasses):
+                cells = rows_by_label(self.view.snapshot, groups, each)
+                only = only_class(cells, len(groups))
+            else:
+                cells = None
+                only = only_bin(self.view, groups, each)
+            if not at_anchor and each.rows != Rows(anchor):
+                cells = None
+                earliest = bounds[:-1] + each.rows.first - anchor
+                latest = bounds[1:] - 1 + each.rows.last - anchor
+                only = common(only, *groups.holding(np.clip([earliest, latest], 0, bounds[-1] - 1)))
+            found.append(only)
+        return combined(found, [each.weight for each in row_classes]), cells if len(found) == 1 else None
+
+    def _of_series(self) -> Ints:
+        """What the series of each group add to its classes, or MIXED."""
+        bounds = self.groups.bounds
+        if self.strata.of_series is None:
+            return np.zeros(len(self.groups), np.int64)
+        return common(self.strata.of_series, *self.view.snapshot.series_at([bounds[:-1], bounds[1:] - 1]))
 
     def _near_nonfinite(self) -> NDArray[np.bool_]:
         """The groups whose windows may meet a chunk with a value that is not finite."""
@@ -154,7 +189,10 @@ class Census:
         parts = [snapshot.parts[part] for part in numbers.tolist()]
         inside = anchors.within(bounds[groups], bounds[groups + 1], self.groups.rows)
         origins = snapshot.part_starts[numbers]
-        return TaskGroups(parts, origins, bounds[groups], only[groups], suspect[groups], inside)
+        of_series = self.strata.of_series
+        if of_series is not None:
+            of_series = of_series[snapshot.series_at(inside.corpus_rows(inside.moved.firsts))]
+        return TaskGroups(parts, origins, bounds[groups], only[groups], suspect[groups], inside, of_series)
 
     def _nonfinite_error(self, group: Ints) -> ShardwinError:
         rule = self.rule
@@ -162,22 +200,18 @@ class Census:
         task_groups = self.task_groups(group)
         class_runs = classify(rule, task_groups, ReadCost())
         origin = int(task_groups.origins[0])
-        start = (
-            int(task_groups.anchors.rows(class_runs.begins[class_runs.classes < NO_LABEL])[0])
-            - rule.geometry.anchor
+        anchors = task_groups.anchors.rows(class_runs.begins[class_runs.classes < NO_LABEL])
+        start = int(anchors[0]) - rule.geometry.anchor
+        floor = (
+            start
+            if self.anchors.floors is None
+            else int(self.anchors.floors[self.anchors.run_at(anchors)[0]])
         )
-        row, column = first_nonfinite(rule, task_groups.parts[0], start - origin)
-        series = int(snapshot.series_at(start))
+        row, column = first_nonfinite(rule, task_groups.parts[0], start - origin, floor - origin)
+        series = int(snapshot.series_at(anchors[0]))
         return ShardwinError(
             f"{self.nonfinite.sum():,} windows hold a NaN or an infinity. One is in series "
             f"{snapshot.series_names[series]!r}, row {origin + row - snapshot.series_starts[series]}, column "
             f"{(*rule.schema.columns, *rule.schema.targets)[column]!r}. Choose what should happen: "
             'Window(length, nan="drop"), nan="mask" or nan="keep".'
         )
-
-
-def _only_class(cells: Cells, groups: int) -> Ints:
-    only = np.full(groups, MIXED)
-    only[cells.groups] = cells.classes
-    only[cells.groups[1:][cells.groups[1:] == cells.groups[:-1]]] = MIXED
-    return only

@@ -12,16 +12,14 @@ from numpy.typing import NDArray
 from shardwin.arithmetic import Ints, offsets, owners
 from shardwin.parts.bulk import PartRows, read_each
 from shardwin.parts.snapshot import Part
-from shardwin.select import sliding
 from shardwin.select.anchors import ClassRuns, GroupAnchors
 from shardwin.select.groups import MIXED, NO_LABEL, NONFINITE, Cells
 from shardwin.select.known_runs import KnownRuns
-from shardwin.select.rule import FiniteCheck, WindowRule
-from shardwin.select.window import Rows
+from shardwin.select.rule import WindowRule
+from shardwin.select.scanning import Scan, label_rows
 from shardwin.store import schema as fields
 from shardwin.store.shards import ReadCost
 
-_OF_ALL_ROWS = {"max": sliding.highest, "majority": sliding.commonest}
 _ROWS_PER_RUN = 12
 """So many labels take half the memory of a run."""
 _MOST_LABEL_ROWS = 2**17
@@ -31,8 +29,9 @@ _MOST_LABEL_ROWS = 2**17
 class TaskGroups:
     """Some groups that have anchors, with all that a task needs to know of them.
 
-    For each: its part and that part's first corpus row, its own first row, the one class of all its
-    windows or MIXED, and whether a value near it may not be finite.
+    For each: its part and that part's first corpus row, its own first row, the one class that the rows of all its
+    windows give or MIXED, and whether a value near it may not be finite. `of_series` has, for each run of anchors,
+    what its series adds to that class.
     """
 
     parts: Sequence[Part]
@@ -41,6 +40,7 @@ class TaskGroups:
     only: Ints
     suspect: NDArray[np.bool_]
     anchors: GroupAnchors
+    of_series: Ints | None = None
 
     @property
     def unknown(self) -> NDArray[np.bool_]:
@@ -90,7 +90,13 @@ def _turn(task_groups: TaskGroups, groups: range, found: dict[range, ClassRuns])
     classes[groups.start : groups.stop] = task_groups.only[groups.start : groups.stop]
     unread = np.ones(len(begins), bool)
     unread[list(chain.from_iterable(found))] = False
-    return groups, ClassRuns.merge([ClassRuns(begins[unread], classes[unread]), *found.values()])
+    runs = ClassRuns.merge([ClassRuns(begins[unread], classes[unread]), *found.values()])
+    if task_groups.of_series is None:
+        return groups, runs
+    of_series = ClassRuns(offsets(task_groups.anchors.moved.counts)[:-1], task_groups.of_series)
+    begins = np.union1d(runs.begins, of_series.begins)
+    classes = runs.at(begins)
+    return groups, ClassRuns(begins, np.where(classes == NO_LABEL, NO_LABEL, classes + of_series.at(begins)))
 
 
 def _read_runs(
@@ -114,9 +120,12 @@ def _read_runs(
         for groups in _read_together(task_groups, rule.geometry.reach)
     }
     wanted = [
-        _label_rows(rule, task_groups.parts[groups.start], firsts[groups.start], lasts[groups[-1]], at_anchor)
+        rows
         for groups, class_runs in together.items()
         if class_runs is None and only[groups.start] == MIXED
+        for rows in label_rows(
+            rule, task_groups.parts[groups.start], firsts[groups.start], lasts[groups[-1]], at_anchor
+        )
     ]
     labels = _in_batches(wanted, most_runs * _ROWS_PER_RUN, cost)
 
@@ -125,17 +134,19 @@ def _read_runs(
         first = firsts[groups.start]
         last = lasts[groups[-1]]
         begins = bounds[groups.start : groups.stop + 1]
+        runs = slice(first_runs[groups.start], last_runs[groups[-1]] + 1)
+        padded = _padded(rule, task_groups.anchors, runs)
         places: Ints | slice = slice(0, last - first + 1, rule.geometry.stride)
-        if first_runs[groups.start] != last_runs[groups[-1]]:
+        if padded or runs.stop - runs.start > 1:
             rows = task_groups.anchors.rows(np.arange(begins[0], begins[-1]))
             places = rows - rows[0]
+        scan = Scan(rule, task_groups.parts[groups.start], first, last, places, padded, cost)
         if only[groups.start] == MIXED:
-            classes = _by_rule(rule, next(labels), at_anchor)[places]
+            classes = scan.classes(labels, at_anchor)
         else:
             classes = np.full(begins[-1] - begins[0], only[groups.start])
         if task_groups.suspect[groups.start]:
-            part = task_groups.parts[groups.start]
-            spoilt = [_spoilt(check, part, first, last, cost)[places] for check in rule.checks]
+            spoilt = [scan.spoilt(check) for check in rule.checks]
             classes = classes + NONFINITE * (np.any(spoilt, axis=0) & (classes >= 0))
         return ClassRuns.of(classes, begins[:-1] - begins[0])
 
@@ -144,6 +155,18 @@ def _read_runs(
             class_runs = read(groups)
             known.offer(starts[groups.start], len(groups), class_runs)
         yield groups, ClassRuns(class_runs.begins + bounds[groups.start], class_runs.classes)
+
+
+def _padded(rule: WindowRule, anchors: GroupAnchors, runs: slice) -> list[tuple[slice, int]]:
+    """Of some runs, as a `Scan` takes it."""
+    moved = anchors.moved
+    if moved.floors is None:
+        return []
+    starts = anchors.corpus_rows(moved.firsts[runs]) - rule.geometry.anchor
+    floors = moved.floors[runs]
+    counts = np.minimum(-((starts - floors) // moved.stride), moved.counts[runs])
+    table = np.stack([offsets(moved.counts[runs])[:-1], counts, floors - starts[0]])[:, counts > 0]
+    return [(slice(first, first + count), floor) for first, count, floor in table.T.tolist()]
 
 
 def _in_batches(wanted: Sequence[PartRows], most_rows: float, cost: ReadCost) -> Iterator[NDArray[Any]]:
@@ -196,34 +219,14 @@ def window_times(
     return times
 
 
-def first_nonfinite(rule: WindowRule, part: Part, start: int) -> tuple[int, int]:
-    """The part row and the value column of a non-finite value in the window at the part row `start`."""
+def first_nonfinite(rule: WindowRule, part: Part, start: int, floor: int) -> tuple[int, int]:
+    """The part row and the value column of a non-finite value in a window whose real rows lie from `floor` on."""
     for check in rule.checks:
-        rows = check.rows
-        bits = part.read(fields.NONFINITE, start + rows.first, start + rows.last + 1)[:: rows.step]
+        rows = np.arange(start + check.rows.first, start + check.rows.last + 1, check.rows.step)
+        rows = rows[rows >= floor]
+        bits = part.read(fields.NONFINITE, int(rows[0]), int(rows[-1]) + 1)[:: check.rows.step]
         flags = np.unpackbits(bits & np.frombuffer(check.bits, np.uint8), axis=1, bitorder="little")
         if flags.any():
             row, column = np.argwhere(flags)[0].tolist()
-            return start + rows.first + row * rows.step, column
+            return int(rows[row]), column
     raise AssertionError("the window is finite")
-
-
-def _label_rows(rule: WindowRule, part: Part, first: int, last: int, at_anchor: bool) -> PartRows:
-    """Those that decide the classes of the windows that start at the part rows from `first` to `last`."""
-    assert rule.labels is not None and rule.geometry.y is not None
-    rows = Rows(rule.geometry.anchor) if at_anchor or rule.at not in _OF_ALL_ROWS else rule.geometry.y
-    return PartRows(part, fields.label_field(rule.labels.name), first + rows.first, last + rows.last + 1)
-
-
-def _by_rule(rule: WindowRule, labels: NDArray[Any], at_anchor: bool) -> NDArray[Any]:
-    """From the labels of `_label_rows`, the class of a window at each row."""
-    assert rule.geometry.y is not None
-    return (
-        labels if at_anchor or rule.at not in _OF_ALL_ROWS else _OF_ALL_ROWS[rule.at](labels, rule.geometry.y)
-    )
-
-
-def _spoilt(check: FiniteCheck, part: Part, first: int, last: int, cost: ReadCost) -> NDArray[np.bool_]:
-    """For a window at each of the part rows from `first` to `last`."""
-    bits = part.read(fields.NONFINITE, first + check.rows.first, last + check.rows.last + 1, cost)
-    return sliding.counts(np.any(bits & np.frombuffer(check.bits, np.uint8), axis=1), check.rows) > 0

@@ -6,9 +6,9 @@ from itertools import groupby, islice
 import numpy as np
 
 from shardwin.arithmetic import Ints
-from shardwin.corpus.corpus import View
+from shardwin.corpus.spans import Spans
 from shardwin.corpus.times import gap_rows
-from shardwin.parts.snapshot import Part
+from shardwin.parts.snapshot import Part, Snapshot
 from shardwin.store.index import time_steps
 from shardwin.store.schema import TIME
 from shardwin.tasks.runner import Runner
@@ -17,13 +17,13 @@ _BYTES_PER_ROW = 128
 _MOST_TASK_ROWS = 2**18
 
 
-def find_gaps(view: View, longest: float, runner: Runner, memory: int) -> Iterator[Ints]:
-    """The corpus rows that follow a step longer than `longest` inside a series of the view, some at a time.
+def find_gaps(
+    snapshot: Snapshot, spans: Spans, longest: float, runner: Runner, memory: int
+) -> Iterator[Ints]:
+    """The corpus rows that follow a step longer than `longest` inside one of `spans`, some at a time.
 
     Only blocks that have such a step are read. Every row may follow a gap, so they are never all held.
     """
-    snapshot = view.snapshot
-    spans = view.spans
     block = snapshot.schema.block_rows
     blocks_at_once = max(memory // _BYTES_PER_ROW // block, 1)
     blocks_per_task = max(min(blocks_at_once // runner.threads, _MOST_TASK_ROWS // block), 1)

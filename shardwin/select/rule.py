@@ -1,36 +1,44 @@
 """A `Window` applied to a view: which stored values make up `x`, `y` and the mask."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from shardwin.corpus.corpus import View
 from shardwin.corpus.times import duration, time_axis
-from shardwin.errors import ShardwinError, listing
-from shardwin.parts.array_part import ArrayPart
-from shardwin.select.window import Default, Geometry, Label, Rows, Values, Window
-from shardwin.store.schema import FEATURES, MASK, TARGETS, LabelSet, Schema, label_field
-
-
-@dataclass(frozen=True)
-class ColumnMap:
-    """`columns` of a stored field, which go to `places` among an output's columns."""
-
-    field: str
-    columns: tuple[int, ...]
-    places: tuple[int, ...]
+from shardwin.corpus.view import View
+from shardwin.errors import ShardwinError
+from shardwin.select.balance import By
+from shardwin.select.geometry import Geometry, Rows, rows_of, rows_of_x
+from shardwin.select.row_classes import (
+    BinClasses,
+    LabelClasses,
+    RowClasses,
+    choose_row_classes,
+    label_classes,
+)
+from shardwin.select.values import ColumnMap, refuse_labels_in_x, value_maps
+from shardwin.select.window import Default, Label, Static, Target, Times, Values, Window
+from shardwin.store.schema import FEATURES, MASK, TARGETS, TIME, Schema, label_field
 
 
 @dataclass(frozen=True)
 class Output:
-    """A tensor that is cut from rows. `flat` says that it has one value per row and no axis for columns."""
+    """A tensor that is cut from rows. `flat` says that it has one value per row and no axis for columns.
+
+    Only `x` and the stored mask have no `target`.
+    """
 
     rows: Rows
     column_maps: tuple[ColumnMap, ...]
     flat: bool = False
+    target: Label | Values | Times | None = None
 
     @property
     def width(self) -> int:
+        if isinstance(self.target, Times) and self.target.calendar:
+            return len(self.target.calendar)
         return sum(len(column_map.columns) for column_map in self.column_maps)
 
 
@@ -55,25 +63,34 @@ class FiniteCheck:
 
 @dataclass(frozen=True)
 class WindowRule:
-    """`window.target` is never the default here. `max_gap` is in the units of the times."""
+    """`window.target` is never the default here. `max_gap` is in the units of the times.
+
+    `outputs` are cut from rows. The labels `from_class` are not, since they follow from a window's class.
+    """
 
     schema: Schema
     window: Window
     geometry: Geometry
-    labels: LabelSet | None
+    row_classes: tuple[LabelClasses | BinClasses, ...]
+    from_class: Mapping[str, RowClasses]
     outputs: dict[str, Output]
     checks: tuple[FiniteCheck, ...]
     max_gap: float | None
 
-    @property
-    def at(self) -> str | None:
-        """The label rule, if the target is a label."""
-        return self.window.target.at if isinstance(self.window.target, Label) else None
+    @cached_property
+    def targets(self) -> dict[str, Target]:
+        return named_targets(self.window)
 
     @property
-    def classes(self) -> int:
-        """Windows without a label all count as class 0."""
-        return max(len(self.labels.classes), 1) if self.labels else 1
+    def lead_rows(self) -> int:
+        """Spare rows before a buffer's first, where the padding of a window may lie. They are whole chunks."""
+        return self.geometry.padding + -self.geometry.padding % self.schema.chunk_rows
+
+    @cached_property
+    def masked(self) -> list[str]:
+        """The outputs in which a value that is not finite becomes 0, and is flagged."""
+        values = [name for name, each in self.targets.items() if isinstance(each, Values) and each.nan]
+        return ["x"] * (self.window.nan == "mask") + values
 
     def fetches(self, with_mask: bool) -> list[Fetch]:
         fetches: dict[str, Fetch] = {}
@@ -88,7 +105,8 @@ class WindowRule:
         return list(fetches.values())
 
 
-def make_rule(view: View, window: Window) -> WindowRule:
+def make_rule(view: View, window: Window, by: Sequence[By] = ()) -> WindowRule:
+    """`by` is what is balanced, if that is not the first Label target."""
     snapshot = view.snapshot
     schema = view.snapshot.schema
     if window.target is Default.TARGET:
@@ -98,49 +116,41 @@ def make_rule(view: View, window: Window) -> WindowRule:
                 "Window(length, target=Values(ahead=0)) for its last row, or target=None for no y."
             )
         window = replace(window, target=Label() if schema.label_sets else None)
-    geometry = Geometry.of(window)
-    target = window.target
-    labels = None
-    outputs = {"x": Output(geometry.x, (ColumnMap(FEATURES, view.columns, tuple(range(len(view.columns)))),))}
-    if isinstance(target, Label):
-        labels = snapshot.label_set(target.name)
-        if target.at == "max" and not labels.ranked:
-            raise ShardwinError(
-                f'Label(at="max") takes the highest class, but {listing(labels.classes)} were numbered by '
-                "sorting. Give their order with --classes at ingest, or classes= in from_arrays."
-            )
-        echo = _echoes_in_x(view).get((label_field(labels.name), 0))
-        if echo is not None and geometry.y and geometry.y.meets(geometry.x):
-            raise ShardwinError(
-                f"The labels are column {echo!r} of x itself, where the model can read them. Leave that column "
-                "out of x, or with select(columns=). If it is meant to be there, pass a copy as labels."
-            )
-        if target.at == "each" and geometry.y:
-            outputs["y"] = Output(geometry.y, (ColumnMap(label_field(labels.name), (0,), (0,)),), flat=True)
-    elif isinstance(target, Values) and geometry.y:
-        outputs["y"] = Output(geometry.y, _value_maps(view, target, geometry.y.meets(geometry.x)))
+    x = rows_of_x(window)
+    targets = named_targets(window)
+    row_classes = choose_row_classes(view, x, targets.values(), by)
+    geometry = Geometry.of(
+        window, targets.values(), [(asker, each.rows) for each, asker in row_classes.items()]
+    )
+    outputs = {"x": Output(x, (ColumnMap(FEATURES, view.columns, tuple(range(len(view.columns)))),))}
+    balanced = {each: each for each in row_classes if each.weight}
+    from_class = {}
+    for name, target in targets.items():
+        if isinstance(target, Label):
+            own = label_classes(view, target, x)
+            if rows_of(target, x).meets(x):
+                refuse_labels_in_x(view, own.name)
+            if target.at != "each" and own in balanced:
+                from_class[name] = balanced[own]
+        if name not in from_class and not isinstance(target, Static):
+            outputs[name] = _output(view, target, x)
     if schema.mask_shape is not None:
-        flags = tuple(range(schema.mask_shape[0] if schema.mask_shape else 1))
-        if window.nan == "mask" and len(flags) > 1:
-            if len(flags) != len(schema.columns):
-                raise ShardwinError(
-                    f'nan="mask" flags each feature, which cannot be joined with the stored mask of '
-                    f'{len(flags)} columns. Use nan="keep" or "drop".'
-                )
-            flags = view.columns
-        elif len(flags) > 1 and len(flags) == len(schema.columns) != len(schema.targets):
-            # One flag for each feature. With as many targets, they may as well be theirs, and stay whole.
-            flags = view.columns
-        outputs["mask"] = Output(
-            geometry.x, (ColumnMap(MASK, flags, tuple(range(len(flags)))),), not schema.mask_shape
-        )
+        outputs["mask"] = _stored_mask(view, window, x)
     max_gap = None
     if window.max_gap is not None:
         max_gap = duration("max_gap", window.max_gap, time_axis(snapshot, "max_gap"))
-    # A mask covers x only, so a window whose target is not finite is dropped.
-    checked = {"keep": "", "mask": "y"}.get(window.nan, "xy")
-    checks = [_check(schema, outputs[name]) for name in checked if name in outputs and not outputs[name].flat]
-    return WindowRule(schema, window, geometry, labels, outputs, tuple(checks), max_gap)
+    # The window's mask covers x only, so one whose target is not finite is dropped, unless that has its own.
+    checked = [outputs["x"]] * (window.nan != "mask")
+    checked += [each for each in outputs.values() if isinstance(each.target, Values) and not each.target.nan]
+    checks = tuple(_check(schema, output) for output in checked if window.nan != "keep")
+    return WindowRule(schema, window, geometry, tuple(row_classes), from_class, outputs, checks, max_gap)
+
+
+def named_targets(window: Window) -> dict[str, Target]:
+    """By the names of their tensors, for a window whose target is not the default."""
+    if isinstance(window.target, Mapping):
+        return {f"y[{key!r}]": target for key, target in window.target.items()}
+    return {"y": window.target} if isinstance(window.target, Target) else {}
 
 
 def value_columns(schema: Schema, output: Output) -> list[int]:
@@ -153,44 +163,35 @@ def value_columns(schema: Schema, output: Output) -> list[int]:
     return [places[place] for place in range(output.width)]
 
 
-def _value_maps(view: View, target: Values, rows_meet: bool) -> tuple[ColumnMap, ...]:
+def _stored_mask(view: View, window: Window, rows: Rows) -> Output:
     schema = view.snapshot.schema
-    names = schema.targets if target.columns is None else target.columns
-    if not names:
-        raise ShardwinError(
-            "Values has no column to predict. Name features, as in Values(['load'], ahead=1), or store "
-            "targets with --targets at ingest or targets= in from_arrays."
-        )
-    known = {name: (FEATURES, i) for i, name in enumerate(schema.columns)}
-    known |= {name: (TARGETS, i) for i, name in enumerate(schema.targets)}
-    if unknown := [name for name in names if name not in known]:
-        raise ShardwinError(f"Values names {listing(unknown)}, but the columns are {listing(known)}.")
-    if twice := sorted(set(target.columns or ()) & set(schema.columns) & set(schema.targets)):
-        raise ShardwinError(
-            f"Values names {listing(twice)}, which is both a feature and a stored target. Rename the feature, "
-            "or leave columns out to get all the stored targets."
-        )
-    seen = set(view.column_names)
-    leaked = [name for name in names if known[name][0] == FEATURES and name in seen]
-    echoes = _echoes_in_x(view)
-    leaked += [echoes[known[name]] for name in names if known[name] in echoes]
-    if leaked and rows_meet and not target.allow_overlap:
-        raise ShardwinError(
-            f"The target {listing(leaked)} would be taken from rows that are also in x, where the model can "
-            "read it. Raise ahead, leave the column out with select(columns=), or pass allow_overlap=True."
-        )
-    column_maps = []
-    for field in (TARGETS, FEATURES):
-        if places := tuple(place for place, name in enumerate(names) if known[name][0] == field):
-            column_maps.append(ColumnMap(field, tuple(known[names[place]][1] for place in places), places))
-    return tuple(column_maps)
+    flags = tuple(range(schema.mask_shape[0] if schema.mask_shape else 1))
+    if window.nan == "mask" and len(flags) > 1:
+        if len(flags) != len(schema.columns):
+            raise ShardwinError(
+                f'nan="mask" flags each feature, which cannot be joined with the stored mask of '
+                f'{len(flags)} columns. Use nan="keep" or "drop".'
+            )
+        flags = view.columns
+    elif len(flags) > 1 and len(flags) == len(schema.columns) != len(schema.targets):
+        # One flag for each feature. With as many targets, they may as well be theirs, and stay whole.
+        flags = view.columns
+    return Output(rows, (ColumnMap(MASK, flags, tuple(range(len(flags)))),), not schema.mask_shape)
 
 
-def _echoes_in_x(view: View) -> dict[tuple[str, int], str]:
-    """The labels and targets of arrays that are views of a feature in `x`, and that feature's name."""
-    names = dict(zip(view.columns, view.column_names, strict=True))
-    parts = (part for part in view.snapshot.parts if isinstance(part, ArrayPart))
-    return {key: names[column] for part in parts for key, column in part.echoes.items() if column in names}
+def _output(view: View, target: Label | Values | Times, x: Rows) -> Output:
+    rows = rows_of(target, x)
+    if isinstance(target, Values):
+        return Output(rows, value_maps(view, target, rows.meets(x)), target=target)
+    if isinstance(target, Label):
+        field = label_field(view.snapshot.label_set(target.name).name)
+        return Output(rows, (ColumnMap(field, (0,), (0,)),), True, target)
+    axis = time_axis(view.snapshot, "Times")
+    if target.calendar and axis.kind != "datetime":
+        raise ShardwinError(
+            f"The times in {axis.name!r} are plain numbers, which have no calendar. Leave it out."
+        )
+    return Output(rows, (ColumnMap(TIME, (0,), (0,)),), not target.calendar, target)
 
 
 def _check(schema: Schema, output: Output) -> FiniteCheck:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
+from shardwin.select.geometry import Rows
 from shardwin.select.groups import NO_LABEL
-from shardwin.select.window import Rows
 
 _FEW_CLASSES = 12
 

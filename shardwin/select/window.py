@@ -1,16 +1,16 @@
 """What a window is and what its target is, as the caller says it."""
 
 import enum
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
+from shardwin.corpus.stats import Stats
 from shardwin.errors import ShardwinError, one_of, whole_number
 
 ONE_ROW_RULES = ("last", "first", "center")
 
-_LONGEST_STEP = 2**52
-"""No series is as long, so a longer stride gives the same windows, but would overflow."""
+CALENDAR_FIELDS = ("year", "quarter", "month", "day", "weekday", "dayofyear", "hour", "minute", "second")
 
 
 class Default(enum.Enum):
@@ -50,10 +50,14 @@ class Values:
 
     Args:
         columns: Names of stored targets or of features. By default all the stored targets.
-        ahead: How many rows after the window's last the values lie; 0 is that row itself.
+        ahead: How many rows after the window's last the values lie; 0 is that row itself. Below 0 they begin inside
+            the window, as a decoder's inputs do, which needs `allow_overlap`.
         steps: With a number n, `y` is (B, n, C), for n rows in a row from there. With "each" it is (B, T, C), for
             the row `ahead` after each of the window's.
         allow_overlap: Allow a target that the model can read in `x`, which is otherwise an error.
+        normalize: Statistics to scale the values by. Their `invert` takes predictions back.
+        nan: With "mask", a NaN or an infinity becomes 0 and costs no window, and `y` is a pair `(values, mask)`.
+            By default the window's `nan` decides.
 
     Example:
         >>> next_day = sw.Window(96, target=sw.Values("load", ahead=1, steps=24))
@@ -64,22 +68,84 @@ class Values:
     ahead: int
     steps: int | Literal["each"] | None = None
     allow_overlap: bool = False
+    normalize: Stats | None = field(default=None, repr=False)
+    nan: Literal["mask"] | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "ahead", whole_number("ahead", self.ahead, 0))
-        if self.steps not in (None, "each"):
-            object.__setattr__(self, "steps", whole_number('steps, unless it is "each",', self.steps, 1))
-        if self.columns is not None:
-            # A set would put the columns of y in another order in each process.
-            listed = isinstance(self.columns, Iterable) and not isinstance(
-                self.columns, str | set | frozenset
+        _check_rows(self)
+        if self.ahead < 0 and not self.allow_overlap:
+            raise ShardwinError(
+                f"ahead={self.ahead} takes rows of the window itself. Pass allow_overlap=True."
             )
-            names = tuple(self.columns) if listed else (self.columns,)
-            if not all(isinstance(name, str) for name in names):
-                raise ShardwinError(
-                    f"Values takes a column's name or a list of them, as in corpus.columns, not {self.columns!r}."
-                )
-            object.__setattr__(self, "columns", names)
+        if self.nan is not None:
+            one_of("The nan of Values, unless it is None,", self.nan, ("mask",))
+        if self.columns is not None:
+            object.__setattr__(self, "columns", _names("Values", "a column's name", self.columns))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Times:
+    """The times of some rows as an output: (B,), or with `steps` (B, n). Dates are int64 nanoseconds.
+
+    Args:
+        ahead: How many rows after the window's last they lie, as in `Values`. It may be negative.
+        steps: A number of rows in a row from there, or "each" for one after each of the window's.
+        calendar: In place of the times, these fields of the date in the corpus's zone, as int64 on a last axis:
+            "year", "quarter", "month", "day", "weekday" (Monday is 0), "dayofyear", "hour", "minute" or "second".
+
+    Example:
+        >>> marks = sw.Times(ahead=1, steps=24, calendar=["hour", "weekday"])
+    """
+
+    ahead: int = 0
+    steps: int | Literal["each"] | None = None
+    calendar: str | Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        _check_rows(self)
+        if self.calendar is not None:
+            object.__setattr__(self, "calendar", _names("calendar", "a field's name", self.calendar))
+            for name in self.calendar or [""]:
+                one_of("Each field of calendar", name, CALENDAR_FIELDS)
+
+
+@dataclass(frozen=True)
+class Static:
+    """Numbers that describe a window's whole series as an output: (B, C) for C columns of its metadata.
+
+    Args:
+        columns: A name or a list of names, as in `corpus.series[i].metadata`.
+
+    Example:
+        >>> window = sw.Window(64, target={"class": sw.Label(), "patient": sw.Static(["age", "weight"])})
+    """
+
+    columns: str | Sequence[str]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "columns", _names("Static", "a column's name", self.columns))
+        if not self.columns:
+            raise ShardwinError("Static needs the name of at least one metadata column.")
+
+
+Target = Label | Values | Times | Static
+
+
+def _check_rows(target: Values | Times) -> None:
+    if isinstance(target.ahead, bool) or not hasattr(target.ahead, "__index__"):
+        raise ShardwinError(f"ahead must be a whole number, not {target.ahead!r}.")
+    object.__setattr__(target, "ahead", int(target.ahead))
+    if target.steps not in (None, "each"):
+        object.__setattr__(target, "steps", whole_number('steps, unless it is "each",', target.steps, 1))
+
+
+def _names(taker: str, what: str, given: Any) -> tuple[str, ...]:
+    # A set would put the columns of y in another order in each process.
+    listed = isinstance(given, Iterable) and not isinstance(given, str | set | frozenset)
+    names = tuple(given) if listed else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise ShardwinError(f"{taker} takes {what} or a list of them, not {given!r}.")
+    return names
 
 
 @dataclass(frozen=True)
@@ -90,13 +156,16 @@ class Window:
         length: The rows in a window, T.
         stride: Rows between the starts of windows.
         offset: From where strides count. By default from the first row after each split or gap; with "series",
-            from the first row of the whole series.
+            from the first row of the whole series; with "random", from another row in each epoch.
         dilation: Rows between a window's own: the one at `start` holds start, start + dilation, and so on.
-        target: A `Label`, a `Values`, or None for no `y`. By default the last row's label, if the corpus has labels.
+        target: A `Label`, `Values`, `Times` or `Static`; a dict of them, for a `y` with the same keys; or None for
+            no `y`. By default the last row's label, if the corpus has labels.
         layout: The shape of `x`: "time" (B, T, F), "channels" (B, F, T), "flat" (B, T*F) or "image" (B, T, F, 1).
         max_gap: A longer step in time is a gap: a timedelta, text such as "30s", or a number for plain times.
         nan: What a NaN or an infinity does to a window: "error"; "drop" it; "mask", which puts 0 and says where in
             `info.mask`; or "keep".
+        min_length: Also serve windows that have only this many real rows. They are padded on the left with zeros,
+            and `info.mask` is False there.
 
     Example:
         >>> window = sw.Window(64, stride=16, layout="channels", nan="drop")
@@ -109,78 +178,36 @@ class Window:
     _: KW_ONLY
     stride: int = 1
     dilation: int = 1
-    target: Label | Values | Default | None = Default.TARGET
+    target: Target | Mapping[str, Target] | Default | None = Default.TARGET
     layout: Literal["time", "channels", "flat", "image"] = "time"
     max_gap: Any = None
     nan: Literal["error", "drop", "mask", "keep"] = "error"
-    offset: Literal["series"] | None = None
+    offset: Literal["series", "random"] | None = None
+    min_length: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("length", "stride", "dilation"):
             object.__setattr__(self, name, whole_number(f"The window's {name}", getattr(self, name), 1))
         if self.offset is not None:
-            one_of("offset, unless it is None,", self.offset, ("series",))
+            one_of("offset, unless it is None,", self.offset, ("series", "random"))
+        if self.min_length is not None:
+            object.__setattr__(self, "min_length", whole_number("min_length", self.min_length, 1))
+            if self.min_length > self.length:
+                raise ShardwinError(
+                    f"min_length cannot be above the length, {self.length}, and is {self.min_length}."
+                )
         one_of("layout", self.layout, ("time", "channels", "flat", "image"))
         one_of("nan", self.nan, ("error", "drop", "mask", "keep"))
         if self.target is Ellipsis:  # type: ignore[comparison-overlap]
             object.__setattr__(self, "target", Default.TARGET)
-        if not isinstance(self.target, Label | Values | Default | None):
-            raise ShardwinError(f"target must be a Label, a Values or None, not {self.target!r}.")
-
-
-@dataclass(frozen=True)
-class Rows:
-    """`count` rows, `step` apart, from `first` rows after a window's start."""
-
-    first: int
-    count: int = 1
-    step: int = 1
-
-    @property
-    def last(self) -> int:
-        return self.first + (self.count - 1) * self.step
-
-    def meets(self, other: "Rows") -> bool:
-        mine = range(self.first, self.last + 1, self.step)
-        return any(row in mine for row in range(other.first, other.last + 1, other.step))
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """The rows that a window takes. Its *anchor* is its label's row, or else its last; it lies at `anchor`.
-
-    The chunk that holds the anchor owns the window, so the label index counts windows as well as rows.
-    """
-
-    x: Rows
-    y: Rows | None
-    anchor: int
-    stride: int
-
-    @classmethod
-    def of(cls, window: Window) -> "Geometry":
-        x = Rows(0, window.length, window.dilation if window.length > 1 else 1)
-        target = window.target
-        stride = min(window.stride, _LONGEST_STEP)
-        if isinstance(target, Label):
-            row = {"first": 0, "center": x.count // 2 * x.step}.get(target.at, x.last) + target.ahead
-            y = Rows(row) if target.at in ONE_ROW_RULES else Rows(target.ahead, x.count, x.step)
-            return cls(x, y, row, stride)
-        if isinstance(target, Values):
-            if target.steps == "each":
-                return cls(x, Rows(target.ahead, x.count, x.step), x.last, stride)
-            return cls(x, Rows(x.last + target.ahead, target.steps or 1), x.last, stride)
-        return cls(x, None, x.last, stride)
-
-    @property
-    def reach(self) -> int:
-        """Rows from the start to the last that the window or its target takes."""
-        return max(self.x.last, self.y.last if self.y else 0) + 1
-
-    @property
-    def after(self) -> int:
-        return self.reach - 1 - self.anchor
-
-    def overlap_chunks(self, chunk_rows: int) -> int:
-        """Chunks that the windows of a group need beyond its own."""
-        return -(-self.anchor // chunk_rows) - (-self.after // chunk_rows)
+        valid = isinstance(self.target, Target | Default | None)
+        if isinstance(self.target, Mapping) and self.target:
+            object.__setattr__(self, "target", dict(self.target))
+            valid = all(
+                isinstance(key, str) and isinstance(each, Target) for key, each in self.target.items()
+            )
+        if not valid:
+            raise ShardwinError(
+                "target must be a Label, Values, Times or Static, a dict from names to those, or None, "
+                f"not {self.target!r}."
+            )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import shardwin as sw
 from shardwin import kernels
 from shardwin.native import gather
-from shardwin.select.window import Rows
+from shardwin.select.geometry import Rows
 from tests.stores import positions, write_store
 
 needs_compiler = pytest.mark.skipif(

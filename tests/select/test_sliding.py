@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwin.select import sliding
-from shardwin.select.window import Rows
+from shardwin.select.geometry import Rows
 
 
 @given(st.integers(0, 2**32), st.integers(1, 70), st.integers(1, 4), st.sampled_from([1, 3, 20, 30_000]))

@@ -1,0 +1,70 @@
+"""Finding the series, the columns and the metadata that a caller names."""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from shardwin.corpus.metadata import series_metadata
+from shardwin.errors import ShardwinError, listing, printable
+from shardwin.parts.snapshot import Snapshot
+
+
+def metadata_values(
+    snapshot: Snapshot, indexes: Iterable[int], columns: Sequence[str], asker: str
+) -> list[tuple[Any, ...]]:
+    """Each series' values in some metadata columns, whose case need not match. `asker` is named in errors."""
+    metadata = series_metadata(snapshot)
+    found = []
+    for index in indexes:
+        own = metadata[index]
+        folded = {column.casefold(): value for column, value in own.items()}
+        if missing := [column for column in columns if column.casefold() not in folded]:
+            has = f"It has {listing(own)}." if own else "It has no metadata."
+            raise ShardwinError(
+                printable(
+                    f"{asker} needs {missing[0]!r} of each series, and {snapshot.series_names[index]!r} lacks it. "
+                    f"{has} Give it with --metadata or --series at ingest, or with metadata= in from_arrays."
+                )
+            )
+        found.append(tuple(own.get(column, folded[column.casefold()]) for column in columns))
+    return found
+
+
+def find_names(kind: str, wanted: Sequence[Any], names: Sequence[str]) -> list[int]:
+    """The place of each wanted item, given by name or by place, among `names`."""
+    by_name = {name: place for place, name in enumerate(names)}
+    places = []
+    for item in map(_plain, wanted):
+        if isinstance(item, str) and item in by_name:
+            places.append(by_name[item])
+        elif (
+            isinstance(item, numbers.Integral)
+            and not isinstance(item, bool)
+            and -len(names) <= int(item) < len(names)
+        ):
+            places.append(int(item) % len(names))
+        else:
+            raise ShardwinError(f"There is no {kind} {item!r}. The {len(names):,} here are {listing(names)}.")
+    if not places or len(set(places)) < len(places):
+        raise ShardwinError(f"Name at least one {kind}, and each only once, not [{listing(wanted)}].")
+    return places
+
+
+def _plain(value: Any) -> Any:
+    """An array, a tensor or a column of a data frame as Python's own lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def as_list(wanted: Any, count: int) -> list[Any]:
+    if isinstance(wanted, slice):
+        return list(range(count)[wanted])
+    wanted = _plain(wanted)
+    single = isinstance(wanted, str | numbers.Integral) or not isinstance(wanted, Iterable)
+    items = [wanted] if single else list(wanted)
+    if single or not items or not all(isinstance(_plain(item), bool) for item in items):
+        return items
+    if len(items) != count:
+        raise ShardwinError(
+            f"A mask needs one True or False for each of the {count:,} here, not {len(items):,}."
+        )
+    return [place for place, chosen in enumerate(items) if chosen]
