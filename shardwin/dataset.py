@@ -168,6 +168,8 @@ class WindowDataset(IterableDataset[Any]):
         epoch = whole_number("epoch", epoch, 0)
         if frameworks.in_prepared_loader():
             frameworks.refuse_prepared_loader(self._rank()[1], self._rank_tracker.discards_loaded(epoch))
+        if self._pipeline.planner.settings.shuffle:
+            frameworks.warn_if_keras_goes_back(epoch, self._tracker.start().epoch)
         self._prepared = None
         self._tracker.set_epoch(epoch)
 

@@ -1,10 +1,13 @@
 """Datasets that the CUDA routes must serve exactly as the CPU does, on the model and on a real GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 import shardwin as sw
 from shardwin.device.transfer import map_tensors
+from shardwin.store.schema import TimeAxis
 from tests.stores import bursts, write_store
 
 ROLLING, RESIDENT = "260kB", "50MB"
@@ -15,10 +18,18 @@ def make_corpora(folder):
     x = [(100 + rng.standard_normal((rows, 24))).astype(np.float32) for rows in (1500, 40, 1200)]
     x[0][700, 3] = np.nan
     labels = [bursts(rng, len(some), (0.1, 0.05)) for some in x]
-    time, mask = [np.arange(len(some)) * 3 for some in x], [rng.random(len(some)) < 0.9 for some in x]
+    time, mask = (
+        [1_711_000_000 * 10**9 + np.arange(len(some)) * 10**12 for some in x],
+        [rng.random(len(some)) < 0.9 for some in x],
+    )
     targets = [rng.standard_normal((len(some), 2)) for some in x]
     store = sw.open(write_store(folder, x, labels, time, targets, mask, codec="lz4"))
-    return {"store": store, "arrays": sw.from_arrays(x, labels, targets, mask, time, store.columns)}
+    snapshot = store._view.snapshot
+    snapshot.schema = replace(snapshot.schema, time=TimeAxis("time", "datetime", "Europe/Berlin"))
+    metadata = snapshot.metadata = [{"age": 30 + number} for number in range(3)]
+    time = [some.view("M8[ns]") for some in time]
+    arrays = sw.from_arrays(x, labels, targets, mask, time, store.columns, metadata=metadata)
+    return {"store": store, "arrays": arrays}
 
 
 def plain(corpus):
@@ -38,6 +49,25 @@ def forecasting(corpus):
     return corpus, window, {"shuffle": False, "dtype": torch.float16}
 
 
+def several(corpus):
+    """Every kind of output, padded, scaled by series, and balanced by something else."""
+    stats = corpus.stats(by="series")
+    target = {
+        "common": sw.Label("majority"),
+        "worst": sw.Label("max"),
+        "next": sw.Values(["c3", "c1"], ahead=-1, steps=4, allow_overlap=True, normalize=stats, nan="mask"),
+        "marks": sw.Times(steps="each", calendar=["hour", "weekday"]),
+        "age": sw.Static("age"),
+    }
+    window = sw.Window(
+        8, stride=2, offset="random", min_length=2, layout="channels", nan="mask", target=target
+    )
+    balance = sw.Balance("equal", by="series", windows=150)
+    options = {"balance": balance, "normalize": stats, "dtype": torch.float16, "info": True}
+    train, _, test = corpus.split(0.4, 0.2, 0.4, by="within", context=True)
+    return train | test, window, options
+
+
 def in_order(case, shuffle):
     def make(corpus):
         view, window, options = case(corpus)
@@ -52,6 +82,8 @@ CASES = {
     "forecasting": forecasting,
     "global": in_order(plain, "global"),
     "scaled, global": in_order(scaled, "global"),
+    "several": several,
+    "several, global": in_order(several, "global"),
     "revisits": in_order(plain, sw.Shuffle(per_visit=4)),
 }
 

@@ -5,13 +5,12 @@ import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+from tests.runs import EXAMPLES, example
 
 
 @pytest.fixture
@@ -117,3 +116,52 @@ def test_write_predictions(run, tmp_path):
 def test_numpy_consumer(run):
     text = run("numpy_consumer.py")
     assert text.count("on 20,000 windows, ndarray") == 2 and min(figures("accuracy #", text)) > 0.95
+
+
+def test_long_horizon(run):
+    text = run("long_horizon.py")
+    assert "Test: 2,785 windows" in text and max(figures("MSE #", text)) < 0.1  # The noise alone gives 0.065.
+
+
+def test_long_horizon_equals_naive_slicing_of_the_protocol():
+    job = example("long_horizon")
+    table = job.make_table()
+    values = table[job.COLUMNS].to_numpy()
+    values = (values - values[:8640].mean(0)) / values[:8640].std(0)
+    dates = table["date"].dt
+    marks = np.stack([dates.month, dates.day, dates.weekday, dates.hour], axis=1)
+    borders = [(0, 8640), (8640 - 96, 11_520), (11_520 - 96, 14_400)]
+    for data, (first, stop) in zip(job.datasets(table), borders, strict=True):
+        starts = np.arange(first, stop - 96 - 96 + 1)
+        assert data.counts().kept == [len(starts)]
+        if not first:
+            continue
+        assert len(starts) == 2880 - 96 + 1
+        inputs, outputs = starts[:, None] + np.arange(96), starts[:, None] + np.arange(96 - 48, 96 + 96)
+        xs, ys = zip(*data, strict=True)
+        np.testing.assert_allclose(torch.cat(xs), values[inputs], atol=1e-6)
+        for name, expected in (("y", values[outputs]), ("x_mark", marks[inputs]), ("y_mark", marks[outputs])):
+            np.testing.assert_allclose(torch.cat([y[name] for y in ys]), expected, atol=1e-6)
+
+
+def test_mixture(run, caplog):
+    text = run("mixture.py")
+    assert figures("# draws", text) == [1000, 9000] and "200 steps" in text and not caplog.records
+    assert figures("# padded", text)[0] > 8000 and figures("loss #", text)[0] < 0.1
+
+
+def test_beats_by_subject(run):
+    text = run("beats_by_subject.py")
+    assert text.count("12 strata of 100 windows") == 4 and min(figures("recall #", text)) > 0.95
+    assert sorted("".join(map("".join, re.findall(r"on (\w) and (\w)", text)))) == list("abcdefgh")
+
+
+def test_walk_forward(run, tmp_path):
+    text = run("walk_forward.py")
+    assert figures("# predictions", text) == [1000] * 3 and min(figures("correlation #", text)) > 0.5
+    job = example("walk_forward")
+    prices = job.make_prices(1200)
+    frame = job.predictions(prices, tmp_path)
+    joined = frame.merge(prices, on=["symbol", "time"], validate="one_to_one")
+    assert len(joined) == 1800 and str(frame["time"].dt.tz) == "America/New_York"
+    np.testing.assert_allclose(joined["actual"], joined["return"], rtol=1e-6)

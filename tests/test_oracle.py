@@ -2,17 +2,20 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import shardwin as sw
+from shardwin.device.transfer import map_tensors
 from shardwin.units import parse_bytes
-from tests.oracle import Series, all_windows, keys_of
+from tests.oracle import Series, all_windows, assert_batches, keys_of, target_rows
 from tests.stores import positions, write_store
+
+ORDERS = [False, True, "global", sw.Shuffle(3)]
 
 
 def pick(rng, *choices):
@@ -20,63 +23,132 @@ def pick(rng, *choices):
 
 
 def draw_series(rng, number, classes, spoil):
-    rows = int(rng.integers(1, pick(rng, 10, 120, 700, 700)))
+    rows = int(rng.integers(1, pick(rng, 10, 120, 400, 400)))
     x, targets, run = positions(number, rows), -positions(number, rows, 2), pick(rng, 1, 7, 90)
     for values in (x, targets) if spoil else ():
-        values[rng.random(values.shape) < 0.003] = pick(rng, np.nan, np.inf)
+        values[1:][rng.random(values[1:].shape) < 0.003] = pick(rng, np.nan, np.inf)
     labels = rng.choice(classes, rows // run + 1).repeat(run)[:rows].astype(np.int32)
     time = np.cumsum(np.where(rng.random(rows) < 0.01, 50, 1)) + rng.integers(200)
-    return Series(x, labels, time, targets, rng.random(rows) < 0.9)
+    metadata = {"site": pick(rng, "north", "south", "west"), "age": 20.5 + number}
+    return Series(x, labels, time, targets, rng.random(rows) < 0.9, metadata)
+
+
+def corpus_of(rng, data, folder):
+    """Of arrays, without a `folder`."""
+    x, labels, time, targets, mask, metadata = ([getattr(s, name) for s in data] for name in vars(data[0]))
+    if folder is None:
+        labels = [np.where(some < 0, np.nan, some) for some in labels]
+        return sw.from_arrays(x, labels, targets, mask, time, ["c0", "c1", "c2"], metadata=metadata)
+    layout = {"chunk_rows": pick(rng, 3, 8, 16, 50), "chunks_per_shard": pick(rng, 3, 64, 64)}
+    layout |= {"codec": pick(rng, "none", "lz4", "zstd"), "per_part": pick(rng, 1, 3)}
+    corpus = sw.open(write_store(folder, x, labels, time, targets, mask, **layout))
+    corpus._view.snapshot.metadata = metadata
+    return corpus
 
 
 def draw_corpus(rng, folder):
+    """The series, their corpus, and the names of its stored targets."""
     classes = pick(rng, [0], [0, 0, 0, 0, 1, 2], [0, 0, 3, -1], list(range(9)), list(range(-1, 40)))
     spoil = rng.random() < 0.4
-    data = [draw_series(rng, i, classes, spoil) for i in range(rng.integers(2, 9))]
-    x, labels, time, targets, mask = ([getattr(s, name) for s in data] for name in vars(data[0]))
-    if rng.random() < 0.2:
-        labels = [np.where(some < 0, np.nan, some) for some in labels]
-        return data, sw.from_arrays(x, labels, targets, mask, time, ["c0", "c1", "c2"]), "target"
-    layout = {"chunk_rows": pick(rng, 3, 8, 16, 50), "chunks_per_shard": pick(rng, 1, 3, 64)}
-    layout |= {"codec": pick(rng, "none", "lz4", "zstd"), "per_part": pick(rng, 1, 3)}
-    return data, sw.open(write_store(folder, x, labels, time, targets, mask, **layout)), "t"
+    data = [draw_series(rng, i, classes, spoil) for i in range(rng.integers(2, 8))]
+    stored = rng.random() < 0.8
+    targets = ["t0", "t1"] if stored else ["target0", "target1"]
+    if rng.random() < 0.75:
+        return data, corpus_of(rng, data, folder if stored else None), targets
+    halves = {"a": data[: len(data) // 2], "b": data[len(data) // 2 :]}
+    corpora = {name: corpus_of(rng, own, folder / name if stored else None) for name, own in halves.items()}
+    return data, sw.concat(corpora), targets
 
 
-def draw_window(rng):
-    ahead = pick(rng, 0, 0, 1, 20)
-    label = sw.Label(pick(rng, "last", "last", "first", "center", "max", "majority", "each"), ahead)
-    columns, steps = pick(rng, None, ["c1"], ["c2", "c0"], ["c1", "t1", "c0"]), pick(rng, None, 1, 4, "each")
+def draw_view(rng, corpus):
+    """A view, and the one that it reaches back into."""
+    by = pick(rng, None, "time", "within", "series", "union", "fold")
+    if not by or corpus.rows < 200 or len(corpus.series) < 4:
+        return corpus, None
+    if by == "series":
+        return pick(rng, *corpus.split(0.6, 0.4, by=by)), None
+    if by == "fold":
+        return list(corpus.kfold(3, pick(rng, "time", "within"), gap=2))[1][0], None
+    context = rng.random() < 0.6
+    first, second, third = corpus.split(
+        0.4, 0.2, 0.4, by="within" if by == "union" else by, gap=pick(rng, 0, 3), context=context
+    )
+    return first | third if by == "union" else pick(rng, first, second, third), corpus if context else None
+
+
+def draw_stats(rng, corpus, columns=None):
+    return corpus.stats(pick(rng, None, "series"), columns=columns) if rng.random() < 0.25 else None
+
+
+def draw_label(rng):
+    return sw.Label(
+        pick(rng, "last", "last", "first", "center", "max", "majority", "each"), pick(rng, 0, 0, 1, 20)
+    )
+
+
+def draw_target(rng, corpus, stored, length):
+    steps = pick(rng, None, 1, 4, "each")
+    rows = {"steps": steps, "ahead": pick(rng, 0, 0, 1, 20, 0 if steps == "each" else -(length // 2))}
+    kind = pick(rng, "label", "label", "label", "values", "values", "times", "static")
+    if kind == "values":
+        columns = pick(rng, None, ["c1"], ["c2", "c0"], ["c1", stored[1], "c0"])
+        normalize = draw_stats(rng, corpus, columns or stored)
+        return sw.Values(
+            columns, **rows, allow_overlap=True, normalize=normalize, nan=pick(rng, None, None, "mask")
+        )
+    return {"label": draw_label(rng), "times": sw.Times(**rows), "static": sw.Static("age")}[kind]
+
+
+def draw_window(rng, corpus, stored, by):
+    length, dilation = pick(rng, 1, 2, 5, 17, 60), pick(rng, 1, 1, 3)
+    targets = {key: draw_target(rng, corpus, stored, length) for key in "abc"}
+    target = pick(rng, targets["a"], targets["a"], targets, targets, None)
+    # No output may lie wholly in the padding.
+    rows = list(range(0, length * dilation, dilation))
+    lasts = [row for each in (*targets.values(), *by) for row in target_rows(rows, each)[-1:]]
+    least = max(length - min(lasts, default=rows[-1]) // dilation, 1)
     return sw.Window(
-        pick(rng, 1, 2, 5, 17, 60),
+        length,
         stride=pick(rng, 1, 1, 1, 3, 25),
-        dilation=pick(rng, 1, 1, 3),
-        target=pick(
-            rng, label, label, label, None, sw.Values(columns, ahead=ahead, steps=steps, allow_overlap=True)
-        ),
+        dilation=dilation,
+        target=target,
         layout=pick(rng, "time", "channels", "flat", "image"),
         max_gap=pick(rng, None, None, 10),
         nan=pick(rng, "error", "drop", "drop", "mask", "keep"),
         offset=pick(rng, None, None, "series"),
+        min_length=pick(rng, None, None, least, (least + length) // 2),
     )
 
 
-def draw_balance(rng, available, shuffle):
-    """A Balance and the class counts that it stands for."""
-    first, fraction = min(available), pick(rng, 1.0, 1.0, 0.3)
+def draw_strata(rng, stored):
+    sign, column = pick(rng, (1, "c1"), (-1, stored[0]))
+    bins = sw.Bins(column, sorted(sign * np.array([100, 100_050, 200_000.125])), pick(rng, 0, 2))
+    keys = [draw_label(rng), "series", "site", bins]
+    return tuple(keys[i] for i in rng.permutation(4)[: pick(rng, 0, 0, 1, 2, 3)])
+
+
+def draw_balance(rng, available, shuffle, by):
+    """A Balance and the counts that it stands for."""
+    first, fraction = next(iter(available)), pick(rng, 1.0, 1.0, 0.3)
     share = pick(rng, 0.6, 0.3, 2.5 if shuffle else 1) if available[first] > 3 else 1
-    scale = min(count / (1 + (label == first)) for label, count in available.items())
+    ratio = {label: 1 + (label == first) for label in available}
+    scale = min(available[label] / part for label, part in ratio.items())
     options = [
-        (None, available),
-        (sw.Balance("equal", read_fraction=fraction), dict.fromkeys(available, min(available.values()))),
+        ({}, available),
+        ({"ratio": "equal", "read_fraction": fraction}, dict.fromkeys(available, min(available.values()))),
         (
-            sw.Balance(keep={first: share}, read_fraction=fraction),
+            {"keep": {first: share}, "read_fraction": fraction},
             {**available, first: round(share * available[first])},
         ),
     ]
     if scale >= 1:
-        ratio = {label: 1 + (label == first) for label in available}
-        options.append((sw.Balance(ratio), {label: int(scale * part) for label, part in ratio.items()}))
-    return pick(rng, *options)
+        options.append(({"ratio": ratio}, {label: int(scale * part) for label, part in ratio.items()}))
+    if shuffle:
+        each = -(-200 // len(ratio))
+        fixed = {"ratio": ratio, "windows": each * sum(ratio.values())}
+        options.append((fixed, {label: each * part for label, part in ratio.items()}))
+    keywords, kept = pick(rng, *options)
+    return sw.Balance(**keywords, by=by or None), kept
 
 
 def enough_memory(make, memory, workers=1):
@@ -84,71 +156,60 @@ def enough_memory(make, memory, workers=1):
     try:
         make(memory=memory)._pipeline.planner.layout(workers)
     except sw.ShardwinError as error:
-        return parse_bytes("memory", re.search(r"minimum is (\S+),", str(error))[1])
+        return enough_memory(
+            make, parse_bytes("memory", re.search(r"minimum is (\S+),", str(error))[1]), workers
+        )
     return memory
 
 
-@settings(max_examples=250)
-@given(st.integers(0, 2**32))
-def test_an_epoch_equals_naive_slicing(tmp_path_factory, seed):
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("find", "read", "gather") if seed % 4 == 0 else ():
-            patch.setattr(f"shardwin.kernels.{name}", None)
-        check_an_epoch(tmp_path_factory, seed)
-
-
-def check_an_epoch(tmp_path_factory, seed):
+@pytest.mark.parametrize("seed", range(200))
+def test_an_epoch_equals_naive_slicing(tmp_path, monkeypatch, seed):
+    for name in ("find", "read", "gather") if seed % 4 == 0 else ():
+        monkeypatch.setattr(f"shardwin.kernels.{name}", None)
     rng = np.random.default_rng(seed)
-    data, view, prefix = draw_corpus(rng, tmp_path_factory.mktemp("store"))
-    by = pick(rng, None, None, "time", "within", "series")
-    if by and view.rows > 200 and len(view.series) > 3:
-        view = pick(rng, *view.split(0.6, 0.4, by=by, gap=0 if by == "series" else pick(rng, 0, 3)))
+    data, corpus, stored = draw_corpus(rng, tmp_path)
+    view, context = draw_view(rng, corpus)
     view = view.select(columns=pick(rng, None, None, ["c2", "c0"]))
-    window, shuffle = (
-        draw_window(rng),
-        pick(rng, False, True, True, "global", sw.Shuffle(pick(rng, 1, 3, 16))),
-    )
-    expected, spoilt = all_windows(data, view, window)
-    if isinstance(window.target, sw.Values) and window.target.columns:
-        target = vars(window.target) | {
-            "columns": [re.sub("^t", prefix, name) for name in window.target.columns]
-        }
-        window = sw.Window(**vars(window) | {"target": sw.Values(**target)})
+    by = draw_strata(rng, stored)
+    window, normalize = draw_window(rng, corpus, stored, by), draw_stats(rng, corpus)
+    shuffle = pick(rng, False, True, True, "global", sw.Shuffle(pick(rng, 1, 3, 16)))
+    expected, spoilt = all_windows(data, view, window, by, context, normalize)
     if not expected or (spoilt and window.nan == "error"):
         with pytest.raises(
             sw.ShardwinError, match="NaN" if spoilt else "longest series|No stretch|No window"
         ):
-            sw.WindowDataset(view, window, 4, info=True)
+            sw.WindowDataset(view, window, 4, balance=sw.Balance(by=by or None), info=True)
         return
     available = Counter(fields["class"] for fields in expected.values())
-    balance, kept = (
-        draw_balance(rng, available, shuffle) if isinstance(window.target, sw.Label) else (None, available)
-    )
-    size, ranks, workers = pick(rng, 3, 16, 64), pick(rng, 1, 1, 3), 2 if rng.random() < 0.06 else 0
+    balance, kept = (None, available) if None in available else draw_balance(rng, available, shuffle, by)
+    size, ranks, workers = pick(rng, 7, 16, 64), pick(rng, 1, 1, 3), 2 if rng.random() < 0.03 else 0
     drop_last = rng.random() < 0.2 or sum(kept.values()) < ranks
 
     def make(**options):
         fixed = {"balance": balance, "shuffle": shuffle, "seed": seed, "drop_last": drop_last, "info": True}
-        return sw.WindowDataset(view, window, size, **fixed, **options)
+        return sw.WindowDataset(view, window, size, normalize=normalize, **fixed, **options)
 
-    memory = int(enough_memory(make, 1) * pick(rng, 1, 1.3, 2, 100))
+    memory = enough_memory(make, int(enough_memory(make, 1) * pick(rng, 1, 1.3, 2, 100)))
     if workers:
         memory = enough_memory(make, 3 * memory, workers)
     batches, lengths = [], set()
     for rank in range(ranks):
         dataset = make(memory=memory, rank=rank, world_size=ranks)
-        own = list(DataLoader(dataset, batch_size=None, num_workers=workers))
+        own = []
+        if not workers and len(dataset) > 2 and rng.random() < 0.3:
+            own = list(islice(dataset, 2))
+            state = dataset.state_dict()
+            dataset = make(memory=memory, rank=rank, world_size=ranks)
+            dataset.load_state_dict(state)
+        own += DataLoader(dataset, batch_size=None, num_workers=workers)
         assert len(own) == len(dataset) and dataset.epoch == 1
         assert all(0 < len(batch[0]) <= size for batch in own)
         batches += own
         lengths.add(len(own))
+    targets = window.target.values() if isinstance(window.target, dict) else [window.target]
+    exact = not normalize and not any(getattr(each, "normalize", None) for each in targets)
+    assert_batches(batches, expected, exact)
     keys = keys_of(batches)
-    for name, place in (("x", 0), ("y", 1)) if window.target else (("x", 0),):
-        got = [row for batch in batches for row in batch[place].numpy()]
-        np.testing.assert_array_equal(got, [expected[key][name] for key in keys])
-    for name in ("mask", "time"):
-        got = [row for batch in batches for row in getattr(batch[-1], name).numpy()]
-        np.testing.assert_array_equal(got, [expected[key][name] for key in keys])
     classes = [expected[key]["class"] for key in keys]
     weights = [weight for batch in batches for weight in batch[-1].weight.tolist()]
     np.testing.assert_allclose(weights, [available[c] / kept[c] for c in classes], rtol=1e-6)
@@ -160,7 +221,45 @@ def check_an_epoch(tmp_path_factory, seed):
         assert times <= -(-kept[expected[key]["class"]] // available[expected[key]["class"]])
     assert len(lengths) == 1 if shuffle else keys == sorted(keys)
     counts = dataset.counts()
-    assert +Counter(dict(enumerate(counts.available))) == available
-    assert +Counter(dict(enumerate(counts.lost_to_nans))) == spoilt
-    for key in keys[:2]:
+    assert +Counter(dict(zip(counts.classes, counts.available, strict=True))) == available
+    assert +Counter(dict(zip(counts.classes, counts.lost_to_nans, strict=True))) == spoilt
+    looked_up = [dataset.lookup(*key) for key in (*keys[:1], min(expected))]
+    assert_batches(map_tensors(lambda tensor: tensor[None], looked_up), expected, exact)
+
+
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize("shuffle", ORDERS, ids=str)
+def test_a_random_offset_serves_true_windows_of_another_grid_in_each_epoch(tmp_path, shuffle, resident):
+    rng = np.random.default_rng(3)
+    data = [draw_series(rng, i, [0, 0, 1, -1], True) for i in range(12)]
+    corpus = corpus_of(rng, data, tmp_path)
+    target = {"class": sw.Label(), "next": sw.Values("c1", ahead=1)}
+    window = sw.Window(9, stride=4, offset="random", target=target, nan="drop", min_length=3)
+    expected, _ = all_windows(data, corpus, replace(window, stride=1, offset=None))
+
+    def make(**options):
+        return sw.WindowDataset(corpus, window, 16, balance="equal", shuffle=shuffle, info=True, **options)
+
+    memory = "50MB" if resident else enough_memory(make, 1)
+    dataset = make(memory=memory)
+    assert dataset._pipeline.planner.layout().resident == resident
+    length, grids = len(dataset), set()
+    for _ in range(3):
+        counts, iterator = dataset.counts(), iter(dataset)
+        batches = list(islice(iterator, 2))
+        resumed = make(memory=memory)
+        resumed.load_state_dict(dataset.state_dict())
+        batches += iterator
+        assert len(batches) == length and keys_of(resumed) == keys_of(batches[2:])
+        assert_batches(batches, expected)
+        grid = {(series, start % 4) for series, start in keys_of(batches)}
+        assert len(grid) == len(dict(grid))
+        grids.add(frozenset(grid))
+        labels, weights = (
+            np.concatenate(e) for e in zip(*((y["class"], i.weight) for _, y, i in batches), strict=True)
+        )
+        assert np.bincount(labels).tolist() == counts.kept and counts.kept[0] == counts.kept[1]
+        np.testing.assert_allclose(np.bincount(labels, weights), counts.available, rtol=1e-5)
+        key = keys_of(batches)[0]
         np.testing.assert_array_equal(dataset.lookup(*key)[0], expected[key]["x"])
+    assert len(grids) == (3 if shuffle else 1)

@@ -16,6 +16,7 @@ from shardwin.resume.batches import WorkerBatches
 _FETCH = "torch.utils.data._utils.fetch"
 _DATALOADER = "torch.utils.data.dataloader"
 _ACCELERATE = "accelerate.data_loader"
+_KERAS = "keras.src.trainers.data_adapters.torch_data_loader_adapter"
 _LIGHTNING_FIT = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
 UNPREPARED = "Do not give the loader to accelerator.prepare(); pass it to register_for_checkpointing()."
@@ -89,6 +90,15 @@ def check_length(dataset: object, length: int, shuffled: bool) -> None:
         _warn(
             "Through a plain DataLoader, Lightning can neither tell the dataset the epoch nor save its place, "
             "so limit_train_batches and a resumed run would repeat batches. Give it data.loader()."
+        )
+
+
+def warn_if_keras_goes_back(epoch: int, current: int) -> None:
+    """Keras tells a loader's sampler an epoch that begins at 0 in each `fit`, whatever `initial_epoch` is."""
+    if epoch < current and _nearest(_KERAS):
+        _warn(
+            f"Keras counts the epochs of data.loader() anew in each fit, so those before epoch {current} will be "
+            "served again. Give it DataLoader(data, batch_size=None), through which the dataset counts its own."
         )
 
 

@@ -56,10 +56,10 @@ def test_groups_that_are_none(tmp_path):
     corpus = store(tmp_path, series=["subject", "site"])
     assert [len(view.series) for view in corpus.split(0.5, 0.5, group=["subject", "site"])] == [36, 36]
     for split, words in (
-        (lambda: corpus.split(0.5, 0.5, group="age"), "Its ids are 'subject', 'site'"),
+        (lambda: corpus.split(0.5, 0.5, group="age"), "It has 'subject', 'site'"),
         (lambda: corpus.split(0.5, 0.5, group="site", by="time"), "Leave out one of the two"),
         (lambda: corpus.split(0.3, 0.3, 0.4, group="site"), "count the values of 'site'"),
-        (lambda: corpus.split(0.5, 0.5, group=3), "the name of an id column"),
+        (lambda: corpus.split(0.5, 0.5, group=3), "the name of a metadata or id column"),
         (lambda: sw.from_arrays([np.zeros(3)] * 2).split(0.5, 0.5, group="id"), "--series"),
     ):
         with pytest.raises(sw.ShardwinError, match=words):

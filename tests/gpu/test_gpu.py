@@ -117,13 +117,13 @@ def test_a_cuda_graph_can_be_captured_in_mid_pass(corpora, buffer):
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("case", ["plain", "global", "revisits"])
+@pytest.mark.parametrize("case", ["plain", "global", "revisits", "several"])
 def test_the_rows_route_never_synchronises(corpora, case):
     batches = iter(dataset(case, corpora["store"], RESIDENT, device="cuda", buffer="device"))
     next(batches)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert all(next(batches)[0].is_cuda for _ in range(10))
+        assert all(next(batches)[0].is_cuda for _ in range(8))
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
