@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from shardwin.cli.flags import Once
 from shardwin.errors import ShardwinError, printable
 
-COMMANDS = ("ingest", "info", "verify", "repair", "plan", "bench", "relabel", "upgrade")
+COMMANDS = ("ingest", "info", "show", "verify", "repair", "plan", "bench", "relabel", "upgrade")
 """Each is a module here with a docstring, an `EXAMPLE`, `add_arguments(parser)` and `run(arguments)`.
 
 They import what is slow to load inside `run`.

@@ -37,12 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from shardwin.monitor.plot import check_plot, save_plot
+    from shardwin.monitor.plot import check_plot, draw, save_figure
     from shardwin.monitor.preview import preview
     from shardwin.settings import Settings
 
     if arguments.plot is not None:
-        check_plot(arguments.plot)
+        check_plot("--plot", arguments.plot)
     corpus, keywords = dataset_of(arguments)
     settings = Settings.checked(**keywords, itemsize=ITEMSIZES[arguments.dtype])
     plan = preview(corpus._view, settings, arguments.ranks, nan_chosen=arguments.nan is not None)
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     for warning in facts["warnings"]:
         print(f"shardwin: warning: {printable(warning)}", file=sys.stderr)
     if arguments.plot is not None:
-        save_plot(plan, arguments.plot)
+        save_figure(draw(plan), "--plot", arguments.plot)
         print(f"Drew {printable(arguments.plot)}.", file=sys.stderr)
 
 

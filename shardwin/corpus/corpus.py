@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.corpus.drawing import draw_series
 from shardwin.corpus.frames import data_frame, read_spans
 from shardwin.corpus.keys import as_list, find_names
 from shardwin.corpus.metadata import series_metadata
@@ -17,6 +18,7 @@ from shardwin.corpus.saving import save_rows
 from shardwin.corpus.spans import Spans
 from shardwin.corpus.splits import fold_spans, split_at_rows, split_spans
 from shardwin.corpus.stats import Stats, stats_from
+from shardwin.corpus.tables import runs_table, time_ranges_table
 from shardwin.corpus.times import instant, rows_at, time_axis
 from shardwin.corpus.totals import rows_by_class, series_moments, view_moments
 from shardwin.corpus.view import Step
@@ -163,6 +165,54 @@ class Corpus:
             ['load', 'heat', 'label']
         """
         return data_frame(self._view.snapshot, self._some_rows(series, start, stop), self._view.columns)
+
+    def plot(
+        self, series: int | str | Series, start: int = 0, stop: int | None = None, *, name: str | None = None
+    ) -> Any:
+        """Draw some rows of one series: a panel for each of the first columns, with the label runs shaded.
+
+        Args:
+            series: Its name, its place in `self.series`, or an item of that.
+            start: The first row, counted from the first that this view holds of the series.
+            stop: The row after the last; by default the series' end in this view.
+            name: The label set to shade; by default the first.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> sw.open("corpus.zarr").plot(0, 0, 1000).savefig("series.png")
+        """
+        spans = self._some_rows(series, start, stop)
+        if not len(spans):
+            raise ShardwinError(f"There is no row to draw from row {start} on. Give a start before the stop.")
+        return draw_series(self._view, spans, int(start), name)
+
+    def runs(self, label: ClassName | None = None, *, name: str | None = None) -> Any:
+        """The stretches of rows that have one label. No feature is read.
+
+        Args:
+            label: The label whose runs to list; by default all, and the unlabelled stretches too.
+            name: The label set; by default the first.
+
+        Returns:
+            A `pandas.DataFrame` of `series`, `label`, `start`, `stop` and `rows`, counted as `read` counts
+            them. With times it also has `first_time` and `last_time`.
+
+        Example:
+            >>> sw.from_arrays(np.zeros((6, 2)), np.array([0, 1, 1, 0, 1, 0])).runs(1).start.tolist()
+            [1, 4]
+        """
+        return runs_table(self._view.snapshot, self._view.spans, label, name)
+
+    def time_ranges(self) -> Any:
+        """A `pandas.DataFrame` of each series' `rows`, `first_time` and `last_time` in this view.
+
+        Example:
+            >>> sw.from_arrays(np.zeros((5, 2)), time=np.arange(10, 15)).time_ranges().last_time.tolist()
+            [14]
+        """
+        return time_ranges_table(self._view.snapshot, self._view.spans)
 
     def select(
         self, series: Any = None, columns: Any = None, start: Any = None, stop: Any = None

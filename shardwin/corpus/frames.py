@@ -7,11 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import ranges
-from shardwin.corpus.spans import Spans
+from shardwin.corpus.spans import Ints, Spans
 from shardwin.corpus.times import zone_named
 from shardwin.extras import require
+from shardwin.parts.bulk import PartRows, read_each
 from shardwin.parts.snapshot import Snapshot
-from shardwin.store.schema import DEFAULT_LABELS, FEATURES, MASK, TARGETS, TIME, label_field
+from shardwin.store.schema import DEFAULT_LABELS, FEATURES, MASK, TARGETS, TIME, TimeAxis, label_field
+from shardwin.store.shards import ReadCost
+
+_BLOCKS_PER_READ = 128
 
 
 def read_spans(snapshot: Snapshot, field: str, spans: Spans) -> NDArray[Any]:
@@ -39,11 +43,7 @@ def data_frame(snapshot: Snapshot, spans: Spans, columns: Sequence[int]) -> Any:
         frame.insert(len(frame.columns) if place is None else place, name, values.copy())
 
     if axis := schema.time:
-        times: Any = read_spans(snapshot, TIME, spans)
-        if axis.kind == "datetime":
-            times = pandas.DatetimeIndex(times.view("M8[ns]"))
-            times = times.tz_localize("UTC").tz_convert(zone_named(axis.zone)) if axis.zone else times
-        add(axis.name, times, 0)
+        add(axis.name, _as_shown(read_spans(snapshot, TIME, spans), axis), 0)
     if schema.targets:
         for name, values in zip(schema.targets, read_spans(snapshot, TARGETS, spans).T, strict=True):
             add(name, values)
@@ -57,3 +57,35 @@ def data_frame(snapshot: Snapshot, spans: Spans, columns: Sequence[int]) -> Any:
     elif schema.mask_shape is not None:
         add("mask", read_spans(snapshot, MASK, spans))
     return frame
+
+
+def times_at(snapshot: Snapshot, rows: Ints) -> Any:
+    """The times of some corpus rows, as a data frame shows them. Each block that holds any is read once."""
+    assert snapshot.schema.time is not None
+    size = snapshot.schema.block_rows
+    parts = np.searchsorted(snapshot.part_starts, rows, "right") - 1
+    origins = snapshot.part_starts[parts]
+    order = np.argsort(rows, kind="stable")
+    _, heads = np.unique((rows - (rows - origins) % size)[order], return_index=True)
+    by_block = np.split(order, heads[1:]) if len(rows) else []
+    times = np.empty(len(rows), snapshot.read(TIME, 0, 0).dtype)
+    for first in range(0, len(by_block), _BLOCKS_PER_READ):
+        some = by_block[first : first + _BLOCKS_PER_READ]
+        own = [rows[places] - origins[places] for places in some]
+        wanted = [
+            PartRows(snapshot.parts[parts[places[0]]], TIME, int(inside[0]), int(inside[-1]) + 1)
+            for places, inside in zip(some, own, strict=True)
+        ]
+        for places, inside, values in zip(some, own, read_each(wanted, ReadCost()), strict=True):
+            times[places] = values[inside - inside[0]]
+    return _as_shown(times, snapshot.schema.time)
+
+
+def _as_shown(times: NDArray[Any], axis: TimeAxis) -> Any:
+    """Numbers stay as they are, and dates come in the corpus's zone."""
+    import pandas
+
+    if axis.kind != "datetime":
+        return times
+    dates = pandas.DatetimeIndex(times.view("M8[ns]"))
+    return dates.tz_localize("UTC").tz_convert(zone_named(axis.zone)) if axis.zone else dates

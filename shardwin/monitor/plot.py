@@ -18,18 +18,18 @@ _BINS = 300
 _SHOWN_CLASSES = 9
 
 
-def check_plot(path: str) -> None:
-    """Before the plan is worked out, which can take a while."""
-    require("--plot", "plot", "matplotlib")
+def check_plot(flag: str, path: str) -> None:
+    """Before the work that the picture shows, which can take a while."""
+    require(flag, "plot", "matplotlib")
     if Path(path).suffix.lower() not in FORMATS:
-        raise ShardwinError(f"--plot takes a file that ends in {', '.join(FORMATS)}, not {path!r}.")
+        raise ShardwinError(f"{flag} takes a file that ends in {', '.join(FORMATS)}, not {path!r}.")
 
 
-def save_plot(preview: Preview, path: str) -> None:
+def save_figure(figure: Any, flag: str, path: str) -> None:
     try:
-        draw(preview).savefig(path, dpi=90)
+        figure.savefig(path, dpi=90)
     except OSError as error:
-        raise ShardwinError(f"Cannot write {path!r}: {error.strerror}. Give --plot another path.") from None
+        raise ShardwinError(f"Cannot write {path!r}: {error.strerror}. Give {flag} another path.") from None
 
 
 def draw(preview: Preview) -> Any:
