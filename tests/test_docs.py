@@ -46,7 +46,9 @@ def test_the_python_of_a_page_runs(page, tmp_path):
     script = program(text) if page.name in WITH_COMMANDS else "\n".join(blocks(text, "python"))
     (tmp_path / "page.py").write_text(script)
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and not re.search("ShardwinWarning|shardwin: warning", done.stderr), done.stderr
+    assert done.returncode == 0 and not re.search("ShardwinWarning|shardwin: warning", done.stderr), (
+        done.stderr
+    )
 
 
 @pytest.mark.parametrize("name", sw.__all__)

@@ -38,7 +38,9 @@ def run(arguments: argparse.Namespace) -> None:
     shown = find_names("column", arguments.columns or names[:MOST_COLUMNS], names)
     keywords |= {"dtype": arguments.dtype, "normalize": corpus.stats() if arguments.normalize else None}
     samples, left_out = sample_classes(corpus, keywords, arguments.per_class, arguments.classes)
-    save_figure(draw_samples(samples, left_out, keywords["window"], names, shown), "--output", arguments.output)
+    save_figure(
+        draw_samples(samples, left_out, keywords["window"], names, shown), "--output", arguments.output
+    )
     drawn = [
         {"label": sample.label, "series": window.series, "start": window.start}
         for sample in samples

@@ -167,14 +167,19 @@ class Corpus:
         return data_frame(self._view.snapshot, self._some_rows(series, start, stop), self._view.columns)
 
     def plot(
-        self, series: int | str | Series, start: int = 0, stop: int | None = None, *, name: str | None = None
+        self,
+        series: int | str | Series = 0,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        name: str | None = None,
     ) -> Any:
         """Draw some rows of one series: a panel for each of the first columns, with the label runs shaded.
 
         Args:
             series: Its name, its place in `self.series`, or an item of that.
             start: The first row, counted from the first that this view holds of the series.
-            stop: The row after the last; by default the series' end in this view.
+            stop: The row after the last. The picture ends with the series at the latest.
             name: The label set to shade; by default the first.
 
         Returns:
@@ -183,9 +188,11 @@ class Corpus:
         Example:
             >>> sw.open("corpus.zarr").plot(0, 0, 1000).savefig("series.png")
         """
+        rows = int(self._some_rows(series, 0, None).lengths.sum())
+        stop = rows if stop is None else min(whole_number("stop", stop, 0), rows)
+        if whole_number("start", start, 0) >= stop:
+            raise ShardwinError(f"There is no row to draw from {start} to {stop}: the series has {rows:,}.")
         spans = self._some_rows(series, start, stop)
-        if not len(spans):
-            raise ShardwinError(f"There is no row to draw from row {start} on. Give a start before the stop.")
         return draw_series(self._view, spans, int(start), name)
 
     def runs(self, label: ClassName | None = None, *, name: str | None = None) -> Any:

@@ -47,7 +47,9 @@ def draw_series(view: View, spans: Spans, first: int, name: str | None) -> Any:
         _mark_times(panels[0], view, spans, first)
     title = plain_text(snapshot.series_names[spans.series[0]], 60)
     if len(columns) < len(view.columns):
-        title += f"  (the first {len(columns)} of {len(view.columns):,} columns; select(columns=) picks others)"
+        title += (
+            f"  (the first {len(columns)} of {len(view.columns):,} columns; select(columns=) picks others)"
+        )
     figure.suptitle(title, x=0.01, ha="left", fontsize="medium")
     return figure
 
@@ -62,7 +64,9 @@ def _draw_column(axes: Any, shape: Outline, place: int, first: int) -> None:
     axes.fill_between(rows, lows.repeat(2), shape.highs[:, place].repeat(2), color="0.15", linewidth=0.5)
 
 
-def _shade_labels(figure: Any, panels: list[Any], view: View, spans: Spans, first: int, labels: LabelSet) -> None:
+def _shade_labels(
+    figure: Any, panels: list[Any], view: View, spans: Spans, first: int, labels: LabelSet
+) -> None:
     """The class of most of the corpus stays white. The rarest have colours, and any further ones share gray."""
     from matplotlib.patches import Patch
 
@@ -70,12 +74,17 @@ def _shade_labels(figure: Any, panels: list[Any], view: View, spans: Spans, firs
     totals = rows_by_class(view.snapshot, Spans.whole(view.snapshot), labels)
     present = np.unique(runs.classes)
     usual = [each for each in present.tolist() if totals[each] > totals.sum() / 2]
-    shaded = [each for each in present[np.argsort(totals[present], kind="stable")].tolist() if each not in usual]
+    shaded = [
+        each for each in present[np.argsort(totals[present], kind="stable")].tolist() if each not in usual
+    ]
 
     def text(each: int) -> str:
         return "no label" if each == UNLABELED else plain_text(labels.classes[each], 30)
 
-    lots = [([each], text(each), colour) for each, colour in zip(shaded, _class_colours(shaded, totals), strict=False)]
+    lots = [
+        ([each], text(each), colour)
+        for each, colour in zip(shaded, _class_colours(shaded, totals), strict=False)
+    ]
     if others := shaded[len(lots) :]:
         lots.append((others, f"{len(others):,} other labels", "C7"))
     keys = [Patch(facecolor="white", edgecolor="0.6") for _ in usual]
@@ -83,12 +92,24 @@ def _shade_labels(figure: Any, panels: list[Any], view: View, spans: Spans, firs
         bars = _bars(runs, np.isin(runs.classes, ids), spans, first)
         for axes in panels:
             axes.broken_barh(
-                bars, (0, 1), transform=axes.get_xaxis_transform(), color=colour, alpha=0.35, zorder=2, linewidth=0.5
+                bars,
+                (0, 1),
+                transform=axes.get_xaxis_transform(),
+                color=colour,
+                alpha=0.35,
+                zorder=2,
+                linewidth=0.5,
             )
         keys.append(Patch(color=colour, alpha=0.35))
     names = [*map(text, usual), *(name for _, name, _ in lots)]
     # matplotlib would leave out a name that begins with an underscore.
-    figure.legend(keys, [f" {name}" for name in names], loc="outside lower center", ncols=min(len(keys), 5), frameon=False)
+    figure.legend(
+        keys,
+        [f" {name}" for name in names],
+        loc="outside lower center",
+        ncols=min(len(keys), 5),
+        frameon=False,
+    )
 
 
 def _class_colours(shown: list[int], totals: Ints) -> list[str]:

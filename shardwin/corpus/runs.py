@@ -29,7 +29,9 @@ def label_runs(snapshot: Snapshot, spans: Spans, labels: LabelSet, wanted: int |
     found = [np.empty((4, 0), np.int64)]
     for number, which, own in spans.by_part(snapshot):
         part = snapshot.parts[number]
-        classes = _chunk_classes(snapshot.summaries[number].labels[labels.name], part.rows, snapshot.schema, wanted)
+        classes = _chunk_classes(
+            snapshot.summaries[number].labels[labels.name], part.rows, snapshot.schema, wanted
+        )
         in_view = own.cover(part.rows, snapshot.schema.chunk_rows)[0] > 0
         changes, ids = _changes(part, snapshot.schema, label_field(labels.name), classes, in_view)
         cuts = np.unique(np.concatenate([changes, own.starts, own.stops]))

@@ -72,7 +72,9 @@ def sample_classes(
     return list(samples.values()), 0 if wanted else len(served) - len(chosen)
 
 
-def draw_samples(samples: list[ClassSample], left_out: int, window: Window, names: list[str], shown: list[int]) -> Any:
+def draw_samples(
+    samples: list[ClassSample], left_out: int, window: Window, names: list[str], shown: list[int]
+) -> Any:
     """A row for each class. `names` are those of the columns of `x`, of which the `shown` ones are drawn."""
     from matplotlib.figure import Figure
 
@@ -106,4 +108,6 @@ def _draw_values(axes: Any, target: Values, y: NDArray[Any], steps: NDArray[Any]
     y = np.atleast_2d(y)
     rows = target.ahead + (steps if target.steps == "each" else steps[-1] + np.arange(len(y)))
     for name, values in zip_longest(target.columns or (), y.T):
-        axes.plot(rows, values, ".", markersize=3, color=f"C{drawn.index(name)}" if name in drawn else "black")
+        axes.plot(
+            rows, values, ".", markersize=3, color=f"C{drawn.index(name)}" if name in drawn else "black"
+        )

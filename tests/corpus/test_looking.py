@@ -36,11 +36,15 @@ def naive_runs(view, labels, times):
 def test_runs_and_time_ranges_are_those_of_a_plain_loop(tmp_path, seed):
     rng = np.random.default_rng(seed)
     lengths = rng.integers(30, 400, 4)
-    labels = [rng.integers(-1, 3, rows).repeat(rng.choice([1, 3, 70], rows))[:rows].astype("i4") for rows in lengths]
+    labels = [
+        rng.integers(-1, 3, rows).repeat(rng.choice([1, 3, 70], rows))[:rows].astype("i4") for rows in lengths
+    ]
     labels[0][:3] = 0, 1, 2
     times = [rng.integers(0, 4, rows).cumsum() for rows in lengths]
     x = [np.zeros((rows, 1), "f4") for rows in lengths]
-    corpus = sw.open(write_store(tmp_path, x, labels, times, per_part=1 + seed % 3, chunk_rows=8, block_rows=32))
+    corpus = sw.open(
+        write_store(tmp_path, x, labels, times, per_part=1 + seed % 3, chunk_rows=8, block_rows=32)
+    )
     early, middle, late = corpus.split(0.3, 0.3, 0.4, by="within")
     for view in (corpus, middle, early | late):
         expected = list(naive_runs(view, labels, times))
@@ -56,7 +60,9 @@ def test_runs_and_time_ranges_are_those_of_a_plain_loop(tmp_path, seed):
 
 def test_labels_are_as_written_and_times_in_the_zone(tmp_path):
     when = pd.date_range("2024-03-31 01:00", periods=4, freq="h", tz="Europe/Berlin")
-    pd.DataFrame({"t": when, "a": 1.0, "state": ["ok", "hot", "hot", "ok"]}).to_parquet(tmp_path / "a.parquet")
+    pd.DataFrame({"t": when, "a": 1.0, "state": ["ok", "hot", "hot", "ok"]}).to_parquet(
+        tmp_path / "a.parquet"
+    )
     ingest(tmp_path / "a.parquet", tmp_path / "s", label="state", time="t", quiet=True)
     (run,) = sw.open(tmp_path / "s").runs("hot").itertuples()
     assert (run.label, str(run.first_time), run.last_time) == ("hot", "2024-03-31 03:00:00+02:00", when[2])
@@ -94,7 +100,9 @@ def test_an_outline_has_the_extremes_of_each_stretch(tmp_path, rows):
 
 def test_only_what_is_drawn_is_read(tmp_path, monkeypatch):
     labels = bursts(np.random.default_rng(0), 50_000)
-    corpus = sw.open(write_store(tmp_path, [np.zeros((50_000, 2), "f4")], [labels], chunk_rows=64, block_rows=128))
+    corpus = sw.open(
+        write_store(tmp_path, [np.zeros((50_000, 2), "f4")], [labels], chunk_rows=64, block_rows=128)
+    )
     read = StoredPart.read
     rows = []
 
@@ -123,7 +131,11 @@ def test_a_plot_has_the_values_and_shades_the_rare_runs():
         for bars in figure.axes[0].collections
     ]
     assert shaded == [[(30, 33)], [(22, 25), (40, 41)]]
-    assert [text.get_text().strip() for text in figure.legends[0].get_texts()] == ["ok", "no label", r"_\$hot\$^"]
+    assert [text.get_text().strip() for text in figure.legends[0].get_texts()] == [
+        "ok",
+        "no label",
+        r"_\$hot\$^",
+    ]
     (top,) = figure.axes[0].child_axes
     assert [text.get_text() for text in top.get_xticklabels()] == [str(5 * row) for row in top.get_xticks()]
     figure.savefig(io.BytesIO())
