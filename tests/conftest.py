@@ -6,6 +6,9 @@ from hypothesis import HealthCheck, settings
 
 from tests.s3_fixtures import s3, s3_endpoint, s3_twins  # noqa: F401
 
+# Test processes share the cores, and torch's threads would spin while they wait for each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
