@@ -205,6 +205,7 @@ def test_zarr(tmp_path, out, version):
     assert "shardwin store already" in refusal(out, tmp_path / "again")
 
 
+@pytest.mark.filterwarnings("ignore:The Pickle codec is deprecated")
 def test_zarr_that_would_unpickle_or_is_not_there(tmp_path, out):
     zarr.create_array(
         tmp_path / "a.zarr", shape=(9,), dtype="f4", zarr_format=2, filters=[numcodecs.Pickle()]
