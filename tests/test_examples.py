@@ -129,7 +129,7 @@ def test_long_horizon_equals_naive_slicing_of_the_protocol():
     values = table[job.COLUMNS].to_numpy()
     values = (values - values[:8640].mean(0)) / values[:8640].std(0)
     dates = table["date"].dt
-    marks = np.stack([dates.month, dates.day, dates.weekday, dates.hour], axis=1)
+    marks = np.stack([dates.month, dates.day, dates.day_of_week, dates.hour], axis=1)
     borders = [(0, 8640), (8640 - 96, 11_520), (11_520 - 96, 14_400)]
     for data, (first, stop) in zip(job.datasets(table), borders, strict=True):
         starts = np.arange(first, stop - 96 - 96 + 1)

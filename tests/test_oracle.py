@@ -247,11 +247,17 @@ def test_a_random_offset_serves_true_windows_of_another_grid_in_each_epoch(tmp_p
     for _ in range(3):
         counts, iterator = dataset.counts(), iter(dataset)
         batches = list(islice(iterator, 2))
-        resumed = make(memory=memory)
-        resumed.load_state_dict(dataset.state_dict())
+        resumed = [
+            make(memory=memory),
+            *(make(memory="50MB", rank=rank, world_size=2) for rank in range(2)),
+        ]
+        for each in resumed:
+            each.load_state_dict(dataset.state_dict())
         batches += iterator
-        assert len(batches) == length and keys_of(resumed) == keys_of(batches[2:])
-        assert_batches(batches, expected)
+        assert len(batches) == length and keys_of(resumed[0]) == keys_of(batches[2:])
+        on_ranks = [*resumed[1], *resumed[2]]
+        assert sorted(keys_of(on_ranks)) == sorted(keys_of(batches[2:]))
+        assert_batches(batches + on_ranks, expected)
         grid = {(series, start % 4) for series, start in keys_of(batches)}
         assert len(grid) == len(dict(grid))
         grids.add(frozenset(grid))

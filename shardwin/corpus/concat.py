@@ -19,7 +19,7 @@ from shardwin.store.schema import MAX_CLASSES, LabelSet, Schema, TimeAxis
 COLUMN = "corpus"
 
 
-class JoinedSnapshot(Snapshot):
+class ConcatSnapshot(Snapshot):
     """The parts of its `members` end to end, in one schema. Its series are named "member/series"."""
 
     def __init__(self, members: Mapping[str, Snapshot], schema: Schema) -> None:
@@ -76,7 +76,7 @@ def concat(corpora: Mapping[str, Corpus]) -> Corpus:
             )
     columns = _columns_in_view(views)
     schema = _common_schema({name: view.snapshot.schema for name, view in views.items()})
-    snapshot = JoinedSnapshot({name: view.snapshot for name, view in views.items()}, schema)
+    snapshot = ConcatSnapshot({name: view.snapshot for name, view in views.items()}, schema)
     spans = []
     series = 0
     for view in views.values():

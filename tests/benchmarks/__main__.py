@@ -7,7 +7,16 @@ import argparse
 import json
 from pathlib import Path
 
-from tests.benchmarks import beyond_cache, growth, orders, overlap, scale, shuffle_quality, throughput
+from tests.benchmarks import (
+    beyond_cache,
+    growth,
+    orders,
+    outputs,
+    overlap,
+    scale,
+    shuffle_quality,
+    throughput,
+)
 
 SUITES = {
     "reference": throughput.reference,
@@ -16,6 +25,7 @@ SUITES = {
     "workloads": throughput.other_workloads,
     "overlap": lambda folder: overlap.measure(folder).items(),
     "orders": orders.measure,
+    "outputs": outputs.measure,
     "shuffle": lambda folder: shuffle_quality.measure().items(),
     "scale": lambda folder: scale.measure(folder).items(),
     "growth": growth.measure,

@@ -17,7 +17,8 @@ import shardwin as sw
 from shardwin.ingest import ingest
 from tests.benchmarks.work import WORKLOADS, rate, set_cache
 
-ROUNDS = 5
+ROUNDS = 3
+SECONDS = 3
 
 
 def reference_with_times(files):
@@ -61,7 +62,7 @@ def outputs(folder, gigabytes):
                 window = sw.Window(work.window, target=target)
                 options = {"balance": work.balance, "memory": work.memory, "shuffle": shuffle}
                 with sw.WindowDataset(corpus, window, work.batch, **options) as data:
-                    rates[name].append(rate(data.__iter__, seconds=4))
+                    rates[name].append(rate(data.__iter__, SECONDS))
         for name, own in rates.items():
             ratios = [plain / each for plain, each in zip(rates["one label"], own, strict=True)]
             figures = {

@@ -39,9 +39,11 @@ def test_no_validation_target_is_a_row_of_a_training_window(seed):
     lengths = rng.integers(60, 200, 6)
     time = [rng.integers(100) + rng.integers(1, 4, rows).cumsum() for rows in lengths]
     corpus = corpus_of(*lengths, time=time, metadata={"subject": list("aabbcd")})
+    context = set()
     if seed % 5 == 0:
-        first, _, third = corpus.split(0.4, 0.2, 0.4, by="within", context=True)
+        first, second, third = corpus.split(0.4, 0.2, 0.4, by="within", context=True)
         corpus = first | third
+        context = rows_of(second)
     by = ["time", "within", "series"][seed % 3]
     options = {"group": "subject", "seed": seed}
     if by != "series":
@@ -51,11 +53,15 @@ def test_no_validation_target_is_a_row_of_a_training_window(seed):
     each = rng.random() < 0.3
     target = sw.Values("v", ahead=int(rng.integers(1, 4)), steps="each" if each else 3, allow_overlap=each)
     window = sw.Window(8, dilation=int(rng.integers(1, 3)), target=target, min_length=None if each else 2)
+    scored = set()
     for train, val in [*folds, corpus.split(0.7, 0.3, by=by, **options)]:
-        training = set.union(*served(train, window))
+        inputs, learned = served(train, window)
         targets = served(val, window)[1]
-        assert training and training <= rows_of(train) and not targets & training and targets <= rows_of(val)
-        assert not rows_of(train) & rows_of(val)
+        assert inputs and not targets & (inputs | learned)
+        assert learned <= rows_of(train) and targets <= rows_of(val) and not rows_of(train) & rows_of(val)
+        assert inputs <= rows_of(train) | context
+        scored |= targets
+    assert scored
     blocks = [rows_of(val) for _, val in folds]
     assert sum(map(len, blocks)) == len(set.union(*blocks)) and (
         walk_forward or set.union(*blocks) == rows_of(corpus)

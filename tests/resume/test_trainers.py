@@ -8,6 +8,9 @@ import torch
 import shardwin as sw
 from tests.runs import example, small_store
 
+# Keras passes tensors to numpy.array, which warns.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept:DeprecationWarning")
+
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
