@@ -11,18 +11,19 @@ import shardwin as sw
 from shardwin.ingest import ingest
 from shardwin.select.window import CALENDAR_FIELDS
 from tests.stores import positions
-from tests.test_oracle import ORDERS, enough_memory
+from tests.test_oracle import enough_memory
 
 
 @pytest.mark.parametrize(
-    ("zone", "start", "step"),
+    ("zone", "start", "step", "shuffle"),
     [
-        ("Australia/Lord_Howe", "2023-09-29", "7min"),
-        ("America/New_York", "1968-12-30", "37h"),
-        (None, "2099-12-01", "3607s"),
+        ("Australia/Lord_Howe", "2023-09-29", "7min", True),
+        ("America/New_York", "1968-12-30", "37h", "global"),
+        ("Asia/Kathmandu", "1985-12-20", "1h", sw.Shuffle(16)),
+        (None, "2099-12-01", "3607s", False),
     ],
 )
-def test_the_calendar_is_that_of_the_zone(tmp_path, zone, start, step):
+def test_the_calendar_is_that_of_the_zone(tmp_path, zone, start, step, shuffle):
     times = pandas.date_range(start, periods=3000, freq=step, tz=zone, unit="ns")
     pandas.DataFrame({"at": times, "v": np.arange(3000.0)}).to_parquet(tmp_path / "a.parquet")
     ingest(tmp_path / "a.parquet", tmp_path / "s", time="at", chunk_rows=64, quiet=True)
@@ -30,14 +31,12 @@ def test_the_calendar_is_that_of_the_zone(tmp_path, zone, start, step):
     marks = np.stack([getattr(times, in_pandas.get(field, field)) for field in CALENDAR_FIELDS], axis=1)
     target = {"marks": sw.Times(steps="each", calendar=CALENDAR_FIELDS), "then": sw.Times(ahead=2)}
     window = sw.Window(4, stride=4, target=target)
-    for shuffle in ORDERS:
 
-        def make(shuffle=shuffle, **options):
-            return sw.WindowDataset(
-                sw.open(tmp_path / "s"), window, 64, shuffle=shuffle, info=True, **options
-            )
+    def make(**options):
+        return sw.WindowDataset(sw.open(tmp_path / "s"), window, 64, shuffle=shuffle, info=True, **options)
 
-        for _, y, info in (*make(memory=enough_memory(make, 1)), *make(memory="50MB")):
+    for memory in (enough_memory(make, 1), "50MB"):
+        for _, y, info in make(memory=memory):
             np.testing.assert_array_equal(y["marks"], marks[info.start.numpy()[:, None] + np.arange(4)])
             np.testing.assert_array_equal(y["then"], times.asi8[info.start.numpy() + 5])
 
