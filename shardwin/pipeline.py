@@ -20,6 +20,7 @@ import torch
 
 from shardwin.arithmetic import key_of
 from shardwin.background import Background
+from shardwin.batch.direct import DirectBuffer
 from shardwin.batch.gather import Gatherer, Helpers
 from shardwin.batch.openmp import single_threaded
 from shardwin.batch.outputs import OutputSpec
@@ -103,6 +104,8 @@ class _Stages:
         spare = max(layout.reader_bytes - runner.threads * layout.read_bytes, 0)
         for_labels = 0 if layout.whole_chunks or layout.resident else min(layout.reader_bytes // 3, spare)
         reads = replace(pipeline.spec.reads, whole_chunks=layout.whole_chunks, known=KnownRuns(for_labels))
+        if isinstance(route.buffer, DirectBuffer):
+            reads = replace(reads, fetches=route.buffer.fetches)
         cached = pipeline.planner.view.snapshot.may_be_cached and not runner.remote
         reader = Reader(runner, reads, self._counters, layout.reader_bytes - for_labels, cached)
         if not route.in_background:

@@ -10,6 +10,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 import shardwin as sw
+from shardwin.batch.direct import DirectBuffer
+from shardwin.device import routes
 from shardwin.device.transfer import map_tensors
 from shardwin.units import parse_bytes
 from tests.oracle import Series, all_windows, assert_batches, keys_of, target_rows
@@ -269,3 +271,29 @@ def test_a_random_offset_serves_true_windows_of_another_grid_in_each_epoch(tmp_p
         key = keys_of(batches)[0]
         np.testing.assert_array_equal(dataset.lookup(*key)[0], expected[key]["x"])
     assert len(grids) == (3 if shuffle else 1)
+
+
+@pytest.mark.parametrize("room", [0, 2000, 10**6])
+@pytest.mark.parametrize("ahead", [1, -3])
+def test_the_global_order_reads_outputs_apart_from_x_if_there_is_room(tmp_path, monkeypatch, room, ahead):
+    monkeypatch.setattr(routes, "DirectBuffer", lambda spec, windows, _: DirectBuffer(spec, windows, room))
+    rng = np.random.default_rng(3)
+    data = [draw_series(rng, i, [0, 0, 1], False) for i in range(12)]
+    corpus = corpus_of(rng, data, tmp_path)
+    target = {
+        "next": sw.Values(["c2", "t1", "c0"], ahead=ahead, steps=20, allow_overlap=True),
+        "labels": sw.Label("each"),
+        "time": sw.Times(ahead=1),
+    }
+    window = sw.Window(8, stride=5, target=target, min_length=2)
+
+    def make(**options):
+        return sw.WindowDataset(corpus, window, 16, shuffle="global", info=True, **options)
+
+    dataset = make(memory=enough_memory(make, 1))
+    batches = list(dataset)
+    expected, _ = all_windows(data, corpus, window)
+    assert sorted(keys_of(batches)) == sorted(expected)
+    assert_batches(batches, expected)
+    ((memory, _),) = dataset._pipeline._latest.values()
+    assert [fetch.field for fetch in memory.route.buffer.fetches].count("features") == 1 + (room == 10**6)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,34 +14,51 @@ from shardwin.batch.memory import as_array
 from shardwin.batch.openmp import single_threaded
 from shardwin.batch.outputs import OutputSpec
 from shardwin.read.destination import Destination
+from shardwin.select.rule import Fetch
+
+
+@dataclass
+class _Piece:
+    """One read for each window, and the `conversions` that make outputs of it.
+
+    Its rows land in the `output` that they are as stored, or wait in `staged` to be converted for the whole bundle.
+    With neither, each window is converted as it comes, which is slower.
+    """
+
+    fetch: Fetch
+    conversions: list[Conversion]
+    output: str | None = None
+    staged: NDArray[Any] | None = None
 
 
 class DirectBuffer:
-    """Window i of the bundle has the rows from i * reach on, and each field is placed one window at a time."""
+    """Window i of the bundle has the rows from i * reach on, and each of `fetches` is placed one window at a time.
 
-    def __init__(self, spec: OutputSpec) -> None:
+    A bundle has at most `windows`. Up to `room` bytes of their stored rows may wait beside it.
+    """
+
+    def __init__(self, spec: OutputSpec, windows: int, room: int) -> None:
         self._spec = spec
         self._reach = spec.rule.geometry.reach
-        self._conversions: dict[str, list[Conversion]] = {}
-        for conversion in spec.conversions():
-            self._conversions.setdefault(conversion.field, []).append(conversion)
-        self._fetches = {fetch.field: fetch for fetch in spec.reads.fetches}
-        # By field, the conversion whose output is all the rows that are fetched, as they are stored.
-        self._direct = {}
-        for conversion in (each for own in self._conversions.values() for each in own if each.identity):
-            rows = spec.outputs[conversion.output].rows
-            fetch = self._fetches[conversion.field]
-            if (rows.first, rows.last, rows.step) == (fetch.first, fetch.last, 1) and not spec.transposed(
-                conversion.output
-            ):
-                self._direct[conversion.field] = conversion
+        self._windows = windows
+        self._room = room
+        conversions = spec.conversions()
+        # By field and last row, since padding may cut off the first.
+        self._pieces = {
+            (piece.fetch.field, piece.fetch.last): piece
+            for fetch in sorted(spec.reads.fetches, key=self._bytes)
+            for piece in self._plan(fetch, [each for each in conversions if each.field == fetch.field])
+        }
+        self.fetches = [piece.fetch for piece in self._pieces.values()]
         self._bundle: dict[str, torch.Tensor] = {}
-        self._arrays: dict[str, NDArray[Any]] = {}
+        self._arrays: dict[tuple[str, int], NDArray[Any] | None] = {}
 
     def begin(self, bundle: dict[str, torch.Tensor]) -> None:
         self._bundle = bundle
         self._arrays = {
-            field: as_array(bundle[each.output]) for field, each in self._direct.items() if bundle
+            key: as_array(bundle[piece.output]) if piece.output else piece.staged
+            for key, piece in self._pieces.items()
+            if bundle
         }
 
     def destination(self) -> Destination:
@@ -50,37 +68,80 @@ class DirectBuffer:
         """Host memory is ready as soon as it is written."""
 
     def straight(self, field: str, row: int, count: int) -> NDArray[Any] | None:
-        """Like `place`, it takes the last `count` of a window's rows: all, unless its padding lies before its part."""
-        return self._arrays[field][row // self._reach, -count:] if field in self._direct else None
+        """Like `place`, it takes the last `count` rows of a fetch: all, unless its padding lies before its part."""
+        window, last = divmod(row + count - 1, self._reach)
+        array = self._arrays[field, last]
+        return None if array is None else array[window, -count:]
 
     @contextmanager
     def place(self, field: str, row: int, count: int) -> Iterator[NDArray[Any]]:
-        window = row // self._reach
         stored = self._spec.rule.schema.spec(field)
-        if field in self._direct:
-            yield self._arrays[field][window, -count:].reshape(count, *stored.row_shape)
+        if (straight := self.straight(field, row, count)) is not None:
+            yield straight.reshape(count, *stored.row_shape)
             return
-        fetch = self._fetches[field]
-        raw = stored.empty(fetch.last + 1 - fetch.first)
+        window, last = divmod(row + count - 1, self._reach)
+        piece = self._pieces[field, last]
+        raw = stored.empty(last + 1 - piece.fetch.first)
         yield raw[-count:]
         single_threaded()
-        for conversion in self._conversions[field]:
-            self._convert(
-                conversion,
-                torch.from_numpy(raw.reshape(len(raw), -1)),
-                self._bundle[conversion.output][window],
-            )
+        fetched = torch.from_numpy(raw.reshape(len(raw), -1))
+        for conversion in piece.conversions:
+            self._convert(conversion, piece.fetch, fetched, self._bundle[conversion.output][window])
 
     def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
-        """The windows are in place. Only outputs that share their field with a direct one are still to be made."""
-        for field, direct in self._direct.items():
-            for conversion in self._conversions[field]:
-                if conversion is not direct:
-                    self._convert(conversion, outs[direct.output], outs[conversion.output])
+        """The windows, which follow one another, have been read. Some conversions were left for all at once."""
+        for piece in self._pieces.values():
+            if piece.output:
+                fetched = outs[piece.output]
+            elif piece.staged is not None:
+                fetched = torch.from_numpy(piece.staged[starts[0] : starts[-1] + 1])
+            else:
+                continue
+            for conversion in piece.conversions:
+                self._convert(conversion, piece.fetch, fetched, outs[conversion.output])
 
-    def _convert(self, conversion: Conversion, fetched: torch.Tensor, out: torch.Tensor) -> None:
+    def _plan(self, fetch: Fetch, conversions: list[Conversion]) -> list[_Piece]:
+        """The reads of one field. Where `x` needs no conversion, a forecast of features is read apart from it."""
+        for plain in filter(self._is_as_stored, conversions):
+            own = self._narrowed(fetch, [plain])
+            others = [each for each in conversions if each is not plain]
+            if own == fetch:
+                return [_Piece(fetch, others, plain.output)]
+            rest = self._narrowed(fetch, others)
+            if plain.output == "x" and (staged := self._stage(rest)) is not None:
+                return [_Piece(own, [], plain.output), _Piece(rest, others, staged=staged)]
+        return [_Piece(fetch, conversions, staged=self._stage(fetch))]
+
+    def _is_as_stored(self, conversion: Conversion) -> bool:
+        name = conversion.output
+        return (
+            conversion.identity
+            and self._spec.outputs[name].rows.step == 1
+            and not self._spec.transposed(name)
+        )
+
+    def _narrowed(self, fetch: Fetch, conversions: list[Conversion]) -> Fetch:
+        rows = [self._spec.outputs[each.output].rows for each in conversions]
+        return replace(fetch, first=min(each.first for each in rows), last=max(each.last for each in rows))
+
+    def _bytes(self, fetch: Fetch) -> int:
+        """For a whole bundle."""
+        row_bytes = self._spec.rule.schema.spec(fetch.field).row_bytes
+        return self._windows * (fetch.last + 1 - fetch.first) * row_bytes
+
+    def _stage(self, fetch: Fetch) -> NDArray[Any] | None:
+        """(windows, rows, columns), if there is room."""
+        if self._bytes(fetch) > self._room:
+            return None
+        self._room -= self._bytes(fetch)
+        rows = fetch.last + 1 - fetch.first
+        stored = self._spec.rule.schema.spec(fetch.field)
+        return stored.empty(self._windows * rows).reshape(self._windows, rows, -1)
+
+    def _convert(
+        self, conversion: Conversion, fetch: Fetch, fetched: torch.Tensor, out: torch.Tensor
+    ) -> None:
         """Of one window, or of several."""
         rows = self._spec.outputs[conversion.output].rows
-        first = rows.first - self._fetches[conversion.field].first
-        own = fetched[..., first : first + rows.last + 1 - rows.first : rows.step, :]
+        own = fetched[..., rows.first - fetch.first : rows.last + 1 - fetch.first : rows.step, :]
         conversion(own, out.mT if self._spec.transposed(conversion.output) else out)

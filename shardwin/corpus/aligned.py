@@ -56,7 +56,7 @@ class AlignedPart:
             flags = np.unpackbits(rows, axis=1, bitorder="little")[:, self.columns[MOMENTS]]
             return np.packbits(flags, axis=1, bitorder="little")
         if field in self.ids:
-            return self.ids[field][rows]
+            return self.ids[field].take(rows)
         rows = rows.take(self.columns[field], axis=1) if field in self.columns else rows
         return rows.astype(self.schema.spec(field).dtype, copy=False)
 

@@ -156,8 +156,13 @@ def open_route(
         log.info(f"Rows route: a buffer of {format_bytes(size)} is on {gpu.device}, and {stays}.")
         return route
     borrowed = layout.resident and sizes.borrowed
-    buffer = DirectBuffer(spec) if direct else None if borrowed else HostBuffer(spec, rows)
     bundle_windows = layout.bundle_batches * sizes.batch_size
+    buffer: DirectBuffer | HostBuffer | None = None
+    if direct:
+        spare = layout.reader_bytes - readers * layout.read_bytes
+        buffer = DirectBuffer(spec, bundle_windows, spare // 4)
+    elif not borrowed:
+        buffer = HostBuffer(spec, rows)
     allocator = HostAllocator(
         bundle_windows, layout.bundles_ahead + layout.spare_bundle, gpu.pinned if gpu else None
     )

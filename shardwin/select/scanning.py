@@ -89,4 +89,5 @@ def combined(classes: Sequence[NDArray[Any]], weights: Sequence[int]) -> Ints:
     """One class from several. Where any is negative, it is the least of them."""
     table = np.array(classes, np.int64)
     least = table.min(axis=0)
-    return np.where(least < 0, least, np.dot(weights, table))
+    found: Ints = np.where(least < 0, least, np.dot(weights, table))
+    return found
