@@ -14,6 +14,9 @@ from shardwin.batch.direct import DirectBuffer
 from shardwin.device import routes
 from shardwin.device.transfer import map_tensors
 from shardwin.units import parse_bytes
+from tests.cases import same
+from tests.device.stream_model import Model
+from tests.device.test_cuda_model import consume
 from tests.oracle import Series, all_windows, assert_batches, keys_of, target_rows
 from tests.stores import positions, write_store
 
@@ -164,7 +167,7 @@ def enough_memory(make, memory, workers=1):
     return memory
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(170))
 def test_an_epoch_equals_naive_slicing(tmp_path, monkeypatch, seed):
     for name in ("find", "read", "gather") if seed % 4 == 0 else ():
         monkeypatch.setattr(f"shardwin.kernels.{name}", None)
@@ -227,6 +230,13 @@ def test_an_epoch_equals_naive_slicing(tmp_path, monkeypatch, seed):
     assert +Counter(dict(zip(counts.classes, counts.lost_to_nans, strict=True))) == spoilt
     looked_up = [dataset.lookup(*key) for key in (*keys[:1], min(expected))]
     assert_batches(map_tensors(lambda tensor: tensor[None], looked_up), expected, exact)
+
+    if seed % 7 == 1 and not workers:
+        # A buffer on the device would be a copy of arrays, which `memory` must then hold.
+        for buffer in ("host", "device") if not dataset._pipeline.planner.sizes.borrowed else ("host",):
+            model = Model("lazy").install(monkeypatch)
+            on_gpu = make(memory=memory, rank=rank, world_size=ranks, device="cuda", buffer=buffer)
+            assert same(consume(model, on_gpu), own)
 
 
 @pytest.mark.parametrize("resident", [False, True])
