@@ -18,7 +18,7 @@ from shardwin.select.rule import Fetch
 
 
 @dataclass
-class _Piece:
+class _WindowRead:
     """One read for each window, and the `conversions` that make outputs of it.
 
     Its rows land in the `output` that they are as stored, or wait in `staged` to be converted for the whole bundle.
@@ -44,20 +44,20 @@ class DirectBuffer:
         self._room = room
         conversions = spec.conversions()
         # By field and last row, since padding may cut off the first.
-        self._pieces = {
-            (piece.fetch.field, piece.fetch.last): piece
+        self._reads = {
+            (read.fetch.field, read.fetch.last): read
             for fetch in sorted(spec.reads.fetches, key=self._bytes)
-            for piece in self._plan(fetch, [each for each in conversions if each.field == fetch.field])
+            for read in self._plan(fetch, [each for each in conversions if each.field == fetch.field])
         }
-        self.fetches = [piece.fetch for piece in self._pieces.values()]
+        self.fetches = [read.fetch for read in self._reads.values()]
         self._bundle: dict[str, torch.Tensor] = {}
         self._arrays: dict[tuple[str, int], NDArray[Any] | None] = {}
 
     def begin(self, bundle: dict[str, torch.Tensor]) -> None:
         self._bundle = bundle
         self._arrays = {
-            key: as_array(bundle[piece.output]) if piece.output else piece.staged
-            for key, piece in self._pieces.items()
+            key: as_array(bundle[read.output]) if read.output else read.staged
+            for key, read in self._reads.items()
             if bundle
         }
 
@@ -80,37 +80,37 @@ class DirectBuffer:
             yield straight.reshape(count, *stored.row_shape)
             return
         window, last = divmod(row + count - 1, self._reach)
-        piece = self._pieces[field, last]
-        raw = stored.empty(last + 1 - piece.fetch.first)
+        read = self._reads[field, last]
+        raw = stored.empty(last + 1 - read.fetch.first)
         yield raw[-count:]
         single_threaded()
         fetched = torch.from_numpy(raw.reshape(len(raw), -1))
-        for conversion in piece.conversions:
-            self._convert(conversion, piece.fetch, fetched, self._bundle[conversion.output][window])
+        for conversion in read.conversions:
+            self._convert(conversion, read.fetch, fetched, self._bundle[conversion.output][window])
 
     def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
         """The windows, which follow one another, have been read. Some conversions were left for all at once."""
-        for piece in self._pieces.values():
-            if piece.output:
-                fetched = outs[piece.output]
-            elif piece.staged is not None:
-                fetched = torch.from_numpy(piece.staged[starts[0] : starts[-1] + 1])
+        for read in self._reads.values():
+            if read.output:
+                fetched = outs[read.output]
+            elif read.staged is not None:
+                fetched = torch.from_numpy(read.staged[starts[0] : starts[-1] + 1])
             else:
                 continue
-            for conversion in piece.conversions:
-                self._convert(conversion, piece.fetch, fetched, outs[conversion.output])
+            for conversion in read.conversions:
+                self._convert(conversion, read.fetch, fetched, outs[conversion.output])
 
-    def _plan(self, fetch: Fetch, conversions: list[Conversion]) -> list[_Piece]:
+    def _plan(self, fetch: Fetch, conversions: list[Conversion]) -> list[_WindowRead]:
         """The reads of one field. Where `x` needs no conversion, a forecast of features is read apart from it."""
         for plain in filter(self._is_as_stored, conversions):
             own = self._narrowed(fetch, [plain])
             others = [each for each in conversions if each is not plain]
             if own == fetch:
-                return [_Piece(fetch, others, plain.output)]
+                return [_WindowRead(fetch, others, plain.output)]
             rest = self._narrowed(fetch, others)
             if plain.output == "x" and (staged := self._stage(rest)) is not None:
-                return [_Piece(own, [], plain.output), _Piece(rest, others, staged=staged)]
-        return [_Piece(fetch, conversions, staged=self._stage(fetch))]
+                return [_WindowRead(own, [], plain.output), _WindowRead(rest, others, staged=staged)]
+        return [_WindowRead(fetch, conversions, staged=self._stage(fetch))]
 
     def _is_as_stored(self, conversion: Conversion) -> bool:
         name = conversion.output
