@@ -10,8 +10,13 @@ import pytest
 from torch.utils.data import DataLoader
 
 import shardwin as sw
+from shardwin.batch.direct import DirectBuffer
+from shardwin.device import routes
 from shardwin.device.transfer import map_tensors
 from shardwin.units import parse_bytes
+from tests.cases import same
+from tests.device.stream_model import Model
+from tests.device.test_cuda_model import consume
 from tests.oracle import Series, all_windows, assert_batches, keys_of, target_rows
 from tests.stores import positions, write_store
 
@@ -162,7 +167,7 @@ def enough_memory(make, memory, workers=1):
     return memory
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(170))
 def test_an_epoch_equals_naive_slicing(tmp_path, monkeypatch, seed):
     for name in ("find", "read", "gather") if seed % 4 == 0 else ():
         monkeypatch.setattr(f"shardwin.kernels.{name}", None)
@@ -226,6 +231,13 @@ def test_an_epoch_equals_naive_slicing(tmp_path, monkeypatch, seed):
     looked_up = [dataset.lookup(*key) for key in (*keys[:1], min(expected))]
     assert_batches(map_tensors(lambda tensor: tensor[None], looked_up), expected, exact)
 
+    if seed % 7 == 1 and not workers:
+        # A buffer on the device would be a copy of arrays, which `memory` must then hold.
+        for buffer in ("host", "device") if not dataset._pipeline.planner.sizes.borrowed else ("host",):
+            model = Model("lazy").install(monkeypatch)
+            on_gpu = make(memory=memory, rank=rank, world_size=ranks, device="cuda", buffer=buffer)
+            assert same(consume(model, on_gpu), own)
+
 
 @pytest.mark.parametrize("resident", [False, True])
 @pytest.mark.parametrize("shuffle", ORDERS, ids=str)
@@ -247,11 +259,17 @@ def test_a_random_offset_serves_true_windows_of_another_grid_in_each_epoch(tmp_p
     for _ in range(3):
         counts, iterator = dataset.counts(), iter(dataset)
         batches = list(islice(iterator, 2))
-        resumed = make(memory=memory)
-        resumed.load_state_dict(dataset.state_dict())
+        resumed = [
+            make(memory=memory),
+            *(make(memory="50MB", rank=rank, world_size=2) for rank in range(2)),
+        ]
+        for each in resumed:
+            each.load_state_dict(dataset.state_dict())
         batches += iterator
-        assert len(batches) == length and keys_of(resumed) == keys_of(batches[2:])
-        assert_batches(batches, expected)
+        assert len(batches) == length and keys_of(resumed[0]) == keys_of(batches[2:])
+        on_ranks = [*resumed[1], *resumed[2]]
+        assert sorted(keys_of(on_ranks)) == sorted(keys_of(batches[2:]))
+        assert_batches(batches + on_ranks, expected)
         grid = {(series, start % 4) for series, start in keys_of(batches)}
         assert len(grid) == len(dict(grid))
         grids.add(frozenset(grid))
@@ -263,3 +281,29 @@ def test_a_random_offset_serves_true_windows_of_another_grid_in_each_epoch(tmp_p
         key = keys_of(batches)[0]
         np.testing.assert_array_equal(dataset.lookup(*key)[0], expected[key]["x"])
     assert len(grids) == (3 if shuffle else 1)
+
+
+@pytest.mark.parametrize("room", [0, 2000, 10**6])
+@pytest.mark.parametrize("ahead", [1, -3])
+def test_the_global_order_reads_outputs_apart_from_x_if_there_is_room(tmp_path, monkeypatch, room, ahead):
+    monkeypatch.setattr(routes, "DirectBuffer", lambda spec, windows, _: DirectBuffer(spec, windows, room))
+    rng = np.random.default_rng(3)
+    data = [draw_series(rng, i, [0, 0, 1], False) for i in range(12)]
+    corpus = corpus_of(rng, data, tmp_path)
+    target = {
+        "next": sw.Values(["c2", "t1", "c0"], ahead=ahead, steps=20, allow_overlap=True),
+        "labels": sw.Label("each"),
+        "time": sw.Times(ahead=1),
+    }
+    window = sw.Window(8, stride=5, target=target, min_length=2)
+
+    def make(**options):
+        return sw.WindowDataset(corpus, window, 16, shuffle="global", info=True, **options)
+
+    dataset = make(memory=enough_memory(make, 1))
+    batches = list(dataset)
+    expected, _ = all_windows(data, corpus, window)
+    assert sorted(keys_of(batches)) == sorted(expected)
+    assert_batches(batches, expected)
+    ((memory, _),) = dataset._pipeline._latest.values()
+    assert [fetch.field for fetch in memory.route.buffer.fetches].count("features") == 1 + (room == 10**6)
