@@ -1,22 +1,50 @@
 """What the report and the dashboard are told of a dataset and its passes."""
 
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from shardwin.corpus.corpus import View
 from shardwin.errors import ShardwinError
-from shardwin.metrics.verdict import PassInfo
+from shardwin.metrics.info import DatasetInfo, Outline, PassInfo
+from shardwin.order.budget import lay_out
+from shardwin.order.layout import Layout
+from shardwin.order.variety import variety_of_lanes
 from shardwin.planner import Planner
 from shardwin.resume.batches import WorkerBatches
+from shardwin.settings import Shuffle
+from shardwin.storage.local import LocalStorage
+from shardwin.storage.page_cache import outgrows_page_cache
 from shardwin.tasks.cluster import Cluster
 
+_SHOWN_CLASSES = 60
+_VARIETY_BATCHES = (32, 1024)
 
-def dataset_name(given: object, planner: Planner) -> str:
-    if given is None:
-        return "shuffled" if planner.settings.shuffle else "in order"
-    if not isinstance(given, str) or not given.strip():
-        raise ShardwinError(f'name must be text such as "train", not {given!r}.')
-    return given
+# From these sizes on, the fixed work for a bundle or a read task is small beside the copying.
+_BUNDLE_BYTES = 2**21
+_BUNDLE_BATCHES = 32
+_DIRECT_BUNDLE_WINDOWS = 256
+_READ_AHEAD_BYTES = 2**25
+
+
+def describe_dataset(name: object, planner: Planner) -> DatasetInfo:
+    if name is None:
+        name = f"{_rows_in_words(planner.view)}, {'shuffled' if planner.settings.shuffle else 'in order'}"
+    if not isinstance(name, str) or not name.strip():
+        raise ShardwinError(f'name must be text such as "train", not {name!r}.')
+    return DatasetInfo(name, partial(_outline, planner))
+
+
+dataset_name = describe_dataset
 
 
 def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) -> PassInfo:
-    snapshot = batches.planner.view.snapshot
+    planner = batches.planner
+    settings = planner.settings
+    snapshot = planner.view.snapshot
+    storage = snapshot.storage
+    thins = bool((planner.quotas < planner.available).any())
     return PassInfo(
         epoch=batches.position.epoch,
         rank=batches.worker.rank,
@@ -25,8 +53,91 @@ def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) ->
         total_batches=batches.total,
         resident=batches.layout.resident,
         cluster=cluster.address and ("remote" if cluster.remote else "in process"),
-        codec=snapshot.schema.codec if snapshot.storage else None,
+        codec=snapshot.schema.codec if storage else None,
         # The buffer is full once a window has been taken from each of its lanes.
         startup_batches=-(-batches.segment.lanes // batches.segment.batch_size),
         order=batches.segment.order,
+        ranks=batches.worker.ranks,
+        lanes=batches.segment.lanes * batches.segment.workers,
+        memory=settings.memory,
+        enough_memory=_enough_memory(batches),
+        itemsize=settings.itemsize,
+        stored_itemsize=np.dtype(snapshot.schema.dtype).itemsize if storage else 0,
+        store_bytes=sum(array.bytes for part in snapshot.summaries for array in part.arrays.values())
+        if storage
+        else 0,
+        object_store=storage is not None and not isinstance(storage, LocalStorage),
+        disk_cache=getattr(storage, "cache", None) is not None,
+        can_skip_groups=thins and settings.balance is not None and settings.balance.read_fraction > 0.25,
+    )
+
+
+def _rows_in_words(view: View) -> str:
+    """The same for a view that is made again. Views without a common row differ at least in their first."""
+    snapshot = view.snapshot
+    store = snapshot.storage.url.rstrip("/").rpartition("/")[2] if snapshot.storage else "corpus"
+    share = view.spans.lengths.sum() / snapshot.part_starts[-1]
+    if share == 1:
+        return store
+    return f"{store}, {100 * share:.3g}% from row {view.spans.starts[view.spans.lengths > 0].min():,}"
+
+
+def _enough_memory(batches: WorkerBatches) -> int:
+    """0 if twice the dataset's own would do, which gains little, or if the machine has no size that does."""
+    planner = batches.planner
+    memory = planner.settings.memory
+    layout = batches.layout
+    while not _is_roomy(planner, layout):
+        memory *= 2
+        if outgrows_page_cache(memory):
+            return 0
+        settings = replace(planner.settings, memory=memory)
+        layout = lay_out(planner.sizes, settings, planner.windows, batches.worker.workers)
+    return memory if memory > 2 * planner.settings.memory else 0
+
+
+def _is_roomy(planner: Planner, layout: Layout) -> bool:
+    """Whether bundles and reads are large enough, and enough of them can be under way."""
+    windows = layout.bundle_batches * planner.settings.batch_size
+    large = windows * planner.sizes.window_bytes >= _BUNDLE_BYTES or layout.bundle_batches >= _BUNDLE_BATCHES
+    if layout.resident:
+        return large and layout.bundles_ahead > 1
+    reads = layout.reader_bytes // layout.read_bytes
+    if layout.slots:
+        spare = layout.slots - layout.lanes
+        reads = min(reads, spare)
+        large &= spare * layout.buffer_bytes // layout.slots >= _READ_AHEAD_BYTES
+    else:
+        large |= windows >= _DIRECT_BUNDLE_WINDOWS
+    return large and layout.bundles_ahead > 1 and 2 * reads >= planner.view.snapshot.concurrency
+
+
+def _outline(planner: Planner, info: PassInfo) -> Outline:
+    shuffle = planner.settings.shuffle
+    kept = np.flatnonzero(planner.quotas) if planner.rule.labels else np.empty(0, np.int64)
+    # Chosen by the corpus and not by what has come, so that the lines stay where they are.
+    shown = kept[planner.available[kept].argsort(kind="stable")].tolist()
+    del shown[_SHOWN_CLASSES // 2 : -_SHOWN_CLASSES // 2]
+    return Outline(
+        shuffle=repr(shuffle) if isinstance(shuffle, Shuffle | bool) else f'"{shuffle}"',
+        variety={str(count): _variety(planner, info, count) for count in _VARIETY_BATCHES if shuffle},
+        classes=len(kept),
+        shown_classes=sorted(shown),
+    )
+
+
+def _variety(planner: Planner, info: PassInfo, batches: int) -> float:
+    """From counts alone. To count it, as `shardwin plan` does, would take seconds of training's CPU time."""
+    if info.order in ("global", "permutation"):
+        return 1.0
+    settings = planner.settings
+    geometry = planner.rule.geometry
+    return variety_of_lanes(
+        planner.census.cells,
+        planner.quotas,
+        max((geometry.x.last + 1) / geometry.stride, 1),
+        info.lanes,
+        batches * settings.batch_size,
+        settings.per_visit,
+        info.ranks,
     )

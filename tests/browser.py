@@ -41,6 +41,9 @@ class Tab:
         self._session = self.call("Target.attachToTarget", **target, flatten=True)
         self.call("Runtime.enable")
         self.call("Network.enable")
+        self.resize(width, height)
+
+    def resize(self, width, height):
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **size)
 

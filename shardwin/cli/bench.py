@@ -9,6 +9,7 @@ from typing import Any
 from shardwin.cli.windows import add_dataset_flags, dataset_of, order_flag
 from shardwin.display import table_lines
 from shardwin.monitor.dashboard.start import dashboard
+from shardwin.monitor.dashboard.wording import format_duration
 from shardwin.units import format_bytes
 
 EXAMPLE = """\
@@ -104,7 +105,4 @@ def _order_lines(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def _duration(seconds: float) -> str:
-    for size, unit in ((86_400, "days"), (3600, "h"), (60, "min")):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.1f} {unit}"
-    return f"{seconds:.3g} s"
+    return f"{seconds:.3g} s" if seconds < 120 else format_duration(seconds)

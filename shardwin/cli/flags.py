@@ -121,7 +121,7 @@ def add_task_flags(parser: argparse.ArgumentParser) -> None:
         "--threads", type=int, metavar="N", help="tasks at a time (default: cores + 1, up to 8)"
     )
     group.add_argument("--scheduler", metavar="ADDRESS", help="run the tasks on this Dask cluster")
-    group.add_argument("--dashboard", action="store_true", help="watch the tasks on the Dask dashboard")
+    group.add_argument("--dashboard", action="store_true", help="show progress and failures on a live page")
     group.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
 
 

@@ -1,4 +1,4 @@
-"""Telling a cluster's scheduler how a dataset is doing, as Dask events. The page at /shardwin shows them."""
+"""Telling a cluster's scheduler how a dataset or a command is doing, as Dask events for the page at /shardwin."""
 
 import os
 import uuid
@@ -19,7 +19,7 @@ Sample = dict[str, Any]
 
 
 class Broadcast:
-    """Sends what `sample`, a bound method, gives, whenever it has changed. Without a cluster it does nothing.
+    """Sends what `sample`, a bound method, gives, while that is running or has changed. It needs a cluster.
 
     It runs on the client's event loop, so it has no thread of its own and ends with the client or the dataset.
     It cannot wait for a pass to begin: the process of a plain DataLoader never learns that its workers have.
@@ -29,7 +29,7 @@ class Broadcast:
         self._cluster = cluster
         self._sample = weakref.WeakMethod(sample)
         self._name = uuid.uuid4().hex
-        self._sent: tuple[float, float] | None = None
+        self._sent: tuple[float, float, str] | None = None
         if client := cluster.own_client:
             client.loop.add_callback(self._tick, client)
 
@@ -50,22 +50,25 @@ class Broadcast:
     async def _tick(self, client: Any) -> None:
         if self._sample() is not None and client.status == "running":
             client.loop.call_later(EVERY_SECONDS, self._tick, client)
-            if sample := self._news():
+            if sample := self._news(client):
                 with suppress(OSError, RuntimeError):  # The cluster is closing; a read task will say so.
                     await client.scheduler.log_event(topic=TOPIC, msg=sample)
 
     def _send_last(self, client: Any) -> None:
         # On the loop's own thread, where the garbage collector may end a pass, nothing can be waited for.
-        if client.status == "running" and not client.asynchronous and (sample := self._news()):
+        if client.status == "running" and not client.asynchronous and (sample := self._news(client)):
             with suppress(OSError, RuntimeError):
                 client.sync(
                     client.scheduler.log_event, topic=TOPIC, msg=sample, callback_timeout=_PATIENCE_SECONDS
                 )
 
-    def _news(self) -> Sample | None:
+    def _news(self, client: Any) -> Sample | None:
         method = self._sample()
-        sample = method() if method else None
-        if sample is None or self._sent == (sample["began"], sample["seconds"]):
+        if method is None or (sample := method()) is None:
             return None
-        self._sent = sample["began"], sample["seconds"]
-        return sample | {"source": f"{self._name}-{os.getpid()}"}
+        mark = sample["began"], sample["seconds"], sample["state"]
+        # A running pass is sent even if it stands still, which tells it from one whose process has gone.
+        if mark == self._sent and sample["state"] != "running":
+            return None
+        self._sent = mark
+        return sample | {"source": f"{self._name}-{os.getpid()}", "client": client.id}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardwin.arithmetic import Ints
+from shardwin.metrics.ending import failure_text
 from shardwin.metrics.laps import DeviceClock, Laps
 from shardwin.store.shards import ReadCost
 
@@ -29,13 +30,14 @@ class Figures:
     each stage. The `startup_` figures are the same until the buffer is `filled`. The seconds of read tasks are
     summed over their threads: `task_seconds` holds those of reading, of decoding and of *placing*, which is
     converting rows into the buffer or uploading them; `travel_seconds` are those from Dask and back besides.
-    `route` is "host", "batches" or "rows", as in `Route`.
+    `route` is "host", "batches" or "rows", as in `Route`. `error` is what ended the pass, if the loader raised it.
     """
 
     began: float = field(default_factory=perf_counter)
     seen: float = 0.0
     filled: bool = False
     ended: bool = False
+    error: str = ""
     route: str = "host"
     batches: int = 0
     windows: int = 0
@@ -117,6 +119,7 @@ class Counters:
         if error[0] is None:
             self._figures.seen = perf_counter()
             self._count_laps()
+        self._figures.error = failure_text(error[1])
         self._figures.ended = True
         self._waiting_since = None
         self._laps = None

@@ -1,8 +1,8 @@
-"""How a pass or a command has ended, in the words of the dashboard."""
+"""How a pass or a command stands, and the text that the dashboard is sent of it."""
 
 from shardwin.errors import printable
 
-_ERROR_CHARACTERS = 300
+_MOST_CHARACTERS = 300
 
 
 def failure_text(error: BaseException | None) -> str:
@@ -14,7 +14,8 @@ def failure_text(error: BaseException | None) -> str:
 
 
 def shortened(text: str) -> str:
-    return printable(text if len(text) <= _ERROR_CHARACTERS else text[: _ERROR_CHARACTERS - 1] + "…")
+    """Also escaped, since Dask cannot send a file name that is not valid Unicode."""
+    return printable(text if len(text) <= _MOST_CHARACTERS else text[: _MOST_CHARACTERS - 1] + "…")
 
 
 def state_of(error: str, finished: bool, ended: bool) -> str:

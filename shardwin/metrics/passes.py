@@ -7,10 +7,11 @@ from dataclasses import asdict
 from time import perf_counter
 from typing import Any
 
-from shardwin.metrics.broadcast import Broadcast
+from shardwin.metrics.broadcast import Broadcast, Sample
 from shardwin.metrics.counters import Counters, Figures
+from shardwin.metrics.info import DatasetInfo, Outline, PassInfo
 from shardwin.metrics.report import PassRecord, make_report
-from shardwin.metrics.verdict import PassInfo
+from shardwin.metrics.sample import make_sample
 from shardwin.processes import SharedDocument, rank_pid
 from shardwin.store.schema import ClassName
 from shardwin.tasks.cluster import Cluster
@@ -23,8 +24,9 @@ _NO_PASS = PassInfo(0, 0, 0, 0, 0, False, None, None)
 class PassMetrics:
     """Each rank's workers post their figures in a shared document, by pass."""
 
-    def __init__(self, cluster: Cluster, classes: Sequence[ClassName], name: str) -> None:
-        self._name = name
+    def __init__(self, cluster: Cluster, classes: Sequence[ClassName], dataset: DatasetInfo) -> None:
+        self._dataset = dataset
+        self._outlines: dict[tuple[int, int], Outline] = {}
         self._cluster = cluster
         self._classes = classes
         self._document = SharedDocument({})
@@ -62,9 +64,14 @@ class PassMetrics:
     def report(self) -> dict[str, Any]:
         return make_report(self._latest() or PassRecord(_NO_PASS, (), Figures(), []))
 
-    def _sample(self) -> dict[str, Any] | None:
-        record = self._latest()
-        return None if record is None else make_report(record) | {"began": record.began, "name": self._name}
+    def _sample(self) -> Sample | None:
+        if (record := self._latest()) is None:
+            return None
+        key = record.info.lanes, record.info.ranks
+        # Only once there is a batch, so that the first is not held up.
+        if key not in self._outlines and any(figures.batches for figures in record.timed):
+            self._outlines[key] = self._dataset.outline(record.info)
+        return make_sample(self._dataset.name, record, self._outlines.get(key))
 
     def _latest(self) -> PassRecord | None:
         posted = self._latest_of_workers()

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwin.metrics.counters import Figures
-from shardwin.metrics.verdict import PassInfo, judge
+from shardwin.metrics.info import PassInfo
+from shardwin.metrics.verdict import judge
 from shardwin.store.schema import ClassName
 
 
@@ -31,6 +32,10 @@ class PassRecord:
 
 def make_report(record: PassRecord) -> dict[str, Any]:
     """Every value is a number, except those of "bound" and "verdict"."""
+    return report_without_classes(record) | _class_mix(record)
+
+
+def report_without_classes(record: PassRecord) -> dict[str, Any]:
     info = record.info
     timed = record.timed
     producers = record.producers
@@ -57,7 +62,6 @@ def make_report(record: PassRecord) -> dict[str, Any]:
         "wait_seconds": sum(figures.wait_seconds for figures in timed) / len(timed),
         "startup_seconds": max(figures.startup_seconds for figures in timed),
         **_stage_seconds(producers),
-        **_class_mix(record),
         "bound": verdict.bound,
         "verdict": verdict.text,
     }
@@ -74,12 +78,22 @@ def _stage_seconds(producers: Sequence[Figures]) -> dict[str, float]:
     return {f"{stage}_seconds": value for stage, value in seconds.items()}
 
 
-def _class_mix(record: PassRecord) -> dict[str, float]:
-    """Of the classes that have come so far."""
+def class_counts(record: PassRecord) -> Counter[int]:
+    """The windows that have been handed over, by class id."""
     counts: Counter[int] = Counter()
     for figures in record.producers if record.classes else ():
         counts.update(dict(figures.class_windows))
-    named = {record.classes[number]: counts[number] for number in sorted(counts)}
+    return counts
+
+
+def label_text(label: object) -> str:
+    return "/".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def _class_mix(record: PassRecord) -> dict[str, float]:
+    """Of the classes that have come so far."""
+    counts = class_counts(record)
+    named = {label_text(record.classes[number]): counts[number] for number in sorted(counts)}
     total = counts.total()
     return {f"class_windows/{label}": count for label, count in named.items()} | {
         f"class_share/{label}": count / total for label, count in named.items()

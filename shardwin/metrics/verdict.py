@@ -1,33 +1,22 @@
 """Whether training waits for the loader, for which stage, and what to change."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardwin.metrics.counters import STAGES, Figures
+from shardwin.metrics.advice import BOUNDS, advise
+from shardwin.metrics.counters import Figures
+from shardwin.metrics.info import PassInfo
 
 NOTICEABLE = 0.05
 """The share of its time that training must wait for the loader to count as holding it up."""
 
 _STARVED = 0.2
-
-
-@dataclass(frozen=True)
-class PassInfo:
-    """What is known of a rank's pass when it begins. `done` batches of the epoch came before it.
-
-    `cluster` is "in process", "remote" or None. The buffer fills during a worker's first `startup_batches`.
-    """
-
-    epoch: int
-    rank: int
-    workers: int
-    done: int
-    total_batches: int
-    resident: bool
-    cluster: str | None
-    codec: str | None
-    startup_batches: int = 1
-    order: str = "lanes"
+_BUSY = 0.7
+_UNTIMED = (
+    ": they keep up. The copy from them to the training loop is not timed; "
+    "iterate over data.loader(num_workers=...) to have it timed too."
+)
 
 
 @dataclass(frozen=True)
@@ -62,8 +51,8 @@ def judge(info: PassInfo, caller: Figures | None, producers: Sequence[Figures]) 
         cause = "processes"
     else:
         cause = _cause(info, producers, weight)
-    bound, phrase = _BOUNDS[cause]
-    return Verdict(share, bound, f"{lead}: bound by {phrase}. {_remedy(cause, info, producers)}")
+    bound, phrase = BOUNDS[cause]
+    return Verdict(share, bound, f"{lead}: bound by {phrase}. {advise(cause, info, producers[0].route)}")
 
 
 def _wait_share(timed: Sequence[Figures], weight: float) -> float:
@@ -75,19 +64,37 @@ def _wait_share(timed: Sequence[Figures], weight: float) -> float:
 
 
 def _cause(info: PassInfo, producers: Sequence[Figures], weight: float) -> str:
-    blame = dict.fromkeys(STAGES, 0.0)
-    for figures in (figures for figures in producers if figures.batches):
-        later = {stage: seconds - figures.startup_waits[stage] for stage, seconds in figures.waits.items()}
-        # What no stage has timed is the bookkeeping around the gather, which weighs in with small batches.
-        later["gather"] += max(figures.wait_seconds - figures.startup_seconds - sum(later.values()), 0.0)
+    blame: defaultdict[str, float] = defaultdict(float)
+    for figures in producers:
+        for cause, seconds in _waits_by_cause(info, figures, weight).items():
+            blame[cause] += seconds * bool(figures.batches)
+    cause = max(blame, key=blame.__getitem__)
+    return _read_cause(info, producers) if cause == "starved" else cause
+
+
+def _waits_by_cause(info: PassInfo, figures: Figures, weight: float) -> dict[str, float]:
+    later = {stage: seconds - figures.startup_waits[stage] for stage, seconds in figures.waits.items()}
+    waits = {stage: seconds + weight * figures.startup_waits[stage] for stage, seconds in later.items()}
+    # What no stage has timed is the work around each bundle and each read, of which little memory makes many.
+    overhead = max(figures.wait_seconds - figures.startup_seconds - sum(later.values()), 0.0)
+    if _lacks_room_to_read(info, figures):
+        waits["memory"] = waits.pop("starved") + overhead
+    elif later["starved"] > _STARVED * (later["starved"] + later["gather"] + overhead):
         # Reads run beside the gather. If rows still come late, a faster gather would only starve for longer.
-        if later["starved"] > _STARVED * (later["starved"] + later["gather"]):
-            later["starved"] = later["starved"] + later["gather"]
-            later["gather"] = 0.0
-        for stage in STAGES:
-            blame[stage] += later[stage] + weight * figures.startup_waits[stage]
-    stage = max(STAGES, key=blame.__getitem__)
-    return _read_cause(info, producers) if stage == "starved" else stage
+        waits["starved"] += waits.pop("gather") + overhead
+    elif overhead > waits["gather"]:
+        waits["memory" if info.enough_memory else "overhead"] = waits.pop("gather") + overhead
+    else:
+        waits["gather"] += overhead
+    return waits
+
+
+def _lacks_room_to_read(info: PassInfo, figures: Figures) -> bool:
+    """Whether memory is short, and for much of the wait no row was on its way."""
+    reading = figures.read_seconds + figures.decode_seconds + figures.placing_seconds
+    if info.cluster == "remote":
+        reading += figures.travel_seconds
+    return bool(info.enough_memory) and not info.resident and reading < _BUSY * figures.wait_seconds
 
 
 def _read_cause(info: PassInfo, producers: Sequence[Figures]) -> str:
@@ -97,7 +104,7 @@ def _read_cause(info: PassInfo, producers: Sequence[Figures]) -> str:
         for name in ("read", "decode", "placing", "task", "travel")
     )
     seconds = {
-        "disk": read,
+        "object store" if info.object_store else "disk": read,
         "decode": decode,
         "upload" if producers[0].route == "rows" else "convert": placing,
     }
@@ -106,63 +113,3 @@ def _read_cause(info: PassInfo, producers: Sequence[Figures]) -> str:
     if info.cluster:
         seconds["network" if info.cluster == "remote" else "queue"] = travel
     return max(seconds, key=seconds.__getitem__)
-
-
-def _remedy(cause: str, info: PassInfo, producers: Sequence[Figures]) -> str:
-    if info.resident and cause not in ("gather", "transfer", "transform", "processes"):
-        if not info.workers:
-            return "The rows now stay in the buffer, so later epochs do not read them again."
-        return "The rows fit in the buffer: keep them there with num_workers=0, or persistent_workers=True."
-    if info.order in _CHEAPER_ORDERS and cause in _CAUSES_OF_READING:
-        return f"{_CHEAPER_ORDERS[info.order]}. `shardwin bench --step-seconds` names the best order that keeps up."
-    if cause == "decode" and info.codec not in (None, "none"):
-        return f"Ingest with --codec {'lz4 or ' * (info.codec != 'lz4')}none, or use more cores."
-    return _GATHER_REMEDIES[producers[0].route] if cause == "gather" else _REMEDIES[cause]
-
-
-_UNTIMED = (
-    ": they keep up. The copy from them to the training loop is not timed; "
-    "iterate over data.loader(num_workers=...) to have it timed too."
-)
-
-_BOUNDS = {
-    "disk": ("disk", "the disk"),
-    "decode": ("decoding", "decoding"),
-    "convert": ("decoding", "decoding, mostly the conversion of rows"),
-    "index": ("decoding", "decoding, mostly working out which windows the rows hold"),
-    "queue": ("decoding", "reads that wait for Dask to run them"),
-    "gather": ("gathering", "gathering"),
-    "transfer": ("transfer", "the transfer of batches to the device"),
-    "upload": ("transfer", "the transfer of rows to the GPU"),
-    "network": ("transfer", "the transfer of rows from the cluster"),
-    "processes": ("transfer", "the transfer of batches from the DataLoader's workers"),
-    "transform": ("transform", "your transform"),
-}
-
-_READ_LESS = "Read less with Balance(..., read_fraction=0.25) or a larger memory"
-
-_CAUSES_OF_READING = ("disk", "decode", "convert", "index", "upload")
-_CHEAPER_ORDERS = {
-    "global": "Read far less with shuffle=sw.Shuffle(per_visit=16)",
-    "revisits": "Read less with a larger per_visit",
-}
-
-_REMEDIES = {
-    "disk": f"{_READ_LESS}; or ingest with --dtype float16 or --codec zstd; or use a faster disk.",
-    "decode": f"{_READ_LESS}, or use more cores.",
-    "convert": 'Ingest with the --dtype that you train in and leave normalize out, or use buffer="device".',
-    "index": "Raise memory, which makes read tasks larger and fewer; or use more cores.",
-    "queue": "Leave client= out; or if all its threads are busy, give it more threads: sw.dashboard(threads=64).",
-    "transfer": 'Send each row once with buffer="device", or halve the bytes with dtype=torch.bfloat16.',
-    "upload": f"{_READ_LESS}, or ingest with --dtype float16.",
-    "network": "Leave client= out, or pass that of sw.dashboard(), to read in this process.",
-    "processes": "Use num_workers=0, which copies nothing.",
-    "transform": "Make transform cheaper; it runs in the training loop's thread.",
-}
-
-_GATHER_REMEDIES = {
-    "host": 'Cut windows on a GPU with device="cuda", or halve the bytes with dtype=torch.bfloat16; '
-    "if batches are small, raise batch_size.",
-    "batches": 'Cut windows on the GPU with buffer="device", or halve the bytes with dtype=torch.bfloat16.',
-    "rows": "Raise batch_size: the GPU cuts the windows, and the time goes to launching that for each batch.",
-}

@@ -17,7 +17,8 @@ from shardwin.batch.gather import Gatherer
 from shardwin.batch.outputs import Conversion
 from shardwin.device.transfer import Transfer
 from shardwin.metrics.counters import Figures
-from shardwin.metrics.verdict import PassInfo, judge
+from shardwin.metrics.info import PassInfo
+from shardwin.metrics.verdict import judge
 from shardwin.storage.local import LocalStorage
 from shardwin.store import shards
 from tests.stores import positions, write_store
@@ -125,7 +126,7 @@ def test_workers_are_included(corpus, kind):
 
 @pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk(corpus, monkeypatch):
-    data = sw.WindowDataset(corpus, 16, 64, memory=ROLLING)
+    data = sw.WindowDataset(corpus, 16, 64, balance=sw.Balance(keep={0: 0.9}), memory=ROLLING)
     slow(monkeypatch, LocalStorage, "read_into", 0.05)
     report = after(data, 60)
     assert report["bound"] == "disk" and "read_fraction" in report["verdict"]

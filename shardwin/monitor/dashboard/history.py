@@ -1,79 +1,191 @@
-"""The samples that datasets broadcast, turned into curves over time."""
+"""The samples that datasets and commands broadcast, sorted by name and turned into curves over time."""
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
-POINTS_KEPT = 1200
-_SOURCES_KEPT = 64
+from shardwin.metrics.broadcast import Sample
+
+SECONDS_KEPT = 600
+_NAMES_KEPT = 12
+_PASSES_KEPT = 16
 _LEAST_SECONDS = 0.25
+_LEAST_PAUSE_SECONDS = 1.0
 
-Sample = dict[str, Any]
+Point = dict[str, float]
+"""The `time`, in seconds since the first sample of all began, and each curve's value then."""
 
 
 @dataclass(frozen=True)
-class Point:
-    """The rates are those since the point before. `time` is in seconds since the first sample of all."""
+class CurveSegment:
+    rank: int
+    before: Point
+    after: Point
 
-    time: float
-    read_mb_per_second: float
-    windows_per_second: float
-    wait_share: float
-    buffer_fill: float
-    progress: float
+
+class _Curve:
+    """Of one pass or one command. It never joins another's, so there is a gap where nothing ran."""
+
+    def __init__(self, sample: Sample, when: float) -> None:
+        self.latest = sample
+        self._changed = when
+        self._base: Sample | None = None
+        self._point: Point | None = None
+        self._paused = False
+
+    def overtakes(self, sample: Sample) -> bool:
+        """Whether a newer sample has come before this one."""
+        known, new = ((each["seconds"], each["state"] != "running") for each in (self.latest, sample))
+        return new < known
+
+    def extend(self, sample: Sample, when: float) -> CurveSegment | None:
+        """The rates are those since the point before."""
+        if sample["seconds"] > self.latest["seconds"]:
+            self._changed = when
+            if self._paused:
+                self._base = sample
+                self._point = None
+                self._paused = False
+        elif when - self._changed > pause_seconds(sample):
+            self._paused = True  # As for a validation in the middle of an epoch.
+        self.latest = sample
+
+        seconds = _gain("seconds", sample, self._base)
+        is_whole = self._base is None and sample["state"] != "running"
+        # Over a moment a rate is all noise, so the moment counts towards the next point.
+        if seconds <= (0 if is_whole else _LEAST_SECONDS):
+            return None
+        point = {"time": when} | _values(sample, self._base, seconds)
+        before = self._point or point | {"time": when - seconds}
+        self._base = sample
+        self._point = point
+        return CurveSegment(sample.get("rank", 0), before, point)
+
+
+def pause_seconds(sample: Sample) -> float:
+    """How long the caller must stay away for that to be more than a training step."""
+    steps = sample["seconds"] - sample["wait_seconds"] if sample["kind"] == "dataset" else 0
+    return max(3 * steps / max(sample.get("batches", 0), 1), _LEAST_PAUSE_SECONDS)
+
+
+def _gain(name: str, sample: Sample, base: Sample | None) -> float:
+    return max(float(sample[name] - (base[name] if base else 0)), 0.0)
+
+
+def _values(sample: Sample, base: Sample | None, seconds: float) -> Point:
+    if sample["kind"] == "command":
+        return {"mb_per_second": _gain("bytes", sample, base) / 1e6 / seconds}
+    return {
+        "windows_per_second": _gain("windows", sample, base) / seconds,
+        "read_mb_per_second": _gain("bytes_read", sample, base) / 1e6 / seconds,
+        "wait_share": min(_gain("wait_seconds", sample, base) / seconds, 1.0),
+        "buffer_fill": sample["buffer_fill"],
+    }
 
 
 @dataclass
-class DatasetHistory:
-    """One dataset of one rank. `count` is the points that it has ever had, and `base` the last one's sample."""
+class StatusRow:
+    """One rank's datasets of one name, or one run of a command. Instants are of the scheduler's clock.
 
+    It was last `heard` of, and last `moved` on by a batch or some bytes. While `waiting`, it asks for a batch.
+    """
+
+    latest: Sample
+    heard: float
+    moved: float
+    waiting: bool = False
+    disconnected: bool = False
+    curves: dict[tuple[str, float], _Curve] = field(default_factory=dict)
+
+    @property
+    def running(self) -> bool:
+        return self.latest["state"] == "running" and not self.disconnected
+
+    def add(self, sample: Sample, when: float, origin: float) -> CurveSegment | None:
+        key = _pass_of(sample)
+        is_new = key not in self.curves
+        curve = self.curves.setdefault(key, _Curve(sample, when - origin))
+        if curve.overtakes(sample):
+            return None
+        has_moved = is_new or _work(sample) > _work(curve.latest)
+        if has_moved:
+            self.moved = when
+        # An older dataset of this name, which stands still or is closed late, must not hide the one in use.
+        if has_moved or key == _pass_of(self.latest):
+            self.waiting = sample["seconds"] > curve.latest["seconds"]
+            self.latest = sample
+            self.heard = when
+            self.disconnected = False
+        self.curves[key] = self.curves.pop(key)  # To the end, as the one last heard of.
+        for old in list(self.curves)[:-_PASSES_KEPT]:
+            del self.curves[old]
+        return curve.extend(sample, when - origin)
+
+
+def _pass_of(sample: Sample) -> tuple[str, float]:
+    return sample["source"], sample["began"]
+
+
+def _work(sample: Sample) -> float:
+    return float(sample["batches"] if sample["kind"] == "dataset" else sample["bytes"] + sample["done"])
+
+
+@dataclass
+class NameHistory:
+    """All datasets or commands of one name. `count` is the segments that it has ever had."""
+
+    kind: str
     name: str
     number: int
-    latest: Sample
-    base: Sample | None = None
-    points: deque[Point] = field(default_factory=lambda: deque(maxlen=POINTS_KEPT))
+    rows: dict[int | str, StatusRow] = field(default_factory=dict)
+    segments: deque[CurveSegment] = field(default_factory=deque)
     count: int = 0
-    heard: float = 0.0
+
+    def add(self, sample: Sample, when: float, origin: float) -> None:
+        key = sample["rank"] if self.kind == "dataset" else sample["source"]
+        if key not in self.rows:
+            if self.kind == "command":
+                self.rows = {source: row for source, row in self.rows.items() if row.running}
+            self.rows[key] = StatusRow(sample, when, when)
+        if segment := self.rows[key].add(sample, when, origin):
+            self.segments.append(segment)
+            self.count += 1
+            while self.segments[0].after["time"] < segment.after["time"] - SECONDS_KEPT:
+                self.segments.popleft()
+
+    def sorted_rows(self) -> list[StatusRow]:
+        return sorted(self.rows.values(), key=lambda row: row.latest.get("rank", 0))
 
 
 class History:
-    """`version` changes with every sample."""
+    """`names` are in the order of their first samples, and `dropped` ones have made way for newer.
+
+    `ending` says how the `with` block of a cluster inside the process has ended. A page was last `viewed` then.
+    """
 
     def __init__(self) -> None:
-        self.sources: dict[str, DatasetHistory] = {}
-        self.version = self._made = 0
+        self.names: dict[tuple[str, str], NameHistory] = {}
+        self.dropped = 0
+        self.ending = ""
+        self.viewed = 0.0
         self._origin: float | None = None
 
     def add(self, when: float, sample: Sample) -> None:
-        self._origin = when if self._origin is None else self._origin
-        source = self.sources.get(sample["source"]) or self._new_source(sample)
-        base = source.base if source.base and source.base["began"] == sample["began"] else None
-        if base and sample["seconds"] < base["seconds"]:
-            return  # Overtaken on its way.
-        source.latest = sample
-        source.heard = when
-        self.version += 1
+        if self._origin is None:
+            self._origin = when - sample["seconds"]
+        key = sample["kind"], sample["name"]
+        if key not in self.names:
+            if len(self.names) >= _NAMES_KEPT:
+                del self.names[min(self.names, key=lambda key: _standing(self.names[key]))]
+                self.dropped += 1
+            self.names[key] = NameHistory(*key, len(self.names) + self.dropped)
+        self.names[key].add(sample, when, self._origin)
 
-        def gain(name: str) -> float:
-            return max(float(sample[name] - (base[name] if base else 0)), 0.0)
+    def disconnect(self, client: str) -> None:
+        for named in self.names.values():
+            for row in named.rows.values():
+                row.disconnected |= row.latest["client"] == client
 
-        # Over a moment a rate is all noise, so the moment counts towards the next point.
-        if (seconds := gain("seconds")) > (_LEAST_SECONDS if base else 0):
-            rates = gain("bytes_read") / 1e6 / seconds, gain("windows") / seconds
-            waiting = min(gain("wait_seconds") / seconds, 1.0)
-            source.points.append(
-                Point(when - self._origin, *rates, waiting, sample["buffer_fill"], sample["progress"])
-            )
-            source.base = sample
-            source.count = source.count + 1
 
-    def _new_source(self, sample: Sample) -> DatasetHistory:
-        if len(self.sources) >= _SOURCES_KEPT:
-            del self.sources[min(self.sources, key=lambda key: self.sources[key].heard)]
-        taken = {source.name for source in self.sources.values()}
-        rank = f"rank {sample['rank']}"
-        names = (rank if n == 1 else f"{rank}, dataset {n}" for n in range(1, _SOURCES_KEPT + 1))
-        source = DatasetHistory(next(name for name in names if name not in taken), self._made, sample)
-        self.sources[sample["source"]] = source
-        self._made += 1
-        return source
+def _standing(named: NameHistory) -> tuple[bool, float]:
+    """The name that stands lowest is the first to be dropped."""
+    return max((row.running, row.heard) for row in named.rows.values())

@@ -9,6 +9,9 @@ from typing import Any
 
 from shardwin.errors import ShardwinError
 
+_TEMPLATE = """{% extends "simple.html" %}
+{% block content %}{{ above | safe }}<div id="figures">{{ super() }}</div>{% endblock %}"""
+
 
 def keep_on_loopback(host: str) -> None:
     """An in-process cluster names itself by an address that it would find with a UDP connect to a public one.
@@ -21,8 +24,11 @@ def keep_on_loopback(host: str) -> None:
     manager._ip = manager._ip or host
 
 
-def mount(scheduler: Any, name: str, build: Callable[[Any], None]) -> None:
-    """Serve the Bokeh document that `build` fills at /name, in the look of Dask's pages and linked from them."""
+def mount(scheduler: Any, name: str, build: Callable[[Any], None], above: str) -> None:
+    """Serve the Bokeh document that `build` fills at /name, in the look of Dask's pages and linked from them.
+
+    The HTML in `above` comes first, and then the document, in an element with the id "figures".
+    """
     hosts = [app for app in scheduler.http_application.applications if hasattr(app, "app_paths")]
     if not hosts:
         raise ShardwinError(
@@ -35,8 +41,8 @@ def mount(scheduler: Any, name: str, build: Callable[[Any], None]) -> None:
 
     def document(_: Any, variables: dict[str, Any], doc: Any) -> None:
         build(doc)
-        doc.template = components.env.get_template("simple.html")
-        doc.template_variables.update(variables)
+        doc.template = components.env.from_string(_TEMPLATE)
+        doc.template_variables.update(variables, above=above)
 
     variables = pages.template_variables(scheduler)
     variables["pages"].append(name)

@@ -1,6 +1,6 @@
-"""The scheduler's side of the page: a plugin that hands the datasets' events to a `History`."""
+"""The scheduler's side of the page: a plugin that hands the events of datasets and commands to a `History`."""
 
-from functools import partial
+import asyncio
 from time import time
 from typing import Any
 
@@ -10,6 +10,7 @@ from shardwin.errors import ShardwinError
 from shardwin.metrics.broadcast import TOPIC
 from shardwin.monitor.dashboard.history import History
 from shardwin.monitor.dashboard.internals import mount
+from shardwin.monitor.dashboard.page import BANNER, REFRESH_SECONDS, Page
 
 
 class HistoryPlugin(SchedulerPlugin):
@@ -17,8 +18,11 @@ class HistoryPlugin(SchedulerPlugin):
         self.history = History()
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic == TOPIC and "epoch" in msg:
+        if topic == TOPIC:
             self.history.add(time(), msg)
+
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        self.history.disconnect(client)
 
 
 def install_on(scheduler: Any) -> str | None:
@@ -27,16 +31,18 @@ def install_on(scheduler: Any) -> str | None:
         return None
     plugin = HistoryPlugin()
     try:
-        mount(scheduler, "shardwin", partial(_build, plugin.history))
+        mount(scheduler, "shardwin", lambda document: Page(plugin.history).fill(document), BANNER)
     except ShardwinError as error:
         return str(error)
-    for _, sample in scheduler.get_events(TOPIC):
-        plugin.log_event(TOPIC, sample)
+    for when, sample in scheduler.get_events(TOPIC):
+        plugin.history.add(when, sample)
     scheduler.add_plugin(plugin, name=TOPIC)
     return None
 
 
-def _build(history: History, document: Any) -> None:
-    from shardwin.monitor.dashboard.page import Page
-
-    Page(history).fill(document)
+async def show_ending(ending: str, dask_scheduler: Any) -> None:
+    """The cluster is about to close. If a page is open, it is given the time for one more update."""
+    history = dask_scheduler.plugins[TOPIC].history
+    history.ending = ending
+    if time() - history.viewed < 3 * REFRESH_SECONDS:
+        await asyncio.sleep(1.5 * REFRESH_SECONDS)

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urljoin
 
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.extras import require
+from shardwin.metrics.ending import failure_text
 
 _THREADS = 8
 
@@ -16,7 +18,7 @@ _THREADS = 8
 def dashboard(
     client: Any = None, *, port: int | None = None, threads: int | None = None, quiet: bool = False
 ) -> Iterator[Any]:
-    """Watch datasets on a live page at /shardwin of a Dask dashboard, for the length of a `with` block.
+    """Watch datasets and long commands on a live page of a Dask dashboard, for the length of a `with` block.
 
     Args:
         client: A running `distributed.Client`, whose cluster gets the page and stays up afterwards. By default
@@ -36,8 +38,9 @@ def dashboard(
     require("The dashboard", "dashboard", "distributed", "bokeh")
     from shardwin.monitor.dashboard.local import local_client
 
+    is_ours = client is None
     with ExitStack() as stack:
-        if client is None:
+        if is_ours:
             threads = _THREADS if threads is None else threads
             client = stack.enter_context(local_client(_checked(port), whole_number("threads", threads, 1)))
         elif port is not None or threads is not None:
@@ -45,6 +48,8 @@ def dashboard(
                 "port and threads are for a new cluster. Leave them out, or leave client out."
             )
         _add_page(client)
+        if is_ours:
+            stack.push(partial(_show_ending, client))
         if not quiet:
             link = client.dashboard_link
             print(f"Dashboard: {urljoin(link, 'shardwin')} (tasks: {link})", file=sys.stderr, flush=True)
@@ -66,6 +71,18 @@ def _add_page(client: Any) -> None:
 
     if problem := client.run_on_scheduler(install):
         raise ShardwinError(problem)
+
+
+def _show_ending(client: Any, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    if client.status != "running":
+        return
+    from shardwin.monitor.dashboard.plugin import show_ending
+
+    failure = "" if isinstance(error, SystemExit) and not error.code else failure_text(error)
+    with suppress(OSError):  # The cluster has been closed inside the block.
+        client.run_on_scheduler(
+            show_ending, f"Ended by {failure.removesuffix('.')}." if failure else "Ended."
+        )
 
 
 def _checked(port: Any) -> int | None:

@@ -1,85 +1,247 @@
-"""The page in a real browser, while two ranks train."""
+"""The page in a real browser. With SHARDWIN_SCREENSHOTS set to a folder, each test leaves its last view there."""
 
 import os
+import re
+import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import combinations, islice
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import shardwin as sw
+from shardwin.ingest import ingest, verify
 from shardwin.store.schema import DEFAULT_LABELS, LabelSet
 from tests.browser import find_chromium, open_tab
+from tests.monitor.dashboard.samples import dataset_sample
 from tests.stores import positions, write_store
 
-LABELS = ("<img src=x onerror='window.ran=1'>", "</script><script>window.ran=1</script>", "$$\\frac 1 2$$")
-TEXT = """(function text(node) {
-    const inside = [...(node.shadowRoot ?? node).childNodes].filter(child => child.nodeName != 'STYLE');
-    return node.nodeType == Node.TEXT_NODE ? node.data : inside.map(text).join(' ');
-})(document.querySelector('.content'))"""
+MARKUP = ("<img src=x onerror='window.ran=1'>", "</script><script>window.ran=1</script>", "$$\\frac 1 2$$")
+LABELS = (*MARKUP, *(f"fault on the outer race of the bearing of pump {number}" for number in range(37)))
+
+# Bokeh draws into shadow trees, which a plain query does not enter.
+FIND = """(function find(selector, node = document) {
+    const hosts = [...node.querySelectorAll('*')].filter(element => element.shadowRoot);
+    return [...node.querySelectorAll(selector), ...hosts.flatMap(host => find(selector, host.shadowRoot))];
+})"""
+TICKS = """(function ticks(view) {
+    if (view.model.type == 'LinearAxis')
+        return [view.compute_labels(view.tick_coords.major[view.dimension]).items.map(box => box.text)];
+    return [...view.children()].flatMap(ticks);
+})(Object.values(Bokeh.index)[0])"""
+BANNER = "document.querySelector('#banner:not([hidden])')?.textContent"
+SERVER = """
+import sys, shardwin as sw
+with sw.dashboard(port=0, quiet=True) as client:
+    print(client.dashboard_link, flush=True)
+    sys.stdin.read()
+"""
 
 
-def data_of(name):
-    return f"Bokeh.documents[0].get_model_by_name('{name}').data"
-
-
-def curve_of(rank, name):
-    return f"[...{data_of('curves')}.{name}].filter((_, row) => {data_of('curves')}.dataset[row] == '{rank}')"
-
-
-def train(data, stop):
-    while True:
-        for _ in data:
-            if stop.wait(0.02):
-                return
-
-
-def test_the_page_is_live_and_names_stay_text(tmp_path):
+@pytest.fixture(scope="module")
+def browser():
     if not find_chromium():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
             "needs chromium, or CHROMIUM set to it"
         )
-    labels, sets = np.arange(40_000, dtype=np.int32) // 50 % 3, (LabelSet(DEFAULT_LABELS, LABELS),)
-    path = write_store(tmp_path / "s", [positions(0, 40_000, 8)], [labels], chunk_rows=128, label_sets=sets)
-    stop = threading.Event()
-    with sw.dashboard(port=0, quiet=True) as client, ThreadPoolExecutor(2) as pool:
-        ranks = [
-            sw.WindowDataset(sw.open(path), 16, 32, memory="400kB", rank=rank, world_size=2, client=client)
-            for rank in range(2)
-        ]
-        link = client.dashboard_link.replace("status", "shardwin")
-        with open_tab(link) as tab:
-            tab.until(f"{TEXT}.includes('No dataset has begun')")
-            runs = [pool.submit(train, data, stop) for data in ranks]
-            try:
-                look(tab)
-            finally:
-                stop.set()
-            events = tab.events
-        for run in runs:
-            run.result()
-    assert not [event for event in events if event["method"] == "Runtime.exceptionThrown"]
-    urls = [e["params"]["request"]["url"] for e in events if e["method"] == "Network.requestWillBeSent"]
-    assert urls and all(url.startswith((link.removesuffix("shardwin"), "data:")) for url in urls), urls
+    with open_tab("about:blank") as tab:
+        yield tab
 
 
-def look(tab):
-    for rank in ("rank 0", "rank 1"):
-        seen = tab.until(f"{curve_of(rank, 'time')}.length")
-        tab.until(f"{curve_of(rank, 'time')}.length > {seen} && {TEXT}.includes('{rank}')")
-        for name in ("read_mb_per_second", "windows_per_second", "wait_share", "buffer_fill", "progress"):
-            tab.until(f"Math.max(...{curve_of(rank, name)}) > 0")
-    tab.until(f"{TEXT}.includes('Training waited')")
-    bars = tab.until(f"{data_of('classes')}.label.length == 6 && {data_of('classes')}")
-    assert bars["label"] == [*LABELS] * 2 and sum(bars["share"]) == pytest.approx(2)
-    # The pointer goes along the class bars, where a tooltip shows each label in full.
-    unseen, deadline = set(LABELS), time.monotonic() + 90
-    while unseen:
-        assert time.monotonic() < deadline, unseen
-        for x in range(930, 1240, 30):
-            tab.call("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=620)
-            shown = tab.value(TEXT.replace("document.querySelector('.content')", "document.body"))
-            unseen -= {label for label in LABELS if label in shown}
+@pytest.fixture
+def tab(browser, request):
+    """No script on the page may fail."""
+    browser.resize(1280, 900)
+    browser.events.clear()
+    yield browser
+    if folder := os.environ.get("SHARDWIN_SCREENSHOTS"):
+        Path(folder, f"{request.node.name}.png").write_bytes(browser.screenshot())
+    failures = [event for event in browser.events if event["method"] == "Runtime.exceptionThrown"]
+    browser.call("Page.navigate", url="about:blank")
+    assert not failures
+
+
+def visit(tab, link):
+    tab.call("Page.navigate", url=link.replace("status", "shardwin"))
+    wait_for(tab, "p", "Nothing has begun")
+
+
+@contextmanager
+def watching(tab):
+    with sw.dashboard(port=0, quiet=True) as client:
+        visit(tab, client.dashboard_link)
+        yield client
+
+
+def texts(tab, selector):
+    return [" ".join(text.split()) for text in tab.value(f"{FIND}('{selector}').map(e => e.innerText)") or ()]
+
+
+def boxes(tab, selector):
+    """Each with how far its content sticks out."""
+    box = "e => ({...e.getBoundingClientRect().toJSON(), cut: e.scrollWidth - e.clientWidth})"
+    return tab.value(f"{FIND}('{selector}').map({box})")
+
+
+def wait_for(tab, selector, pattern):
+    deadline = time.monotonic() + 90
+    while not (match := re.search(pattern, shown := "\n".join(texts(tab, selector)))):
+        assert time.monotonic() < deadline, shown
+        time.sleep(0.2)
+    return match
+
+
+def curves(tab, name):
+    data = f"Bokeh.documents[0].get_model_by_name('curves of {name}').data"
+    return tab.until(f"Object.fromEntries(Object.entries({data}).map(([key, column]) => [key, [...column]]))")
+
+
+def spans(tab, name):
+    data = curves(tab, name)
+    return list(zip(data["time_before"], data["time"], strict=True))
+
+
+def take(batches, count, seconds):
+    for _ in islice(batches, count):
+        time.sleep(seconds / count)
+
+
+def test_training_and_validation_take_turns(tab, corpus):
+    first, second = corpus.split(0.75, 0.25, by="series")
+    other = "corpus.zarr, 25% from row 18,000, in order"
+    with pytest.raises(FloatingPointError), watching(tab) as client:
+        train = sw.WindowDataset(first, 16, 256, shuffle=sw.Shuffle(16), client=client, name="train")
+
+        def validate():
+            data = sw.WindowDataset(second, 16, 512, shuffle=False, client=client)
+            take(data, len(data) + 1, 0.6)
+
+        take(train, len(train) + 1, 1)
+        validate()
+        batches = iter(train)
+        take(batches, 30, 1)
+        wait_for(tab, ".head", r"train no batch taken for \d+ s epoch 1, batch 30 of 71")
+        validate()
+        take(batches, 40, 2)
+        wait_for(tab, ".head", "batch 70 of 71")
+        assert texts(tab, ".head b") == ["train", other]
+        wait_for(
+            tab,
+            ".row",
+            r"Shuffle\(per_visit=16\) has an estimated variety of [\d.]+ over 32 batches.* has read",
+        )
+        wait_for(tab, ".head", r"in order finished \d+ s ago")
+        trained, validated = spans(tab, "train"), spans(tab, other)
+        assert trained[0][1] < validated[0][1] < validated[-1][1] < trained[-1][1]
+        for start, stop in validated:
+            assert not [span for span in trained if span[0] < (start + stop) / 2 < span[1]]
+        raise FloatingPointError("the loss is NaN")
+    assert tab.until(BANNER).startswith("Ended by FloatingPointError: the loss is NaN. The last update was")
+    batches.close()
+
+
+def test_two_ranks_with_forty_classes_on_a_wide_and_a_narrow_page(tab, tmp_path):
+    labels = np.zeros(40_000, np.int32)
+    labels[100:490] = np.arange(390) // 10 + 1
+    sets = (LabelSet(DEFAULT_LABELS, LABELS),)
+    path = write_store(tmp_path / "s", [positions(0, 40_000, 8)], [labels], chunk_rows=1024, label_sets=sets)
+    with watching(tab) as client:
+        for rank in range(2):
+            list(
+                sw.WindowDataset(
+                    sw.open(path), 16, 512, rank=rank, world_size=2, client=client, name=MARKUP[0]
+                )
+            )
+        wait_for(tab, "h3", "classes of the 39,98. windows")
+        assert texts(tab, ".head b") == [f"{MARKUP[0]}, rank {rank}" for rank in range(2)]
+        assert texts(tab, ".label") == list(LABELS)
+        assert texts(tab, ".share") == ["99%"] + ["0.025%"] * 39
+        for width, columns in ((1280, 4), (420, 1)):
+            tab.resize(width, 900)
+            tab.until(
+                f"new Set({FIND}('.bk-Figure').map(e => e.getBoundingClientRect().x)).size == {columns}"
+            )
+            assert all(chart["width"] > 290 for chart in boxes(tab, ".bk-Figure"))
+            shown = boxes(tab, ".label, .share, .verdict, .note, .bk-Figure")
+            assert len(shown) == 40 + 40 + 2 + 1 + 4
+            assert all(box["left"] >= 0 and box["right"] <= width and box["cut"] <= 1 for box in shown)
+            assert not any(overlap(*pair) for pair in combinations(shown, 2))
+        assert tab.value("window.ran") is None
+        link = client.dashboard_link.removesuffix("status")
+    assert tab.until(BANNER).startswith("Ended. ")
+    urls = [e["params"]["request"]["url"] for e in tab.events if e["method"] == "Network.requestWillBeSent"]
+    assert urls and all(url.startswith((link, "data:")) for url in urls), urls
+
+
+def overlap(one, other):
+    across = min(one["right"], other["right"]) - max(one["left"], other["left"])
+    down = min(one["bottom"], other["bottom"]) - max(one["top"], other["top"])
+    return min(across, down) > 1
+
+
+def test_ticks_are_distinct_at_any_rate(tab):
+    with watching(tab) as client:
+        for name, rate in (("slow", 0.12), ("slower", 0.0004), ("fast", 3e6)):
+            client.log_event("shardwin", dataset_sample(name=name, windows=rate, bytes_read=1000 * rate))
+        axes = tab.until(f"{TICKS}.length == 24 && {TICKS}.every(labels => labels.length > 1) && {TICKS}")
+        assert all(len(set(labels)) == len(labels) for labels in axes), axes
+        assert {"0.05", "0.0002", "2,000,000"} <= {label for labels in axes for label in labels}
+        wait_for(tab, ".state", r"no update for \d+ s")
+
+
+def test_ingest_and_verify(tab, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwin.ingest.plan.catalog.ALONE_FROM_BYTES", 1)
+    (tmp_path / "raw").mkdir()
+    for number in range(4):
+        np.save(tmp_path / f"raw/{number}.npy", np.full((31_234, 1), float(number)))
+    store, go = tmp_path / "s", threading.Event()
+
+    def reader(path):
+        if path.endswith("1.npy"):
+            raise ValueError(MARKUP[0])
+        if path.endswith("3.npy") and (store / "zarr.json").exists():
+            go.wait(120)
+        return np.load(path)
+
+    with watching(tab) as client, ThreadPoolExecutor(1) as pool:
+        run = pool.submit(ingest, tmp_path / "raw", store, reader=reader, client=client, quiet=True)
+        try:
+            wait_for(
+                tab,
+                ".head",
+                r"ingest .* 3 of 4 files, 750kB of 1MB, [\d.]+ MB/s, about \d+ s left, 1 failure",
+            )
+            wait_for(tab, ".failure", f"1.npy: .*{re.escape(MARKUP[0])}")
+            assert max(curves(tab, "ingest")["mb_per_second"]) > 0
+        finally:
+            go.set()
+        assert isinstance(run.exception(), sw.ShardwinError)
+        next(store.glob("parts/*/features/c/0/0")).unlink()
+        with pytest.raises(sw.ShardwinError):
+            verify(store, client=client, quiet=True)
+    # The block has ended at once, as the command's does, and the page still has the last figures.
+    wait_for(tab, ".head", r"ingest finished .* 4 of 4 files, 1MB of 1MB")
+    wait_for(tab, ".row", r"verify finished .* 3 of 3 files, .* 1 failure parts/\w+/features")
     assert tab.value("window.ran") is None
-    assert len(tab.screenshot()) > 20_000
+
+
+def test_a_process_that_stands_still_and_then_dies(tab):
+    with subprocess.Popen(
+        [sys.executable, "-c", SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as server:
+        try:
+            visit(tab, server.stdout.readline().decode().strip())
+            tab.until("lastUpdate.time <= Date.now()")
+            server.send_signal(signal.SIGSTOP)
+            assert re.fullmatch(r"Disconnected: .* The last update was \d+ s ago.", tab.until(BANNER))
+            server.send_signal(signal.SIGCONT)
+            tab.until(f"!{BANNER}")
+        finally:
+            server.kill()
+    assert tab.until(BANNER).startswith("Disconnected")

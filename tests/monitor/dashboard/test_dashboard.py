@@ -8,22 +8,22 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import CancelledError
+from functools import partial
 
 import dask
 import distributed
 import numpy as np
 import pytest
 import torch
-from bokeh.document import Document
 from torch.utils.data import DataLoader
 
 import shardwin as sw
 from shardwin import extras
 from shardwin.cli import main
-from shardwin.ingest import ingest, verify
+from shardwin.ingest import ingest, relabel, repair, upgrade, verify
+from shardwin.ingest.tasks import results_of, run_all
 from shardwin.metrics.counters import Counters
-from shardwin.monitor.dashboard.history import History
-from shardwin.monitor.dashboard.page import Page
+from shardwin.monitor.dashboard.wording import state_in_words
 from shardwin.tasks.runner import Runner
 
 pytestmark = [
@@ -100,9 +100,13 @@ def fetch(client, path):
         return response.read().decode()
 
 
+def rows(client, name, kind="dataset"):
+    named = client.cluster.scheduler.plugins["shardwin"].history.names.get((kind, name))
+    return dict(named.rows) if named else {}
+
+
 def latest(client):
-    sources = list(client.cluster.scheduler.plugins["shardwin"].history.sources.values())
-    return {source.latest["rank"]: source.latest for source in sources}
+    return {rank: row.latest for rank, row in rows(client, "corpus.zarr, shuffled").items()}
 
 
 def test_a_script_without_a_guard_stays_on_loopback_and_opens_nothing_unwatched(store, tmp_path):
@@ -130,7 +134,11 @@ def test_reads_are_named_and_metered_and_change_no_batch(corpus, client):
     )
     assert metric(client, "shardwin-read", "shardwin-fetch", "seconds") > 0
     assert metric(client, "shardwin-read", "shardwin-decode", "seconds") > 0
-    assert latest(client)[0].items() >= report.items()
+    sent = latest(client)[0]
+    assert sent.items() >= {key: value for key, value in report.items() if "/" not in key}.items()
+    assert {
+        f"class_windows/{label}": count for label, count in sent["class_windows"]
+    }.items() < report.items()
 
 
 def test_the_task_stream_shows_every_read(corpus, client, monkeypatch):
@@ -147,8 +155,8 @@ def test_the_task_stream_shows_every_read(corpus, client, monkeypatch):
 
 
 def test_ingest_and_verify_are_named_and_metered(client, tmp_path):
-    for name in "ab":
-        np.save(tmp_path / f"{name}.npy", np.random.default_rng(0).random((500, 4)))
+    for seed, name in enumerate("ab"):
+        np.save(tmp_path / f"{name}.npy", np.random.default_rng(seed).random((500, 4)))
     sources = sorted(tmp_path.glob("*.npy"))
     with distributed.get_task_stream(client) as stream:
         ingest(sources, tmp_path / "out.zarr", client=client, quiet=True)
@@ -233,6 +241,71 @@ def test_the_page_joins_a_cluster_of_the_user_with_its_ranks_and_workers(corpus,
     eventually(lambda: metric(own_client, "shardwin-read", "shardwin-fetch", "bytes"))
 
 
+def test_a_rank_that_is_killed_shows_as_disconnected(corpus, own_client):
+    data = sw.WindowDataset(corpus, 16, 512, client=own_client, name="killed")
+    rank = multiprocessing.get_context("fork").Process(target=lambda: [time.sleep(60) for _ in data])
+    with sw.dashboard(own_client, quiet=True):
+        rank.start()
+        try:
+            row = eventually(lambda: rows(own_client, "killed"))[0]
+            assert row.running
+        finally:
+            rank.kill()
+            rank.join()
+    eventually(lambda: state_in_words(row, time.time())[0].startswith("disconnected"))
+
+
+def test_how_a_pass_ends_is_sent(corpus, client):
+    def state():
+        sample = rows(client, "ends")[0].latest
+        return sample["state"], sample["error"]
+
+    data = sw.WindowDataset(corpus, 16, 4096, client=client, name="ends")
+    list(data)
+    assert state() == ("finished", "")
+    next(iter(data))
+    assert state() == ("stopped", "")
+    with pytest.raises(ZeroDivisionError):
+        list(sw.WindowDataset(corpus, 16, 4096, client=client, name="ends", transform=lambda *_: 1 / 0))
+    assert state() == ("failed", "ZeroDivisionError: division by zero")
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("verify", verify),
+        ("verify", repair),
+        ("upgrade", upgrade),
+        ("relabel", partial(relabel, name="last", label=-1)),
+    ],
+)
+def test_each_long_command_sends_its_files_and_bytes(client, tmp_path, name, command):
+    for number in range(3):
+        np.save(tmp_path / f"{number}.npy", np.full((100, 2), number))
+    ingest(sorted(tmp_path.glob("*.npy")), tmp_path / "s", quiet=True)
+    before = rows(client, name, "command")
+    command(tmp_path / "s", client=client, quiet=True)
+    ((source, row),) = rows(client, name, "command").items()
+    assert source not in before
+    assert row.latest.items() >= {"state": "finished", "unit": "file", "done": 3, "total": 3}.items()
+    assert row.latest["bytes"] == row.latest["total_bytes"] > 0
+
+
+def test_how_a_command_ends_is_sent(client):
+    def sent():
+        (row,) = rows(client, "trial", "command").values()
+        return row.latest
+
+    with Runner(1, client) as runner:
+        results_of(runner, "trial", [lambda _: ["caf\udce9.csv: bad"] * 4] * 2, failures=list)
+        assert (sent()["failed"], sent()["failures"]) == (8, ["caf\\udce9.csv: bad"] * 5)
+        with pytest.raises(ZeroDivisionError):
+            results_of(runner, "trial", [lambda _: 1 / 0])
+        assert (sent()["state"], sent()["error"]) == ("failed", "ZeroDivisionError: division by zero")
+        next(run_all(runner, "trial", [id] * 9, [1] * 9, False))
+        assert sent()["state"] == "stopped"
+
+
 def test_bad_arguments(client):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for keywords, words in [
@@ -261,43 +334,3 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda name: None if name == "bokeh" else name)
     with pytest.raises(sw.ShardwinError, match=r"needs bokeh: .*shardwin\[dashboard\]"), sw.dashboard():
         pass
-
-
-def sample(source="a", began=0, seconds=1, **figures):
-    plain = dict.fromkeys(
-        ("rank", "epoch", "bytes_read", "windows", "wait_seconds", "buffer_fill", "progress"), 0
-    )
-    return (
-        plain
-        | {"source": source, "began": began, "seconds": seconds, "total_batches": 9, "verdict": ""}
-        | figures
-    )
-
-
-def test_rates_are_those_since_the_last_point_of_the_same_pass():
-    history = History()
-    history.add(100, sample(seconds=2, bytes_read=8e6, windows=100, wait_seconds=2))
-    history.add(101, sample(seconds=2.01, bytes_read=9e6, windows=110, wait_seconds=2))
-    history.add(102, sample(seconds=4, bytes_read=10e6, windows=500, wait_seconds=2.5))
-    history.add(103, sample(seconds=3, bytes_read=9e6, windows=300, wait_seconds=2))
-    history.add(104, sample(began=5, seconds=1, windows=30))
-    points = history.sources["a"].points
-    rates = [(p.time, p.read_mb_per_second, p.windows_per_second, p.wait_share) for p in points]
-    assert rates == [(0, 4, 50, 1), (2, 1, 200, 0.25), (4, 0, 30, 0)]
-
-
-def test_the_page_follows_the_history_and_stays_bounded(monkeypatch):
-    monkeypatch.setattr("shardwin.monitor.dashboard.history._SOURCES_KEPT", 2)
-    history, document = History(), Document()
-    page = Page(history)
-    page.fill(document)
-    assert "No dataset" in document.get_model_by_name("summary").text
-    shares = {f"class_share/{label}": label / 100 for label in range(30)}
-    for when, source in enumerate("abbc"):
-        history.add(when, sample(source, seconds=when + 1, windows=10 * (when + 1), **shares))
-        page.refresh()
-    curves = document.get_model_by_name("curves").data
-    assert curves["dataset"] == ["rank 0", "rank 0, dataset 2", "rank 0, dataset 2", "rank 0"]
-    assert (curves["time_before"], curves["time"]) == ([0, 1, 1, 3], [0, 1, 2, 3])
-    assert list(history.sources) == ["b", "c"]
-    assert document.get_model_by_name("classes").data["label"] == [str(n) for n in range(18, 30)] * 2

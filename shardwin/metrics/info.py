@@ -1,0 +1,58 @@
+"""What the report and the dashboard know of a dataset and its passes, apart from the counters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PassInfo:
+    """What is known of a rank's pass when it begins. `done` batches of the epoch came before it.
+
+    `cluster` is "in process", "remote" or None. The buffer fills during a worker's first `startup_batches`.
+    `enough_memory` is 0, unless `memory` is so little that it makes reads and bundles small; then it is a size
+    that does not. `itemsize` is of x, and `stored_itemsize` of the store's features. `can_skip_groups` says
+    that a lower `read_fraction` would read less.
+    """
+
+    epoch: int
+    rank: int
+    workers: int
+    done: int
+    total_batches: int
+    resident: bool
+    cluster: str | None
+    codec: str | None
+    startup_batches: int = 1
+    order: str = "lanes"
+    ranks: int = 1
+    lanes: int = 0
+    memory: int = 0
+    enough_memory: int = 0
+    itemsize: int = 4
+    stored_itemsize: int = 4
+    store_bytes: int = 0
+    object_store: bool = False
+    disk_cache: bool = False
+    can_skip_groups: bool = False
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What the dashboard shows of a dataset's plan.
+
+    `variety` is an estimate by the number of batches, and empty for an ordered pass. Of the `classes` that an
+    epoch holds, those with the ids in `shown_classes` get a line each.
+    """
+
+    shuffle: str
+    variety: dict[str, float]
+    classes: int
+    shown_classes: list[int]
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    """`outline` takes a look at the whole plan, so it is left to the dashboard's thread to call."""
+
+    name: str
+    outline: Callable[[PassInfo], Outline]

@@ -1,0 +1,218 @@
+"""Whether following a verdict's advice helps: windows/s of a loop without training, before and after.
+
+    python -m tests.benchmarks.advice FOLDER [--cases NAME ...] [--rounds 3] [--seconds 1.5]
+
+A remedy is only tried if the verdict names it. The exit status is 1 if one is not named, or gains nothing.
+FOLDER needs 1.2 GB, and a file system with direct reads. The case "object-store" needs SeaweedFS (see .ci/run).
+"""
+
+import argparse
+import logging
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from unittest import mock
+
+import distributed
+import numpy as np
+import torch
+
+import shardwin as sw
+from tests import s3_server
+from tests.benchmarks.corpora import bursty_labels, features
+from tests.benchmarks.object_storage import proxy_process
+from tests.stores import write_store
+
+SERIES, ROWS, COLUMNS = 2, 400_000, 200
+STORES = {"plain": ("float32", "none"), "float16": ("float16", "none"), "zstd": ("float32", "zstd")}
+FEW = {0: 0.002, 1: 0.05, 2: 0.05}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`place` is "page cache", "disk" or "bucket". With `cluster`, another process reads."""
+
+    window: int = 512
+    batch_size: int = 64
+    memory: str = "400MB"
+    options: dict = field(default_factory=dict)
+    store: str = "plain"
+    place: str = "page cache"
+    cache: bool = False
+    cluster: bool = False
+    workers: int = 0
+    normalize: bool = False
+
+
+THINNED = Setup(options={"balance": sw.Balance(keep=FEW)})
+MORE_MEMORY = {"memory from": {"memory": "as advised"}}
+SKIP_GROUPS = {"read_fraction=0.25": {"options": {"balance": sw.Balance(keep=FEW, read_fraction=0.25)}}}
+HALF_STORE = {"--dtype float16": {"store": "float16"}}
+
+CASES = {
+    "small-bundles": (Setup(16, 4, "8MB"), MORE_MEMORY),
+    "small-reads": (Setup(64, 64, "12MB", {"balance": "equal"}), MORE_MEMORY),
+    "small-batches": (Setup(2, 1), {"batch_size": {"batch_size": 32}}),
+    "gathering": (Setup(), {"dtype=torch.bfloat16": {"options": {"dtype": torch.bfloat16}}}),
+    "disk": (replace(THINNED, place="disk"), SKIP_GROUPS | HALF_STORE | {"--codec zstd": {"store": "zstd"}}),
+    "decoding": (replace(THINNED, store="zstd"), {"--codec lz4 or none": {"store": "plain"}} | SKIP_GROUPS),
+    "conversion": (
+        replace(THINNED, store="float16", normalize=True),
+        {"leave normalize out": {"store": "plain", "normalize": False}},
+    ),
+    "global": (
+        Setup(options={"shuffle": "global"}, place="disk"),
+        {"Shuffle(per_visit=16)": {"options": {"shuffle": sw.Shuffle(16)}}},
+    ),
+    "revisits": (
+        Setup(options={"shuffle": sw.Shuffle(2)}, place="disk"),
+        {"larger per_visit": {"options": {"shuffle": sw.Shuffle(16)}}},
+    ),
+    "workers": (Setup(workers=1), {"num_workers=0": {"workers": 0}}),
+    "transform": (
+        Setup(options={"transform": lambda batch, _: batch[0].exp().sin()}),
+        {"transform cheaper": {"options": {"transform": lambda batch, _: batch[0].sin_()}}},
+    ),
+    "cluster": (replace(THINNED, cluster=True), {"client= out": {"cluster": False}}),
+    "object-store": (
+        replace(THINNED, batch_size=16, memory="100MB", place="bucket"),
+        MORE_MEMORY | SKIP_GROUPS | HALF_STORE | {"cache=": {"cache": True}},
+    ),
+}
+"""By name: a slow setup, and for some words of its verdict the change that they ask for."""
+
+
+def store_path(folder, name):
+    """The same quantised signal in each."""
+    path = folder / f"advice-{name}.zarr"
+    if not path.exists():
+        rng = np.random.default_rng(0)
+        dtype, codec = STORES[name]
+        x = features(rng, ROWS, COLUMNS, quantised=True).astype(dtype)
+        labels = [bursty_labels(rng, ROWS).astype(np.int32) for _ in range(SERIES)]
+        write_store(path, [x] * SERIES, labels, chunk_rows=512, chunks_per_shard=256, codec=codec)
+        os.sync()
+    return path
+
+
+@contextmanager
+def distant_bucket(folder):
+    """Gives a function that opens a store there. Each request takes 50 ms more."""
+    for name in s3_server.foreign_variables():
+        del os.environ[name]
+    with tempfile.TemporaryDirectory(dir=folder) as data, s3_server.seaweedfs(data) as endpoint:
+        os.environ.update(s3_server.environment(endpoint))
+        urls = {
+            name: s3_server.upload(store_path(folder, name), endpoint, name) for name in ("plain", "float16")
+        }
+        with proxy_process(endpoint, (0.05, 0, ())) as (via, _):
+            options = {"endpoint": via, **s3_server.KEYS}
+            yield lambda name, **cache: sw.open(urls[name], storage_options=options, **cache)
+
+
+@contextmanager
+def dataset_of(setup, folder, open_bucket):
+    with ExitStack() as stack:
+        if setup.place == "bucket":
+            cache = stack.enter_context(tempfile.TemporaryDirectory(dir=folder))
+            corpus = open_bucket(
+                setup.store, **({"cache": cache, "cache_size": "1GB"} if setup.cache else {})
+            )
+        else:
+            # A store that the page cache cannot keep is read past it.
+            with mock.patch(
+                "shardwin.parts.snapshot.outgrows_page_cache", return_value=setup.place == "disk"
+            ):
+                corpus = sw.open(store_path(folder, setup.store))
+        options = setup.options | {
+            "memory": setup.memory,
+            "normalize": corpus.stats() if setup.normalize else None,
+        }
+        if setup.cluster:
+            loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+            cluster = distributed.LocalCluster(
+                n_workers=1, worker_dashboard_address="127.0.0.1:0", silence_logs=logging.CRITICAL, **loopback
+            )
+            options["client"] = stack.enter_context(
+                distributed.Client(stack.enter_context(cluster), set_as_default=False)
+            )
+        yield stack.enter_context(sw.WindowDataset(corpus, setup.window, setup.batch_size, **options))
+
+
+def timed(data, workers, seconds):
+    """Windows/s and the report. Short epochs count whole from the second on, long ones once the buffer is full."""
+    loader = data.loader(num_workers=workers) if workers else data
+    if len(data) < 500:
+        sum(1 for _ in loader)
+        began, windows = time.perf_counter(), 0
+        while time.perf_counter() - began < seconds:
+            sum(1 for _ in loader)
+            windows += data.report(quiet=True)["windows"]
+        return windows / (time.perf_counter() - began), data.report(quiet=True)
+    batches = iter(loader)
+    while data.report(quiet=True)["bound"] == "unknown":
+        next(batches)
+    first, began = data.report(quiet=True), time.perf_counter()
+    for _ in batches:
+        if time.perf_counter() - began > seconds:
+            break
+    report = data.report(quiet=True)
+    return (report["windows"] - first["windows"]) / (time.perf_counter() - began), report
+
+
+def try_advice(name, run, rounds):
+    """Print what each remedy gains, and return whether all do. The setups take turns."""
+    slow, remedies = CASES[name]
+    verdict = run(slow)[1]["verdict"]
+    print(f"{name}: {verdict}", flush=True)
+    setups = {"before": slow}
+    for words, changes in remedies.items():
+        if words not in verdict:
+            print(f"    {words!r} is not advised")
+        elif "memory" in changes:
+            setups[words] = replace(slow, memory=re.search(r"memory from \S+ to (\S+B)", verdict)[1])
+        else:
+            setups[words] = replace(slow, **changes)
+    rates = {words: [] for words in setups}
+    for number in range(rounds):
+        for words in list(setups)[:: -1 if number % 2 else 1]:
+            rates[words].append(run(setups[words])[0])
+    before = statistics.median(rates.pop("before"))
+    gains = {words: statistics.median(some) / before for words, some in rates.items()}
+    for words, gain in gains.items():
+        print(f"    {words}: {before:,.0f} to {before * gain:,.0f} windows/s, {gain:.2f} times", flush=True)
+    return len(gains) == len(remedies) and min(gains.values()) > 1
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1.5)
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    logging.getLogger("shardwin").setLevel(logging.ERROR)
+    with ExitStack() as stack:
+        open_bucket = "object-store" in arguments.cases and stack.enter_context(
+            distant_bucket(arguments.folder)
+        )
+
+        def run(setup):
+            with dataset_of(setup, arguments.folder, open_bucket) as data:
+                return timed(data, setup.workers, arguments.seconds)
+
+        helped = [try_advice(name, run, arguments.rounds) for name in arguments.cases]
+    return 0 if all(helped) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
