@@ -1,4 +1,4 @@
-"""A quick estimate of the variety of `shuffle=True`, from counts alone. `monitor/variety.py` counts it."""
+"""A quick estimate of an order's variety, from counts alone. `monitor/variety.py` counts it."""
 
 import numpy as np
 
@@ -8,10 +8,18 @@ from shardwin.select.groups import Cells
 _SAMPLED_CELLS = 2**16
 
 
-def variety_of_lanes(cells: Cells, quotas: Ints, windows_per_place: float, lanes: int, run: int) -> float:
-    """Over `run` windows in a row. The windows of a class in a group are taken to be neighbours."""
+def variety_of_lanes(
+    cells: Cells,
+    quotas: Ints,
+    windows_per_place: float,
+    lanes: int,
+    run: int,
+    per_visit: int | None = None,
+    ranks: int = 1,
+) -> float:
+    """Over `run` windows in a row of one rank. The windows of a class in a group are taken to be neighbours."""
     total = int(quotas.sum())
-    run = min(run, total)
+    run = min(run, max(total // ranks, 1))
     shares = quotas / np.maximum(cells.by_class(len(quotas)), 1)
     step = -(-len(cells.groups) // _SAMPLED_CELLS)
     cells = cells.take((cells.groups % step == cells.groups[0] % step) & (quotas > 0)[cells.classes])
@@ -20,14 +28,17 @@ def variety_of_lanes(cells: Cells, quotas: Ints, windows_per_place: float, lanes
     repeats = draws / places
     ideal = places * (1 - (1 - run / total) ** repeats)
 
-    # A lane gives `turns` draws to the run, and stays with a group for `stay`. As the run slides past the group,
-    # the share of its draws that lie in both rises to `most`, stays there, and falls again.
+    # A lane gives `turns` draws to the run, and stays with a visit for `stay`. As the run slides past the visit,
+    # the share of the group's draws that lie in both rises to `most`, stays there, and falls again.
     groups = np.unique(cells.groups, return_inverse=True)[1]
-    stay = np.clip(np.bincount(groups, draws)[groups], 1, max(total / lanes, 1))
+    of_group = np.bincount(groups, draws)[groups]
+    of_visit = of_group / np.ceil(of_group / per_visit) if per_visit else of_group
+    stay = np.clip(of_visit, 1, max(total / ranks / lanes, 1))
+    visits = np.maximum(of_group / stay, 1)
     turns = max(run / lanes, 1)
-    most = np.minimum(turns / stay, 1)
+    most = np.minimum(turns / stay, 1) / visits
     on_slope = 1 - (1 - (1 - most) ** (repeats + 1)) / ((repeats + 1) * most)
     on_top = 1 - (1 - most) ** repeats
     sliding = 2 * np.minimum(turns, stay) * on_slope + np.abs(stay - turns) * on_top
-    found = places * sliding * min(lanes, run) / total
+    found = np.minimum(visits * places * sliding * min(lanes, run) / total, ideal)
     return float(found.sum() / ideal.sum()) if len(draws) else 1.0
