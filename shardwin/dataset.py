@@ -17,7 +17,7 @@ from shardwin.batch.lookup import look_up
 from shardwin.batch.outputs import torch_dtype
 from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.stats import Stats
-from shardwin.description import dataset_name, describe_pass
+from shardwin.description import describe_dataset, describe_pass
 from shardwin.device import cuda
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.metrics.counters import Counters
@@ -135,8 +135,8 @@ class WindowDataset(IterableDataset[Any]):
         self._launches = Launches()
         self._prepared: Pass | None = None
         labels = self._pipeline.planner.rule.labels
-        name = dataset_name(name, self._pipeline.planner)
-        self._metrics = PassMetrics(cluster, labels.classes if labels else (), name)
+        described = describe_dataset(name, self._pipeline.planner)
+        self._metrics = PassMetrics(cluster, labels.classes if labels else (), described)
 
     def __len__(self) -> int:
         """The batches that this rank gets in a whole epoch."""

@@ -36,9 +36,6 @@ def describe_dataset(name: object, planner: Planner) -> DatasetInfo:
     return DatasetInfo(name, partial(_outline, planner))
 
 
-dataset_name = describe_dataset
-
-
 def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) -> PassInfo:
     planner = batches.planner
     settings = planner.settings

@@ -116,9 +116,14 @@ class Counters:
 
     def __exit__(self, *error: Any) -> None:
         """A caller that finished came back after its last batch. One that left did so at no known time."""
+        since = self._waiting_since
         if error[0] is None:
             self._figures.seen = perf_counter()
             self._count_laps()
+        elif since is not None:  # The loader has failed, which ends the wait that `figures` has counted so far.
+            self._figures.seen = perf_counter()
+            if not (self._laps and self._laps.running):
+                self._figures.wait_seconds += self._figures.seen - since
         self._figures.error = failure_text(error[1])
         self._figures.ended = True
         self._waiting_since = None
@@ -164,6 +169,7 @@ class Counters:
 
     def figures(self) -> Figures:
         """A copy, for any thread. A wait that is going on counts so far, unless it began on a busy device."""
+        now = perf_counter()  # First, so that these figures never seem newer than those of the pass's end.
         with self._lock:
             figures = deepcopy(self._figures)
             since = self._waiting_since
@@ -171,7 +177,7 @@ class Counters:
             self._settle()
             figures.class_windows = sorted(self._classes.items())
         if since is not None and since >= figures.seen:
-            figures.seen = perf_counter()
+            figures.seen = max(now, since)
             if not (laps and laps.running):
                 figures.wait_seconds += figures.seen - since
         figures.route = self.route

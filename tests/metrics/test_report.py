@@ -245,3 +245,19 @@ def test_one_starved_worker_among_several_explains_the_wait():
 
 def test_workers_that_keep_up_do_not_clear_the_loader():
     assert "not timed" in judge(replace(OUTLINE, workers=1), None, [tally(0, 0.1)]).text
+
+
+def test_the_wait_before_a_failure_counts(corpus):
+    """Or the dashboard would take the last figures for older than those sent during the wait, and drop them."""
+    during = {}
+
+    def transform(batch, generator):
+        during.update(data.report(quiet=True))
+        raise ZeroDivisionError
+
+    data = sw.WindowDataset(corpus, 16, 64, transform=transform)
+    with pytest.raises(ZeroDivisionError):
+        list(data)
+    last = data.report(quiet=True)
+    assert last["seconds"] >= during["seconds"] > 0
+    assert last["wait_seconds"] >= during["wait_seconds"] > 0

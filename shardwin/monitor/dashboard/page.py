@@ -28,7 +28,9 @@ setInterval(() => {
     banner.hidden = !ending && seconds < 5;
     banner.textContent = `${cause} The last update was ${age} ago.`;
     banner.style.background = ending == "Ended." ? "#555" : "#b3261e";
-    document.getElementById("figures").style.filter = banner.hidden ? "" : "grayscale(1)";
+    const {style} = document.getElementById("figures");
+    style.filter = banner.hidden ? "" : "grayscale(1)";
+    style.setProperty("--while-live", banner.hidden ? "inline" : "none");
 }, 500);
 </script>
 """

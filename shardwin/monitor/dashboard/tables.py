@@ -17,7 +17,7 @@ p { margin: 1px 0; }
 .row { padding: 7px 0; border-bottom: 1px solid #ddd; }
 .head { display: flex; flex-wrap: wrap; align-items: center; gap: 2px 12px; }
 .state { padding: 0 8px; border-radius: 9px; background: #e4e4e4; }
-.state.good { background: #cdebd0; }
+.state.good { background: #cdebd0; display: var(--while-live, inline); }
 .state.doubtful { background: #ffe3a3; }
 .state.bad { background: #b3261e; color: white; }
 .failure { color: #b3261e; }
@@ -42,7 +42,8 @@ def rank_color(rank: int) -> str:
 
 
 def summary(history: History, now: float) -> str:
-    rows = [_row(named, row, now) for named in history.names.values() for row in named.sorted_rows()]
+    is_last = bool(history.ending)
+    rows = [_row(named, row, now, is_last) for named in history.names.values() for row in named.sorted_rows()]
     if history.dropped:
         rows.append(_lines("note", [f"Older names that are no longer shown: {history.dropped:,}."]))
     return "".join(rows) or _NOTHING_YET
@@ -56,18 +57,17 @@ def heading(text: str) -> str:
     return f"<h3>{escape(text)}</h3>"
 
 
-def _row(named: NameHistory, row: StatusRow, now: float) -> str:
+def _row(named: NameHistory, row: StatusRow, now: float, is_last: bool) -> str:
     sample = row.latest
     rank = sample.get("rank", 0)
     title = f"{named.name}, rank {rank}" if sample.get("ranks", 1) > 1 else named.name
-    state, tone = wording.state_in_words(row, now)
+    state, tone = wording.state_in_words(row, now, is_last)
     head = (
         f'<b>{escape(title)}</b><span class="state {tone}">{state}</span>'
         f"{_bar(wording.share_done(sample), rank_color(rank))}<span>{wording.place_in_words(row)}</span>"
     )
-    body = _lines("failure", wording.failures_in_words(sample)) + _lines(
-        "verdict", [sample.get("verdict", "")]
-    )
+    body = _lines("failure", wording.failures_in_words(sample))
+    body += _lines("verdict", [sample.get("verdict", "")])
     if row is named.sorted_rows()[-1]:  # The ranks have one order.
         body += _lines("note", [wording.order_in_words(sample)])
     return f'<div class="row"><div class="head">{head}</div>{body}</div>'
@@ -86,8 +86,9 @@ def _class_mix(named: NameHistory) -> str:
             counts[label] += count
     most = max(*counts.values(), 1)
     lines = (
-        f'<div class="class" title="{count:,} windows"><span class="label">{escape(label)}</span>'
-        f'{_bar(count / most, "#777")}<span class="share">{wording.format_share(count / total)}</span></div>'
+        f'<div class="class" title="{count:,} windows">'
+        f'<span class="share">{wording.format_share(count / total)}</span>{_bar(count / most, "#777")}'
+        f'<span class="label">{escape(label)}</span></div>'
         for label, count in counts.items()
     )
     note = ""

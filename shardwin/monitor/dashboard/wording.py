@@ -7,13 +7,18 @@ from shardwin.units import format_bytes
 _SILENT_SECONDS = 3
 
 
-def state_in_words(row: StatusRow, now: float) -> tuple[str, str]:
-    """The words, and their tone: "good", "plain", "doubtful" or "bad"."""
+def state_in_words(row: StatusRow, now: float, is_last: bool = False) -> tuple[str, str]:
+    """The words, and their tone: "good", "plain", "doubtful" or "bad".
+
+    The page's last update stays on the screen, so it gives no ages and calls nothing running.
+    """
     sample = row.latest
     silence = format_duration(now - row.heard)
+    tone = "bad" if sample["state"] == "failed" or sample.get("failed") else "plain"
+    if is_last:
+        return "stopped" if sample["state"] == "running" else sample["state"], tone
     if sample["state"] != "running":
-        is_bad = sample["state"] == "failed" or sample.get("failed")
-        return f"{sample['state']} {silence} ago", "bad" if is_bad else "plain"
+        return f"{sample['state']} {silence} ago", tone
     if row.disconnected:
         return f"disconnected {silence} ago", "bad"
     if now - row.heard > _SILENT_SECONDS:

@@ -36,11 +36,15 @@ TICKS = """(function ticks(view) {
     return [...view.children()].flatMap(ticks);
 })(Object.values(Bokeh.index)[0])"""
 BANNER = "document.querySelector('#banner:not([hidden])')?.textContent"
+RUNNING = f"{FIND}('.state.good').some(e => e.checkVisibility())"
 SERVER = """
-import sys, shardwin as sw
+import ast, sys, time, shardwin as sw
 with sw.dashboard(port=0, quiet=True) as client:
     print(client.dashboard_link, flush=True)
-    sys.stdin.read()
+    sample = ast.literal_eval(sys.stdin.readline())
+    for number in range(1, 2000):
+        client.log_event("shardwin", sample | {"seconds": number / 5, "batches": number})
+        time.sleep(0.2)
 """
 
 
@@ -113,7 +117,7 @@ def take(batches, count, seconds):
 
 
 def test_training_and_validation_take_turns(tab, corpus):
-    first, second = corpus.split(0.75, 0.25, by="series")
+    first, second = corpus.select(series=[0, 1, 2]), corpus.select(series=[3])
     other = "corpus.zarr, 25% from row 18,000, in order"
     with pytest.raises(FloatingPointError), watching(tab) as client:
         train = sw.WindowDataset(first, 16, 256, shuffle=sw.Shuffle(16), client=client, name="train")
@@ -143,6 +147,7 @@ def test_training_and_validation_take_turns(tab, corpus):
             assert not [span for span in trained if span[0] < (start + stop) / 2 < span[1]]
         raise FloatingPointError("the loss is NaN")
     assert tab.until(BANNER).startswith("Ended by FloatingPointError: the loss is NaN. The last update was")
+    assert texts(tab, ".state") == ["stopped", "finished"]
     batches.close()
 
 
@@ -237,11 +242,14 @@ def test_a_process_that_stands_still_and_then_dies(tab):
     ) as server:
         try:
             visit(tab, server.stdout.readline().decode().strip())
-            tab.until("lastUpdate.time <= Date.now()")
+            server.stdin.write(f"{dataset_sample()!r}\n".encode())
+            server.stdin.flush()
+            tab.until(RUNNING)
             server.send_signal(signal.SIGSTOP)
             assert re.fullmatch(r"Disconnected: .* The last update was \d+ s ago.", tab.until(BANNER))
+            assert tab.value(RUNNING) is False
             server.send_signal(signal.SIGCONT)
-            tab.until(f"!{BANNER}")
+            tab.until(f"!{BANNER} && {RUNNING}")
         finally:
             server.kill()
     assert tab.until(BANNER).startswith("Disconnected")
