@@ -56,27 +56,27 @@ def draw_training(corpus):
 def draw_ingest():
     """Of 40 text files, one of which has a word among its numbers."""
     rows = np.random.default_rng(0).integers(0, 4096, (1000, 20))
-    text = "".join(",".join(map(str, row)) + "\n" for row in rows) * 300
+    text = "".join(",".join(map(str, row)) + "\n" for row in rows) * 200
     header = ",".join(f"sensor{number}" for number in range(20)) + "\n"
-    Path("raw").mkdir()
-    for number in range(40):
-        fault = "offline" + ",0" * 19 + "\n" if number == 3 else ""
-        Path(f"raw/day{number:02}.csv").write_text(header + text + fault)
-    with watched(420) as (client, tab), ThreadPoolExecutor(1) as pool:
-        run = pool.submit(ingest, "raw", "logs.zarr", client=client, quiet=True)
-        summary = "Bokeh.documents[0].get_model_by_name('summary').text"
-        tab.until(rf"/[23]\d of 40 files.* left, 1 failure/.test({summary})")
-        (DOCS / "monitoring-ingest.png").write_bytes(tab.screenshot())
-        print(run.exception())
+    with tempfile.TemporaryDirectory(prefix="") as folder:
+        raw = Path(folder, "raw")
+        raw.mkdir()
+        for number in range(40):
+            last_row = f"{'offline' if number == 3 else number}{',0' * 19}\n"
+            (raw / f"day{number:02}.csv").write_text(header + text + last_row)
+        with watched(380) as (client, tab), ThreadPoolExecutor(1) as pool:
+            pool.submit(ingest, raw, Path(folder, "logs.zarr"), client=client, quiet=True)
+            summary = "Bokeh.documents[0].get_model_by_name('summary').text"
+            tab.until(rf"/[23]\d of 40 files.* left, 1 failure/.test({summary})")
+            (DOCS / "monitoring-ingest.png").write_bytes(tab.screenshot())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder.resolve()
+    folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
     corpus = make_store(folder, 2)
     main(["plan", str(folder / "watching-2.zarr"), *PLAN.split(), "--plot", str(DOCS / "monitoring-plan.png")])
     draw_training(corpus)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, contextlib.chdir(scratch):
-        draw_ingest()
+    draw_ingest()

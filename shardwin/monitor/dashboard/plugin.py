@@ -1,6 +1,8 @@
 """The scheduler's side of the page: a plugin that hands the events of datasets and commands to a `History`."""
 
 import asyncio
+from contextlib import suppress
+from importlib import import_module
 from time import time
 from typing import Any
 
@@ -29,6 +31,9 @@ def install_on(scheduler: Any) -> str | None:
     """What went wrong, if anything. An exception would also be logged as a fault of the cluster."""
     if TOPIC in scheduler.plugins:
         return None
+    # Bokeh uses pandas as soon as it is in sys.modules, and fails if a task's pyarrow is still importing it.
+    with suppress(ImportError):
+        import_module("pandas")
     plugin = HistoryPlugin()
     try:
         mount(scheduler, "shardwin", lambda document: Page(plugin.history).fill(document), BANNER)

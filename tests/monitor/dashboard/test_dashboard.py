@@ -49,6 +49,7 @@ for _ in sw.WindowDataset(sw.open(sys.argv[1]), 16, 512, memory="2MB"):
     assert not psutil.Process().net_connections()
 assert "distributed" not in sys.modules and "bokeh" not in sys.modules
 with sw.dashboard(port=0) as client:
+    assert "pandas" in sys.modules, "the page would fail while another thread imports it"
     assert sum(1 for _ in sw.WindowDataset(sw.open(sys.argv[1]), 16, 512, memory="2MB", client=client))
     assert set(listening()) == {"127.0.0.1"}, listening()
     assert not psutil.Process().children()
