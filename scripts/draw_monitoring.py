@@ -27,10 +27,12 @@ PLAN = "--window 512 --batch-size 256 --balance equal --memory 400MB"
 
 @contextlib.contextmanager
 def watched(height):
-    with sw.dashboard(port=0, quiet=True) as client:
-        with open_tab(client.dashboard_link.replace("status", "shardwin"), 1180, height) as tab:
-            tab.until("lastUpdate.time <= Date.now()")
-            yield client, tab
+    with (
+        sw.dashboard(port=0, quiet=True) as client,
+        open_tab(client.dashboard_link.replace("status", "shardwin"), 1180, height) as tab,
+    ):
+        tab.until("lastUpdate.time <= Date.now()")
+        yield client, tab
 
 
 def train_on(batches, step_seconds):
@@ -77,6 +79,8 @@ if __name__ == "__main__":
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
     corpus = make_store(folder, 2)
-    main(["plan", str(folder / "watching-2.zarr"), *PLAN.split(), "--plot", str(DOCS / "monitoring-plan.png")])
+    main(
+        ["plan", str(folder / "watching-2.zarr"), *PLAN.split(), "--plot", str(DOCS / "monitoring-plan.png")]
+    )
     draw_training(corpus)
     draw_ingest()

@@ -24,6 +24,9 @@ BOUNDS = {
 }
 """By cause: the report's `bound`, and the words for it."""
 
+# From a faster disk, decompressing or converting a smaller store can cost more time than its bytes save.
+_SLOW_DISK_BYTES_PER_SECOND = 400e6
+
 _CAUSES_OF_READING = ("disk", "object store", "decode", "convert", "index", "upload")
 _CHEAPER_ORDERS = {
     "global": "read far less with shuffle=sw.Shuffle(per_visit=16)",
@@ -31,7 +34,8 @@ _CHEAPER_ORDERS = {
 }
 
 
-def advise(cause: str, info: PassInfo, route: str) -> str:
+def advise(cause: str, info: PassInfo, route: str, bytes_per_second: float) -> str:
+    """The pass has read at `bytes_per_second`."""
     if info.resident and cause in (*_CAUSES_OF_READING, "queue", "network"):
         if not info.workers:
             return "The rows now stay in the buffer, so later epochs do not read them again."
@@ -39,7 +43,7 @@ def advise(cause: str, info: PassInfo, route: str) -> str:
     if info.order in _CHEAPER_ORDERS and cause in _CAUSES_OF_READING:
         cheaper = _sentence([_CHEAPER_ORDERS[info.order], _more_memory(info)])
         return f"{cheaper} `shardwin bench --step-seconds` names the best order that keeps up."
-    return _sentence(_remedies(info, route)[cause])
+    return _sentence(_remedies(info, route, bytes_per_second)[cause])
 
 
 def _sentence(remedies: list[str]) -> str:
@@ -52,12 +56,15 @@ def _more_memory(info: PassInfo) -> str:
     return f"raise memory {sizes}" if info.enough_memory else ""
 
 
-def _remedies(info: PassInfo, route: str) -> dict[str, list[str]]:
+def _remedies(info: PassInfo, route: str, bytes_per_second: float) -> dict[str, list[str]]:
     """By cause, from the easiest. One that does not apply is empty."""
     more_memory = _more_memory(info)
     skip_groups = "read less with Balance(..., read_fraction=0.25)" * info.can_skip_groups
     store_halves = "ingest with --dtype float16" * (info.stored_itemsize > 2)
-    compress = "ingest with --codec zstd" * (info.codec == "none")
+    if bytes_per_second < _SLOW_DISK_BYTES_PER_SECOND:
+        smaller_store = [store_halves, "ingest with --codec zstd" * (info.codec == "none")]
+    else:
+        smaller_store = [store_halves and f"{store_halves} and keep that with dtype=torch.float16"]
     faster_codec = f"ingest with --codec {'lz4 or ' * (info.codec != 'lz4')}none"
     halve_batches = "halve the bytes with dtype=torch.bfloat16" * (info.itemsize > 2)
     cache = (
@@ -72,7 +79,7 @@ def _remedies(info: PassInfo, route: str) -> dict[str, list[str]]:
     }
     return {
         "memory": [more_memory],
-        "disk": [skip_groups, store_halves, compress, "use a faster disk"],
+        "disk": [skip_groups, *smaller_store, "use a faster disk"],
         "object store": [
             more_memory and f"{more_memory}, which keeps more requests in flight",
             skip_groups,

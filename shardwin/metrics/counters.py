@@ -120,7 +120,9 @@ class Counters:
         if error[0] is None:
             self._figures.seen = perf_counter()
             self._count_laps()
-        elif since is not None:  # The loader has failed, which ends the wait that `figures` has counted so far.
+        elif (
+            since is not None
+        ):  # The loader has failed, which ends the wait that `figures` has counted so far.
             self._figures.seen = perf_counter()
             if not (self._laps and self._laps.running):
                 self._figures.wait_seconds += self._figures.seen - since

@@ -52,7 +52,9 @@ def judge(info: PassInfo, caller: Figures | None, producers: Sequence[Figures]) 
     else:
         cause = _cause(info, producers, weight)
     bound, phrase = BOUNDS[cause]
-    return Verdict(share, bound, f"{lead}: bound by {phrase}. {advise(cause, info, producers[0].route)}")
+    bytes_per_second = sum(figures.bytes_read / figures.seconds for figures in producers if figures.seconds)
+    advice = advise(cause, info, producers[0].route, bytes_per_second)
+    return Verdict(share, bound, f"{lead}: bound by {phrase}. {advice}")
 
 
 def _wait_share(timed: Sequence[Figures], weight: float) -> float:

@@ -1,8 +1,9 @@
 """Whether following a verdict's advice helps: windows/s of a loop without training, before and after.
 
-    python -m tests.benchmarks.advice FOLDER [--cases NAME ...] [--rounds 3] [--seconds 1.5]
+    python -m tests.benchmarks.advice FOLDER [--cases NAME ...] [--rounds 3] [--seconds 0.6]
 
 A remedy is only tried if the verdict names it. The exit status is 1 if one is not named, or gains nothing.
+The verdicts go to stderr, and the table of docs/monitoring.md to stdout.
 FOLDER needs 1.2 GB, and a file system with direct reads. The case "object-store" needs SeaweedFS (see .ci/run).
 """
 
@@ -13,6 +14,7 @@ import re
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -24,6 +26,7 @@ import numpy as np
 import torch
 
 import shardwin as sw
+from shardwin.storage.local import LocalStorage
 from tests import s3_server
 from tests.benchmarks.corpora import bursty_labels, features
 from tests.benchmarks.object_storage import proxy_process
@@ -31,12 +34,13 @@ from tests.stores import write_store
 
 SERIES, ROWS, COLUMNS = 2, 400_000, 200
 STORES = {"plain": ("float32", "none"), "float16": ("float16", "none"), "zstd": ("float32", "zstd")}
+SLOW_DISK_BYTES_PER_SECOND = 300e6
 FEW = {0: 0.002, 1: 0.05, 2: 0.05}
 
 
 @dataclass(frozen=True)
 class Setup:
-    """`place` is "page cache", "disk" or "bucket". With `cluster`, another process reads."""
+    """`place` is "page cache", "disk", "slow disk" or "bucket". With `cluster`, another process reads."""
 
     window: int = 512
     batch_size: int = 64
@@ -54,17 +58,24 @@ THINNED = Setup(options={"balance": sw.Balance(keep=FEW)})
 MORE_MEMORY = {"memory from": {"memory": "as advised"}}
 SKIP_GROUPS = {"read_fraction=0.25": {"options": {"balance": sw.Balance(keep=FEW, read_fraction=0.25)}}}
 HALF_STORE = {"--dtype float16": {"store": "float16"}}
+HALF_THROUGHOUT = {
+    "--dtype float16 and keep that with dtype=torch.float16": {
+        "store": "float16",
+        "options": THINNED.options | {"dtype": torch.float16},
+    }
+}
 
 CASES = {
     "small-bundles": (Setup(16, 4, "8MB"), MORE_MEMORY),
     "small-reads": (Setup(64, 64, "12MB", {"balance": "equal"}), MORE_MEMORY),
-    "small-batches": (Setup(2, 1), {"batch_size": {"batch_size": 32}}),
+    "small-batches": (Setup(2, 1), {"raise batch_size": {"batch_size": 32}}),
     "gathering": (Setup(), {"dtype=torch.bfloat16": {"options": {"dtype": torch.bfloat16}}}),
-    "disk": (replace(THINNED, place="disk"), SKIP_GROUPS | HALF_STORE | {"--codec zstd": {"store": "zstd"}}),
+    "disk": (replace(THINNED, place="disk"), SKIP_GROUPS | HALF_THROUGHOUT),
+    "slow-disk": (replace(THINNED, place="slow disk"), HALF_STORE | {"--codec zstd": {"store": "zstd"}}),
     "decoding": (replace(THINNED, store="zstd"), {"--codec lz4 or none": {"store": "plain"}} | SKIP_GROUPS),
     "conversion": (
         replace(THINNED, store="float16", normalize=True),
-        {"leave normalize out": {"store": "plain", "normalize": False}},
+        {"the --dtype that you train in and leave normalize out": {"store": "plain", "normalize": False}},
     ),
     "global": (
         Setup(options={"shuffle": "global"}, place="disk"),
@@ -77,9 +88,9 @@ CASES = {
     "workers": (Setup(workers=1), {"num_workers=0": {"workers": 0}}),
     "transform": (
         Setup(options={"transform": lambda batch, _: batch[0].exp().sin()}),
-        {"transform cheaper": {"options": {"transform": lambda batch, _: batch[0].sin_()}}},
+        {"make transform cheaper": {"options": {"transform": lambda batch, _: batch[0].sin_()}}},
     ),
-    "cluster": (replace(THINNED, cluster=True), {"client= out": {"cluster": False}}),
+    "cluster": (replace(THINNED, cluster=True), {"leave client= out": {"cluster": False}}),
     "object-store": (
         replace(THINNED, batch_size=16, memory="100MB", place="bucket"),
         MORE_MEMORY | SKIP_GROUPS | HALF_STORE | {"cache=": {"cache": True}},
@@ -117,8 +128,29 @@ def distant_bucket(folder):
 
 
 @contextmanager
+def slow_disk():
+    """Reads take turns, each for as long as its bytes would take. The compiled reader would get round that."""
+    read_into = LocalStorage.read_into
+    lock = threading.Lock()
+    free_at = 0.0
+
+    def throttled(*arguments, **keywords):
+        nonlocal free_at
+        count = read_into(*arguments, **keywords)
+        with lock:
+            done_at = free_at = max(free_at, time.perf_counter()) + count / SLOW_DISK_BYTES_PER_SECOND
+        time.sleep(max(done_at - time.perf_counter(), 0))
+        return count
+
+    with mock.patch("shardwin.kernels.read", None), mock.patch.object(LocalStorage, "read_into", throttled):
+        yield
+
+
+@contextmanager
 def dataset_of(setup, folder, open_bucket):
     with ExitStack() as stack:
+        if setup.place == "slow disk":
+            stack.enter_context(slow_disk())
         if setup.place == "bucket":
             cache = stack.enter_context(tempfile.TemporaryDirectory(dir=folder))
             corpus = open_bucket(
@@ -145,16 +177,14 @@ def dataset_of(setup, folder, open_bucket):
         yield stack.enter_context(sw.WindowDataset(corpus, setup.window, setup.batch_size, **options))
 
 
-def timed(data, workers, seconds):
-    """Windows/s and the report. Short epochs count whole from the second on, long ones once the buffer is full."""
-    loader = data.loader(num_workers=workers) if workers else data
+def timed(data, setup, seconds):
+    """Windows/s and the report: of a whole short epoch, or of a long one once the buffer is full."""
+    loader = data.loader(num_workers=setup.workers) if setup.workers else data
     if len(data) < 500:
-        sum(1 for _ in loader)
-        began, windows = time.perf_counter(), 0
-        while time.perf_counter() - began < seconds:
+        for _ in range(2 if setup.cache else 1):  # The first epoch fills the cache.
             sum(1 for _ in loader)
-            windows += data.report(quiet=True)["windows"]
-        return windows / (time.perf_counter() - began), data.report(quiet=True)
+        report = data.report(quiet=True)
+        return report["windows_per_second"], report
     batches = iter(loader)
     while data.report(quiet=True)["bound"] == "unknown":
         next(batches)
@@ -169,24 +199,30 @@ def timed(data, workers, seconds):
 def try_advice(name, run, rounds):
     """Print what each remedy gains, and return whether all do. The setups take turns."""
     slow, remedies = CASES[name]
-    verdict = run(slow)[1]["verdict"]
-    print(f"{name}: {verdict}", flush=True)
-    setups = {"before": slow}
+    rate, report = run(slow)
+    verdict = report["verdict"]
+    print(f"{name}: {verdict}", file=sys.stderr, flush=True)
+    setups = {}
     for words, changes in remedies.items():
-        if words not in verdict:
-            print(f"    {words!r} is not advised")
+        if words.lower() not in verdict.lower():
+            print(f"    {words!r} is not advised", file=sys.stderr)
         elif "memory" in changes:
-            setups[words] = replace(slow, memory=re.search(r"memory from \S+ to (\S+B)", verdict)[1])
+            advised = re.search(r"memory from \S+ to (\S+B)", verdict)
+            setups[advised[0]] = replace(slow, memory=advised[1])
         else:
             setups[words] = replace(slow, **changes)
+    slow_rates = [rate]
     rates = {words: [] for words in setups}
     for number in range(rounds):
-        for words in list(setups)[:: -1 if number % 2 else 1]:
-            rates[words].append(run(setups[words])[0])
-    before = statistics.median(rates.pop("before"))
+        if number:
+            slow_rates.append(run(slow)[0])
+        for words, setup in setups.items():
+            rates[words].append(run(setup)[0])
+    before = statistics.median(slow_rates)
     gains = {words: statistics.median(some) / before for words, some in rates.items()}
     for words, gain in gains.items():
-        print(f"    {words}: {before:,.0f} to {before * gain:,.0f} windows/s, {gain:.2f} times", flush=True)
+        cells = name, report["bound"], f"`{words}`", f"{before:,.0f}", f"{before * gain:,.0f}", f"{gain:.1f}"
+        print(f"| {' | '.join(cells)} |", flush=True)
     return len(gains) == len(remedies) and min(gains.values()) > 1
 
 
@@ -197,7 +233,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.5)
+    parser.add_argument("--seconds", type=float, default=0.6)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     logging.getLogger("shardwin").setLevel(logging.ERROR)
@@ -208,8 +244,11 @@ def main():
 
         def run(setup):
             with dataset_of(setup, arguments.folder, open_bucket) as data:
-                return timed(data, setup.workers, arguments.seconds)
+                return timed(data, setup, arguments.seconds)
 
+        print(
+            "| Case | Bound | Advice followed | Windows/s before | After | Times as fast |\n|---|---|---|---|---|---|"
+        )
         helped = [try_advice(name, run, arguments.rounds) for name in arguments.cases]
     return 0 if all(helped) else 1
 

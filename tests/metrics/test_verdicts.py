@@ -65,9 +65,19 @@ def test_the_advised_memory_makes_fewer_steps_and_is_not_raised_again(corpus, mo
 @pytest.mark.parametrize("cause", sorted(set(BOUNDS) - {"memory"}))
 def test_nothing_is_advised_that_is_so_already(cause, route):
     frugal = replace(OUTLINE, itemsize=2, stored_itemsize=2, codec="zstd", disk_cache=True)
-    advice = advise(cause, frugal, route)
+    advice = advise(cause, frugal, route, 1e6)
     assert not re.search("float16|--codec zstd|read_fraction|aise memory|cache=", advice)
     assert re.fullmatch(r"[A-Z].{10,}\.", advice)
+
+
+@pytest.mark.parametrize(("megabytes_per_second", "is_slow"), [(100, True), (2000, False)])
+def test_only_a_slow_disk_is_worth_decoding_for(megabytes_per_second, is_slow):
+    made = tally(9, 1, read_seconds=9, task_seconds=10)
+    made.bytes_read = made.seconds * megabytes_per_second * 1e6
+    text = judge(replace(OUTLINE, codec="none"), made, [made]).text
+    assert "bound by the disk" in text and "--dtype float16" in text
+    assert ("--codec zstd" in text) == is_slow
+    assert ("dtype=torch.float16" in text) != is_slow
 
 
 def test_a_distant_object_store(s3, s3_twins, tmp_path):

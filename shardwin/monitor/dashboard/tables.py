@@ -28,7 +28,7 @@ p { margin: 1px 0; }
 .class { display: flex; align-items: center; gap: 8px; break-inside: avoid; border-bottom: 1px solid #eee; }
 .class .label { flex: 1; }
 .class .bar { width: 70px; }
-.class .share { min-width: 4em; text-align: right; }
+.class .share { min-width: 5em; text-align: right; }
 """
 
 _NOTHING_YET = (
