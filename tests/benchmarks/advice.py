@@ -8,6 +8,7 @@ FOLDER needs 1.2 GB, and a file system with direct reads. The case "object-store
 """
 
 import argparse
+import functools
 import logging
 import os
 import re
@@ -90,11 +91,11 @@ CASES = {
         Setup(options={"transform": lambda batch, _: batch[0].exp().sin()}),
         {"make transform cheaper": {"options": {"transform": lambda batch, _: batch[0].sin_()}}},
     ),
-    "cluster": (replace(THINNED, cluster=True), {"leave client= out": {"cluster": False}}),
     "object-store": (
         replace(THINNED, batch_size=16, memory="100MB", place="bucket"),
         MORE_MEMORY | SKIP_GROUPS | HALF_STORE | {"cache=": {"cache": True}},
     ),
+    "cluster": (replace(THINNED, batch_size=4, cluster=True), {"leave client= out": {"cluster": False}}),
 }
 """By name: a slow setup, and for some words of its verdict the change that they ask for."""
 
@@ -147,13 +148,26 @@ def slow_disk():
 
 
 @contextmanager
-def dataset_of(setup, folder, open_bucket):
+def another_process():
+    """Gives the client of a cluster with one worker."""
+    addresses = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(
+            n_workers=1, host="127.0.0.1", silence_logs=logging.CRITICAL, **addresses
+        ) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@contextmanager
+def dataset_of(setup, folder, services):
     with ExitStack() as stack:
         if setup.place == "slow disk":
             stack.enter_context(slow_disk())
         if setup.place == "bucket":
             cache = stack.enter_context(tempfile.TemporaryDirectory(dir=folder))
-            corpus = open_bucket(
+            corpus = services(distant_bucket, folder)(
                 setup.store, **({"cache": cache, "cache_size": "1GB"} if setup.cache else {})
             )
         else:
@@ -167,13 +181,7 @@ def dataset_of(setup, folder, open_bucket):
             "normalize": corpus.stats() if setup.normalize else None,
         }
         if setup.cluster:
-            loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-            cluster = distributed.LocalCluster(
-                n_workers=1, worker_dashboard_address="127.0.0.1:0", silence_logs=logging.CRITICAL, **loopback
-            )
-            options["client"] = stack.enter_context(
-                distributed.Client(stack.enter_context(cluster), set_as_default=False)
-            )
+            options["client"] = services(another_process)
         yield stack.enter_context(sw.WindowDataset(corpus, setup.window, setup.batch_size, **options))
 
 
@@ -238,12 +246,14 @@ def main():
     arguments.folder.mkdir(parents=True, exist_ok=True)
     logging.getLogger("shardwin").setLevel(logging.ERROR)
     with ExitStack() as stack:
-        open_bucket = "object-store" in arguments.cases and stack.enter_context(
-            distant_bucket(arguments.folder)
-        )
+
+        @functools.cache
+        def services(start, *given):
+            """Each is started when a case first needs it, and then stays."""
+            return stack.enter_context(start(*given))
 
         def run(setup):
-            with dataset_of(setup, arguments.folder, open_bucket) as data:
+            with dataset_of(setup, arguments.folder, services) as data:
                 return timed(data, setup, arguments.seconds)
 
         print(
