@@ -115,7 +115,7 @@ def store_path(folder, name):
 
 @contextmanager
 def distant_bucket(folder):
-    """Gives a function that opens a store there. Each request takes 50 ms more."""
+    """Gives a function that opens a store there. Each request takes 20 ms more, so the corpus is only one series."""
     for name in s3_server.foreign_variables():
         del os.environ[name]
     with tempfile.TemporaryDirectory(dir=folder) as data, s3_server.seaweedfs(data) as endpoint:
@@ -123,9 +123,11 @@ def distant_bucket(folder):
         urls = {
             name: s3_server.upload(store_path(folder, name), endpoint, name) for name in ("plain", "float16")
         }
-        with proxy_process(endpoint, (0.05, 0, ())) as (via, _):
+        with proxy_process(endpoint, (0.02, 0, ())) as (via, _):
             options = {"endpoint": via, **s3_server.KEYS}
-            yield lambda name, **cache: sw.open(urls[name], storage_options=options, **cache)
+            yield lambda name, **cache: sw.open(urls[name], storage_options=options, **cache).select(
+                series=[0]
+            )
 
 
 @contextmanager
@@ -221,7 +223,9 @@ def try_advice(name, run, rounds):
             setups[words] = replace(slow, **changes)
     slow_rates = [rate]
     rates = {words: [] for words in setups}
-    for number in range(rounds):
+    for number in range(
+        1 if slow.place == "bucket" else rounds
+    ):  # Its epochs are long, and set by the delay.
         if number:
             slow_rates.append(run(slow)[0])
         for words, setup in setups.items():
