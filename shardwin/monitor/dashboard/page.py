@@ -42,7 +42,7 @@ class Page:
         self._summary = _text(name="summary")
         self._summary.js_on_change("tags", models.CustomJS(code=_NOTE_UPDATE))
         self._mixes = _text(name="classes")
-        self._times = models.Range1d(0, 10)
+        self._times = models.Range1d(start=0, end=10)
         self._sections = layouts.column(sizing_mode="stretch_width")
         self._charts: dict[int, tuple[Charts, Any]] = {}
 

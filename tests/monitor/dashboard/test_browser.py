@@ -231,8 +231,8 @@ def test_ingest_and_verify(tab, tmp_path, monkeypatch):
         with pytest.raises(sw.ShardwinError):
             verify(store, client=client, quiet=True)
     # The block has ended at once, as the command's does, and the page still has the last figures.
-    wait_for(tab, ".head", r"ingest finished .* 4 of 4 files, 1MB of 1MB")
-    wait_for(tab, ".row", r"verify finished .* 3 of 3 files, .* 1 failure parts/\w+/features")
+    wait_for(tab, ".head", r"ingest finished 4 of 4 files, 1MB of 1MB")
+    wait_for(tab, ".row", r"verify finished 3 of 3 files, .* 1 failure parts/\w+/features")
     assert tab.value("window.ran") is None
 
 
