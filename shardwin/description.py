@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from shardwin.corpus.corpus import View
+from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError
 from shardwin.metrics.info import DatasetInfo, Outline, PassInfo
 from shardwin.order.budget import lay_out
@@ -39,8 +39,10 @@ def describe_dataset(name: object, planner: Planner) -> DatasetInfo:
 def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) -> PassInfo:
     planner = batches.planner
     settings = planner.settings
-    snapshot = planner.view.snapshot
-    storage = snapshot.storage
+    # A concat can have several stores, and one of them twice.
+    stores = list({source.storage.url: source for source in planner.view.sources if source.storage}.values())
+    distant = [store.storage for store in stores if not isinstance(store.storage, LocalStorage)]
+    codecs = {store.schema.codec for store in stores}
     thins = bool((planner.quotas < planner.available).any())
     return PassInfo(
         epoch=batches.position.epoch,
@@ -50,7 +52,7 @@ def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) ->
         total_batches=batches.total,
         resident=batches.layout.resident,
         cluster=cluster.address and ("remote" if cluster.remote else "in process"),
-        codec=snapshot.schema.codec if storage else None,
+        codec=codecs.pop() if len(codecs) == 1 else None,
         # The buffer is full once a window has been taken from each of its lanes.
         startup_batches=-(-batches.segment.lanes // batches.segment.batch_size),
         order=batches.segment.order,
@@ -59,12 +61,12 @@ def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) ->
         memory=settings.memory,
         enough_memory=_enough_memory(batches),
         itemsize=settings.itemsize,
-        stored_itemsize=np.dtype(snapshot.schema.dtype).itemsize if storage else 0,
-        store_bytes=sum(array.bytes for part in snapshot.summaries for array in part.arrays.values())
-        if storage
-        else 0,
-        object_store=storage is not None and not isinstance(storage, LocalStorage),
-        disk_cache=getattr(storage, "cache", None) is not None,
+        stored_itemsize=max((np.dtype(store.schema.dtype).itemsize for store in stores), default=0),
+        store_bytes=sum(
+            array.bytes for store in stores for part in store.summaries for array in part.arrays.values()
+        ),
+        object_store=bool(distant),
+        disk_cache=any(getattr(storage, "cache", None) is not None for storage in distant),
         can_skip_groups=thins and settings.balance is not None and settings.balance.read_fraction > 0.25,
     )
 
@@ -72,7 +74,7 @@ def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) ->
 def _rows_in_words(view: View) -> str:
     """The same for a view that is made again. Views without a common row differ at least in their first."""
     snapshot = view.snapshot
-    store = snapshot.storage.url.rstrip("/").rpartition("/")[2] if snapshot.storage else "corpus"
+    store = snapshot.storage.url.rstrip("/").rpartition("/")[2] if snapshot.storage else view.origin
     share = view.spans.lengths.sum() / snapshot.part_starts[-1]
     if share == 1:
         return store
@@ -111,7 +113,7 @@ def _is_roomy(planner: Planner, layout: Layout) -> bool:
 
 def _outline(planner: Planner, info: PassInfo) -> Outline:
     shuffle = planner.settings.shuffle
-    kept = np.flatnonzero(planner.quotas) if planner.rule.labels else np.empty(0, np.int64)
+    kept = np.flatnonzero(planner.quotas) if planner.strata.names else np.empty(0, np.int64)
     # Chosen by the corpus and not by what has come, so that the lines stay where they are.
     shown = kept[planner.available[kept].argsort(kind="stable")].tolist()
     del shown[_SHOWN_CLASSES // 2 : -_SHOWN_CLASSES // 2]

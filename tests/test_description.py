@@ -37,6 +37,18 @@ def test_default_names_tell_views_and_orders_apart(corpus):
     assert name(second, name="validation") == "validation"
 
 
+def test_a_concat_balanced_by_series_is_described(corpus):
+    def sample(view):
+        return sample_of(sw.WindowDataset(view, 8, 64, balance=sw.Balance("equal", by="series")))
+
+    alone = sample(corpus)
+    joined = sample(sw.concat({"north": corpus.select(series=[0]), "south": corpus.select(series=[1, 2])}))
+    assert "north" in joined["name"] and "south" in joined["name"]
+    assert joined["store_bytes"] == alone["store_bytes"] > 0
+    assert (alone["classes"], joined["classes"]) == (4, 3)
+    assert sum(count for _, count in joined["class_windows"]) == 64
+
+
 @pytest.mark.parametrize("name", ["", " ", 3])
 def test_a_name_is_text(corpus, name):
     with pytest.raises(sw.ShardwinError, match="name must be text"):
