@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardwin.arithmetic import Ints
+from shardwin.metrics.ending import failure_text
 from shardwin.metrics.laps import DeviceClock, Laps
 from shardwin.store.shards import ReadCost
 
@@ -29,13 +30,14 @@ class Figures:
     each stage. The `startup_` figures are the same until the buffer is `filled`. The seconds of read tasks are
     summed over their threads: `task_seconds` holds those of reading, of decoding and of *placing*, which is
     converting rows into the buffer or uploading them; `travel_seconds` are those from Dask and back besides.
-    `route` is "host", "batches" or "rows", as in `Route`.
+    `route` is "host", "batches" or "rows", as in `Route`. `error` is what ended the pass, if the loader raised it.
     """
 
     began: float = field(default_factory=perf_counter)
     seen: float = 0.0
     filled: bool = False
     ended: bool = False
+    error: str = ""
     route: str = "host"
     batches: int = 0
     windows: int = 0
@@ -114,9 +116,17 @@ class Counters:
 
     def __exit__(self, *error: Any) -> None:
         """A caller that finished came back after its last batch. One that left did so at no known time."""
+        since = self._waiting_since
         if error[0] is None:
             self._figures.seen = perf_counter()
             self._count_laps()
+        elif (
+            since is not None
+        ):  # The loader has failed, which ends the wait that `figures` has counted so far.
+            self._figures.seen = perf_counter()
+            if not (self._laps and self._laps.running):
+                self._figures.wait_seconds += self._figures.seen - since
+        self._figures.error = failure_text(error[1])
         self._figures.ended = True
         self._waiting_since = None
         self._laps = None
@@ -161,6 +171,7 @@ class Counters:
 
     def figures(self) -> Figures:
         """A copy, for any thread. A wait that is going on counts so far, unless it began on a busy device."""
+        now = perf_counter()  # First, so that these figures never seem newer than those of the pass's end.
         with self._lock:
             figures = deepcopy(self._figures)
             since = self._waiting_since
@@ -168,7 +179,7 @@ class Counters:
             self._settle()
             figures.class_windows = sorted(self._classes.items())
         if since is not None and since >= figures.seen:
-            figures.seen = perf_counter()
+            figures.seen = max(now, since)
             if not (laps and laps.running):
                 figures.wait_seconds += figures.seen - since
         figures.route = self.route

@@ -17,7 +17,8 @@ from shardwin.batch.gather import Gatherer
 from shardwin.batch.outputs import Conversion
 from shardwin.device.transfer import Transfer
 from shardwin.metrics.counters import Figures
-from shardwin.metrics.verdict import PassInfo, judge
+from shardwin.metrics.info import PassInfo
+from shardwin.metrics.verdict import judge
 from shardwin.storage.local import LocalStorage
 from shardwin.store import shards
 from tests.stores import positions, write_store
@@ -125,7 +126,7 @@ def test_workers_are_included(corpus, kind):
 
 @pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk(corpus, monkeypatch):
-    data = sw.WindowDataset(corpus, 16, 64, memory=ROLLING)
+    data = sw.WindowDataset(corpus, 16, 64, balance=sw.Balance(keep={0: 0.9}), memory=ROLLING)
     slow(monkeypatch, LocalStorage, "read_into", 0.05)
     report = after(data, 60)
     assert report["bound"] == "disk" and "read_fraction" in report["verdict"]
@@ -244,3 +245,19 @@ def test_one_starved_worker_among_several_explains_the_wait():
 
 def test_workers_that_keep_up_do_not_clear_the_loader():
     assert "not timed" in judge(replace(OUTLINE, workers=1), None, [tally(0, 0.1)]).text
+
+
+def test_the_wait_before_a_failure_counts(corpus):
+    """Or the dashboard would take the last figures for older than those sent during the wait, and drop them."""
+    during = {}
+
+    def transform(batch, generator):
+        during.update(data.report(quiet=True))
+        raise ZeroDivisionError
+
+    data = sw.WindowDataset(corpus, 16, 64, transform=transform)
+    with pytest.raises(ZeroDivisionError):
+        list(data)
+    last = data.report(quiet=True)
+    assert last["seconds"] >= during["seconds"] > 0
+    assert last["wait_seconds"] >= during["wait_seconds"] > 0

@@ -1,6 +1,8 @@
-"""The scheduler's side of the page: a plugin that hands the datasets' events to a `History`."""
+"""The scheduler's side of the page: a plugin that hands the events of datasets and commands to a `History`."""
 
-from functools import partial
+import asyncio
+from contextlib import suppress
+from importlib import import_module
 from time import time
 from typing import Any
 
@@ -10,6 +12,7 @@ from shardwin.errors import ShardwinError
 from shardwin.metrics.broadcast import TOPIC
 from shardwin.monitor.dashboard.history import History
 from shardwin.monitor.dashboard.internals import mount
+from shardwin.monitor.dashboard.page import BANNER, REFRESH_SECONDS, Page
 
 
 class HistoryPlugin(SchedulerPlugin):
@@ -20,14 +23,20 @@ class HistoryPlugin(SchedulerPlugin):
         if topic == TOPIC:
             self.history.add(time(), msg)
 
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        self.history.disconnect(client)
+
 
 def install_on(scheduler: Any) -> str | None:
     """What went wrong, if anything. An exception would also be logged as a fault of the cluster."""
     if TOPIC in scheduler.plugins:
         return None
+    # Bokeh uses pandas as soon as it is in sys.modules, and fails if a task's pyarrow is still importing it.
+    with suppress(ImportError):
+        import_module("pandas")
     plugin = HistoryPlugin()
     try:
-        mount(scheduler, "shardwin", partial(_build, plugin.history))
+        mount(scheduler, "shardwin", lambda document: Page(plugin.history).fill(document), BANNER)
     except ShardwinError as error:
         return str(error)
     for when, sample in scheduler.get_events(TOPIC):
@@ -36,7 +45,9 @@ def install_on(scheduler: Any) -> str | None:
     return None
 
 
-def _build(history: History, document: Any) -> None:
-    from shardwin.monitor.dashboard.page import Page
-
-    Page(history).fill(document)
+async def show_ending(ending: str, dask_scheduler: Any) -> None:
+    """The cluster is about to close. If a page is open, it is given the time for one more update."""
+    history = dask_scheduler.plugins[TOPIC].history
+    history.ending = ending
+    if time() - history.viewed < 3 * REFRESH_SECONDS:
+        await asyncio.sleep(1.5 * REFRESH_SECONDS)
