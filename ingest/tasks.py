@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from shardwin.errors import ShardwinError, whole_number
+from shardwin.metrics.commands import CommandMetrics
 from shardwin.tasks.metrics import meter_bytes
 from shardwin.tasks.runner import Runner, in_process
 from shardwin.threads import core_count
@@ -53,45 +54,65 @@ def open_runner(threads: int | None, client: Any) -> Runner:
 
 
 def run_all(
-    runner: Runner, name: str, tasks: Iterable[Callable[[Progress], T]], sizes: Sequence[int], show_bar: bool
+    runner: Runner,
+    name: str,
+    tasks: Iterable[Callable[[Progress], T]],
+    sizes: Sequence[int],
+    show_bar: bool,
+    *,
+    files: Sequence[int] | None = None,
+    failures: Callable[[T], Iterable[str]] = lambda result: (),
 ) -> Generator[list[tuple[int, T]], None, None]:
     """Yield the places and results of the tasks that have ended since the last time. Close it when done.
 
     A task is taken from `tasks` just before it is handed in, so a generator can use the results so far.
+    The dashboard shows the bytes in `sizes` and the source `files` of each task as they are done, and what
+    `failures` finds in each result, a line each.
     """
     waiting = enumerate(tasks)
-    done = 0
     running: dict[Future[T], tuple[int, Progress]] = {}
+    metrics = CommandMetrics(name, sizes, files)
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     pace = {"mininterval": 0.2, "delay": 0.2} if on_terminal else {"mininterval": 10, "delay": 2}
     bar = _ProgressBar(desc=name, total=sum(sizes), unit="B", unit_scale=True, disable=not show_bar, **pace)
-    try:
-        while True:
-            for place, task in islice(waiting, 2 * runner.threads - len(running)):
-                progress = Progress()
-                running[runner.submit(f"shardwin-{name}", task, progress)] = place, progress
-            if not running:
-                return
-            ended = wait(running, 0.2, FIRST_COMPLETED).done
-            failed = [future for future in ended if future.exception()]
-            results = [(running.pop(future)[0], future.result()) for future in ended if future not in failed]
-            done += sum(sizes[place] for place, _ in results)
-            bar.update(done + sum(min(int(w.bytes), sizes[i]) for i, w in running.values()) - bar.n)
-            if results:
-                yield results
-            for future in failed:  # Only now, so that the caller can commit what ended beside them.
-                future.result()
-    finally:
-        for future, (_, progress) in running.items():
-            progress.stopped = True
-            future.cancel()
-        bar.close()
+    with closing(bar), metrics.shown_on(runner.client):
+        try:
+            while True:
+                for place, task in islice(waiting, 2 * runner.threads - len(running)):
+                    progress = Progress()
+                    running[runner.submit(f"shardwin-{name}", task, progress)] = place, progress
+                if not running:
+                    return
+                ended = wait(running, 0.2, FIRST_COMPLETED).done
+                failed = [future for future in ended if future.exception()]
+                results = [(running.pop(future)[0], future.result()) for future in ended.difference(failed)]
+                for place, result in results:
+                    metrics.task_ended(place, failures(result))
+                metrics.tasks_running((place, progress.bytes) for place, progress in running.values())
+                bar.update(metrics.bytes - bar.n)
+                if results:
+                    yield results
+                for future in failed:  # Only now, so that the caller can commit what ended beside them.
+                    future.result()
+        finally:
+            for future, (_, progress) in running.items():
+                progress.stopped = True
+                future.cancel()
 
 
 def results_of(
-    runner: Runner, name: str, tasks: Sequence[Callable[[Progress], T]], sizes: Sequence[int] | None = None
+    runner: Runner,
+    name: str,
+    tasks: Sequence[Callable[[Progress], T]],
+    sizes: Sequence[int] | None = None,
+    *,
+    quiet: bool = False,
+    files: Sequence[int] | None = None,
+    failures: Callable[[T], Iterable[str]] = lambda result: (),
 ) -> list[T]:
-    """The results of all tasks, in their order. With `sizes`, in bytes, a progress bar is shown."""
-    with closing(run_all(runner, name, tasks, sizes or [0] * len(tasks), sizes is not None)) as rounds:
+    """The results of all tasks, in their order. With `sizes`, in bytes, a progress bar is shown unless `quiet`."""
+    show_bar = sizes is not None and not quiet
+    rounds = run_all(runner, name, tasks, sizes or [0] * len(tasks), show_bar, files=files, failures=failures)
+    with closing(rounds):
         results = dict(chain.from_iterable(rounds))
     return [results[place] for place in range(len(tasks))]

@@ -17,7 +17,7 @@ class HistoryPlugin(SchedulerPlugin):
         self.history = History()
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic == TOPIC:
+        if topic == TOPIC and "epoch" in msg:
             self.history.add(time(), msg)
 
 
@@ -30,8 +30,8 @@ def install_on(scheduler: Any) -> str | None:
         mount(scheduler, "shardwin", partial(_build, plugin.history))
     except ShardwinError as error:
         return str(error)
-    for when, sample in scheduler.get_events(TOPIC):
-        plugin.history.add(when, sample)
+    for _, sample in scheduler.get_events(TOPIC):
+        plugin.log_event(TOPIC, sample)
     scheduler.add_plugin(plugin, name=TOPIC)
     return None
 
