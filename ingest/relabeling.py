@@ -149,7 +149,9 @@ def relabel(
         numbering = Numbering().with_given(options.classes)
         job = _Relabeling(storage, schema, writer.next_version, name, options, numbering, function)
         tasks = [partial(job.label_part, part, [sources[r["name"]] for r in part.sources]) for part in parts]
-        written = results_of(runner, "relabel", tasks, None if quiet else [4 * part.rows for part in parts])
+        sizes = [4 * part.rows for part in parts]
+        files = [len(part.sources) for part in parts]
+        written = results_of(runner, "relabel", tasks, sizes, quiet=quiet, files=files)
         seen = [value for part, names in written for value in labels_in(part, name, names).values()]
         numbering = numbering.extended(dict.fromkeys(seen, 1))
         final = renumbered(runner, storage, schema, job.version, name, written, numbering)

@@ -57,7 +57,15 @@ def upgrade(
         schema = replace(manifest.schema, format=FORMAT_VERSION)
         parts = sorted(writer.parts.values(), key=lambda part: part.order)
         tasks = [partial(_add_tables, storage, schema, part) for part in parts]
-        results = results_of(runner, "upgrade", tasks, None if quiet else [part.bytes for part in parts])
+        results = results_of(
+            runner,
+            "upgrade",
+            tasks,
+            [part.bytes for part in parts],
+            quiet=quiet,
+            files=[len(part.sources) for part in parts],
+            failures=lambda done: map(str, done.problems),
+        )
         damaged = [(part, done.problems) for part, done in zip(parts, results, strict=True) if done.problems]
         if damaged:
             raise damage_error(storage, [], damaged, "Then run the upgrade again.")

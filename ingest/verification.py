@@ -97,7 +97,15 @@ def damaged_parts(
 ) -> list[tuple[PartIndex, list[Damage]]]:
     spans = spans or {}
     tasks = [partial(_audit, storage, schema, part, spans.get(part.path)) for part in parts]
-    found = results_of(runner, "verify", tasks, [_bytes(part, spans) for part in parts] if show_bar else None)
+    found = results_of(
+        runner,
+        "verify",
+        tasks,
+        [_bytes(part, spans) for part in parts],
+        quiet=not show_bar,
+        files=[len(part.sources) for part in parts],
+        failures=lambda damage: map(str, damage),
+    )
     damaged = [(part, damage) for part, damage in zip(parts, found, strict=True) if damage]
     return sorted(damaged, key=lambda pair: pair[0].order)
 

@@ -113,9 +113,16 @@ class IngestRun:
             self._commit(False)  # So that a killed first run leaves a store that says it is incomplete.
         # Each task is made late, so that it knows the classes that earlier ones found.
         tasks = map(self._task, self.plan.parts)
-        with closing(
-            run_all(self.runner, "ingest", tasks, self.plan.sizes, not self.messages.quiet)
-        ) as rounds:
+        rounds = run_all(
+            self.runner,
+            "ingest",
+            tasks,
+            self.plan.sizes,
+            not self.messages.quiet,
+            files=[len(planned.sources) for planned in self.plan.parts],
+            failures=lambda result: [f"{path}: {reason}" for path, reason in result.failures.items()],
+        )
+        with closing(rounds):
             for ended in rounds:
                 self._add([(self.plan.parts[place], result) for place, result in ended])
 
@@ -200,7 +207,10 @@ class IngestRun:
             self._placed(planned, partial(survey.count_labels, planned.sources, self.options, axis))
             for planned in self.plan.parts
         ]
-        counts = results_of(self.runner, "labels", tasks, None if self.messages.quiet else self.plan.sizes)
+        files = [len(planned.sources) for planned in self.plan.parts]
+        counts = results_of(
+            self.runner, "labels", tasks, self.plan.sizes, quiet=self.messages.quiet, files=files
+        )
         self._label_rows = sum(counts, Counter[Any]())
         self._numbering = self.plan.numbering.extended(self._label_rows)
 
@@ -349,4 +359,6 @@ class IngestRun:
         self, sources: Sequence[SourceFile], look: Callable[..., T], *more: Any
     ) -> list[tuple[SourceFile, T]]:
         tasks = [partial(look, source, self.options, self._numbering, *more) for source in sources]
-        return list(zip(sources, results_of(self.runner, "survey", tasks), strict=True))
+        return list(
+            zip(sources, results_of(self.runner, "survey", tasks, files=[1] * len(tasks)), strict=True)
+        )
