@@ -11,6 +11,7 @@ from shardwin.corpus.metadata import given_metadata
 from shardwin.corpus.times import NANOSECOND_YEARS
 from shardwin.errors import ShardwinError, listing
 from shardwin.parts.array_part import ArrayPart, find_echoes
+from shardwin.parts.mapped import Mappings
 from shardwin.parts.snapshot import Snapshot
 from shardwin.store.schema import (
     DEFAULT_LABELS,
@@ -45,6 +46,9 @@ def from_arrays(
     metadata: Any = None,
 ) -> Corpus:
     """Make a corpus of arrays, memmaps or CPU tensors. They are not copied, so do not change them afterwards.
+
+    Features that are mapped from a file, as by `np.load(mmap_mode=)` or `torch.load(mmap=True)`, are read as a store
+    is, in long stretches.
 
     Args:
         x: The features: (rows, features), or (rows,) for one. A list of such arrays is several series, and
@@ -96,10 +100,11 @@ def from_arrays(
     names = _names(getattr(x[0] if many else x, "columns", None) if columns is None else columns, width)
     schema = Schema(names, dtype.name, chunk_rows, default_block_rows(chunk_rows), **settings)
     parts = []
+    mappings = Mappings()
     for i, rows in enumerate(features):
         echoes = find_echoes(rows, {field: arrays[i] for field, arrays in answers.items()})
         own = {field: arrays[i] for field, arrays in fields.items()}
-        parts.append(ArrayPart(schema, str(i), own, echoes))
+        parts.append(ArrayPart(schema, str(i), own, echoes, mappings.files_of(own)))
     records = None if metadata is None else given_metadata(metadata, len(parts))
     return Corpus(View.whole(Snapshot(schema, parts, parts, metadata=records)))
 

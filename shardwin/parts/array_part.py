@@ -1,18 +1,21 @@
 """A part whose rows are the caller's own arrays."""
 
-import mmap
 from collections.abc import Mapping
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.parts.mapped import MappedFile, is_mapped, map_again, portable
 from shardwin.store.checksum import crc32c
 from shardwin.store.index import ArrayRecord, LabelCounter, LabelIndex, TimeRanges, nonfinite_bits
 from shardwin.store.moments import Moments, merged, moments_of, no_moments
 from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, TIME, Schema, label_field
 from shardwin.store.shards import ReadCost
+
+_map_again = map_again  # Released pickles name it.
 
 Echoes = dict[tuple[str, int], int]
 
@@ -23,9 +26,20 @@ class ArrayPart:
     """One series. It is both the `Part` and its `Summary`. `fields` are neither copied nor changed.
 
     `echoes` has the feature column that a field's column is a view of, by field and column.
+    `files` has, by field, the file of an array that is mapped without being a memmap.
     """
 
-    def __init__(self, schema: Schema, name: str, fields: Mapping[str, NDArray[Any]], echoes: Echoes) -> None:
+    files: Mapping[str, MappedFile] = MappingProxyType({})
+
+    def __init__(
+        self,
+        schema: Schema,
+        name: str,
+        fields: Mapping[str, NDArray[Any]],
+        echoes: Echoes,
+        files: Mapping[str, MappedFile] | None = None,
+    ) -> None:
+        self.files = dict(files or {})
         self.schema = schema
         self.fields = dict(fields)
         self.echoes = echoes
@@ -53,7 +67,7 @@ class ArrayPart:
     @property
     def mapped(self) -> bool:
         """Whether the features lie in a file, where reading them at random would be slow."""
-        return _mapping_of(self.fields[FEATURES]) is not None
+        return FEATURES in self.files or is_mapped(self.fields[FEATURES])
 
     @cached_property
     def arrays(self) -> dict[str, ArrayRecord]:
@@ -97,9 +111,15 @@ class ArrayPart:
             total = merged(np.stack([total, self.read(MOMENTS, block, block + 1)[0]]))
         return total
 
+    @property
+    def finite_columns(self) -> NDArray[np.bool_]:
+        return np.asarray(self.moments[0] == self.rows)
+
     def __getstate__(self) -> dict[str, Any]:
-        """A memmap travels to a spawned worker as its place in its file, not as a copy of its rows."""
-        return vars(self) | {"fields": {field: _portable(rows) for field, rows in self.fields.items()}}
+        """A mapped array travels to a spawned worker as its place in its file, not as a copy of its rows."""
+        fields = {field: portable(rows, self.files.get(field)) for field, rows in self.fields.items()}
+        # The worker must plan as this process does, but has other addresses.
+        return vars(self) | {"fields": fields, "files": dict.fromkeys(self.files, MappedFile())}
 
     def _values(self, start: int, stop: int) -> list[NDArray[Any]]:
         return [self.fields[field][start:stop] for field in (FEATURES, TARGETS) if field in self.fields]
@@ -120,31 +140,3 @@ def find_echoes(features: NDArray[Any], fields: Mapping[str, NDArray[Any]]) -> E
         for column, address in enumerate(addresses(rows))
         if address in columns and rows.strides[0] == features.strides[0]
     }
-
-
-class _InFile:
-    def __init__(self, rows: NDArray[Any], mapping: np.memmap[Any, Any]) -> None:
-        offset = mapping.offset + rows.ctypes.data - mapping.ctypes.data
-        self._place = (mapping.filename, rows.shape, rows.dtype, offset, rows.strides)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _map_again, self._place
-
-
-def _map_again(path: str, shape: tuple[int, ...], dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
-    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
-
-
-def _portable(rows: NDArray[Any]) -> object:
-    mapping = _mapping_of(rows)
-    if mapping is None or not mapping.filename or mapping.mode == "c":  # A copy on write is not in the file.
-        return rows
-    return _InFile(rows, mapping)
-
-
-def _mapping_of(rows: Any) -> np.memmap[Any, Any] | None:
-    while isinstance(rows, np.ndarray):
-        if isinstance(rows, np.memmap) and isinstance(rows.base, mmap.mmap):
-            return rows
-        rows = rows.base
-    return None
