@@ -4,10 +4,26 @@ The data's way is discover/, plan/, read/ (over the formats in sources/), labels
 """
 
 from shardwin.ingest.api import ingest
+from shardwin.ingest.collecting import gc
+from shardwin.ingest.columns import add_columns
+from shardwin.ingest.materializing import materialize
 from shardwin.ingest.relabeling import relabel
+from shardwin.ingest.removing import remove
 from shardwin.ingest.repairing import repair
 from shardwin.ingest.report import IngestError, IngestReport
 from shardwin.ingest.upgrading import upgrade
 from shardwin.ingest.verification import verify
 
-__all__ = ["IngestError", "IngestReport", "ingest", "relabel", "repair", "upgrade", "verify"]
+__all__ = [
+    "IngestError",
+    "IngestReport",
+    "add_columns",
+    "gc",
+    "ingest",
+    "materialize",
+    "relabel",
+    "remove",
+    "repair",
+    "upgrade",
+    "verify",
+]

@@ -1,5 +1,6 @@
 """The `ingest` function."""
 
+import shlex
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,15 +9,19 @@ from numpy.typing import DTypeLike
 
 from shardwin.errors import ShardwinWarning, printable
 from shardwin.ingest.discover.files import PathLike
-from shardwin.ingest.doubts import differing_units, forgotten_flags, late_flags, unused_flags
+from shardwin.ingest.doubts import differing_units, forgotten_flags, late_flags, late_in_place, unused_flags
+from shardwin.ingest.metadata import attach_table, read_given_table
 from shardwin.ingest.options import Options, Selector
 from shardwin.ingest.plan.plan import IngestRequest, make_plan, stored_settings, with_stored_settings
+from shardwin.ingest.read.in_place import NOT_IN_PLACE
 from shardwin.ingest.repairing import open_store
 from shardwin.ingest.report import IngestError, IngestReport, Messages, counted
 from shardwin.ingest.tasks import open_runner
+from shardwin.ingest.upkeep import require_format_2
 from shardwin.ingest.write.commit import IngestRun
 from shardwin.storage.access import is_url
 from shardwin.storage.opening import open_storage
+from shardwin.store.manifest import refuse_unused_settings
 from shardwin.store.schema import ClassName
 
 Selectors = Selector | Sequence[Selector] | None
@@ -39,6 +44,8 @@ def ingest(
     sort: bool = False,
     series: Selectors = None,
     series_from: str | None = None,
+    join_series: bool = False,
+    metadata: Any = None,
     features: Selectors = None,
     drop: Selectors = None,
     targets: Selectors = None,
@@ -56,6 +63,7 @@ def ingest(
     dtype: DTypeLike | None = None,
     chunk_rows: int | None = None,
     codec: str = "auto",
+    in_place: bool | None = None,
     replace: bool = False,
     repair: bool = False,
     wait: bool = False,
@@ -88,6 +96,10 @@ def ingest(
         series: A column of ids, or several. Each id's rows become a series.
         series_from: Make a series of each of a file's "groups", of each item on the "first-axis" of its arrays,
             or of each row of "lists".
+        join_series: Whether the rows with one id are one series across files and appends, named by the id. Without
+            ids, all files are the series "all". It holds for the whole store from then on.
+        metadata: A table with a row for each series, as a file, a data frame or a dict of columns. Its column
+            `file` or `series`, or its id columns, say which. It takes the place of the store's table.
         features: The feature columns, in order. By default, all that have no other role.
         drop: Columns to leave out.
         targets: Columns to predict, kept apart from the features.
@@ -106,6 +118,8 @@ def ingest(
         dtype: Of the stored features. By default the source's, and float32 for text.
         chunk_rows: Rows in a chunk. By default about 400 kB of them.
         codec: "none", "lz4", "zstd", "zstd-columns", or "auto" to choose from a sample.
+        in_place: Whether the features stay in the sources, and are read from there. By default they do if an
+            earlier call for this store said so, and are copied otherwise.
         replace: Whether to ingest again the sources that have changed.
         repair: Whether to mend the store as `repair` does, and ingest again the sources of damaged parts.
         wait: Whether to wait for another writer to end, as when every node of a job makes this call.
@@ -131,13 +145,18 @@ def ingest(
     asked = Options.of(**{name: given[name] for name in Options.__dataclass_fields__})
     if isinstance(sources, Iterator):
         sources = list(sources)
-    storage = open_storage(out, None if _only_for_sources(sources, out, asked) else storage_options)
+    storage = open_storage(out, storage_options)
+    table = None if metadata is None else read_given_table(asked.metadata or metadata, asked)
     report = IngestReport(storage.url)
     messages = Messages(report.notes, quiet)
     with (
         open_store(storage, messages, dry_run, repair, wait) as store,
         open_runner(threads, client) as runner,
     ):
+        if not _names_a_url(sources, asked):
+            refuse_unused_settings(storage, store.parts.values())
+        if table is not None and store.parts:
+            require_format_2(store, "--metadata")
         earlier = stored_settings(store)
         options = with_stored_settings(asked, store)
         plan = make_plan(IngestRequest(sources, options, replace, repair), store, runner, report, messages)
@@ -150,21 +169,28 @@ def ingest(
         else:
             run.write()
         doubts = unused_flags(asked, options, report.ingested)
+        if store.parts and not dry_run and (table is not None or report.ingested):
+            doubts += attach_table(store, table, asked.metadata, report)
         if report.ingested:
             doubts += forgotten_flags(options, earlier)
             doubts += differing_units(record for part in store.parts.values() for record in part.sources)
         elif report.skipped and not report.failed:
             doubts += late_flags(asked, earlier)
+            doubts += late_in_place(asked, store.parts.values(), set(report.skipped))
     for doubt in doubts:
         warnings.warn(printable(doubt), ShardwinWarning, stacklevel=2)
     ranks = {source.path: source.rank for source in plan.sources}
     report.ingested.sort(key=lambda path: ranks[path])
     report.failed = dict(sorted(report.failed.items(), key=lambda item: ranks.get(item[0], ())))
+    for path, reason in report.failed.items():
+        if reason.startswith(NOT_IN_PLACE):
+            words = [path, "-o", storage.url, *options.as_flags(), "--no-in-place", *["--replace"] * replace]
+            report.failed[path] += f" To copy it: shardwin ingest {shlex.join(words)}"
     if report.failed:
         raise IngestError.of(report)
     return report
 
 
-def _only_for_sources(sources: Any, out: PathLike, options: Options) -> bool:
+def _names_a_url(sources: Any, options: Options) -> bool:
     named = sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
-    return not is_url(out) and any(map(is_url, [*named, options.labels_from, options.label_ranges]))
+    return any(map(is_url, [*named, options.labels_from, options.label_ranges, options.metadata]))

@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from shardwin.ingest.options import Options, flag
 from shardwin.ingest.sources import may_be_text
+from shardwin.store.index import PartIndex
 
 _OF_TEXT = ("delimiter", "decimal", "encoding", "header", "rows_from", "footer", "empty_rows")
 _OF_LABELS = ("classes", "unlabeled", "background")
@@ -33,6 +34,18 @@ def late_flags(asked: Options, earlier: Mapping[str, Any]) -> list[str]:
         f"{flag(name)} does nothing to the sources that the store has already. To read them with it, use a new store."
         for name in (*_OF_TEXT, "drop", "time_format", "time_reset")
         if asked.given(name) and set(asked.names_in(name)) != set(before.names_in(name))
+    ]
+
+
+def late_in_place(asked: Options, parts: Iterable[PartIndex], paths: Collection[str]) -> list[str]:
+    """For a command that added nothing, since the store had the sources at these `paths`."""
+    kept = {bool(part.links) for part in parts for record in part.sources if record["path"] in paths}
+    if asked.in_place is None or kept <= {asked.in_place}:
+        return []
+    if asked.in_place:
+        return ["--in-place does nothing to the sources that the store has copied already. Use a new store."]
+    return [
+        "--no-in-place does nothing to the sources that the store has already. `shardwin materialize` copies them."
     ]
 
 

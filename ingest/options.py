@@ -95,6 +95,9 @@ class Options:
     dtype: str | None = None
     chunk_rows: int | None = None
     codec: str = "auto"
+    in_place: bool | None = None
+    join_series: bool = False
+    metadata: str | None = None
     storage_options: Access = field(default_factory=lambda: Access.of(None), compare=False)
 
     @classmethod
@@ -143,6 +146,15 @@ class Options:
 
     def remembered(self) -> dict[str, Any]:
         return {name: self._stored(name) for name in _REMEMBERED if self.given(name)}
+
+    def as_flags(self) -> list[str]:
+        """The words of a command line with the remembered settings."""
+        words = []
+        for name, value in self.remembered().items():
+            values = value if isinstance(value, list | tuple) else [value]
+            text = f"FILE.py:{value}" if name == "reader" else ",".join(map(str, values))
+            words += [flag(name)] if value is True else [flag(name), text]
+        return words
 
     def inheriting(self, remembered: Mapping[str, Any]) -> "Options":
         """A command that names no column at all means the store's earlier settings."""
@@ -194,6 +206,8 @@ class Options:
             raise ShardwinError(
                 "After --sort time never steps back, so --time-reset splits nothing. Pass one."
             )
+        if self.in_place is not None and not isinstance(self.in_place, bool):
+            raise ShardwinError(f"in_place is True, False or None, not {self.in_place!r}.")
         if self.reader is not None and not callable(self.reader):
             raise ShardwinError(f"reader is a function that takes a path, not {self.reader!r}.")
         for value in self.missing:
@@ -246,14 +260,16 @@ def _plain(name: str, value: Any) -> Any:
     if name in _ONE_OR_MORE and isinstance(value, Iterable) and not isinstance(value, str | set):
         values = tuple(dict.fromkeys(_plain("", item) for item in value))
         return values if len(values) > 1 else next(iter(values), None)
-    if name in ("labels_from", "label_ranges"):
+    if name == "metadata" and not isinstance(value, str | os.PathLike):
+        return None  # A table in memory need not travel with the tasks.
+    if name in ("labels_from", "label_ranges", "metadata"):
         if not isinstance(value, str | os.PathLike):
             raise ShardwinError(f"{flag(name)} is a path, not {value!r}.")
         if is_url(value):
             split_url(str(value).replace("{", "").replace("}", ""))  # It will be stored: no credentials.
             return value
         path = os.path.expanduser(value)
-        return os.path.abspath(path) if name == "label_ranges" else path
+        return path if name == "labels_from" else os.path.abspath(path)
     if name == "dtype":
         try:
             return np.dtype(value).name

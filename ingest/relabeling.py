@@ -1,8 +1,8 @@
 """Adding a label set to a store. No feature is written again."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from dataclasses import replace as replaced
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, printable
 from shardwin.ingest.discover.files import PathLike, SourceFile, describe, exists
+from shardwin.ingest.functions import SeriesFunction, StoredSeries, results_for, series_by_part, series_in
 from shardwin.ingest.labels.classes import LabelEncoder, Labels, Numbering, class_name
 from shardwin.ingest.labels.labelers import open_labeler
 from shardwin.ingest.labels.ranges import with_ranges
@@ -20,51 +21,26 @@ from shardwin.ingest.labels.renumber import labels_in, renumbered
 from shardwin.ingest.options import Options, Selector
 from shardwin.ingest.plan.plan import stored_settings
 from shardwin.ingest.plan.records import Contents, is_lost
+from shardwin.ingest.plan.relinking import source_places
 from shardwin.ingest.read.roles import ColumnFinder, check_label_every
 from shardwin.ingest.report import Messages, classes_line
 from shardwin.ingest.sources import open_table
-from shardwin.ingest.sources.table import CellError, SourceError
+from shardwin.ingest.sources.table import CellError, SourceError, distinct
+from shardwin.ingest.spool import Spooled, spool
 from shardwin.ingest.tasks import Progress, open_runner, results_of
-from shardwin.parts.snapshot import StoredPart
-from shardwin.storage.access import is_url
+from shardwin.ingest.upkeep import require_complete
+from shardwin.parts.snapshot import Snapshot, StoredPart, snapshot_of
 from shardwin.storage.opening import open_storage
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import read_manifest
-from shardwin.store.schema import FEATURES, TARGETS, TIME, ClassName, LabelSet, Schema, TimeAxis
+from shardwin.store.schema import TIME, ClassName, LabelSet, Schema, TimeAxis, label_field
 from shardwin.store.write.label_writer import BLOCK_ROWS, with_labels
 from shardwin.store.write.writer import open_writer
+from shardwin.tasks.runner import Runner
 
-
-@dataclass(frozen=True)
-class StoredSeries:
-    """What a labelling function is given. Each method reads rows `start` to `stop`, by default all."""
-
-    name: str
-    rows: int
-    columns: tuple[str, ...]
-    _part: StoredPart = field(repr=False)
-    _first: int = field(repr=False)
-
-    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        return self._read(FEATURES, start, stop)
-
-    def targets(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        return self._read(TARGETS, start, stop)
-
-    def time(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """datetime64 (in UTC if the store has a zone), or plain numbers."""
-        times = self._read(TIME, start, stop)
-        axis = self._part.schema.time
-        return times.view("M8[ns]") if axis and axis.kind == "datetime" else times
-
-    def _read(self, name: str, start: int, stop: int | None) -> NDArray[Any]:
-        if name not in self._part.arrays:
-            raise ShardwinError(
-                f"The store has no {name}. Label without it, or ingest a new store that has it."
-            )
-        start, stop, _ = slice(start, stop).indices(self.rows)
-        return self._part.read(name, self._first + start, self._first + stop)
+PartLabeler = Callable[[], Iterable[tuple[str, Iterator[Labels]]]]
+"""Gives the labels of each series or source of a part, with its name for error messages."""
 
 
 def relabel(
@@ -75,7 +51,7 @@ def relabel(
     labels_from: PathLike | None = None,
     label_ranges: PathLike | None = None,
     label_every: int | None = None,
-    function: Callable[[StoredSeries], Any] | None = None,
+    function: SeriesFunction | None = None,
     reader: Callable[[str], Any] | None = None,
     classes: Sequence[ClassName] | None = None,
     unlabeled: ClassName | Sequence[ClassName] | None = None,
@@ -97,8 +73,9 @@ def relabel(
         labels_from: A file of labels for each source, such as "labels/{stem}.npy".
         label_ranges: A table with the columns file, start, stop and label.
         label_every: The number of rows that each label of `label` or `labels_from` is for.
-        function: Returns a label for each row of a series, which has `name`, `rows`, `columns`,
-            `read(start, stop)` for (rows, features), `targets()` and `time()`. Several threads call it.
+        function: Returns a label for each row of a series, or yields them in pieces. The series has `name`, `rows`,
+            `columns`, `read(start, stop)` for (rows, features), `column(name)`, `targets()`, `time()` and
+            `labels(name)`. Several threads call it.
         reader: For `label`: the function that read the sources, if `ingest` was given one.
         classes: All the labels, in the order of their ids. By default they are sorted.
         unlabeled: Labels that mean no label.
@@ -126,16 +103,14 @@ def relabel(
     )
     given |= {"label_every": label_every} | ({"reader": reader} if reader else {})
     own = Options.of(**given)
-    # A local store may have its sources in a bucket.
-    storage = open_storage(store, storage_options if is_url(store) else None)
+    storage = open_storage(store, storage_options)
     messages = Messages([], quiet)
     read_manifest(storage)  # Before the writer makes a folder at a mistyped path.
     with open_writer(storage) as writer, open_runner(threads, client) as runner:
         manifest = writer.manifest
-        parts = list(writer.parts.values())
+        parts = sorted(writer.parts.values(), key=lambda part: part.order)
         assert manifest is not None
-        if not manifest.complete:
-            raise ShardwinError("The store is incomplete. Run its ingest again first, to finish it.")
+        require_complete(manifest)
         sets = {labels.name: labels for labels in manifest.schema.label_sets}
         if name in sets and not replace:
             raise ShardwinError(
@@ -145,10 +120,16 @@ def relabel(
         earlier = Options().inheriting(stored_settings(writer))
         options = replaced(earlier, **{key: getattr(own, key) for key in given})
         schema = replaced(manifest.schema, label_sets=tuple((sets | {name: LabelSet(name, ())}).values()))
-        sources = _sources(parts, options, messages)
+        sources = _sources(storage, parts, options, messages)
         numbering = Numbering().with_given(options.classes)
-        job = _Relabeling(storage, schema, writer.next_version, name, options, numbering, function)
-        tasks = [partial(job.label_part, part, [sources[r["name"]] for r in part.sources]) for part in parts]
+        job = _Relabeling(storage, schema, writer.next_version, name, options, numbering)
+        if function:
+            labelers = job.by_function(function, runner, snapshot_of(storage, manifest, parts), quiet)
+        else:
+            labelers = [
+                partial(job.by_sources, part, [sources[r["name"]] for r in part.sources]) for part in parts
+            ]
+        tasks = [partial(job.label_part, part, labels) for part, labels in zip(parts, labelers, strict=True)]
         sizes = [4 * part.rows for part in parts]
         files = [len(part.sources) for part in parts]
         written = results_of(runner, "relabel", tasks, sizes, quiet=quiet, files=files)
@@ -161,8 +142,11 @@ def relabel(
     return list(numbering.classes)
 
 
-def _sources(parts: Sequence[PartIndex], options: Options, messages: Messages) -> dict[str, SourceFile]:
-    sources = [describe(r["path"], r["name"], (), options) for part in parts for r in part.sources]
+def _sources(
+    storage: Storage, parts: Sequence[PartIndex], options: Options, messages: Messages
+) -> dict[str, SourceFile]:
+    places = (pair for part in parts for pair in zip(source_places(storage, part), part.sources, strict=True))
+    sources = [describe(place, record["name"], (), options) for place, record in places]
     if options.label_ranges:
         sources = with_ranges(sources, options, 0, messages)
     return {source.name: source for source in sources}
@@ -176,50 +160,46 @@ class _Relabeling:
     name: str
     options: Options
     numbering: Numbering
-    function: Callable[[StoredSeries], Any] | None
 
     def label_part(
-        self, part: PartIndex, sources: Sequence[SourceFile], progress: Progress
+        self, part: PartIndex, labeler: PartLabeler, progress: Progress
     ) -> tuple[PartIndex, dict[int, ClassName]]:
         """The task: the part with its new label array, and the label that each id in that stands for."""
-        encoder = LabelEncoder(self.numbering, self.options)
-        encoder.for_quantities = "A label set holds classes: round the values, or sort them into a few bins."
-        with closing(self._ids(part, sources, encoder, progress)) as ids:
+        encoder = self._encoder()
+        with closing(_ids(labeler(), encoder, progress)) as ids:
             return with_labels(self.storage, self.schema, self.version, part, self.name, ids), encoder.names
 
-    def _ids(
-        self, part: PartIndex, sources: Sequence[SourceFile], encoder: LabelEncoder, progress: Progress
-    ) -> Any:
-        for where, blocks in self._labels(part, sources):
-            done = 0
-            try:
-                for labels in blocks:
-                    progress.advance(4 * len(labels.codes))
-                    yield encoder.encode(labels)
-                    done += len(labels.codes)
-            except SourceError as error:
-                row = f"row {done + error.row} (from 0): " if isinstance(error, CellError) else ""
-                raise ShardwinError(printable(f"{where}: {row}{error}")) from None
+    def by_function(
+        self, function: SeriesFunction, runner: Runner, snapshot: Snapshot, quiet: bool
+    ) -> list[PartLabeler]:
+        """For each stored part."""
+        if not self.schema.joined:
+            return [partial(_of_each, function, series) for series in series_by_part(snapshot)]
+        paths = [index.path for index in snapshot.indexes]
+        job = partial(self._ids_of_series, function)
+        spooled = spool(runner, snapshot, self.schema, label_field(self.name), paths, job, quiet)
+        return [partial(_from_spool, spooled[path]) for path in paths]
 
-    def _labels(
+    def by_sources(
         self, part: PartIndex, sources: Sequence[SourceFile]
     ) -> Iterator[tuple[str, Iterator[Labels]]]:
-        """The labels of each series or source, with its name for error messages."""
-        stored = StoredPart(self.storage, self.schema, part.arrays, part.rows)
-        starts = np.cumsum(part.series_rows) - part.series_rows
-        places = zip(part.series_names, part.series_rows.tolist(), starts.tolist(), strict=True)
-        series = [
-            StoredSeries(name, rows, self.schema.columns, stored, start) for name, rows, start in places
-        ]
-        if self.function:
-            yield from ((each.name, _by_function(self.function, each)) for each in series)
-            return
         if not part.sources:
             raise ShardwinError("The store does not know its source files. Label it with --function.")
-        first = 0
-        for source, record in zip(sources, part.sources, strict=True):
-            yield source.path, self._by_source(source, record, series[first : first + record["series"]])
-            first += record["series"]
+        stored = StoredPart(self.storage, self.schema, part.arrays, part.rows)
+        series = series_in(stored, self.schema, part.series_names, part.series_rows)
+        for source, record, places in zip(sources, part.sources, part.source_series().values(), strict=True):
+            yield source.path, self._by_source(source, record, series[places.start : places.stop])
+
+    def _encoder(self) -> LabelEncoder:
+        encoder = LabelEncoder(self.numbering, self.options)
+        encoder.for_quantities = "A label set holds classes: round the values, or sort them into a few bins."
+        return encoder
+
+    def _ids_of_series(
+        self, function: SeriesFunction, series: StoredSeries
+    ) -> tuple[Iterator[NDArray[Any]], Mapping[int, ClassName]]:
+        encoder = self._encoder()
+        return _ids(_of_each(function, [series]), encoder, Progress()), encoder.names
 
     def _by_source(
         self, source: SourceFile, record: Mapping[str, Any], series: list[StoredSeries]
@@ -229,7 +209,7 @@ class _Relabeling:
         _check_source(source, record, series, options, axis)
         if record["reordered"] and not (source.ranges and source.ranges.axis):
             raise SourceError(
-                "--series or --sort put its rows in another order, so labels by row do not fit. "
+                "--series, --sort or `remove` put its rows in another order, so labels by row do not fit. "
                 "Use ranges of time or a function, or ingest into a new store."
             )
         if record.get("skips_empty_rows") and (
@@ -305,15 +285,36 @@ def _by_column(source: SourceFile, rows: int, options: Options) -> Iterator[Labe
             yield Labels.of(batch.cells(column))
 
 
-def _by_function(function: Callable[[StoredSeries], Any], series: StoredSeries) -> Iterator[Labels]:
-    labels = np.asarray(function(series))
-    if labels.shape != (series.rows,):
-        raise SourceError(
-            f"the function must return {series.rows} labels, one a row, not shape {labels.shape}."
-        )
-    for start in range(0, series.rows, BLOCK_ROWS):
-        some = labels[start : start + BLOCK_ROWS]
-        if some.dtype.kind in "biuf":
-            yield Labels.of(some)
-        else:
-            yield Labels.of(pa.array(["" if value is None else str(value) for value in some.tolist()]))
+def _ids(
+    labeled: Iterable[tuple[str, Iterator[Labels]]], encoder: LabelEncoder, progress: Progress
+) -> Generator[NDArray[Any], None, None]:
+    for where, blocks in labeled:
+        done = 0
+        try:
+            for labels in blocks:
+                progress.advance(4 * len(labels.codes))
+                yield encoder.encode(labels)
+                done += len(labels.codes)
+        except SourceError as error:
+            row = f"row {done + error.row} (from 0): " if isinstance(error, CellError) else ""
+            raise ShardwinError(printable(f"{where}: {row}{error}")) from None
+
+
+def _of_each(
+    function: SeriesFunction, series: Sequence[StoredSeries]
+) -> Iterator[tuple[str, Iterator[Labels]]]:
+    return ((each.name, map(_as_labels, results_for(function, each, "labels"))) for each in series)
+
+
+def _as_labels(values: NDArray[Any]) -> Labels:
+    if values.dtype.kind in "biuf":
+        return Labels.of(values)
+    return Labels.of(pa.array(["" if value is None else str(value) for value in values.tolist()]))
+
+
+def _from_spool(pieces: Sequence[Spooled]) -> Iterator[tuple[str, Iterator[Labels]]]:
+    def labels(piece: Spooled) -> Iterator[Labels]:
+        for ids, codes in map(distinct, piece.blocks()):
+            yield Labels([piece.names.get(each) for each in ids], codes)
+
+    return ((piece.series, labels(piece)) for piece in pieces)

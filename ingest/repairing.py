@@ -15,7 +15,8 @@ from shardwin.ingest.verification import damage_error, damaged_parts
 from shardwin.storage.opening import open_storage
 from shardwin.storage.protocol import Storage
 from shardwin.store.history import newest_copy
-from shardwin.store.manifest import read_manifest
+from shardwin.store.manifest import read_manifest, refuse_unused_settings
+from shardwin.store.series_table import read_table
 from shardwin.store.write.rebuild import Repair
 from shardwin.store.write.writer import StoreWriter, open_writer
 
@@ -63,12 +64,15 @@ def repair(
         open_runner(threads, client) as runner,
     ):
         assert writer.manifest is not None
+        refuse_unused_settings(storage, writer.parts.values())
         found = damaged_parts(runner, storage, writer.manifest.schema, list(writer.parts.values()), not quiet)
         left = [(part, writer.restore(damage)) for part, damage in found]
         restored = [f"Restored {each.key}." for _, damage in found for each in damage if each.content]
     messages.note(*restored)
     if damaged := [(part, damage) for part, damage in left if damage]:
         raise damage_error(storage, [], damaged)
+    if writer.manifest.metadata:
+        read_table(storage, writer.manifest.metadata)
     messages.say(f"Version {writer.manifest.version} is sound.")
     return [*mended, *restored]
 

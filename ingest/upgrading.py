@@ -8,14 +8,12 @@ from typing import Any
 from shardwin.ingest.discover.files import PathLike
 from shardwin.ingest.report import Messages, counted
 from shardwin.ingest.tasks import Progress, open_runner, results_of
+from shardwin.ingest.upkeep import open_existing
 from shardwin.ingest.verification import damage_error
-from shardwin.storage.opening import open_storage
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
-from shardwin.store.manifest import read_manifest
 from shardwin.store.schema import FORMAT_VERSION, Schema
 from shardwin.store.write.table_writer import AddedTables, add_tables
-from shardwin.store.write.writer import open_writer
 
 
 def upgrade(
@@ -49,11 +47,8 @@ def upgrade(
         >>> upgrade("pumps.zarr", quiet=True)  # A new store has its tables.
         0
     """
-    storage = open_storage(store, storage_options)
-    read_manifest(storage)  # Before the writer makes a folder at a mistyped path.
-    with open_writer(storage) as writer, open_runner(threads, client) as runner:
-        manifest = writer.manifest
-        assert manifest is not None
+    with open_existing(store, storage_options) as (writer, manifest), open_runner(threads, client) as runner:
+        storage = writer.storage
         schema = replace(manifest.schema, format=FORMAT_VERSION)
         parts = sorted(writer.parts.values(), key=lambda part: part.order)
         tasks = [partial(_add_tables, storage, schema, part) for part in parts]
@@ -71,7 +66,7 @@ def upgrade(
             raise damage_error(storage, [], damaged, "Then run the upgrade again.")
         writer.describe(parts)
         if schema != manifest.schema:
-            writer.commit(schema, [], [], manifest.complete, manifest.ingest)
+            writer.amend([], schema)
     written = sum(done.count for done in results)
     Messages([], quiet).say(
         f"Wrote {counted(written, 'checksum table')}. The store has format {schema.format}."

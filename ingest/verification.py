@@ -7,17 +7,20 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from shardwin.errors import DamagedStoreError, ShardwinError, listing, printable
+from shardwin.errors import DamagedStoreError, listing, printable
 from shardwin.ingest.discover.files import PathLike
 from shardwin.ingest.tasks import Progress, open_runner, results_of
+from shardwin.ingest.upkeep import named_series
 from shardwin.storage.opening import open_storage
 from shardwin.storage.protocol import LOCK, Storage
 from shardwin.store.audit import audit_part, audit_root, read_json
 from shardwin.store.damage import Damage, command
 from shardwin.store.history import newest_copy, overtaken_error
 from shardwin.store.index import PartIndex
+from shardwin.store.linked_array import GONE
 from shardwin.store.manifest import read_version
 from shardwin.store.schema import Schema
+from shardwin.store.series_table import read_table
 from shardwin.tasks.runner import Runner
 
 PartRows = Mapping[str, Sequence[tuple[int, int]]]
@@ -44,6 +47,8 @@ def verify(
     quiet: bool = False,
 ) -> Verified:
     """Read every chunk of the current version, and compare it with its checksum and with the index.
+
+    A source that is read in place is compared whole.
 
     Args:
         store: The store's folder or URL.
@@ -73,11 +78,13 @@ def verify(
         raise overtaken_error(storage, manifest.version, newest)
     spans: PartRows = {}
     if series is not None:
-        named = _spans_of(parts, series)
+        named = _spans_of(manifest.schema, parts, series)
         parts = [part for part in parts if part.path in named]
         if manifest.schema.has_tables:  # Without them, only a whole array shows a swapped shard.
             spans = {p.path: named[p.path] for p in parts if len(named[p.path]) < len(p.series_names)}
     above_parts = audit_root(storage, manifest, owed=bool(read_json(storage, LOCK)))
+    if manifest.metadata:
+        read_table(storage, manifest.metadata)
     with open_runner(threads, client) as runner:
         damaged = damaged_parts(runner, storage, manifest.schema, parts, not quiet, spans)
     if above_parts or damaged:
@@ -119,18 +126,33 @@ def damage_error(
     """It lists the damage, and says how to repair it."""
     found = [*above_parts, *(each for _, some in damaged for each in some)]
     lines = [f"The store {storage.url} is damaged:", *(f"  {each}" for each in found)]
-    in_rows = [part for part, some in damaged if any(each.content is None for each in some)]
+    in_rows = [
+        part for part, some in damaged if any(each.content is None and each.source is None for each in some)
+    ]
+    in_sources = [each for each in found if each.source is not None]
     sources = [record["path"] for part in in_rows for record in part.sources]
     if any(each.content is not None for each in found):
-        what = "To mend the metadata and tables" if in_rows else "The rows are sound. To repair it"
+        what = (
+            "To mend the metadata and tables" if in_rows or in_sources else "The rows are sound. To repair it"
+        )
         lines.append(f"{what}: {command('repair', storage)}")
     if sourceless := [part.path for part in in_rows if not part.sources]:
         lines.append(f"No source files are known for {listing(sourceless)}. Restore those from a copy.")
     if sources:
         lines += ["Source files to ingest again:", *(f"  {source}" for source in sources)]
-        named = shlex.join(sources) if len(sources) <= 3 else "SOURCES"
-        lines.append(f"To repair it: shardwin ingest {named} -o {shlex.quote(storage.url)} --repair")
+        lines.append(f"To repair it: {_ingest_command(sources, storage)} --repair")
+    if any(each.problem == GONE for each in in_sources):
+        lines.append("Put back the sources that are gone, or drop them with `shardwin remove`.")
+        lines.append(f"If they have moved: {_ingest_command(['NEW_PLACE'], storage)}")
+    if changed := [each.key for each in in_sources if each.problem != GONE]:
+        lines.append(
+            f"To take the changed sources as they are: {_ingest_command(changed, storage)} --replace"
+        )
     return DamagedStoreError("\n".join(map(printable, [*lines, *more])))
+
+
+def _ingest_command(sources: Sequence[str], storage: Storage) -> str:
+    return f"shardwin ingest {shlex.join(sources) if len(sources) <= 3 else 'SOURCES'} -o {shlex.quote(storage.url)}"
 
 
 def _audit(
@@ -143,28 +165,13 @@ def _audit(
     return audit_part(storage, schema, part, progress.advance, spans)
 
 
-def _spans_of(parts: Sequence[PartIndex], series: Any) -> PartRows:
+def _spans_of(schema: Schema, parts: Sequence[PartIndex], series: Any) -> PartRows:
     """One for each named series, in order."""
-    names = list(series) if isinstance(series, Iterable) and not isinstance(series, str) else [series]
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ShardwinError(
-            f"series takes one name or several, not [{listing(names)}]. Leave it out for all."
-        )
-    wanted = set(names)
-    unknown = set(names)
+    named = named_series(schema, parts, series, " Leave it out for all.")
     spans = {}
-    for part in parts:
-        by_name = {name: range(i, i + 1) for i, name in enumerate(part.series_names)} | part.source_series()
+    for part in (part for part in parts if part.path in named):
         edges = [0, *accumulate(part.series_rows.tolist())]
-        places = sorted({place for name in wanted.intersection(by_name) for place in by_name[name]})
-        unknown.difference_update(by_name)
-        if places:
-            spans[part.path] = [(edges[place], edges[place + 1]) for place in places]
-    if unknown:
-        there = listing((name for part in parts for name in part.series_names), 6)
-        raise ShardwinError(
-            f"There is no series {listing(sorted(unknown))}; there are {there}. `shardwin info --json` lists all."
-        )
+        spans[part.path] = [(edges[place], edges[place + 1]) for place in named[part.path]]
     return spans
 
 

@@ -39,8 +39,8 @@ def find_files(
                 files.setdefault(real, file)
     ranks = {key: _rank(file, options) if key in met else _USUAL for key, file in files.items()}
     known = [file for key, file in files.items() if ranks[key] != _UNKNOWN]
-    # The store and the labels may lie among the sources.
-    others = [store, options.label_ranges, *(labels_path(file, options) for file in known)]
+    # The store, the labels and the metadata may lie among the sources.
+    others = [store, options.label_ranges, options.metadata, *(labels_path(file, options) for file in known)]
     for other in filter(None, others + [each for file in known for each in wfdb_companions(file)]):
         files.pop(real_path(other), None)
     wanted = min([ranks[key] for key in files if key in met] + [_FURTHER])

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.corpus.ids import joined_id, split_id
 from shardwin.errors import ShardwinError, listing
 from shardwin.ingest.discover.files import Ranges, SourceFile, digest_of, exists
 from shardwin.ingest.labels.classes import Labels, class_name
@@ -19,6 +18,7 @@ from shardwin.ingest.sources.times import time_family
 from shardwin.storage.access import is_url
 from shardwin.store.checksum import crc32c
 from shardwin.store.schema import ClassName, TimeAxis
+from shardwin.store.series import joined_id, split_id
 
 _HEADERS = ("label", "labels", "class", "y", "target")
 

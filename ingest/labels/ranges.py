@@ -41,7 +41,7 @@ def with_ranges(
     by_file, axis = _read_table(locate(options.label_ranges, options.storage_options), options)
     known: dict[str, list[int]] = defaultdict(list)
     for i, source in enumerate(sources):
-        for name in _spellings(source):
+        for name in spellings(source.path, source.name):
             known[name].append(i)
     ranges: list[list[Range]] = [[] for _ in sources]
     unknown = []
@@ -67,10 +67,10 @@ def with_ranges(
     ]
 
 
-def _spellings(source: SourceFile) -> set[str]:
-    """The path and each of its tails, with and without the suffix."""
-    pieces = source.path.split(os.sep)
-    tails = {source.name, *("/".join(pieces[i:]) for i in range(len(pieces)))}
+def spellings(path: str, name: str) -> set[str]:
+    """Of a source: its name, its path and each of its tails, with and without the suffix."""
+    pieces = path.split(os.sep)
+    tails = {name, *("/".join(pieces[i:]) for i in range(len(pieces)))}
     return tails | {split_suffix(tail)[0] for tail in tails}
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,7 +12,7 @@ from shardwin.ingest.discover.files import SourceFile, describe, natural_rank
 from shardwin.ingest.labels.labelers import labels_digest
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.moves import Matches
-from shardwin.ingest.plan.records import Contents, is_lost
+from shardwin.ingest.plan.records import Contents, Record, is_lost
 from shardwin.ingest.sources.urls import as_path
 from shardwin.store.index import PartIndex
 
@@ -133,6 +134,20 @@ class Catalog:
         if labels_digest(source, options) != record["labels"]:
             return "its labels have changed since it was ingested."
         return None
+
+    def among(self, sources: Iterable[SourceFile], records: Iterable[Record]) -> Iterator[SourceFile]:
+        """The new ones of `sources` that have the file name and the contents of one of these records."""
+        by_name: dict[str, list[Record]] = defaultdict(list)
+        for record in records:
+            by_name[os.path.basename(record["name"])].append(record)
+        for source in (source for source in sources if source.name not in self.records):
+            for record in by_name.get(os.path.basename(source.name), ()):
+                if self.looks_like(source, record) or (is_lost(record) and source.name == record["name"]):
+                    yield source
+
+    def looks_like(self, source: SourceFile, record: Record) -> bool:
+        """By its size and its digest, which for a large file is of samples."""
+        return bool(source.size == record["size"] and self._contents.digest(source) == record["digest"])
 
     def added_by(self, command: int) -> set[str]:
         return {record["name"] for part in self.parts if part.order[0] == command for record in part.sources}

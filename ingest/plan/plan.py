@@ -1,20 +1,23 @@
 """What a command asks of a store, given what the store already holds."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwin.errors import ShardwinError
-from shardwin.ingest.discover.files import PathLike, SourceFile, describe
+from shardwin.errors import ShardwinError, listing
+from shardwin.ingest.discover.files import PathLike, SourceFile, describe, real_path
 from shardwin.ingest.discover.search import find_files
 from shardwin.ingest.labels.classes import Numbering
 from shardwin.ingest.labels.ranges import with_ranges
 from shardwin.ingest.options import Options, flag
 from shardwin.ingest.plan.catalog import Catalog, KnownSources, NamedFiles, PlannedPart
 from shardwin.ingest.plan.moves import Matches
-from shardwin.ingest.plan.records import is_lost
+from shardwin.ingest.plan.records import Record, is_lost
+from shardwin.ingest.plan.relinking import find_again
 from shardwin.ingest.plan.rewrites import Rewrites
 from shardwin.ingest.report import IngestReport, Messages, counted
+from shardwin.ingest.upkeep import require_format_2
 from shardwin.store.schema import DEFAULT_LABELS, Schema
 from shardwin.store.write.writer import StoreWriter
 from shardwin.tasks.runner import Runner
@@ -38,6 +41,8 @@ class IngestPlan:
     unchanged: SourceFile | None
     replace: bool
     warnings: Sequence[str]
+    kept: Mapping[str, Any]
+    """What other commands have put in `Manifest.ingest`."""
 
     @property
     def sources(self) -> list[SourceFile]:
@@ -53,7 +58,7 @@ class IngestPlan:
 
     def state(self, complete: bool) -> dict[str, Any]:
         """What `Manifest.ingest` keeps for the next command."""
-        state = {"batch": self.command, "root": self.root, "settings": self.settings}
+        state = {"batch": self.command, "root": self.root, "settings": self.settings, **self.kept}
         unfinished = {"settled": self.numbering.settled, "ranked": self.numbering.was_ranked}
         return state if complete else state | unfinished
 
@@ -71,9 +76,16 @@ def stored_settings(store: StoreWriter) -> Mapping[str, Any]:
 
 
 def with_stored_settings(options: Options, store: StoreWriter) -> Options:
-    """A --dtype, which allows rounding, holds for good: the store's own cannot change."""
+    """Some hold for good. A --dtype allows rounding, and the store's own cannot change."""
     settings = stored_settings(store)
-    return replace(options.inheriting(settings), dtype=options.dtype or settings.get("dtype"))
+    is_joined = bool(store.manifest and store.parts and store.manifest.schema.joined)
+    return replace(
+        options.inheriting(settings),
+        dtype=options.dtype or settings.get("dtype"),
+        in_place=settings.get("in_place") if options.in_place is None else options.in_place,
+        join_series=options.join_series or is_joined,
+        metadata=options.metadata or (store.manifest.ingest.get("metadata") if store.manifest else None),
+    )
 
 
 def make_plan(
@@ -85,11 +97,21 @@ def make_plan(
     state = manifest.ingest if manifest else {}
     if manifest:
         _check_settings(manifest.schema, stored_settings(store), options)
+        for name in ("in_place", "join_series"):
+            if getattr(options, name):
+                require_format_2(store, flag(name))
+    if options.join_series and options.time_reset == "split":
+        raise ShardwinError(
+            "--time-reset split cuts series apart, and --join-series joins them. Use one of them."
+        )
     files, root = find_files(request.sources, store.storage.url, options, messages)
     catalog = Catalog(store.parts.values())
     named = catalog.name_files(files, state.get("root", root), options, request.replace)
     sources = _with_the_others(named, catalog, request, messages)
+    if find_again(store, catalog, sources.values(), named.root):
+        catalog = Catalog(store.parts.values())
     own = [sources[source.name] for source in named.sources]
+    own = _without_removed(own, state.get("removed", ()), catalog, request, report, messages)
     known = catalog.compare(own, options, request.replace)
     rewrites = Rewrites(store, catalog, sources, known, options, request.replace, request.repair)
     parts = rewrites.plan(runner, report, not messages.quiet)
@@ -104,13 +126,41 @@ def make_plan(
         numbering=_numbering(manifest.schema if manifest else None, state).with_given(options.classes),
         command=command,
         root=named.root,
-        settings=options.remembered() | ({"dtype": options.dtype} if options.dtype else {}),
+        settings=_settings(options, stored_settings(store)),
         completes=completes,
         moved=_moved(known, catalog),
         unchanged=next((known.stored[n] for n in known.stored if n not in known.changed), None),
         replace=request.replace,
         warnings=[*named.matches.warnings, *known.warnings],
+        kept={name: state[name] for name in ("removed", "metadata") if name in state},
     )
+
+
+def _settings(options: Options, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """--no-in-place is for one command."""
+    lasting = {"dtype": options.dtype, "in_place": options.in_place or earlier.get("in_place")}
+    return options.remembered() | {name: value for name, value in lasting.items() if value}
+
+
+def _without_removed(
+    sources: Sequence[SourceFile],
+    removed: Sequence[Record],
+    catalog: Catalog,
+    request: IngestRequest,
+    report: IngestReport,
+    messages: Messages,
+) -> list[SourceFile]:
+    """What `remove` took out comes back only if it has changed, or is itself named with --replace."""
+    named = [request.sources] if isinstance(request.sources, str | os.PathLike) else request.sources
+    wanted = {real_path(os.path.expanduser(each)) for each in named} if request.replace and removed else set()
+    left_out = {source.path for source in catalog.among(sources, removed)} - wanted
+    if left_out:
+        report.skipped += sorted(left_out)
+        messages.note(
+            f"Left out, since `shardwin remove` took them out of the store: {listing(sorted(left_out), 4)}. "
+            "To add one again, name the file itself and pass --replace."
+        )
+    return [source for source in sources if source.path not in left_out]
 
 
 def _with_the_others(

@@ -15,7 +15,7 @@ from shardwin.store.write.writer import StoreWriter
 from shardwin.tasks.runner import Runner
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rewrites:
     """`sources` has, by name, all those of the store. `known` are the ones that the command names."""
 
@@ -27,18 +27,29 @@ class Rewrites:
     replace: bool
     repair: bool
 
+    def __post_init__(self) -> None:
+        self._altered: set[str] = set()
+
     def plan(self, runner: Runner, report: IngestReport, show_bar: bool) -> list[PlannedPart]:
         """The sources that keep a part from being written go in `report`."""
         wanted = {*self.known.unconfirmed, *(self.known.changed if self.replace else ())}
         holding = wanted | set(self.known.stored if self.repair else ())
-        parts = [part for part in self.store.parts.values() if holding.intersection(_names(part))]
+        # Only its checksums show every change of a source that is read in place.
+        in_place = holding | set(self.known.stored if self.replace else ())
+        parts = [
+            part
+            for part in self.store.parts.values()
+            if (in_place if part.links else holding).intersection(_names(part))
+        ]
         # Rows are copied only from a part that has been checked, or damage would get a sound checksum.
         suspects = [part for part in parts if not self.replace or not wanted.issuperset(_names(part))]
         damaged = self._damaged(suspects, runner, show_bar)
+        wanted |= self._altered.intersection(self.known.stored if self.replace else ())
         planned = []
         for part in parts:
             names = wanted.intersection(_names(part))
-            if part.path in damaged:
+            holds_others_up = (names or self.repair) and (self._altered - wanted).intersection(_names(part))
+            if part.path in damaged or holds_others_up:
                 failures = self._obstacles(part, names)
                 report.failed |= failures
                 names = set() if failures else names | {n for n in _names(part) if not self._why_not(n)}
@@ -50,11 +61,17 @@ class Rewrites:
         return planned
 
     def _damaged(self, parts: Sequence[PartIndex], runner: Runner, show_bar: bool) -> set[str]:
-        """The paths of those whose damage is in the rows. Any other is mended on the way."""
+        """The paths of those whose damage is in their own rows. Any other is mended on the way, or is in a source."""
         if not parts or not self.store.manifest:
             return set()
-        found = damaged_parts(runner, self.store.storage, self.store.manifest.schema, parts, show_bar)
-        return {part.path for part, damage in found if self.store.restore(damage)}
+        damaged = set()
+        for part, found in damaged_parts(
+            runner, self.store.storage, self.store.manifest.schema, parts, show_bar
+        ):
+            self._altered |= {_names(part)[each.source] for each in found if each.source is not None}
+            if self.store.restore(each for each in found if each.source is None):
+                damaged.add(part.path)
+        return damaged
 
     def _obstacles(self, part: PartIndex, wanted: set[str]) -> dict[str, str]:
         """By path, the sources of a damaged part that can be neither read nor copied, and those they hold up.
@@ -82,6 +99,8 @@ class Rewrites:
         if is_lost(self.catalog.records[name]):
             return "the store's record of it was lost. Name it too."
         change = self.catalog.change_of(source, self.options)
+        if name in self._altered:
+            change = change or "it has changed since it was ingested."
         return change and f"{change} Name it and pass --replace to take it as it is."
 
     def _can_copy(self, part: PartIndex, name: str) -> bool:

@@ -122,6 +122,7 @@ def choose_schema(samples: Sequence[SourceSample], options: Options) -> Schema:
         target_dtype=np.result_type(*(sample.target_dtype for sample in alike)).name,
         mask_shape={0: None, 1: ()}.get(first.flags, (first.flags,)),
         time=common_axis([s.time for s in alike if s.time]) if first.time else None,
+        joined=options.join_series,
     )
 
 

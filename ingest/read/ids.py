@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.corpus.ids import joined_id
 from shardwin.ingest.read.roles import Roles
 from shardwin.ingest.sources.table import (
     OTHER,
@@ -19,6 +18,7 @@ from shardwin.ingest.sources.table import (
     name_key,
     series_ids,
 )
+from shardwin.store.series import joined_id
 
 _TOTALS = ("total", "totals", "grandtotal", "subtotal", "sum")
 

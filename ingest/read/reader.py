@@ -15,6 +15,7 @@ from shardwin.ingest.labels.labelers import Labeler, open_labeler
 from shardwin.ingest.options import Options
 from shardwin.ingest.read.casts import Caster
 from shardwin.ingest.read.ids import Ids
+from shardwin.ingest.read.in_place import SourceLinker
 from shardwin.ingest.read.roles import find_roles, in_order
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import (
@@ -62,6 +63,7 @@ class SourceReader:
         self._stack = stack
         self._progress = progress
         self._labeler: Labeler | None = None
+        self.linker: SourceLinker | None = None
         self.time_parser = None
         if self.roles.time is not None:
             column = table.columns[self.roles.time]
@@ -112,6 +114,8 @@ class SourceReader:
     def blocks(self, schema: Schema, encoder: LabelEncoder) -> Iterator[Block]:
         """The label sets that came from `relabel` are left to the caller."""
         self._match(schema)
+        if self._options.in_place:
+            self.linker = SourceLinker(self.table, self.roles.features, schema, self._options)
         for batch in self.batches():
             fields = {FEATURES: self.numbers(batch, self.roles.features, schema.dtype)}
             if schema.targets:

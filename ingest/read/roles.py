@@ -217,7 +217,7 @@ def in_order(
         remedy += " To keep them, give it a store of its own."
     raise SourceError(
         f"it has {len(names)} {kind} columns where the store has {len(wanted)}: it {' and '.join(details)}. "
-        f"A store's columns cannot change. {remedy}"
+        f"The columns that come from the sources cannot change. {remedy}"
     )
 
 

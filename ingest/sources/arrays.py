@@ -90,6 +90,16 @@ class ArrayTable(SourceTable):
             rows = slice(start, min(start + step, self.rows))
             yield _ArrayBatch({key: self._read(key, rows) for key in keys}, self._places, rows.stop - start)
 
+    def holder_of(self, columns: Sequence[int]) -> tuple[Array, int, list[int]] | None:
+        """If one array has all these columns side by side: that, the axis of its rows, and their places in it."""
+        places = [self._places[column] for column in columns if column < len(self._places)]
+        keys = {key for key, _ in places}
+        numbers = [place for _, place in places if isinstance(place, int)]
+        if len(keys) != 1 or len(numbers) < len(columns):
+            return None
+        (key,) = keys
+        return self._arrays[key], self._axes[key], numbers
+
     def _spread(self, options: Options, main: str) -> None:
         """A single label or id is that of all rows, and with --label-every a label is that of so many."""
         labels = set(map(name_key, options.names_in("label")))

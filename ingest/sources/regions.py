@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import shutil
 import struct
 import tempfile
@@ -23,11 +24,17 @@ _MAX_EXPANDED_BYTES = 2**30
 
 
 class Region:
-    """`size` bytes of a seekable file. With `checksum`, a reader that goes from end to end checks them."""
+    """`size` bytes of a seekable file. With `checksum`, a reader that goes from end to end checks them.
+
+    `watch` is shown what is read, with its place in the file.
+    """
+
+    is_compressed = False
+    watch: Callable[[int, memoryview], None] | None = None
 
     def __init__(self, file: IO[bytes], offset: int, size: int, checksum: int = 0) -> None:
         self._file = file
-        self._offset = offset
+        self.offset = offset
         self.size = size
         self._expected = checksum
         self._checksum = 0
@@ -35,7 +42,7 @@ class Region:
 
     def read(self, start: int, size: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
-        self._file.seek(self._offset + start)
+        self._file.seek(self.offset + start)
         if start + size > self.size or cast("Any", self._file).readinto(data) != size:
             raise SourceError("it is cut short. Copy or save it again.")
         if self._expected and start <= self._checked < start + size:
@@ -43,16 +50,23 @@ class Region:
             self._checked = start + size
             if self._checked == self.size and self._checksum != self._expected:
                 raise SourceError("its data fails the file's own checksum. Copy or save it again.")
+        if self.watch:
+            self.watch(self.offset + start, data.data)
         return data
+
+    def whole_file(self) -> "Region":
+        return Region(self._file, 0, os.fstat(self._file.fileno()).st_size)
 
     def gather(self, start: int, dtype: np.dtype[Any], shape: list[int], strides: list[int]) -> NDArray[Any]:
         """A copy of values that lie far apart. The map is short-lived, so that its pages do not pile up."""
         with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            return np.ndarray(shape, dtype, mapped, self._offset + start, strides).copy(order="K")
+            return np.ndarray(shape, dtype, mapped, self.offset + start, strides).copy(order="K")
 
 
 class _DeflatedRegion(Region):
     """Read in order it is streamed; scattered reads need a copy on disk."""
+
+    is_compressed = True
 
     def __init__(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo, stack: ExitStack) -> None:
         super().__init__(stack.enter_context(archive.open(member)), 0, member.file_size)

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shardwin.errors import ShardwinWarning, printable
+from shardwin.errors import ShardwinWarning, listing, printable
 from shardwin.ingest.discover.files import SourceFile
 from shardwin.ingest.doubts import in_short
 from shardwin.ingest.labels.renumber import Names, labels_in, renumbered
@@ -23,12 +23,12 @@ from shardwin.ingest.plan.twins import twin_warnings
 from shardwin.ingest.processes import TaskProcesses
 from shardwin.ingest.report import IngestReport, Messages, classes_line, counted, schema_lines
 from shardwin.ingest.tasks import Progress, results_of, run_all
-from shardwin.ingest.write.kept import have_same_rows, unchanged_sources
+from shardwin.ingest.write.joining import Ended, Joining, join_stored_series
+from shardwin.ingest.write.kept import carried, fields_but_labels, have_same_rows
 from shardwin.ingest.write.part import PartResult, PartTask
 from shardwin.storage.access import is_url
 from shardwin.store.index import PartIndex
-from shardwin.store.schema import DEFAULT_LABELS, Schema, label_field
-from shardwin.store.write.label_writer import carry_labels
+from shardwin.store.schema import DEFAULT_LABELS, MOMENTS, Schema, label_field
 from shardwin.store.write.writer import StoreWriter
 from shardwin.tasks.runner import Runner
 from shardwin.threads import core_count
@@ -73,6 +73,8 @@ class IngestRun:
         rows = sum(sample.rows for sample in samples.values())
         share = survey.compressed_share(list(samples.values())) if samples and schema.codec != "none" else 1
         values = np.dtype(schema.dtype).itemsize * len(schema.columns) * share
+        if self.options.in_place:
+            values = schema.spec(MOMENTS).row_bytes / schema.block_rows
         values += np.dtype(schema.target_dtype).itemsize * len(schema.targets) + 4 * bool(schema.time)
         self.report.ingested = list(samples)
         self.report.rows = rows
@@ -89,6 +91,8 @@ class IngestRun:
 
     def write(self) -> None:
         began = time.perf_counter()
+        if self.options.join_series and self.store.parts:
+            join_stored_series(self.store, self.runner, self.messages)
         if self.plan.parts and self._settle_schema(self._survey(everything=False)):
             with closing(self._processes):
                 self._count_labels()
@@ -123,14 +127,26 @@ class IngestRun:
             failures=lambda result: [f"{path}: {reason}" for path, reason in result.failures.items()],
         )
         with closing(rounds):
-            for ended in rounds:
-                self._add([(self.plan.parts[place], result) for place, result in ended])
+            results: Iterable[Ended] = (
+                [(self.plan.parts[i], result) for i, result in ended] for ended in rounds
+            )
+            if self._schema.joined:
+                results = Joining(self.store, self.plan.parts, self._write_now).accepted(results)
+            for ended in results:
+                self._add(ended)
+
+    def _write_now(self, planned: PlannedPart) -> PartResult:
+        return results_of(self.runner, "ingest", [self._task(planned)])[0]
 
     def _task(self, planned: PlannedPart) -> Callable[[Progress], PartResult]:
+        """A part that is written again leaves its features in place if it did before."""
         old = self.store.parts[planned.replaces] if planned.replaces else None
+        options = self.options
+        if old:
+            options = replace(options, in_place=bool(old.links) and options.in_place is not False)
         schema = self._with_classes()
         task = PartTask(
-            self.store.storage, schema, self.options, self._numbering, planned, old, self._cores(planned)
+            self.store.storage, schema, options, self._numbering, planned, old, self._cores(planned)
         )
         return self._placed(planned, task)
 
@@ -198,8 +214,12 @@ class IngestRun:
                 self.plan = replace(self.plan, settings={**self.plan.settings, "dtype": self._schema.dtype})
 
     def _count_labels(self) -> None:
-        """Labels that are not their own ids are counted first, so that each part is written once."""
-        if not self.options.has_labels or self._numbering.closed or self._numbering.own_ids:
+        """Labels that are not their own ids are counted first, so that each part is written once.
+
+        In place, a second pass over the sources would cost more than writing the labels again.
+        """
+        numbering = self._numbering
+        if not self.options.has_labels or numbering.closed or numbering.own_ids or self.options.in_place:
             self._label_rows.clear()
             return
         axis = self._schema.time
@@ -214,7 +234,7 @@ class IngestRun:
         self._label_rows = sum(counts, Counter[Any]())
         self._numbering = self.plan.numbering.extended(self._label_rows)
 
-    def _add(self, ended: Sequence[tuple[PlannedPart, PartResult]]) -> None:
+    def _add(self, ended: Ended) -> None:
         plans = []
         written: list[tuple[PartIndex, Names]] = []
         for planned, result in ended:
@@ -230,7 +250,9 @@ class IngestRun:
                 found = labels_in(part, DEFAULT_LABELS, result.names).values()
                 self._numbering = self._numbering.extended(dict.fromkeys(found, 1))
             if planned.replaces:
-                part = self._carry_labels(self.store.parts[planned.replaces], part)
+                old = self.store.parts[planned.replaces]
+                label_sets = self._other_label_sets(self._schema)
+                part = carried(self.store, self._schema, old, part, label_sets, self._warnings)
             plans.append(planned)
             written.append((part, result.names))
         if parts := self._renumbered(written):
@@ -243,14 +265,16 @@ class IngestRun:
         rows = sum(stop - start for name, (start, stop) in part.source_rows().items() if name in read)
         self.report.ingested += [record["path"] for record in part.sources if record["name"] in read]
         self.report.rows += rows
-        self.report.bytes += part.bytes * rows // max(part.rows, 1)
+        self.report.bytes += (part.bytes - part.bytes_in_place) * rows // max(part.rows, 1)
 
     def _confirm(self, planned: PlannedPart, new: PartIndex, names: Names) -> PartIndex | None:
         """Without --replace, no other rows may get in than the store had. Returns `new` if it is to be committed."""
         assert planned.replaces is not None and self.store.manifest is not None
         manifest = self.store.manifest
         old = self.store.parts[planned.replaces]
-        if not have_same_rows(old, new, self._fields_but_labels()) or not self._same_labels(old, new, names):
+        if not have_same_rows(old, new, fields_but_labels(self._schema)) or not self._same_labels(
+            old, new, names
+        ):
             for source in planned.sources:
                 self.report.failed[source.path] = (
                     "it, or another file of its part, now gives other rows or labels than the store had. "
@@ -272,22 +296,6 @@ class IngestRun:
             self._numbering.find(name) == i for i, name in labels_in(new, DEFAULT_LABELS, names).items()
         )
         return known and have_same_rows(old, new, [label_field(DEFAULT_LABELS)])
-
-    def _carry_labels(self, old: PartIndex, new: PartIndex) -> PartIndex:
-        """A part that is written again keeps what `relabel` gave to its unchanged sources."""
-        unchanged = unchanged_sources(old, new, self._fields_but_labels())
-        for name in self._other_label_sets(self._schema):
-            new, whole = carry_labels(
-                self.store.storage, self._schema, self.store.next_version, old, new, name, unchanged
-            )
-            if not whole:
-                self._warnings.add(
-                    f"Rows lost their labels in {name!r}. Run `shardwin relabel --replace` again."
-                )
-        return new
-
-    def _fields_but_labels(self) -> list[str]:
-        return [field for field in self._schema.fields if not field.startswith(label_field(""))]
 
     def _record_moves(self) -> None:
         """Only a command that changes the store anyway, or may, notes where its sources lie now."""
@@ -320,6 +328,8 @@ class IngestRun:
                     self.messages.note(
                         f"New rows have no label in {name!r}; `shardwin relabel --replace` gives them one."
                     )
+                if names := listing(column.name for column in manifest.schema.added):
+                    self.messages.note(f"New rows have no {names} until `shardwin add-columns` is run again.")
 
     def _in_final_numbering(self) -> list[PartIndex]:
         """The parts whose ids change, once a late label has shown the numbering so far to be wrong."""

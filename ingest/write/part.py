@@ -57,7 +57,7 @@ class PartTask:
         while sources := [source for source in self.planned.sources if source.path not in result.failures]:
             with (
                 closing(TaskThreads(self.cores)) as threads,
-                PartWriter(self.storage, self.schema, threads) as writer,
+                PartWriter(self.storage, self.schema, threads, bool(self.options.in_place)) as writer,
             ):
                 if records := self._fill(writer, threads, sources, result, progress):
                     result.part = writer.finish(self.planned.order, records)
@@ -80,14 +80,15 @@ class PartTask:
         encoder = LabelEncoder(self.numbering, self.options)
         old = OldPart(self.storage, self.schema, self.old) if self.old else None
         by_name = {source.name: source for source in sources}
+        removed = {r["name"]: r["removed"] for r in (self.old.sources if self.old else ()) if "removed" in r}
         for source in [by_name.get(r["name"], r) for r in self.old.sources] if self.old else sources:
             if not isinstance(source, SourceFile):
                 assert old is not None
-                old.copy(source, writer, progress)
+                old.copy(old.series_of[source["name"]], writer, progress)
                 records.append(dict(source))
                 continue
             series: list[str] = []
-            record: dict[str, Any] = {}
+            record: dict[str, Any] = {"removed": removed[source.name]} if source.name in removed else {}
             try:
                 with (
                     closing(self._pieces(source, threads, encoder, result, record, progress)) as pieces,
@@ -106,6 +107,8 @@ class PartTask:
                 if series or self.planned.replaces or encoder.is_crowded:
                     return []
             else:
+                if writer.in_place:
+                    writer.link(*record.pop("link"))
                 records.append(record | {"series": len(series)})
         result.names = (dict(enumerate(self.numbering.classes)) if old else {}) | encoder.names
         result.notes = list(dict.fromkeys(result.notes + sorted(encoder.notes)))
@@ -120,17 +123,27 @@ class PartTask:
         record: dict[str, Any],
         progress: Progress,
     ) -> Any:
+        """Once they have all been taken, `record` is that of the source. One that is read in place has a "link"."""
         before = stamp(source.path)
         with open_reader(source, self.options, progress) as reader:
             reader.table.threads = threads
             blocks = reader.blocks(self.schema, encoder)
             pieces = series_of(source.name, blocks, self.options, self.schema.time, reader.table.warnings)
             rows = 0
-            reordered = False
-            for piece in pieces:
+            reordered = "removed" in record
+            for piece in (piece for piece in pieces if piece.name not in record.get("removed", ())):
                 reordered |= not piece.follows(rows)
                 rows += len(piece.rows)
+                if reader.linker:
+                    reader.linker.take(piece.rows)
                 yield piece
+            if not rows:
+                raise SourceError(
+                    "it has only series that were removed. Remove it too, with `shardwin remove`."
+                )
+            if reader.linker:
+                link, entries = reader.linker.finish()
+                record["link"] = link.placed(source.path, self.storage), entries
             record.update(
                 path=str(source.path),
                 name=source.name,

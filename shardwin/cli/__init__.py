@@ -10,7 +10,20 @@ from collections.abc import Sequence
 from shardwin.cli.flags import Once
 from shardwin.errors import ShardwinError, printable
 
-COMMANDS = ("ingest", "info", "verify", "repair", "plan", "bench", "relabel", "upgrade")
+COMMANDS = (
+    "ingest",
+    "info",
+    "verify",
+    "repair",
+    "plan",
+    "bench",
+    "relabel",
+    "add-columns",
+    "remove",
+    "gc",
+    "materialize",
+    "upgrade",
+)
 """Each is a module here with a docstring, an `EXAMPLE`, `add_arguments(parser)` and `run(arguments)`.
 
 They import what is slow to load inside `run`.
@@ -46,7 +59,7 @@ def _complain(kind: str, message: object) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    modules = {name: importlib.import_module(f"{__name__}.{name}") for name in COMMANDS}
+    modules = {name: importlib.import_module(f"{__name__}.{name.replace('-', '_')}") for name in COMMANDS}
     parser = argparse.ArgumentParser(
         prog="shardwin",
         description="Shuffled, class-balanced sliding windows from time series far larger than RAM.",

@@ -32,11 +32,16 @@ def run(arguments: argparse.Namespace) -> None:
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     state = "" if facts["complete"] else ", incomplete: run its ingest again to finish it"
     yield f"Store     {facts['store']} (version {facts['version']}{state})"
-    yield f"Series    {len(facts['series']):,}: {listing((series['name'] for series in facts['series']), 5)}"
+    names = listing((series["name"] for series in facts["series"]), 5)
+    yield f"Series    {len(facts['series']):,}{', joined across files' * facts['joined']}: {names}"
+    yield from _metadata_lines([series.get("metadata", {}) for series in facts["series"]])
     yield f"Rows      {facts['rows']:,}"
     yield f"Columns   {len(facts['columns']):,} of {facts['dtype']}: {listing(facts['columns'])}"
     if facts["targets"]:
         yield f"Targets   {len(facts['targets']):,}: {listing(facts['targets'])}"
+    for column in (column for column in facts["added_columns"] if column["unfilled_rows"]):
+        rows = column["unfilled_rows"]
+        yield f"Unfilled  {column['name']!r} in {rows:,} rows: run its `shardwin add-columns` again"
     if facts["units"]:
         stated = (f"{column}: {' or '.join(units)}" for column, units in facts["units"].items())
         yield f"Units     {listing(stated)}"
@@ -49,11 +54,21 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"Time      {time['name']!r}: {time['first']} to {time['last']}{zone}"
     layout = f"parts: {facts['parts']:,}; chunks of {facts['chunk_rows']:,} rows; codec {facts['codec']}"
     yield f"Size      {format_bytes(facts['bytes'])} ({layout})"
+    if facts["sources_in_place"]:
+        yield f"In place  {format_bytes(facts['bytes_in_place'])} more, in sources: {facts['sources_in_place']:,}"
     advice = "; `shardwin upgrade` adds checksum tables" if facts["format"] < FORMAT_VERSION else ""
     yield f"Format    {facts['format']}{advice}"
     for labels in facts["label_sets"]:
         yield f"Labels    {labels['name']!r}"
         yield from _class_lines(labels, max(facts["rows"], 1))
+
+
+def _metadata_lines(records: list[dict[str, Any]]) -> Iterator[str]:
+    for place, column in enumerate(dict.fromkeys(column for record in records for column in record)):
+        values = dict.fromkeys(record[column] for record in records if column in record)
+        lacking = sum(column not in record for record in records)
+        shown = f"{column!r}, {len(values):,} different: {listing(values, 5)}"
+        yield f"{'' if place else 'Metadata':<10}{shown}" + f"; none for {lacking:,} series" * bool(lacking)
 
 
 def _class_lines(labels: dict[str, Any], total: int) -> Iterator[str]:

@@ -6,6 +6,7 @@ from shardwin.cli.flags import add_label_flags, add_several, add_task_flags, loa
 
 EXAMPLE = """\
 shardwin ingest raw/ -o corpus.zarr --label -1
+shardwin ingest raw/ -o corpus.zarr --label -1 --in-place
 shardwin ingest 'logs/*.csv' -o logs.zarr --label state --time timestamp --drop comment --dry-run"""
 
 
@@ -21,6 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_label_flags(parser)
     _add_text_flags(parser)
     group = parser.add_argument_group("the store")
+    group.add_argument(
+        "--in-place",
+        action=argparse.BooleanOptionalAction,
+        help="leave the features in the sources and write only the index, now and in later appends",
+    )
+    group.add_argument(
+        "--metadata",
+        metavar="TABLE",
+        help="a row for each series, named by a column file or series, or by its ids",
+    )
     group.add_argument("--dtype", help="of the features (default: the source's, and float32 for text)")
     group.add_argument("--chunk-rows", type=int, metavar="N", help="rows in a chunk (default: about 400 kB)")
     group.add_argument(
@@ -60,6 +71,11 @@ def _add_column_flags(parser: argparse.ArgumentParser) -> None:
         "--series-from",
         choices=("groups", "first-axis", "lists"),
         help="make a series of each group or sheet, of each item of a 3-D array, or of each list",
+    )
+    group.add_argument(
+        "--join-series",
+        action="store_true",
+        help="make one series of each id, or of all, across files and appends",
     )
     group.add_argument("--time", action="append", metavar="COLUMN", help="the time of each row, or Date,Time")
     group.add_argument("--sort", action="store_true", help="sort the rows of each series by their time")

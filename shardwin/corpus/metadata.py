@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardwin.corpus.ids import series_ids
 from shardwin.errors import ShardwinError, listing
 from shardwin.parts.snapshot import Metadata, Snapshot
+from shardwin.store.series_table import metadata_of
 
 
 def series_metadata(snapshot: Snapshot) -> Sequence[Metadata]:
     """One for each series of the snapshot. A series lacks the columns in which it has no value."""
-    return series_ids(snapshot) if snapshot.metadata is None else snapshot.metadata
+    if snapshot.metadata is None and snapshot.storage is not None:
+        snapshot.metadata = metadata_of(snapshot.storage, *snapshot.stored_version())
+    return [{} for _ in snapshot.series_names] if snapshot.metadata is None else snapshot.metadata
 
 
 def given_metadata(table: Any, series: int) -> list[Metadata]:

@@ -7,13 +7,16 @@ from itertools import groupby
 
 import numpy as np
 
+from shardwin.corpus.metadata import series_metadata
 from shardwin.corpus.spans import Spans
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
 from shardwin.parts.array_part import ArrayPart
 from shardwin.parts.snapshot import Snapshot
+from shardwin.storage.opening import refuse_bucket_settings
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import FEATURES, FORMAT_VERSION, Schema
+from shardwin.store.series_table import BY_NAME, SeriesTable
 from shardwin.store.write.part_writer import PartWriter
 from shardwin.store.write.writer import open_writer
 
@@ -36,27 +39,41 @@ def save_rows(snapshot: Snapshot, spans: Spans, columns: Sequence[int], storage:
     )
     # A series without rows joins the part before it, and at the start the first.
     rows_before = np.where(spans.lengths > 0, np.cumsum(spans.lengths) - spans.lengths, 0)
+    names = _names_of(snapshot, spans)
     numbers = np.maximum.accumulate(rows_before * schema.spec(FEATURES).row_bytes // PART_BYTES).tolist()
+    refuse_bucket_settings(storage)
     with open_writer(storage) as store:
         if store.parts:
             raise ShardwinError(f"{printable(storage.url)} is a store already. Save to a new folder.")
         store.commit(schema, [], [], False, {})
-        parts = [
-            _write_part(snapshot, spans.take(list(places)), columns, schema, store.storage, number)
-            for number, places in groupby(range(len(spans)), numbers.__getitem__)
-        ]
-        store.commit(schema, parts, [], True, {})
+        parts = []
+        for number, group in groupby(range(len(spans)), numbers.__getitem__):
+            places = list(group)
+            series = [(names[i], int(spans.starts[i]), int(spans.stops[i])) for i in places]
+            parts.append(_write_part(snapshot, series, columns, schema, store.storage, number))
+        store.commit(schema, parts, [], True, {}, _table_of(snapshot, spans, names))
+
+
+def _names_of(snapshot: Snapshot, spans: Spans) -> list[str]:
+    """Windows must not cross a hole in a view, so the rows after one become a series called "name@row"."""
+    rows = spans.starts - snapshot.series_starts[spans.series]
+    follows = np.diff(spans.series, prepend=-1) == 0
+    places = zip(spans.series.tolist(), rows.tolist(), follows.tolist(), strict=True)
+    return [snapshot.series_names[series] + f"@{row}" * after_hole for series, row, after_hole in places]
 
 
 def _write_part(
-    snapshot: Snapshot, spans: Spans, columns: Sequence[int], schema: Schema, storage: Storage, number: int
+    snapshot: Snapshot,
+    series: Sequence[tuple[str, int, int]],
+    columns: Sequence[int],
+    schema: Schema,
+    storage: Storage,
+    number: int,
 ) -> PartIndex:
     step = max(BATCH_BYTES // snapshot.schema.spec(FEATURES).row_bytes, 1)
     with PartWriter(storage, schema) as writer:
-        for series, start, stop in zip(
-            spans.series.tolist(), spans.starts.tolist(), spans.stops.tolist(), strict=True
-        ):
-            writer.begin_series(snapshot.series_names[series])
+        for name, start, stop in series:
+            writer.begin_series(name)
             for first in range(start, stop, step):
                 rows = {
                     field: snapshot.read(field, first, min(first + step, stop)) for field in schema.fields
@@ -66,6 +83,16 @@ def _write_part(
                     {field: np.asarray(each, schema.spec(field).dtype) for field, each in rows.items()}
                 )
         return writer.finish((0, number))
+
+
+def _table_of(snapshot: Snapshot, spans: Spans, names: Sequence[str]) -> SeriesTable | None:
+    known = series_metadata(snapshot)
+    rows = {
+        name: known[series]
+        for name, series in zip(names, spans.series.tolist(), strict=True)
+        if known[series]
+    }
+    return SeriesTable([BY_NAME], [[name] for name in rows], list(rows.values())) if rows else None
 
 
 def _stored(dtype: str) -> str:

@@ -3,93 +3,37 @@
 A *corpus row* is a row's place in that whole; a *part row* and a *series row* count from their own start.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing
 from shardwin.parts.array_part import ArrayPart
+from shardwin.parts.joins import JoinedSummary, Joins
+from shardwin.parts.part import Part as Part
+from shardwin.parts.stored_part import StoredPart as StoredPart
+from shardwin.parts.wide_part import widened, widened_index
 from shardwin.storage.local import LocalStorage
 from shardwin.storage.page_cache import outgrows_page_cache
 from shardwin.storage.protocol import Storage
 from shardwin.store.history import warn_if_overtaken
-from shardwin.store.index import ArrayRecord, PartIndex
-from shardwin.store.manifest import read_version
-from shardwin.store.schema import LabelSet, Schema
-from shardwin.store.shards import ReadCost, ShardedArray, part_array
-
-Metadata = dict[str, str | int | float]
-"""Of one series: its value in each column."""
+from shardwin.store.index import PartIndex
+from shardwin.store.links import SourceLink, file_at
+from shardwin.store.manifest import Manifest, read_version
+from shardwin.store.schema import LabelSet, Schema, column_field
+from shardwin.store.series import Metadata as Metadata
 
 _HOT_SHARE = 0.1
 """About the rows that the windows of rare classes span."""
 
 
-class Part(Protocol):
-    """The rows of one part, by field and part row."""
-
-    @property
-    def rows(self) -> int: ...
-
-    def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
-        """Rows that the caller must not change. Those of MOMENTS are blocks."""
-
-    def read_into(self, field: str, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
-        """Fill the C-contiguous `out`. `stop` may lie in the last chunk's padding, whose content is unspecified."""
-
-    def unit_rows(self, field: str) -> int:
-        """A read costs as much as the whole *units* that it touches. They divide a chunk, or are whole chunks."""
-
-
-Summary = PartIndex | ArrayPart
+Summary = PartIndex | ArrayPart | JoinedSummary
 """What is known of a part without reading it. Arrays work out each figure when it is first asked for."""
-
-
-@dataclass(frozen=True)
-class StoredPart:
-    """Small enough to travel with a task."""
-
-    storage: Storage
-    schema: Schema
-    arrays: Mapping[str, ArrayRecord]
-    rows: int
-    origin: str = ""
-    once: bool = False
-    hot_rows_fit: bool = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_opened", "for_single_windows")
-        }
-
-    @cached_property
-    def _opened(self) -> dict[str, ShardedArray]:
-        return {}
-
-    @cached_property
-    def for_single_windows(self) -> "StoredPart":
-        """Balanced windows come from the same few rows again and again, which the page cache may be able to keep."""
-        return replace(self, once=False) if self.once and self.hot_rows_fit else self
-
-    def array(self, field: str) -> ShardedArray:
-        if (array := self._opened.get(field)) is None:
-            record = self.arrays[field]
-            array = part_array(self.storage, self.schema, field, record, self.rows, self.origin, self.once)
-            self._opened[field] = array
-        return array
-
-    def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
-        return self.array(field).read(start, stop, cost)
-
-    def read_into(self, field: str, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
-        self.array(field).read_into(start, stop, out, cost)
-
-    def unit_rows(self, field: str) -> int:
-        return self.array(field).unit_rows
 
 
 class Snapshot:
@@ -97,6 +41,11 @@ class Snapshot:
 
     metadata: Sequence[Metadata] | None = None
     """Of each series, unless the store has to be asked."""
+    manifest: Manifest | None = None
+    stored: Sequence[StoredPart] = ()
+    """A store's own parts, which `parts` may widen and join."""
+    indexes: Sequence[PartIndex] = ()
+    """Those of `stored`."""
 
     def __init__(
         self,
@@ -121,7 +70,14 @@ class Snapshot:
 
     @property
     def concurrency(self) -> int:
-        return self.storage.concurrency if self.storage else 2
+        return self._features_storage.concurrency if self._features_storage else 2
+
+    @cached_property
+    def _features_storage(self) -> Storage | None:
+        """The store, or the bucket of sources that it reads in place."""
+        remote = (link.url for index in self.indexes for link in index.links if link.is_remote)
+        url = next(remote, None)
+        return file_at(url, self.storage)[0] if url and self.storage else self.storage
 
     def part_at(self, rows: Any) -> Any:
         """The part that holds each corpus row."""
@@ -141,8 +97,26 @@ class Snapshot:
     @property
     def may_be_cached(self) -> bool:
         """Whether its store is read through the page cache, and so may outrun the disk."""
-        direct = any(isinstance(part, StoredPart) and part.once for part in self.parts[:1])
-        return isinstance(self.storage, LocalStorage) and not direct
+        direct = any(isinstance(part, StoredPart) and part.once for part in (self.stored or self.parts)[:1])
+        return isinstance(self._features_storage, LocalStorage) and not direct
+
+    def stored_version(self) -> tuple[Manifest, Sequence[PartIndex]]:
+        """Of a store. A snapshot that the first release pickled must read them again."""
+        assert self.storage is not None
+        return (self.manifest, self.indexes) if self.manifest else read_version(self.storage, self.version)
+
+    def feature_files(self) -> Iterator[tuple[Storage, str, int]]:
+        """The shards and the sources that hold the features: each one's storage, its key and about its size."""
+        for part in self.stored or self.parts:
+            if isinstance(part, StoredPart):
+                yield from part.feature_files()
+
+    def advice_on(self, column: str) -> str:
+        """For an error about a NaN in that column. It is empty unless the column has yet to be filled in."""
+        is_added = self.manifest and any(each.name == column for each in self.manifest.schema.added)
+        if not is_added or all(column_field(column) in index.arrays for index in self.indexes):
+            return ""
+        return f" Some rows have no {column!r} yet: run the `shardwin add-columns` that added it again."
 
     def label_set(self, name: str | None) -> LabelSet:
         sets = self.schema.label_sets
@@ -160,19 +134,50 @@ def open_snapshot(storage: Storage, version: int | None = None) -> Snapshot:
     manifest, indexes = read_version(storage, version)
     if version is None:
         warn_if_overtaken(storage, manifest.version)
-    stored = sum(index.bytes for index in indexes)
-    once = outgrows_page_cache(stored)
-    hot_rows_fit = not outgrows_page_cache(int(stored * _HOT_SHARE))
-    parts = [
+        if storage.source_cache:
+            storage.source_cache.retain({array.path for index in indexes for array in index.arrays.values()})
+    elif any(index.links for index in indexes):
+        indexes = _with_newest_places(storage, indexes)
+    return snapshot_of(storage, manifest, indexes)
+
+
+def snapshot_of(storage: Storage, manifest: Manifest, indexes: Sequence[PartIndex]) -> Snapshot:
+    """`indexes` are in order."""
+    schema = manifest.schema
+    size = sum(index.bytes for index in indexes)
+    once = outgrows_page_cache(size)
+    hot_rows_fit = not outgrows_page_cache(int(size * _HOT_SHARE))
+    stored = [
         StoredPart(
-            storage,
-            manifest.schema,
-            index.arrays,
-            index.rows,
-            listing(index.series_names, 3),
-            once,
-            hot_rows_fit,
+            storage, schema, index.arrays, index.rows, listing(index.series_names, 3), once, hot_rows_fit
         )
         for index in indexes
     ]
-    return Snapshot(manifest.schema, parts, indexes, storage, manifest.version, manifest.complete)
+    wide = [widened(part) for part in stored]
+    wide_indexes = [widened_index(schema, index) for index in indexes]
+    parts: Sequence[Part] = wide
+    summaries: Sequence[Summary] = wide_indexes
+    if schema.joined and indexes:
+        joins = Joins(schema.as_read(), wide, wide_indexes)
+        parts = joins.parts
+        summaries = joins.summaries()
+    snapshot = Snapshot(schema.as_read(), parts, summaries, storage, manifest.version, manifest.complete)
+    snapshot.manifest = manifest
+    snapshot.stored = stored
+    snapshot.indexes = indexes
+    return snapshot
+
+
+def _with_newest_places(storage: Storage, indexes: Sequence[PartIndex]) -> list[PartIndex]:
+    """The sources may have moved since an earlier version was committed."""
+    try:
+        newest = [link for index in read_version(storage)[1] for link in index.links]
+    except ShardwinError:
+        return list(indexes)
+    places = {(link.size, link.checksum, os.path.basename(link.url)): link for link in newest}
+
+    def moved(link: SourceLink) -> SourceLink:
+        now = places.get((link.size, link.checksum, os.path.basename(link.url)), link)
+        return replace(link, url=now.url, relative=now.relative)
+
+    return [index.with_links([moved(link) for link in index.links]) for index in indexes]

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from shardwin.storage.access import Access
+from shardwin.storage.cache import DiskCache
 from shardwin.storage.files import fill, opened, sync
 from shardwin.storage.protocol import LOCK, Sink
 from shardwin.storage.writeback import EarlyWriteback
@@ -29,6 +31,8 @@ class LocalStorage:
 
     concurrency = 4
     cache = None
+    access: Access | None = None
+    source_cache: DiskCache | None = None
     guard: Callable[[], object] = bool
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
@@ -99,6 +103,10 @@ class LocalStorage:
             return []
         # NFS keeps a deleted file under such a name for as long as it is open.
         return sorted(name for name in names if name != LOCK and not name.startswith(".nfs"))
+
+    def size(self, key: str) -> int:
+        found = _contents_first(Path(self.url, key))
+        return sum(path.lstat().st_size for path, is_folder in found if not is_folder)
 
     def delete(self, key: str) -> None:
         """The files are listed before the guard is asked, so none of a later writer's is among them."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.storage.access import SCHEMES, is_url
+from shardwin.storage.access import SCHEMES, Access, is_url
 from shardwin.storage.cache import DiskCache
 from shardwin.storage.local import LocalStorage
 from shardwin.storage.protocol import Storage
@@ -25,16 +25,22 @@ def open_storage(path: str | os.PathLike[str], options: Mapping[str, Any] | None
         raise ShardwinError(
             "A URL has two slashes after its scheme, and pathlib drops one. Pass it as a str."
         )
+    storage = LocalStorage(path)
     if options:
-        raise ShardwinError(f"storage_options are for URLs, but {os.fspath(path)!r} is a local path.")
-    return LocalStorage(path)
+        storage.access = Access.of(options)
+    return storage
+
+
+def refuse_bucket_settings(storage: Storage) -> None:
+    """For a store none of whose sources is read from a bucket."""
+    if isinstance(storage, LocalStorage) and (storage.access or storage.source_cache):
+        setting = "storage_options are" if storage.access else "cache= is"
+        raise ShardwinError(
+            f"{setting} for URLs, but {printable(storage.url)} is a local path. Leave it out."
+        )
 
 
 def add_cache(storage: Storage, directory: object, size: object) -> None:
-    if not isinstance(storage, RemoteStorage):
-        raise ShardwinError(
-            f"cache= is for URLs, but {printable(storage.url)} is a local path. Leave it out."
-        )
     if not isinstance(directory, str | os.PathLike) or is_url(directory) or size is None:
         raise ShardwinError(
             'A cache needs a local folder and a limit, as in cache="/scratch", cache_size="500GB".'
@@ -43,4 +49,7 @@ def add_cache(storage: Storage, directory: object, size: object) -> None:
         raise ShardwinError(
             f'cache_size={size!r} is too small. A number counts bytes; write a size like "500GB".'
         )
-    storage.cache = DiskCache.open(directory, limit, storage.bucket.endpoint + storage.url)
+    if isinstance(storage, RemoteStorage):
+        storage.cache = DiskCache.open(directory, limit, storage.bucket.endpoint + storage.url)
+    elif isinstance(storage, LocalStorage):
+        storage.source_cache = DiskCache.open(directory, limit, storage.url)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from shardwin.errors import ShardwinError, printable
+from shardwin.storage.access import Access
 from shardwin.storage.cache import DiskCache
 
 LOCK = "writer.lock"
@@ -32,6 +33,14 @@ class Storage(Protocol):
     @property
     def cache(self) -> DiskCache | None:
         """Where readers look for chunks first, and offer those that they have checked."""
+
+    @property
+    def access(self) -> Access | None:
+        """The `storage_options`, which also hold for sources that stay in a bucket."""
+
+    @property
+    def source_cache(self) -> DiskCache | None:
+        """As `cache`, for those sources."""
 
     @property
     def direct(self) -> bool:
@@ -62,6 +71,9 @@ class Storage(Protocol):
 
     def list(self, folder: str) -> Sequence[str]:
         """The names directly in `folder` ("" is the root); none if it is not there."""
+
+    def size(self, key: str) -> int:
+        """The bytes of a file, or of all files in a folder."""
 
     def delete(self, key: str) -> None:
         """Remove a file, or a folder with all in it, if it is there."""

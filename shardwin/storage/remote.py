@@ -54,6 +54,14 @@ class RemoteStorage:
         return f"<RemoteStorage {printable(self.url)}>"
 
     @property
+    def access(self) -> Access:
+        return self._access
+
+    @property
+    def source_cache(self) -> DiskCache | None:
+        return self.cache
+
+    @property
     def bucket(self) -> Bucket:
         return connect(self._bucket_url, self._access, self._environment, self._pid != os.getpid())
 
@@ -169,6 +177,9 @@ class RemoteStorage:
         paths = {*folders, *(each["path"] for each in found["objects"])} - {path}
         names = (each.rpartition("/")[2] for each in paths)
         return sorted(name for name in names if folder or not name.startswith(LOCK))
+
+    def size(self, key: str) -> int:
+        return sum(each["size"] for each in self.walk(key) or filter(None, [self.head(key)]))
 
     def delete(self, key: str) -> None:
         paths = [each["path"] for each in self.walk(key)] or [self.path(key)]

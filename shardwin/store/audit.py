@@ -11,20 +11,21 @@ from numpy.typing import NDArray
 from shardwin.storage.bucket import TransientFailure
 from shardwin.storage.protocol import Storage, unreadable
 from shardwin.store.checksum import crc32c
-from shardwin.store.checksum_table import BadTable, TableBuilder
+from shardwin.store.checksum_table import BAD_TABLE, BadTable, TableBuilder
 from shardwin.store.damage import Damage, DamagedFileError
 from shardwin.store.index import ArrayRecord, LabelCounter, PartIndex
+from shardwin.store.link_audit import audit_links
+from shardwin.store.linked_array import LinkedArray
 from shardwin.store.manifest import Manifest
 from shardwin.store.metadata import array_attributes, array_metadata, root_files, segment_metadata
 from shardwin.store.part_group import part_metadata, part_record
-from shardwin.store.schema import MOMENTS, Schema, label_field
+from shardwin.store.schema import Schema, has_row_per_block, label_field
 from shardwin.store.shards import FOREIGN, ReadCost, ShardedArray, damaged_file, part_array
 
 Advance = Callable[[float], None]
 """Is told of the stored bytes as they are checked."""
 
 _ALTERED = "is missing or altered"
-_BAD_TABLE = "is missing, altered or the checksum table of another array"
 _ARRAY_KEYS = ("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "dimension_names")
 _READ_BYTES = 2**23
 
@@ -58,12 +59,15 @@ def audit_part(
     """What is wrong with the part, or with those `spans` of its rows, which takes checksum tables."""
     found = list(_audit_group(storage, schema, part))
     for field, record in part.arrays.items():
+        if record.links:
+            found += audit_links(LinkedArray(storage, schema, record), advance, spans)
+            continue
         array = part_array(storage, schema, field, record, part.rows)
         try:
             if spans is None:
                 found += _audit_rows(array, field, part, schema, advance)
             else:
-                _read_spans(array, spans, schema.block_rows if field == MOMENTS else 1, advance)
+                _read_spans(array, spans, schema.block_rows if has_row_per_block(field) else 1, advance)
         except DamagedFileError as error:
             found.append(error.damage)
         # shardwin does not read an array's zarr.json, but other Zarr readers depend on it.
@@ -88,7 +92,7 @@ def scan_array(
     array: ShardedArray,
     record: ArrayRecord,
     advance: Advance,
-    take: Callable[[NDArray[Any]], None] | None = None,
+    take: Callable[[NDArray[Any]], object] | None = None,
 ) -> bytes:
     """Read every chunk, and compare them with the index. Returns the checksum table that they should have.
 
@@ -162,7 +166,7 @@ def _audit_rows(
     ):
         yield Damage(array.path, "does not have the class counts that the index gives")
     if array.table and stored != table:
-        yield Damage(array.table.key, _BAD_TABLE, table)
+        yield Damage(array.table.key, BAD_TABLE, table)
 
 
 def _read_spans(array: ShardedArray, spans: Sequence[tuple[int, int]], scale: int, advance: Advance) -> None:

@@ -19,6 +19,7 @@ from shardwin.store.schema import ArraySpec
 
 CACHED_BYTES = 2**24
 TABLE_NAME = "checksums"
+BAD_TABLE = "is missing, altered or the checksum table of another array"
 
 _PAGE_ENTRIES = 1023
 _PAGE_BYTES = 4 * _PAGE_ENTRIES + 4
@@ -49,12 +50,14 @@ class TableBuilder:
         self._entries.append(crc32c(checksum.to_bytes(4, "little"), self._entries[-1]))
 
     def finish(self, digest: int) -> bytes:
-        """The content of the table's file."""
-        pages = []
-        for number, start in enumerate(range(0, len(self._entries), _PAGE_ENTRIES)):
-            entries = self._entries[start : start + _PAGE_ENTRIES].tobytes()
-            pages.append(entries + _seal(entries, digest, number))
-        return b"".join(pages)
+        return table_file(self._entries.tobytes(), digest)
+
+
+def table_file(entries: bytes, digest: int) -> bytes:
+    """The content of the file of a table with these entries."""
+    size = 4 * _PAGE_ENTRIES
+    pages = (entries[start : start + size] for start in range(0, len(entries), size))
+    return b"".join(page + _seal(page, digest, number) for number, page in enumerate(pages))
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,10 @@ class ChecksumTable:
         if (end := place + stop - first) < _PAGE_ENTRIES:
             return page[place], page[end]
         return page[place], self._page(stop // _PAGE_ENTRIES)[stop % _PAGE_ENTRIES]
+
+    def entries(self, first: int, stop: int) -> bytes:
+        pages = (self._page(place // _PAGE_ENTRIES)[place % _PAGE_ENTRIES] for place in range(first, stop))
+        return array("I", pages).tobytes()
 
     def read_all(self) -> bytes:
         """The whole file, checked, and from the store itself."""

@@ -11,11 +11,15 @@ FROM_A_COPY = "Restore that file from a copy, or ingest the sources again into a
 
 @dataclass(frozen=True)
 class Damage:
-    """`content` is what the file should hold, where that follows from the rest of the store."""
+    """`content` is what the file should hold, where that follows from the rest of the store.
+
+    For a file that is read in place, `source` is its place among its part's sources, and `key` its path or URL.
+    """
 
     key: str
     problem: str
     content: bytes | None = field(default=None, repr=False)
+    source: int | None = None
 
     def __str__(self) -> str:
         return f"{self.key} {self.problem}"

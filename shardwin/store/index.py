@@ -1,24 +1,40 @@
 """What is known of each part without reading it, and how that is summed up from its rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.store.links import SourceLink
 from shardwin.store.moments import Moments
 from shardwin.store.schema import FEATURES, MAX_CLASSES, UNLABELED
+
+_FEW_RUNS = 4096
+_ROWS_PER_KEPT_RUN = 256
 
 
 @dataclass(frozen=True)
 class ArrayRecord:
-    """`digest` is the CRC-32C of the array's chunk checksums in order: it exposes a misplaced shard."""
+    """`digest` is the CRC-32C of the array's chunk checksums in order: it exposes a misplaced shard.
+
+    With `links`, the rows stay in those source files, `bytes` of them, and `path` has only their checksum table.
+    """
 
     path: str
     bytes: int
     digest: int
+    links: tuple[SourceLink, ...] = ()
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "ArrayRecord":
+        links = tuple(map(SourceLink.from_json, fields.get("links", ())))
+        return cls(fields["path"], fields["bytes"], fields["digest"], links)
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value != ()}
 
 
 @dataclass(frozen=True)
@@ -26,10 +42,14 @@ class LabelIndex:
     """Class counts per chunk. `entries` is (n, 3): chunk, class id, rows; sorted, and sparse.
 
     The rows of a chunk that no entry counts have the class `background`. UNLABELED counts as a class.
+
+    `runs` is (n, 2): the row where a class begins, and that class. Only a store with joined series keeps them, and
+    only if they are few. They give the counts for chunks that begin elsewhere.
     """
 
     background: int
     entries: NDArray[np.int32]
+    runs: NDArray[np.int64] | None = None
 
     def totals(self, rows: int, classes: int) -> NDArray[np.int64]:
         """Rows by class id in a part of `rows` rows, and in the last place the unlabelled ones."""
@@ -40,12 +60,24 @@ class LabelIndex:
 
 
 @dataclass(frozen=True)
+class ColumnIndex:
+    """Of an added column, as `PartIndex` has them of the others."""
+
+    name: str
+    moments: Moments
+    nonfinite_chunks: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
 class PartIndex:
     """One part. Parts are laid end to end by `order`, and hold their series whole and in order.
 
     `nonfinite_chunks` lists the chunks with a NaN or an infinity in a feature or a target; only then has the
     part a NONFINITE array. `times` is (blocks, 3): the least and the greatest time of each block, and the
     longest step to one of its rows from the row before in the same series. `sources` belongs to ingest.
+
+    `columns` are the added ones that the part has. `series_times` is (series, 3), in a store with joined series and
+    times: the first and the last time of each, and 1 if a time repeats in it.
     """
 
     order: tuple[int, ...]
@@ -57,6 +89,8 @@ class PartIndex:
     times: NDArray[Any]
     moments: Moments
     sources: Sequence[Mapping[str, Any]] = field(default_factory=tuple)
+    columns: tuple[ColumnIndex, ...] = ()
+    series_times: NDArray[Any] | None = None
 
     @property
     def rows(self) -> int:
@@ -67,8 +101,28 @@ class PartIndex:
         return sum(array.bytes for array in self.arrays.values())
 
     @property
+    def finite_columns(self) -> NDArray[np.bool_]:
+        """For each feature and then each target, whether it is known to be finite in all rows."""
+        return np.asarray(self.moments[0] == self.rows)
+
+    @property
+    def links(self) -> tuple[SourceLink, ...]:
+        """One for each of its sources, if the features stay there."""
+        return self.arrays[FEATURES].links
+
+    @property
+    def bytes_in_place(self) -> int:
+        """Those of `bytes` that lie in the sources."""
+        return self.arrays[FEATURES].bytes if self.links else 0
+
+    @property
     def path(self) -> str:
         return self.arrays[FEATURES].path.rpartition("/")[0]
+
+    def with_links(self, links: Sequence[SourceLink]) -> "PartIndex":
+        return replace(
+            self, arrays={**self.arrays, FEATURES: replace(self.arrays[FEATURES], links=tuple(links))}
+        )
 
     def source_series(self) -> dict[str, range]:
         """By the name of each source, the places of its series in the part."""
@@ -90,8 +144,9 @@ def grid_slices(offset: int, rows: int, size: int) -> Iterator[tuple[int, slice]
 class LabelCounter:
     """Builds a `LabelIndex` from a part's class ids, given in order."""
 
-    def __init__(self, chunk_rows: int) -> None:
+    def __init__(self, chunk_rows: int, keep_runs: bool = False) -> None:
         self._chunk_rows = chunk_rows
+        self._runs = [np.empty((0, 2), np.int64)] if keep_runs else None
         self._rows = 0
         self._keys = [np.empty(0, np.int64)]
         self._counts = [np.empty(0, np.int64)]
@@ -107,7 +162,11 @@ class LabelCounter:
         keys, counts = _summed(keys, np.diff(starts, append=len(labels)))
         self._keys.append(keys)
         self._counts.append(counts)
+        if self._runs is not None:
+            self._runs.append(class_runs(labels, self._rows))
         self._rows += len(labels)
+        if self._runs and sum(map(len, self._runs)) > _FEW_RUNS + self._rows // _ROWS_PER_KEPT_RUN:
+            self._runs = None
 
     def finish(self) -> LabelIndex:
         keys, counts = _summed(np.concatenate(self._keys), np.concatenate(self._counts))
@@ -115,11 +174,21 @@ class LabelCounter:
         # The class that is in the most chunks saves the most entries.
         background = int(np.bincount(shifted, minlength=1).argmax())
         entries = np.stack([chunks, shifted + UNLABELED, counts], axis=1)[shifted != background]
-        return LabelIndex(background + UNLABELED, entries.astype(np.int32))
+        runs = None
+        if self._runs:
+            runs = np.concatenate(self._runs)
+            runs = runs[class_runs(runs[:, 1], 0)[:, 0]]
+        return LabelIndex(background + UNLABELED, entries.astype(np.int32), runs)
+
+
+def class_runs(labels: NDArray[Any], first: int) -> NDArray[np.int64]:
+    """As `LabelIndex.runs`, of the labels from row `first` on."""
+    starts = np.flatnonzero(np.diff(labels, prepend=UNLABELED - 1))
+    return np.column_stack([first + starts, labels[starts]])
 
 
 class TimeRanges:
-    """Builds `PartIndex.times` from a part's times, given in order."""
+    """Builds `PartIndex.times` and `series_times` from a part's times, given in order."""
 
     def __init__(self, block_rows: int, dtype: str) -> None:
         self._block_rows = block_rows
@@ -127,14 +196,25 @@ class TimeRanges:
         self._blocks: list[list[Any]] = []
         self._rows = 0
         self._last: Any = None
+        self._series: list[list[Any]] = []
 
     def begin_series(self) -> None:
         self._last = None
+        self._series.append([0, 0, 0])
 
     def add(self, times: NDArray[Any]) -> None:
         for block, rows in grid_slices(self._rows, len(times), self._block_rows):
             some = times[rows]
-            step = time_steps(some, some[0] if self._last is None else self._last).max()
+            begins = self._last is None
+            steps = time_steps(some, some[0] if begins else self._last)
+            step = steps.max()
+            if self._series:
+                first, _, repeats = self._series[-1]
+                self._series[-1] = [
+                    some[0] if begins else first,
+                    some[-1],
+                    int(repeats or not steps[begins:].all()),
+                ]
             if block == len(self._blocks):
                 self._blocks.append([some[0], some[-1], step])
             low, high, longest = self._blocks[block]
@@ -144,6 +224,9 @@ class TimeRanges:
 
     def finish(self) -> NDArray[Any]:
         return np.array(self._blocks, self._dtype).reshape(-1, 3)
+
+    def by_series(self) -> NDArray[Any]:
+        return np.array(self._series, self._dtype).reshape(-1, 3)
 
 
 def time_steps(times: NDArray[Any], before: Any) -> NDArray[Any]:

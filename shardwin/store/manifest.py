@@ -6,19 +6,30 @@ import re
 import shlex
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from shardwin.errors import ShardwinError, listing, printable
+from shardwin.storage.opening import refuse_bucket_settings
 from shardwin.storage.protocol import MISSING, Storage, unreadable
 from shardwin.store.checksum import crc32c, json_checksum
 from shardwin.store.codecs import CODECS
+from shardwin.store.collected import oldest_kept
 from shardwin.store.damage import FROM_A_COPY, Damage, DamagedFileError, command
 from shardwin.store.index import PartIndex
-from shardwin.store.schema import FORMAT_VERSION, MAX_CHUNK_ROWS, LabelSet, Schema, TimeAxis
+from shardwin.store.schema import (
+    FEATURES,
+    FORMAT_VERSION,
+    MAX_CHUNK_ROWS,
+    TARGETS,
+    AddedColumn,
+    LabelSet,
+    Schema,
+    TimeAxis,
+)
 from shardwin.store.segment import decode_segment
 
 _SEGMENT_NAME = re.compile(r"[\w-]+", re.ASCII)
@@ -46,6 +57,18 @@ class SegmentRecord:
 
 
 @dataclass(frozen=True)
+class TableRecord:
+    """Of the table of metadata."""
+
+    name: str
+    checksum: int
+
+    @property
+    def key(self) -> str:
+        return f"metadata/{self.name}/zarr.json"
+
+
+@dataclass(frozen=True)
 class Manifest:
     """`complete` is False while an ingest has sources left to add. `ingest` belongs to ingest.
 
@@ -60,11 +83,15 @@ class Manifest:
     ingest: Mapping[str, Any] = field(default_factory=dict)
     retired: tuple[str, ...] = ()
     added: tuple[str, ...] = ()
+    metadata: TableRecord | None = None
 
     def attributes(self) -> dict[str, Any]:
         fields = asdict(self)
-        if not self.added:
-            del fields["added"]
+        # Format 1 has none of these keys.
+        for owner, names in ((fields, ("added", "metadata")), (fields["schema"], ("joined", "added"))):
+            for name in names:
+                if not owner[name]:
+                    del owner[name]
         body = {"format": fields["schema"].pop("format"), **fields}
         return {"shardwin": {**body, "checksum": json_checksum(body)}}
 
@@ -82,6 +109,11 @@ def read_manifest(storage: Storage, version: int | None = None) -> Manifest:
         raise ShardwinError(
             f"{printable(storage.url)} has no version {version}; its versions are 1 to {current.version}."
         )
+    if version < (oldest := oldest_kept(storage)):
+        raise ShardwinError(
+            f"Version {version} of {printable(storage.url)} has been freed by `shardwin gc`. Open one from {oldest} "
+            f"to {current.version}."
+        )
     return read_copy(storage, version)
 
 
@@ -97,7 +129,7 @@ def read_version(storage: Storage, version: int | None = None) -> tuple[Manifest
     """The manifest and the parts of the current version, or of an earlier one."""
     manifest = read_manifest(storage, version)
     try:
-        return manifest, read_parts(storage, manifest)
+        parts = read_parts(storage, manifest)
     except DamagedFileError as error:
         if version is None or any(each.key == error.damage.key for each in read_manifest(storage).segments):
             raise
@@ -105,6 +137,14 @@ def read_version(storage: Storage, version: int | None = None) -> tuple[Manifest
             "Only earlier versions list it, and it cannot be rebuilt. Open a later one, or restore that file."
         )
         raise DamagedFileError.of(storage, error.damage, advice) from None
+    refuse_unused_settings(storage, parts)
+    return manifest, parts
+
+
+def refuse_unused_settings(storage: Storage, parts: Iterable[PartIndex]) -> None:
+    """A local store takes the settings for buckets only if it reads its sources from one."""
+    if not any(link.is_remote for part in parts for link in part.links):
+        refuse_bucket_settings(storage)
 
 
 def read_parts(storage: Storage, manifest: Manifest) -> list[PartIndex]:
@@ -159,6 +199,7 @@ def _parse(body: dict[str, Any]) -> Manifest:
         "mask_shape": None if raw["mask_shape"] is None else tuple(raw["mask_shape"]),
         "time": raw["time"] and TimeAxis(**raw["time"]),
         "format": operator.index(body["format"]),
+        "added": tuple(AddedColumn(**column) for column in raw.get("added", ())),
     }
     segments = tuple(SegmentRecord(**segment) for segment in body["segments"])
     if not all(_SEGMENT_NAME.fullmatch(segment.name) for segment in segments):
@@ -174,7 +215,10 @@ def _parse(body: dict[str, Any]) -> Manifest:
     added = tuple(body.get("added", ()))
     if not all(_PART_PATH.fullmatch(path) for path in added):
         raise ValueError("a part's path leads outside parts/")
-    return Manifest(version, schema, segments, body["complete"], dict(body["ingest"]), retired, added)
+    table = TableRecord(**body["metadata"]) if "metadata" in body else None
+    if table and not _SEGMENT_NAME.fullmatch(table.name):
+        raise ValueError("the name of the table leads outside metadata/")
+    return Manifest(version, schema, segments, body["complete"], dict(body["ingest"]), retired, added, table)
 
 
 def _check(schema: Schema) -> None:
@@ -188,6 +232,8 @@ def _check(schema: Schema) -> None:
         raise ValueError("the layout of the arrays is impossible")
     if not all(isinstance(name, str) for name in (*schema.columns, *schema.targets)):
         raise ValueError("a column's name is not text")
+    if not all(isinstance(each.name, str) and each.field in (FEATURES, TARGETS) for each in schema.added):
+        raise ValueError("an added column is neither a feature nor a target")
     if schema.time is not None and schema.time.kind not in ("datetime", "int", "float"):
         raise ValueError("the kind of time is unknown")
 

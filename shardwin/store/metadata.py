@@ -49,6 +49,8 @@ def array_attributes(schema: Schema, field: str) -> dict[str, Any]:
         return {"units": "nanoseconds since 1970-01-01", "calendar": "proleptic_gregorian"}
     if field.startswith(label_field("")):
         return {"label_set": field.removeprefix(label_field(""))}
+    if ":" in field:
+        return {"column": field.partition(":")[2]}
     names = {FEATURES: schema.columns, TARGETS: schema.targets}
     return {"columns": list(names[field])} if field in names else {}
 
@@ -65,5 +67,6 @@ def group_metadata(attributes: Mapping[str, Any] | None = None) -> bytes:
 
 def root_files(manifest: Manifest) -> dict[str, bytes]:
     """The files that follow from the current manifest."""
-    groups = {f"{folder}/zarr.json": group_metadata() for folder in FOLDERS}
+    folders = FOLDERS + ("metadata",) * bool(manifest.metadata)
+    groups = {f"{folder}/zarr.json": group_metadata() for folder in folders}
     return groups | {version_key(manifest.version): group_metadata(manifest.attributes())}

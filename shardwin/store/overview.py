@@ -10,7 +10,9 @@ from shardwin.storage.protocol import Storage
 from shardwin.store.history import warn_if_overtaken
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import read_version
-from shardwin.store.schema import LabelSet, TimeAxis
+from shardwin.store.schema import AddedColumn, LabelSet, TimeAxis, column_field
+from shardwin.store.series import rows_by_series
+from shardwin.store.series_table import metadata_of
 
 
 def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
@@ -18,10 +20,12 @@ def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
     manifest, parts = read_version(storage, version)
     if version is None:
         warn_if_overtaken(storage, manifest.version)
-    schema = manifest.schema
+    schema = manifest.schema.as_read()
     label_sets = [_labels(labels, parts) for labels in schema.label_sets]
     sources = [source for part in parts for source in part.sources]
-    series = [zip(part.series_names, part.series_rows.tolist(), strict=True) for part in parts]
+    series = zip(
+        rows_by_series(manifest.schema, parts).items(), metadata_of(storage, manifest, parts), strict=True
+    )
     return {
         "store": storage.url,
         "format": schema.format,
@@ -38,12 +42,24 @@ def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
         "rates": sorted({source["rate"] for source in sources if "rate" in source}),
         "mask_columns": 0 if schema.mask_shape is None else int(np.prod(schema.mask_shape)),
         "time": schema.time and _time(schema.time, parts),
-        "bytes": sum(part.bytes for part in parts),
+        "added_columns": [_added(column, parts) for column in manifest.schema.added],
+        "joined": manifest.schema.joined,
+        "bytes": sum(part.bytes - part.bytes_in_place for part in parts),
+        "bytes_in_place": sum(part.bytes_in_place for part in parts),
+        "sources_in_place": sum(len(part.links) for part in parts),
         "parts": len(parts),
         "chunk_rows": schema.chunk_rows,
         "codec": schema.codec,
-        "series": [{"name": name, "rows": rows} for pairs in series for name, rows in pairs],
+        "series": [
+            {"name": name, "rows": rows} | ({"metadata": known} if known else {})
+            for (name, rows), known in series
+        ],
     }
+
+
+def _added(column: AddedColumn, parts: Sequence[PartIndex]) -> dict[str, Any]:
+    unfilled = sum(part.rows for part in parts if column_field(column.name) not in part.arrays)
+    return {"name": column.name, "role": column.field, "unfilled_rows": unfilled}
 
 
 def _units(sources: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:

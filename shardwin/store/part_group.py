@@ -1,7 +1,6 @@
 """A part's zarr.json. It repeats what the index knows and the part's arrays do not show."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from shardwin.store.checksum import json_checksum
@@ -19,7 +18,7 @@ def part_metadata(part: PartIndex) -> bytes:
     }
     record = {
         "order": list(part.order),
-        "arrays": {field: asdict(array) for field, array in part.arrays.items()},
+        "arrays": {field: array.as_json() for field, array in part.arrays.items()},
         "sources": list(part.sources),
     }
     return group_metadata(shown | {"shardwin": record | {"checksum": json_checksum(shown | record)}})

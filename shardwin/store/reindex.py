@@ -1,7 +1,6 @@
 """A part's index, summed up again from its arrays."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,14 +8,16 @@ from numpy.typing import NDArray
 
 from shardwin.storage.protocol import Storage
 from shardwin.store.audit import chunk_batches, extend_digest, read_json, scan_array, sound_table
+from shardwin.store.column_sums import ColumnSums
 from shardwin.store.index import ArrayRecord, LabelCounter, PartIndex, TimeRanges
+from shardwin.store.later_arrays import written_for
 from shardwin.store.manifest import Manifest
 from shardwin.store.moments import merged, no_moments
 from shardwin.store.part_group import part_record
-from shardwin.store.schema import MOMENTS, NONFINITE, TIME, Schema, label_field
+from shardwin.store.schema import MOMENTS, NONFINITE, TIME, Schema, column_field, label_field, moments_field
 from shardwin.store.shards import FOREIGN, damaged_file, part_array, shard_key
 
-_LATER_LABELS = re.compile(r"labels-(\d+)-[0-9a-f]+")
+_OF_COLUMNS = (column_field(""), moments_field(""))
 
 
 def reindex(storage: Storage, manifest: Manifest, path: str, listed: Mapping[str, Any]) -> PartIndex:
@@ -31,31 +32,35 @@ def reindex(storage: Storage, manifest: Manifest, path: str, listed: Mapping[str
     series_rows = np.array(group["series_rows"], np.int64)
     rows = int(series_rows.sum())
     recorded = {**group.get("arrays", {}), **listed.get("arrays", {})}
-    known = {
-        array["path"]: ArrayRecord(**array)
-        for record in (group, listed)
-        for array in record.get("arrays", {}).values()
-    }
+    known = {array["path"]: ArrayRecord.from_json(array) for array in listed.get("arrays", {}).values()}
+    for own in map(ArrayRecord.from_json, group.get("arrays", {}).values()):
+        # An earlier segment may not know where the sources lie now.
+        if known.get(own.path, own).digest == own.digest:
+            known[own.path] = own
     names = storage.list(path)
     labels = _label_folders(storage, manifest, path, group["labels"])
     folders = {label_field(name): folder for name, folder in labels.items()}
+    folders |= _column_folders(storage, manifest, path, names, group)
     arrays = {}
-    for field in dict.fromkeys([*recorded, *schema.fields, MOMENTS, *({NONFINITE} & set(names))]):
+    for field in dict.fromkeys([*recorded, *schema.fields, MOMENTS, *({NONFINITE} & set(names)), *folders]):
         place = f"{path}/{folders.get(field, field)}"
         arrays[field] = known.get(place) or _measured(storage, schema, field, place, rows)
 
-    def scan(field: str, take: Callable[[NDArray[Any]], None]) -> None:
+    def scan(field: str, take: Callable[[NDArray[Any]], object]) -> None:
         if field in arrays:
             array = part_array(storage, schema, field, arrays[field], rows).unchecked()
             scan_array(array, arrays[field], lambda size: None, take)
 
     tables = _Tables(schema, series_rows)
-    counters = {name: LabelCounter(schema.chunk_rows) for name in labels}
+    counters = {name: LabelCounter(schema.chunk_rows, schema.joined) for name in labels}
     for name, counter in counters.items():
         scan(label_field(name), counter.add)
     scan(TIME, tables.add_times)
     scan(NONFINITE, tables.add_flags)
     scan(MOMENTS, tables.add_moments)
+    columns = [ColumnSums(schema, each.name) for each in schema.added if column_field(each.name) in arrays]
+    for sums in columns:
+        scan(column_field(sums.name), sums.add)
     origin = listed or group
     return PartIndex(
         order=tuple(origin.get("order", ())),
@@ -67,6 +72,8 @@ def reindex(storage: Storage, manifest: Manifest, path: str, listed: Mapping[str
         times=tables.times.finish(),
         moments=tables.moments,
         sources=origin.get("sources", ()),
+        columns=tuple(sums.finish() for sums in columns),
+        series_times=tables.times.by_series() if schema.joined and schema.time else None,
     )
 
 
@@ -106,11 +113,12 @@ def _label_folders(
 ) -> dict[str, str]:
     """By label set. The group that `named` them is rewritten after a commit, so a kill may have left it behind."""
     folders = dict(named)
-    newest = max(map(_written_for, folders.values()), default=0)
-    later = [name for name in storage.list(path) if newest < _written_for(name) <= manifest.version]
-    for folder in sorted(later, key=_written_for):
+    newest = max(map(written_for, folders.values()), default=0)
+    names = [name for name in storage.list(path) if name.startswith("labels")]
+    later = [name for name in names if newest < written_for(name) <= manifest.version]
+    for folder in sorted(later, key=written_for):
         name = read_json(storage, f"{path}/{folder}/zarr.json").get("attributes", {}).get("label_set")
-        if name is None or _written_for(folders.get(name, "")) == _written_for(folder):
+        if name is None or written_for(folders.get(name, "")) == written_for(folder):
             raise damaged_file(storage, f"{path}/{folder}", "holds labels of an unknown label set")
         folders[name] = folder
     if set(folders) != {labels.name for labels in manifest.schema.label_sets}:
@@ -118,10 +126,21 @@ def _label_folders(
     return folders
 
 
-def _written_for(folder: str) -> int:
-    """The version in the name of a label array; 0 for all that were written with their part."""
-    match = _LATER_LABELS.fullmatch(folder)
-    return int(match[1]) if match else 0
+def _column_folders(
+    storage: Storage, manifest: Manifest, path: str, names: Sequence[str], group: Mapping[str, Any]
+) -> dict[str, str]:
+    """By field, the newest arrays of the added columns. The `group` may be behind here too."""
+    fields = {array["path"]: field for field, array in group.get("arrays", {}).items()}
+    folders = {
+        field: place.rpartition("/")[2] for place, field in fields.items() if field.startswith(_OF_COLUMNS)
+    }
+    for folder in sorted(names, key=written_for):
+        kind = f"{folder.partition('-')[0]}:"
+        if kind in _OF_COLUMNS and 0 < written_for(folder) <= manifest.version:
+            name = read_json(storage, f"{path}/{folder}/zarr.json").get("attributes", {}).get("column")
+            if name is not None and written_for(folder) > written_for(folders.get(kind + name, "")):
+                folders[kind + name] = folder
+    return folders
 
 
 def _measured(storage: Storage, schema: Schema, field: str, path: str, rows: int) -> ArrayRecord:

@@ -1,7 +1,7 @@
 """What every part of a store holds, and the shape of each of its arrays."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
@@ -29,6 +29,20 @@ def label_field(name: str) -> str:
     return f"labels:{name}"
 
 
+def column_field(name: str) -> str:
+    """Of the values of an added column."""
+    return f"column:{name}"
+
+
+def moments_field(name: str) -> str:
+    """Of the moments of an added column."""
+    return f"{MOMENTS}:{name}"
+
+
+def has_row_per_block(field: str) -> bool:
+    return field == MOMENTS or field.startswith(moments_field(""))
+
+
 def default_chunk_rows(row_bytes: int) -> int:
     """A power of two near 400 kB. Narrow rows stop at 4,096, so that short groups stay possible."""
     return int(2 ** min(max(round(math.log2(409_600 / row_bytes)), 0), 12))
@@ -39,7 +53,8 @@ def default_block_rows(chunk_rows: int) -> int:
 
 
 @lru_cache(maxsize=64)
-def _unit_rows(chunk_rows: int, row_bytes: int) -> int:
+def rows_in_a_unit(chunk_rows: int, row_bytes: int) -> int:
+    """Of uncompressed rows."""
     least = -(-_LEAST_UNIT_BYTES // row_bytes)
     return next((rows for rows in range(least, chunk_rows) if chunk_rows % rows == 0), chunk_rows)
 
@@ -67,6 +82,15 @@ class TimeAxis:
 
 
 @dataclass(frozen=True)
+class AddedColumn:
+    """A feature or a target with an array of its own. Its function saw the first `sees` added columns."""
+
+    name: str
+    field: str
+    sees: int
+
+
+@dataclass(frozen=True)
 class ArraySpec:
     """One array of a part. `row_shape` is its shape after the first axis."""
 
@@ -87,7 +111,7 @@ class ArraySpec:
     @cached_property
     def unit_rows(self) -> int:
         """The rows that one entry of a checksum table stands for. The rule is part of the format."""
-        return _unit_rows(self.chunk_rows, self.row_bytes) if self.codec == "none" else self.chunk_rows
+        return rows_in_a_unit(self.chunk_rows, self.row_bytes) if self.codec == "none" else self.chunk_rows
 
     def empty(self, rows: int) -> np.ndarray[Any, np.dtype[Any]]:
         return np.empty((rows, *self.row_shape), self.dtype)
@@ -99,6 +123,9 @@ class Schema:
 
     A block is a whole number of chunks. `mask_shape` is () for one flag per row, (n,) for n, None for no
     mask. The first label set is the default one. `format` is the store's.
+
+    `columns` and `targets` are those that came from the sources. With `joined`, the stored series that have one id
+    are read as one.
     """
 
     columns: tuple[str, ...]
@@ -113,6 +140,8 @@ class Schema:
     mask_shape: tuple[int, ...] | None = None
     time: TimeAxis | None = None
     format: int = FORMAT_VERSION
+    joined: bool = False
+    added: tuple[AddedColumn, ...] = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle that names no format is from a release that had only the first."""
@@ -135,6 +164,29 @@ class Schema:
         labels = [label_field(labels.name) for labels in self.label_sets]
         return [FEATURES, *(field for field, present in optional.items() if present), *labels]
 
+    def added_to(self, field: str) -> tuple[str, ...]:
+        """The names of the columns that were added to FEATURES or TARGETS."""
+        return tuple(column.name for column in self.added if column.field == field)
+
+    def added_dtype(self, field: str) -> str:
+        """An added column needs NaN, so beside whole numbers it has a float that holds those too."""
+        dtype = np.dtype(self.spec(field).dtype)
+        return (dtype if dtype.kind == "f" else np.result_type(dtype, np.float32)).name
+
+    def as_read(self) -> "Schema":
+        """What readers see, to whom an added column is like any other, and a joined series too."""
+        features = self.added_to(FEATURES)
+        targets = self.added_to(TARGETS)
+        return replace(
+            self,
+            columns=self.columns + features,
+            dtype=self.added_dtype(FEATURES) if features else self.dtype,
+            targets=self.targets + targets,
+            target_dtype=self.added_dtype(TARGETS) if targets else self.target_dtype,
+            joined=False,
+            added=(),
+        )
+
     def spec(self, field: str) -> ArraySpec:
         chunk = self.chunk_rows
         block = self.block_rows
@@ -153,4 +205,9 @@ class Schema:
             return ArraySpec("float64", (5, self.value_count), 1, "none", ("block", "moment", "value"))
         if field.startswith(label_field("")):
             return ArraySpec("int32", (), block, "lz4", ("time",))
+        for column in self.added:
+            if field == column_field(column.name):
+                return ArraySpec(self.added_dtype(column.field), (), chunk, "none", ("time",))
+            if field == moments_field(column.name):
+                return ArraySpec("float64", (5,), 1, "none", ("block", "moment"))
         raise KeyError(field)

@@ -6,15 +6,14 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.store.checksum import crc32c
-from shardwin.store.index import ArrayRecord, LabelIndex, PartIndex
-from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, UNLABELED, Schema
+from shardwin.store.index import ArrayRecord, ColumnIndex, LabelIndex, PartIndex
+from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, UNLABELED, Schema, column_field, moments_field
 
 _ARRAY_PATH = re.compile(r"parts/[\w-]+/[\w-]+", re.ASCII)
 _ZIP_HEADER = struct.Struct("<14xI8xHH")
@@ -23,30 +22,43 @@ _ZIP_HEADER = struct.Struct("<14xI8xHH")
 
 def encode_segment(parts: Sequence[PartIndex]) -> bytes:
     """An .npz of the parts' tables end to end, and of JSON records that say how long each part's are."""
-    records = [
-        {
-            "order": part.order,
-            "series": list(part.series_names),
-            "arrays": {field: asdict(record) for field, record in part.arrays.items()},
-            "labels": [[name, index.background, len(index.entries)] for name, index in part.labels.items()],
-            "nonfinite_chunks": len(part.nonfinite_chunks),
-            "times": len(part.times),
-            "sources": list(part.sources),
-        }
-        for part in parts
-    ]
-    entries = [index.entries for part in parts for index in part.labels.values()]
+    records = json.dumps([record_of(part) for part in parts])
+    indexes = [index for part in parts for index in part.labels.values()]
+    columns = [column for part in parts for column in part.columns]
+    tables: dict[str, list[NDArray[Any]]] = {
+        "records": [np.frombuffer(records.encode(), np.uint8)],
+        "series_rows": [part.series_rows for part in parts],
+        "labels": [np.empty((0, 3), np.int32), *(index.entries for index in indexes)],
+        "nonfinite_chunks": [part.nonfinite_chunks for part in parts],
+        "times": [part.times for part in parts],
+        "moments": [part.moments[None] for part in parts],
+        "runs": [index.runs for index in indexes if index.runs is not None],
+        "series_times": [part.series_times for part in parts if part.series_times is not None],
+        "column_moments": [column.moments[None] for column in columns],
+        "column_chunks": [column.nonfinite_chunks for column in columns],
+    }
+    members: dict[str, Any] = {name: np.concatenate(some) for name, some in tables.items() if some}
     file = io.BytesIO()
-    np.savez_compressed(
-        file,
-        records=np.frombuffer(json.dumps(records).encode(), np.uint8),
-        series_rows=np.concatenate([part.series_rows for part in parts]),
-        labels=np.concatenate([np.empty((0, 3), np.int32), *entries]),
-        nonfinite_chunks=np.concatenate([part.nonfinite_chunks for part in parts]),
-        times=np.concatenate([part.times for part in parts]),
-        moments=np.stack([part.moments for part in parts]),
-    )
+    np.savez_compressed(file, **members)
     return file.getvalue()
+
+
+def record_of(part: PartIndex) -> dict[str, Any]:
+    record = {
+        "order": part.order,
+        "series": list(part.series_names),
+        "arrays": {field: record.as_json() for field, record in part.arrays.items()},
+        "labels": [[name, index.background, len(index.entries)] for name, index in part.labels.items()],
+        "nonfinite_chunks": len(part.nonfinite_chunks),
+        "times": len(part.times),
+        "sources": list(part.sources),
+    }
+    optional = {
+        "runs": {name: len(index.runs) for name, index in part.labels.items() if index.runs is not None},
+        "series_times": part.series_times is not None,
+        "columns": [[column.name, len(column.nonfinite_chunks)] for column in part.columns],
+    }
+    return record | {name: value for name, value in optional.items() if value}
 
 
 def decode_segment(data: bytes, schema: Schema) -> Iterator[PartIndex]:
@@ -63,16 +75,25 @@ def decode_segment(data: bytes, schema: Schema) -> Iterator[PartIndex]:
         return some
 
     for record in json.loads(tables["records"].tobytes()):
+        runs = {name: take("runs", count) for name, count in record.get("runs", {}).items()}
         part = PartIndex(
             order=tuple(record["order"]),
             series_names=record["series"],
             series_rows=take("series_rows", len(record["series"])),
-            arrays={field: ArrayRecord(**array) for field, array in record["arrays"].items()},
-            labels={name: LabelIndex(common, take("labels", n)) for name, common, n in record["labels"]},
+            arrays={field: ArrayRecord.from_json(array) for field, array in record["arrays"].items()},
+            labels={
+                name: LabelIndex(common, take("labels", count), runs.get(name))
+                for name, common, count in record["labels"]
+            },
             nonfinite_chunks=take("nonfinite_chunks", record["nonfinite_chunks"]),
             times=take("times", record["times"]),
             moments=take("moments", 1)[0],
             sources=record["sources"],
+            columns=tuple(
+                ColumnIndex(name, take("column_moments", 1)[0], take("column_chunks", count))
+                for name, count in record.get("columns", ())
+            ),
+            series_times=take("series_times", len(record["series"])) if "series_times" in record else None,
         )
         _check(part, schema)
         yield part
@@ -106,6 +127,7 @@ def salvage_records(file: bytes) -> dict[str, Mapping[str, Any]]:
 
 def _check(part: PartIndex, schema: Schema) -> None:
     needed = {*schema.fields, MOMENTS, *([NONFINITE] if len(part.nonfinite_chunks) else [])}
+    needed |= {field(column.name) for column in part.columns for field in (column_field, moments_field)}
     if needed - set(part.arrays) or {labels.name for labels in schema.label_sets} - set(part.labels):
         raise ValueError("a part lacks an array that the manifest promises")
     if not all(_ARRAY_PATH.fullmatch(array.path) for array in part.arrays.values()):
@@ -117,6 +139,10 @@ def _check(part: PartIndex, schema: Schema) -> None:
     chunks, blocks = -(-part.rows // schema.chunk_rows), -(-part.rows // schema.block_rows)
     if len(part.times) != (blocks if schema.time else 0) or not _within(part.nonfinite_chunks, 0, chunks):
         raise ValueError("a part's tables do not fit its rows")
+    if schema.joined and schema.time and part.series_times is None:
+        raise ValueError("a part lacks the times at which its series are joined")
+    if part.links and sum(stop - start for link in part.links for start, stop in link.spans) != part.rows:
+        raise ValueError("a part's sources do not have its rows")
     for labels in schema.label_sets:
         index = part.labels[labels.name]
         classes = len(labels.classes)

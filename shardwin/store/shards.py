@@ -15,9 +15,10 @@ from shardwin.store import shard_index
 from shardwin.store.checksum import crc32c, joined_crc
 from shardwin.store.checksum_table import BadTable, ChecksumTable, table_key
 from shardwin.store.codecs import decode
+from shardwin.store.collected import advice_if_collected
 from shardwin.store.damage import Damage, DamagedFileError, command
 from shardwin.store.index import ArrayRecord
-from shardwin.store.schema import FEATURES, MOMENTS, TARGETS, ArraySpec, Schema
+from shardwin.store.schema import FEATURES, TARGETS, ArraySpec, Schema, has_row_per_block
 from shardwin.store.scratch import PAGE, scratch
 from shardwin.store.unit_reads import ReadAt, UnitRange, fetch_aligned, fetch_scattered
 
@@ -317,6 +318,8 @@ class ShardedArray:
 def damaged_file(storage: Storage, key: str, problem: str, origin: str = "") -> DamagedFileError:
     holds = f"It holds rows of {origin}. " if origin else ""
     advice = f"{holds}Run `{command('verify', storage)}` to see which source files to ingest again."
+    if problem.startswith("is missing"):
+        advice = advice_if_collected(storage) + advice
     return DamagedFileError.of(storage, Damage(key, problem), advice)
 
 
@@ -330,7 +333,7 @@ def part_array(
     once: bool = False,
 ) -> ShardedArray:
     """The array of `field` in a part of `rows` rows. `once` spares the narrow ones, which are read often."""
-    rows = -(-rows // schema.block_rows) if field == MOMENTS else rows
+    rows = -(-rows // schema.block_rows) if has_row_per_block(field) else rows
     spec = schema.spec(field)
     table = None
     if schema.has_tables:

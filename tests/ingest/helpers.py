@@ -1,6 +1,7 @@
 """Ingesting quietly, and reading a whole store back as plain arrays."""
 
 import io
+import os
 import re
 import shlex
 import time
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import shardwin as sw
 from shardwin import ShardwinError, ShardwinWarning
 from shardwin.cli import main
 from shardwin.ingest import ingest
@@ -116,3 +118,21 @@ def files_of(store):
     return {
         str(path.relative_to(store)): path.stat().st_mtime_ns for path in store.rglob("*") if path.is_file()
     }
+
+
+def flip_a_bit(path, offset):
+    """The file keeps its size and its modification time."""
+    state = path.stat()
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+    os.utime(path, ns=(state.st_atime_ns, state.st_mtime_ns))
+
+
+def windows_of(corpus, window, **options):
+    """By series and start, the bytes of each window's x and y."""
+    found = {}
+    for *values, info in sw.WindowDataset(corpus, window, 64, info=True, **options):
+        for i, key in enumerate(zip(info.series.tolist(), info.start.tolist(), strict=True)):
+            found[key] = [np.nan_to_num(each[i].numpy(), nan=-7).tobytes() for each in values]
+    return found

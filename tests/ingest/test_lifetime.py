@@ -23,10 +23,12 @@ from hypothesis.stateful import (
 )
 
 import shardwin as sw
-from shardwin.ingest import ingest, relabel, repair, upgrade, verify
+from shardwin.ingest import add_columns, gc, ingest, materialize, relabel, remove, repair, upgrade, verify
 from shardwin.ingest.plan import survey
+from shardwin.parts.snapshot import open_snapshot
 from shardwin.storage.opening import open_storage
 from shardwin.store.manifest import read_manifest
+from shardwin.store.series_table import metadata_of
 from tests.ingest.helpers import at_once, contents, recording, write
 
 KILLS = st.none() | st.floats(0, 1, exclude_max=True) | st.floats(0.6, 1, exclude_max=True)
@@ -35,10 +37,15 @@ KILLS = st.none() | st.floats(0, 1, exclude_max=True) | st.floats(0.6, 1, exclud
 
 @dataclass(frozen=True)
 class Series:
-    """The rows of the recording `number`, which all have the label `mark` in the set "marks"."""
+    """The rows of the recording `number`, which all have the label `mark` in the set "marks".
+
+    `filled`: they have their values of the added column. `tag` is their metadata.
+    """
 
     number: int
     mark: int | None = None
+    filled: bool = False
+    tag: int | None = None
 
     @property
     def rows(self):
@@ -58,13 +65,23 @@ class Lifetime(RuleBasedStateMachine):
         self.files = {}
         self.stored = {}
         self.opened = []
+        self.in_place = None
+        self.has_read_in_place = None
+        self.sound_versions = 3
 
     def teardown(self):
         self.patch.undo()
         shutil.rmtree(self.folder)
 
-    @initialize(format=st.sampled_from([1, 2]), files_in_a_part=st.sampled_from([1, 2, 9]), kill=KILLS)
-    def first_ingest(self, format, files_in_a_part, kill):
+    @initialize(
+        kind=st.sampled_from(["format 1", "copied", "in place"]),
+        files_in_a_part=st.sampled_from([1, 2, 9]),
+        kill=KILLS,
+    )
+    def first_ingest(self, kind, files_in_a_part, kill):
+        format = 1 if kind == "format 1" else 2
+        self.in_place = self.has_read_in_place = kind == "in place" or None
+        self.patch.setattr("shardwin.ingest.upkeep.COMMIT_BYTES", 1)
         choose = survey.choose_schema
         self.patch.setattr(survey, "choose_schema", lambda *given: replace(choose(*given), format=format))
         self.patch.setattr("shardwin.ingest.plan.catalog.PART_FILES", files_in_a_part)
@@ -84,10 +101,19 @@ class Lifetime(RuleBasedStateMachine):
         name = self.pick(choice)
         self.write(name)
         command = partial(self.ingest, self.raw / name if alone else self.raw, replace=True)
-        self.run(command, self.stored | {name: self.files[name]}, kill)
+        (part,) = (part for part in self.parts() if name in part.series_names)
+        after = self.stored | {
+            other: replace(self.stored[other], filled=False) for other in part.series_names
+        }
+        after[name] = replace(self.files[name], tag=self.stored[name].tag)
+        if self.has_read_in_place:
+            self.opened.clear()  # Their source is no more.
+        self.run(command, after, kill, readable=not part.links)
 
     @rule(way=st.sampled_from([shutil.move, shutil.copytree]), choice=st.none() | st.integers(0, 9))
     def move(self, way, choice):
+        if self.has_read_in_place and not self.in_place:
+            self.opened.clear()  # The store no longer keeps track of their sources.
         self.raw = way(self.raw, self.folder / f"raw{next(self.numbers)}")
         if choice is not None:
             self.correct(choice, False, None)
@@ -100,7 +126,57 @@ class Lifetime(RuleBasedStateMachine):
 
         self.run(command, {name: replace(series, mark=mark) for name, series in self.stored.items()}, kill)
 
-    @precondition(lambda self: self.stored and self.manifest().schema.format == 1)
+    @precondition(lambda self: self.has_format(2))
+    @rule(again=st.booleans(), kill=KILLS)
+    def add_column(self, again, kill):
+        twice = {"twice": lambda series: 2 * series.column(0)}
+        command = partial(add_columns, self.store, features=twice, replace=again, threads=1)
+        self.run(command, {name: replace(series, filled=True) for name, series in self.stored.items()}, kill)
+
+    @precondition(lambda self: self.has_format(2))
+    @rule(tag=st.integers(0, 3), kill=KILLS)
+    def give_metadata(self, tag, kill):
+        command = partial(
+            self.ingest, self.raw, metadata={"file": list(self.stored), "tag": [tag] * len(self.stored)}
+        )
+        self.run(command, {name: replace(series, tag=tag) for name, series in self.stored.items()}, kill)
+
+    @precondition(lambda self: self.has_format(2) and not self.manifest().schema.joined)
+    @rule(kill=KILLS)
+    def join(self, kill):
+        self.run(partial(self.ingest, self.raw, join_series=True), self.stored, kill)
+        assert [series.name for series in sw.open(self.store).series] == ["all"]
+
+    @precondition(lambda self: self.in_place)
+    @rule(kill=KILLS)
+    def materialize(self, kill):
+        self.run(partial(materialize, self.store, threads=1), self.stored, kill)
+        self.in_place = None
+        assert not any(part.links for part in self.parts())
+
+    @precondition(lambda self: len(self.stored) > 1)
+    @rule(choice=st.integers(0, 9), kill=KILLS)
+    def remove(self, choice, kill):
+        def command():
+            if name in self.read():
+                remove(self.store, name, threads=1)
+
+        name = self.pick(choice)
+        if self.has_read_in_place:
+            self.opened.clear()  # The store no longer keeps track of that source.
+        self.run(command, {other: series for other, series in self.stored.items() if other != name}, kill)
+
+    @rule(keep=st.integers(1, 3), kill=KILLS)
+    def gc(self, keep, kill):
+        keep = min(keep, self.sound_versions)
+        freed = []
+        self.run(lambda: freed.append(gc(self.store, keep)), self.stored, kill)
+        assert freed[0].oldest == freed[-1].oldest
+        self.opened = [(version, stored) for version, stored in self.opened if version >= freed[0].oldest]
+        with pytest.raises(sw.ShardwinError):
+            sw.open(self.store, freed[0].oldest - 1)
+
+    @precondition(lambda self: self.has_format(1))
     @rule(kill=KILLS)
     def upgrade(self, kill):
         self.run(partial(upgrade, self.store, threads=1), self.stored, kill)
@@ -123,11 +199,15 @@ class Lifetime(RuleBasedStateMachine):
         elif victim == "index":
             shutil.rmtree(self.store / "index")
         else:
-            parts = contents(self.store).parts
-            (self.store / parts[choice % len(parts)] / "c/0/0").write_text("junk")
+            part = self.parts()[choice % len(self.parts())]
+            shard = (
+                f"{part.arrays['labels:default'].path}/c/0" if part.links else f"{part.path}/features/c/0/0"
+            )
+            (self.store / shard).write_text("junk")
             command = partial(self.ingest, self.raw, repair=True)
         if victim not in ("root", "older root"):
             self.opened.clear()  # Earlier versions keep their damage.
+            self.sound_versions = 1
         with pytest.raises(sw.ShardwinError):
             verify(self.store, quiet=True)
         self.run(command, self.stored, kill, readable=False)
@@ -152,8 +232,10 @@ class Lifetime(RuleBasedStateMachine):
         if kill is not None:
             if readable and (self.stored or (self.store / "zarr.json").exists()):
                 left = self.read()
-                assert list(left)[: len(self.stored)] == list(self.stored)
-                assert all(series in (self.stored.get(name), after[name]) for name, series in left.items())
+                assert list(left)[: len(self.stored)] == list(self.stored) or left == after
+                assert all(
+                    series in (self.stored.get(name), after.get(name)) for name, series in left.items()
+                )
             command()
         self.stored = after
 
@@ -182,9 +264,8 @@ class Lifetime(RuleBasedStateMachine):
                 write(Path(path), content)
 
     def ingest(self, sources, **keywords):
-        return ingest(
-            sources, self.store, label=-1, classes=[0, 1, 2], chunk_rows=4, threads=1, quiet=True, **keywords
-        )
+        settings = {"label": -1, "classes": [0, 1, 2], "chunk_rows": 4, "in_place": self.in_place}
+        return ingest(sources, self.store, threads=1, quiet=True, **settings, **keywords)
 
     def write(self, name):
         self.files[name] = Series(next(self.numbers))
@@ -197,16 +278,31 @@ class Lifetime(RuleBasedStateMachine):
     def manifest(self):
         return read_manifest(open_storage(self.store))
 
+    def has_format(self, format):
+        return self.stored and self.manifest().schema.format == format
+
+    def parts(self):
+        return open_snapshot(open_storage(self.store)).indexes
+
     def read(self, version=None):
+        """Joined or not, the files' rows come in the order of the stored parts."""
         got = contents(self.store, version)
+        snapshot = open_snapshot(open_storage(self.store), version)
+        apart = replace(snapshot.manifest, schema=replace(snapshot.manifest.schema, joined=False))
+        metadata = iter(metadata_of(snapshot.storage, apart, snapshot.indexes))
         marks = got.sets.get("marks", [None] * len(got.x))
         found = {}
-        for name, rows, stop in zip(got.names, got.rows, np.cumsum(got.rows), strict=True):
-            start = stop - rows
-            (mark,) = set(marks[start:stop])
-            assert name not in found
-            found[name] = Series(int(got.x[start, 0]) // 1000, mark)
-            np.testing.assert_array_equal(np.c_[got.x, got.y][start:stop], found[name].rows)
+        start = 0
+        for part in snapshot.indexes:
+            for name, rows in zip(part.series_names, part.series_rows.tolist(), strict=True):
+                own = slice(start, start + rows)
+                (mark,) = set(marks[own])
+                x, added = np.hsplit(got.x[own], [2])
+                filled = added.size > 0 and not np.isnan(added).all()
+                assert name not in found and (not filled or (added == 2 * x[:, :1]).all())
+                found[name] = Series(int(x[0, 0]) // 1000, mark, filled, next(metadata).get("tag"))
+                np.testing.assert_array_equal(np.c_[x, got.y[own]], found[name].rows)
+                start += rows
         return found
 
 
@@ -215,7 +311,8 @@ def files_in(folder):
     return {path: Path(path).read_bytes() for path in paths}
 
 
-@pytest.mark.filterwarnings("ignore:Rows lost their labels", "ignore:zarr.json of .* Going on")
+@pytest.mark.filterwarnings("ignore:Rows lost their", "ignore:zarr.json of .* Going on")
+@pytest.mark.filterwarnings("ignore:The metadata has no row", "ignore:This leaves a hole")
 def test_a_store_holds_what_a_dict_holds(unsynced, monkeypatch):
     monkeypatch.setattr("shardwin.storage.folder_lock._SIGNING_SECONDS", 0)
     monkeypatch.setattr("shardwin.tasks.runner.Runner.submit", at_once)

@@ -3,6 +3,7 @@
 import mmap
 import os
 import resource
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,8 +12,15 @@ from hypothesis import strategies as st
 
 import shardwin as sw
 from shardwin import kernels
+from shardwin.storage.local import LocalStorage
 from shardwin.store.bulk import ArrayRead, read_many
 from shardwin.store.checksum import crc32c
+from shardwin.store.checksum_table import table_file
+from shardwin.store.file_checksums import FileChecksums
+from shardwin.store.index import ArrayRecord
+from shardwin.store.linked_array import LinkedArray
+from shardwin.store.links import SourceLink
+from shardwin.store.schema import Schema
 from shardwin.store.scratch import scratch
 from shardwin.store.shards import ReadCost, ShardedArray
 from tests.stores import write_store
@@ -138,3 +146,58 @@ def test_no_numbers_lead_it_outside_its_memory(stores, direct, place, margins, s
     except ValueError:
         sound = b"\0"
     assert sound == b"\0" and not fence[:8].any() and not fence[-8:].any()
+
+
+@settings(max_examples=400)
+@given(
+    st.booleans(),
+    st.sampled_from([0, 8, 64, 2**39]),
+    st.tuples(*[st.sampled_from([0, 8, 64])] * 3),
+    st.tuples(*[st.sampled_from([-1, 0, 1, 4, 8, 16, 2**39, 2**63 - 1])] * 6),
+)
+def test_no_numbers_spread_rows_outside_its_memory(stores, direct, chunk, place, numbers):
+    path = next(stores[0][1].glob("parts/*/features/c/0/0"))
+    row, out_row, *copy, size = numbers
+    fence = np.zeros(64 + 16, np.uint8)
+    spread = row if row < 2**39 else 2**41, out_row, np.array(copy).tobytes(), size and path.stat().st_size
+    with suppress(ValueError):
+        item = os.fsencode(path), direct, 3, chunk, chunk, *place, 1, 2, fence[8:-8].data, *spread
+        assert kernels.read.read((item,), scratch)[0] == b"\0"
+    assert not fence[:8].any() and not fence[-8:].any()
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 2**32), st.booleans(), st.booleans())
+def test_a_sources_checksums_and_rows_are_right_however_it_is_cut(tmp_path_factory, seed, compiled, once):
+    rng = np.random.default_rng(seed)
+    pitch, rows, offset = (int(rng.integers(low, high)) for low, high in ((5, 3000), (1, 900), (0, 5000)))
+    cuts = np.sort(rng.choice(pitch + 1, 4, replace=False)).tolist()
+    columns = (cuts[2], cuts[3]), (cuts[0], cuts[1])
+    content = rng.bytes(offset + (rows - 1) * pitch + cuts[3] + int(rng.choice([0, 1, 9000])))
+    folder = tmp_path_factory.mktemp("linked")
+    (folder / "source").write_bytes(content)
+    link = SourceLink(len(content), 0, offset, pitch, rows, columns, ((0, rows),), str(folder / "source"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "read", kernels.read if compiled else None)
+        checksums = FileChecksums(link, 64, lambda start, size: memoryview(content)[start : start + size])
+        for start in np.sort(rng.integers(0, len(content), 4)).tolist():
+            checksums.offer(start, memoryview(content)[start : start + int(rng.integers(200_000))])
+        whole, entries = checksums.finish()
+        edges = [*range(0, rows, link.unit_rows(64)), rows]
+        assert whole == crc32c(content)
+        assert np.frombuffer(entries, "<u4").tolist() == [
+            crc32c(content[: offset + row * pitch]) for row in edges
+        ]
+
+        (folder / "checksums").write_bytes(table_file(entries, 5))
+        wanted = [byte for span in columns for byte in range(*span)]
+        schema = Schema(tuple(map(str, wanted)), "uint8", 64, 64)
+        array = LinkedArray(LocalStorage(folder), schema, ArrayRecord(".", 0, 5, (link,)), once)
+        start = int(rng.integers(rows))
+        stop = int(rng.integers(start, rows)) + 1
+        out = np.zeros((stop - start, len(wanted) + 3), np.uint8)
+        if compiled and not once:
+            patch.setattr(LinkedArray, "read_into", None)
+        read_many([ArrayRead(array, start, stop, out, 2)], ReadCost())
+    places = offset + pitch * np.arange(start, stop)[:, None] + wanted
+    np.testing.assert_array_equal(out, np.pad(np.frombuffer(content, np.uint8)[places], ((0, 0), (2, 1))))

@@ -3,15 +3,18 @@
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 
 from shardwin.storage.cancellable import side_by_side
 from shardwin.storage.protocol import Storage
 from shardwin.store.checksum import crc32c
+from shardwin.store.checksum_table import TABLE_NAME
 from shardwin.store.index import PartIndex
-from shardwin.store.manifest import Manifest, SegmentRecord, version_key
+from shardwin.store.manifest import Manifest, SegmentRecord, TableRecord, version_key
 from shardwin.store.metadata import group_metadata, root_files, segment_metadata
 from shardwin.store.schema import Schema
 from shardwin.store.segment import encode_segment
+from shardwin.store.series_table import SeriesTable
 from shardwin.store.shards import part_array
 
 
@@ -22,6 +25,14 @@ def write_segment(storage: Storage, parts: Sequence[PartIndex], version: int = 1
     for key, content in _segment_files(record, data).items():
         with storage.create(key) as file:
             file.write(content)
+    return record
+
+
+def write_table(storage: Storage, table: SeriesTable, version: int) -> TableRecord:
+    record = TableRecord(f"{version}-{uuid.uuid4().hex[:12]}", table.checksum)
+    ensure(storage, "metadata/zarr.json", group_metadata())
+    with storage.create(record.key) as file:
+        file.write(group_metadata(asdict(table)))
     return record
 
 
@@ -47,7 +58,10 @@ def absent_arrays(storage: Storage, schema: Schema, arrays: Sequence[tuple[PartI
 
     def absent(item: tuple[PartIndex, str]) -> str | None:
         part, field = item
-        array = part_array(storage, schema, field, part.arrays[field], part.rows)
+        record = part.arrays[field]
+        if record.links:
+            return None if TABLE_NAME in storage.list(record.path) else record.path
+        array = part_array(storage, schema, field, record, part.rows)
         there = set(storage.list(f"{array.path}/c"))
         return None if there >= set(map(str, range(array.shards))) else array.path
 

@@ -1,6 +1,5 @@
 """Giving a written part another label array. The old one stays, for the versions that list it."""
 
-import uuid
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from shardwin.errors import DamagedStoreError
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import LabelCounter, PartIndex
+from shardwin.store.later_arrays import later_path
 from shardwin.store.schema import UNLABELED, Schema, label_field
 from shardwin.store.shards import part_array
 from shardwin.store.write.shard_writer import ShardWriter
@@ -23,8 +23,8 @@ def with_labels(
 ) -> PartIndex:
     """The part with `ids` as its label set `name`, to be committed as `version`."""
     field = label_field(name)
-    path = f"{part.path}/labels-{version}-{uuid.uuid4().hex[:8]}"
-    counter = LabelCounter(schema.chunk_rows)
+    path = later_path(part, "labels", version)
+    counter = LabelCounter(schema.chunk_rows, schema.joined)
     rows = 0
     with ShardWriter(storage, path, schema, field) as writer:
         for some in ids:

@@ -10,7 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.storage.protocol import Storage
-from shardwin.store.index import LabelCounter, PartIndex, TimeRanges, grid_slices, nonfinite_bits
+from shardwin.store.checksum_table import table_file, table_key
+from shardwin.store.index import ArrayRecord, LabelCounter, PartIndex, TimeRanges, grid_slices, nonfinite_bits
+from shardwin.store.links import SourceLink, links_digest
+from shardwin.store.metadata import group_metadata
 from shardwin.store.moments import Moments, merged, moments_of, no_moments
 from shardwin.store.part_group import part_metadata
 from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, TIME, Schema, label_field
@@ -26,18 +29,26 @@ class PartWriter(ExitStack):
     """Takes checked rows: in the schema's dtypes, labels as class ids, times that never fall in a series.
 
     The folder's name is new every time, so a task that runs twice never touches another's files.
+    `in_place`: the features are only summed up, and `link` is told where they lie.
     """
 
-    def __init__(self, storage: Storage, schema: Schema, threads: TaskThreads = ONE_THREAD) -> None:
+    def __init__(
+        self, storage: Storage, schema: Schema, threads: TaskThreads = ONE_THREAD, in_place: bool = False
+    ) -> None:
         super().__init__()
         self.path = f"parts/{uuid.uuid4().hex[:16]}"
         self._storage = storage
         self._schema = schema
         self._threads = threads
         self._writers: dict[str, ShardWriter] = {}
-        for field in [*schema.fields, MOMENTS]:
+        self.in_place = in_place
+        self._links: list[tuple[SourceLink, bytes]] = []
+        self._written = [field for field in schema.fields if field != FEATURES or not in_place]
+        for field in [*self._written, MOMENTS]:
             self._add_writer(field)
-        self._counters = {labels.name: LabelCounter(schema.chunk_rows) for labels in schema.label_sets}
+        self._counters = {
+            each.name: LabelCounter(schema.chunk_rows, schema.joined) for each in schema.label_sets
+        }
         self._times = TimeRanges(schema.block_rows, schema.time.dtype if schema.time else "int64")
         self._held: list[dict[str, NDArray[Any]]] = []
         self._names: list[str] = []
@@ -64,12 +75,17 @@ class PartWriter(ExitStack):
             self._write_held()
             self._write(rows)
 
+    def link(self, link: SourceLink, entries: bytes) -> None:
+        """The source of the rows since the last call, and its entries for the checksum table."""
+        self._links.append((link, entries))
+
     def finish(self, order: tuple[int, ...], sources: Sequence[Mapping[str, Any]] = ()) -> PartIndex:
         """Make the part durable. It belongs to the store once its index is committed."""
         self._write_held()
         if self._rows % self._schema.block_rows:
             self._close_block()
-        arrays = {field: writer.finish() for field, writer in self._writers.items()}
+        arrays = {FEATURES: self._finish_links()} if self.in_place else {}
+        arrays |= {field: writer.finish() for field, writer in self._writers.items()}
         part = PartIndex(
             order=order,
             series_names=self._names,
@@ -80,10 +96,22 @@ class PartWriter(ExitStack):
             times=self._times.finish(),
             moments=self._moments,
             sources=sources,
+            series_times=self._times.by_series() if self._schema.joined and self._schema.time else None,
         )
         with self._storage.create(f"{self.path}/zarr.json") as file:
             file.write(part_metadata(part))
         return part
+
+    def _finish_links(self) -> ArrayRecord:
+        """To other Zarr readers it is a group. An array without chunks would read as zeros."""
+        links = tuple(link for link, _ in self._links)
+        size = sum((stop - start) * link.pitch for link in links for start, stop in link.spans)
+        record = ArrayRecord(f"{self.path}/{FEATURES}", size, links_digest(links), links)
+        with self._storage.create(f"{record.path}/zarr.json") as file:
+            file.write(group_metadata({"in_place": True}))
+        with self._storage.create(table_key(record.path)) as file:
+            file.write(table_file(b"".join(entries for _, entries in self._links), record.digest))
+        return record
 
     def _write_held(self) -> None:
         if self._held:
@@ -92,11 +120,11 @@ class PartWriter(ExitStack):
             self._held = []
 
     def _write(self, rows: Mapping[str, NDArray[Any]]) -> None:
-        values = [rows[field] for field in (FEATURES, TARGETS) if field in self._writers]
+        values = [rows[field] for field in (FEATURES, TARGETS) if field in self._schema.fields]
         slices = grid_slices(self._rows, len(rows[FEATURES]), self._schema.block_rows)
         blocks = [[each[some] for each in values] for _, some in slices]
         moments = self._threads.start(partial(_moments_of_each, blocks))
-        for field in self._schema.fields:
+        for field in self._written:
             self._writers[field].append(rows[field])
         for name, counter in self._counters.items():
             counter.add(rows[label_field(name)])

@@ -26,6 +26,8 @@ def add_tables(
     """A table that is sealed with the index's digest is right, whoever wrote it, and so is kept."""
     added = AddedTables()
     for name, record in part.arrays.items():
+        if record.links:  # Only stores of format 2 have these, and `repair` mends their tables.
+            continue
         array = part_array(storage, schema, name, record, part.rows)
         if sound_table(array):
             advance(record.bytes)

@@ -13,12 +13,15 @@ from shardwin.storage.local import DRAFT
 from shardwin.storage.lock import writer_lock
 from shardwin.storage.protocol import Storage
 from shardwin.store.audit import audit_root
+from shardwin.store.collected import COLLECTED
 from shardwin.store.damage import Damage, DamagedFileError
 from shardwin.store.index import PartIndex
+from shardwin.store.later_arrays import written_for
 from shardwin.store.manifest import Manifest, NoStoreError, SegmentRecord, read_manifest, read_segment
 from shardwin.store.metadata import FOLDERS
 from shardwin.store.part_group import part_metadata
 from shardwin.store.schema import Schema
+from shardwin.store.series_table import SeriesTable
 from shardwin.store.write.commit import (
     absent_arrays,
     commit,
@@ -26,12 +29,13 @@ from shardwin.store.write.commit import (
     mend_root,
     restore_segment,
     write_segment,
+    write_table,
 )
 from shardwin.store.write.rebuild import PART_NAME, Repair, rebuild
 from shardwin.store.write.recovery import current_manifest, refuse_other_folder
 
 _FEW_SEGMENTS = 3
-_FOR_VERSION = re.compile(r"(?:labels-)?(\d+)(?:-[0-9a-f]+)?")
+_FOR_VERSION = re.compile(r"(?:(?:labels|column|moments)-)?(\d+)(?:-[0-9a-f]+)?")
 _REMEDIES = {
     errno.ENOSPC: "Make room",
     errno.EDQUOT: "Make room or raise the quota",
@@ -41,8 +45,11 @@ _REMEDIES = {
 }
 
 
-def _is_relabeled(part: PartIndex) -> bool:
-    return any("/labels-" in array.path for array in part.arrays.values())
+def _is_amended(part: PartIndex) -> bool:
+    """Whether its group may have changed since it was written."""
+    return bool(part.links) or any(
+        written_for(array.path.rpartition("/")[2]) for array in part.arrays.values()
+    )
 
 
 class StoreWriter:
@@ -51,7 +58,7 @@ class StoreWriter:
     def __init__(self, storage: Storage, read_only: bool, repair: Repair | None) -> None:
         self.storage = storage
         self.manifest = current_manifest(storage, repair, read_only)
-        self._read_only = read_only
+        self.read_only = read_only
         self._segments: list[tuple[SegmentRecord, list[PartIndex]]] = []
         self._dropped: list[str] = []
         damaged = []
@@ -78,21 +85,28 @@ class StoreWriter:
         removed: Sequence[str],
         complete: bool,
         ingest: Mapping[str, Any],
+        table: SeriesTable | None = None,
     ) -> None:
-        """A part that is both removed and added has new label arrays, or new records of its sources."""
+        """A part that is both removed and added has new arrays, or new records of its sources.
+
+        Without a `table` of metadata, the store keeps the one that it has.
+        """
         self._check_before_commit(schema, added)
         gone = set(removed)
         new = {part.path: part for part in added}
-        changed = [part for part in added if part.path in self.parts or _is_relabeled(part)]
+        changed = [part for part in added if part.path in self.parts or _is_amended(part)]
         parts = {path: part for path, part in self.parts.items() if path not in gone} | new
         segments = self._next_segments(list(added), gone, complete)
         retired = (*(self.manifest.retired if self.manifest else ()), *sorted(gone - set(new)))
         records = tuple(record for record, _ in segments)
         named_before = self.parts if self.manifest and self.manifest.schema.has_tables else {}
         firsts = tuple(sorted(set(parts) - set(named_before))) if schema.has_tables else ()
-        manifest = Manifest(self.next_version, schema, records, complete, ingest, retired, firsts)
-        for part in filter(_is_relabeled, added):
-            self._drop_unused_labels(part)
+        metadata = self.manifest.metadata if self.manifest else None
+        if table is not None:
+            metadata = write_table(self.storage, table, self.next_version)
+        manifest = Manifest(self.next_version, schema, records, complete, ingest, retired, firsts, metadata)
+        for part in filter(_is_amended, added):
+            self._drop_unused_arrays(part)
         commit(self.storage, manifest)
         self.parts = parts
         # Last, because sweeping trusts `parts` whenever `manifest` is the stored one.
@@ -100,13 +114,21 @@ class StoreWriter:
         self.manifest = manifest
         self.describe(changed)
 
+    def amend(self, parts: Sequence[PartIndex], schema: Schema | None = None, **ingest: Any) -> None:
+        """Commit parts in the place of those with their paths, and change nothing else but what is given."""
+        old = self.manifest
+        assert old is not None
+        self.commit(
+            schema or old.schema, parts, [part.path for part in parts], old.complete, {**old.ingest, **ingest}
+        )
+
     def restore(self, found: Iterable[Damage]) -> list[Damage]:
         """Write the files whose content is known again. Returns the other damage."""
         left = []
         for damage in found:
             if damage.content is None:
                 left.append(damage)
-            elif not self._read_only:
+            elif not self.read_only:
                 self.storage.replace(damage.key, damage.content)
         return left
 
@@ -119,7 +141,7 @@ class StoreWriter:
         """Write what a commit that was cut short still owed to other Zarr readers."""
         if self.manifest:
             mend_root(self.storage, self.manifest)
-            self.describe(filter(_is_relabeled, self.parts.values()))
+            self.describe(filter(_is_amended, self.parts.values()))
 
     def sweep(self) -> None:
         """Delete what no version lists. Only names that a writer makes are touched."""
@@ -129,12 +151,12 @@ class StoreWriter:
         for name in storage.list("parts"):
             if PART_NAME.fullmatch(name) and f"parts/{name}" not in kept:
                 storage.delete(f"parts/{name}")
-        folders = ("", *FOLDERS, f"versions/{version}", *self.parts)
+        folders = ("", *FOLDERS, "metadata", f"versions/{version}", COLLECTED, *self.parts)
         # In a bucket each listing is a round trip.
         listings = side_by_side(storage.list, folders, storage.concurrency)
         for folder, names in zip(folders, listings, strict=True):
             for name in names:
-                # Segments and later label arrays carry the version that they were written for.
+                # Segments, tables and later arrays carry the version that they were written for.
                 match = _FOR_VERSION.fullmatch(name) if folder not in ("", "parts") else None
                 if DRAFT.fullmatch(name) or (match and int(match[1]) > version):
                     storage.delete(f"{folder}/{name}".lstrip("/"))
@@ -180,13 +202,15 @@ class StoreWriter:
                 "store has no other writer and that all Dask workers see it at this path, and run again."
             )
 
-    def _drop_unused_labels(self, part: PartIndex) -> None:
-        """Those that were written with stand-in ids, and that no version has listed."""
+    def _drop_unused_arrays(self, part: PartIndex) -> None:
+        """Those that no version has listed: labels with stand-in ids, and the work of a task that ran twice."""
         path = part.path
         used = {array.path for array in part.arrays.values()}
-        prefix = f"labels-{self.next_version}-" if path in self.parts else "labels"
         for name in self.storage.list(path):
-            if name.startswith(prefix) and f"{path}/{name}" not in used:
+            is_new = written_for(name) == self.next_version or (
+                path not in self.parts and name.startswith("labels")
+            )
+            if is_new and f"{path}/{name}" not in used:
                 self.storage.delete(f"{path}/{name}")
 
     def _next_segments(

@@ -1,0 +1,118 @@
+"""Dropping series from a store, in a new version."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
+from shardwin.ingest.discover.files import PathLike
+from shardwin.ingest.report import Messages, counted
+from shardwin.ingest.tasks import open_runner, results_of
+from shardwin.ingest.upkeep import named_series, open_existing, require_complete, sorted_parts
+from shardwin.ingest.write.kept import rewritten
+from shardwin.store.damage import command
+from shardwin.store.index import PartIndex
+from shardwin.store.schema import Schema
+from shardwin.store.series import names_as_read
+
+Places = Mapping[str, Sequence[int]]
+"""By the path of a part, the places of some of its series."""
+
+
+def remove(
+    store: PathLike,
+    series: str | Iterable[str],
+    *,
+    dry_run: bool = False,
+    threads: int | None = None,
+    client: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> list[str]:
+    """Drop series from a store, as one new version. Their rows stay on disk until `gc` frees the earlier versions.
+
+    No source is touched, and a later ingest of their folder leaves them out. A part that also holds other series is
+    written again.
+
+    Args:
+        store: The store's folder or URL.
+        series: One name or several. The name of a source stands for all its rows.
+        dry_run: Whether only to say what would be dropped.
+        threads: Tasks at a time. By default one more than there are cores, up to 8.
+        client: A `distributed.Client` to run the tasks on.
+        storage_options: Settings for all URLs, such as {"region": "eu-west-1"}.
+        quiet: Whether to print nothing.
+
+    Returns:
+        The names of the series that lose rows.
+
+    Example:
+        >>> np.save("tuesday.npy", [[2.5, 8, 0]])
+        >>> _ = ingest("tuesday.npy", "pumps.zarr", quiet=True)
+        >>> remove("pumps.zarr", "tuesday.npy", quiet=True)
+        ['tuesday.npy']
+    """
+    with (
+        open_existing(store, storage_options, dry_run) as (writer, manifest),
+        open_runner(threads, client) as runner,
+    ):
+        require_complete(manifest)
+        schema = manifest.schema
+        parts = sorted_parts(writer)
+        dropped = named_series(schema, parts, series)
+        touched = [part for part in parts if part.path in dropped]
+        shared = [part for part in touched if len(dropped[part.path]) < len(part.series_names)]
+        if len(touched) == len(parts) and not shared:
+            raise ShardwinError("That would leave the store without a series. Delete its folder instead.")
+        _warn_of_holes(schema, parts, dropped)
+        if not dry_run:
+            task = partial(rewritten, writer.storage, schema, writer.next_version)
+            tasks = [partial(task, part, set(dropped[part.path]), bool(part.links)) for part in shared]
+            files = [len(part.sources) for part in shared]
+            rest = results_of(
+                runner, "remove", tasks, [part.bytes for part in shared], quiet=quiet, files=files
+            )
+            removed = [*manifest.ingest.get("removed", ()), *_whole_sources(touched, dropped)]
+            writer.commit(schema, rest, list(dropped), True, {**manifest.ingest, "removed": removed})
+    pairs = ((names_as_read(part, schema.joined), dropped[part.path]) for part in touched)
+    names = list(dict.fromkeys(own[place] for own, places in pairs for place in places))
+    rows = sum(int(part.series_rows[dropped[part.path]].sum()) for part in touched)
+    what = f"{counted(rows, 'row')} of {listing(names, 6)}"
+    freeing = f"`{command('gc', writer.storage)} --keep 1` frees them."
+    Messages([], quiet).say(
+        f"Dry run: would remove {what}."
+        if dry_run
+        else f"Removed {what}: version {manifest.version + 1}. {freeing}"
+    )
+    return names
+
+
+def _whole_sources(parts: Sequence[PartIndex], dropped: Places) -> list[dict[str, Any]]:
+    """What ingest knows those by that lose all their series."""
+    return [
+        {key: record[key] for key in ("name", "size", "digest")}
+        for part in parts
+        for record, places in zip(part.sources, part.source_series().values(), strict=True)
+        if set(places) <= set(dropped[part.path])
+    ]
+
+
+def _warn_of_holes(schema: Schema, parts: Sequence[PartIndex], dropped: Places) -> None:
+    begun: set[str] = set()
+    cut: set[str] = set()
+    holes: dict[str, None] = {}
+    for part in parts if schema.joined else ():
+        own = set(dropped.get(part.path, ()))
+        for place, name in enumerate(names_as_read(part, joined=True)):
+            if place in own and name in begun:
+                cut.add(name)
+            elif place not in own:
+                begun.add(name)
+                holes |= {name: None} if name in cut else {}
+    if holes:
+        advice = (
+            "unless `Window(max_gap=)` forbids it" if schema.time else "and there are no times to show it"
+        )
+        doubt = f"This leaves a hole in {listing(holes, 4)}. Windows will cross it, {advice}."
+        warnings.warn(printable(doubt), ShardwinWarning, stacklevel=3)

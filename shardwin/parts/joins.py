@@ -1,0 +1,236 @@
+"""A store's pieces as joined series: the parts that readers see, and their summaries.
+
+The index counts by the chunks and blocks of stored parts, and readers count by those of joined parts. Here one
+becomes the other. A *padded row* counts through all joined parts, as if each ended with a whole block.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.arithmetic import Ints, offsets, owners, ranges, sums_by
+from shardwin.parts.joined_part import JoinedPart, StoredRows
+from shardwin.parts.part import PartInStore
+from shardwin.store.checksum import crc32c
+from shardwin.store.index import ArrayRecord, LabelIndex, PartIndex, class_runs, time_steps
+from shardwin.store.moments import Moments
+from shardwin.store.schema import FEATURES, MAX_CLASSES, TIME, UNLABELED, Schema, label_field
+from shardwin.store.series import names_as_read
+
+PART_BYTES = 2**26
+"""Short series share a joined part, up to about this size."""
+
+_SLAB_ROWS = 2**20
+
+
+class _Overlaps(NamedTuple):
+    """Stretches of stored rows. Each has `rows` rows of one `piece`, after one `cut` and in one joined `cell`."""
+
+    piece: Ints
+    cut: Ints
+    cell: Ints
+    rows: Ints
+
+
+class Joins:
+    """Series come in the order of their first pieces. `schema` and `indexes` are as readers see them."""
+
+    def __init__(self, schema: Schema, stored: Sequence[PartInStore], indexes: Sequence[PartIndex]) -> None:
+        self._schema = schema
+        self._stored = stored
+        self._indexes = indexes
+        numbers: dict[str, int] = {}
+        names = (name for index in indexes for name in names_as_read(index, joined=True))
+        self._series = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
+        self._names = list(numbers)
+        self._rows = np.concatenate([index.series_rows for index in indexes])
+        self._series_rows = sums_by(self._series, self._rows, len(numbers))
+        counts = np.array([len(index.series_rows) for index in indexes])
+        self._first_piece = offsets(counts)
+        self._owner = owners(counts)
+        self._starts = np.concatenate([offsets(index.series_rows)[:-1] for index in indexes])
+
+        series_starts = offsets(self._series_rows)
+        sizes = series_starts[:-1] * schema.spec(FEATURES).row_bytes // PART_BYTES
+        self._first_series = np.append(np.flatnonzero(np.diff(sizes, prepend=-1)), len(numbers))
+        part_starts = series_starts[self._first_series]
+        self._first_block = offsets(-(-np.diff(part_starts) // schema.block_rows))
+
+        self._order = np.argsort(self._series, kind="stable")
+        self._bounds = np.searchsorted(self._series[self._order], self._first_series)
+        shifts = self._first_block[:-1] * schema.block_rows - part_starts[:-1]
+        self._padded = np.empty_like(self._rows)
+        self._padded[self._order] = offsets(self._rows[self._order])[:-1] + np.repeat(
+            shifts, np.diff(self._bounds)
+        )
+        self.parts = [self._part(self._order[first:stop]) for first, stop in pairwise(self._bounds)]
+
+    def summaries(self) -> list["JoinedSummary"]:
+        return [
+            JoinedSummary(self, number, self._names[first:stop], self._series_rows[first:stop])
+            for number, (first, stop) in enumerate(pairwise(self._first_series))
+        ]
+
+    @cached_property
+    def arrays(self) -> list[dict[str, ArrayRecord]]:
+        """For each joined part. The bytes are its share of the stored ones."""
+        found: list[dict[str, ArrayRecord]] = [{} for _ in self.parts]
+        absent = ArrayRecord("", 0, 0)
+        for field in dict.fromkeys(field for index in self._indexes for field in index.arrays):
+            records = [index.arrays.get(field, absent) for index in self._indexes]
+            digests = np.array([record.digest for record in records], "<u4")
+            row_bytes = np.array(
+                [record.bytes / part.rows for record, part in zip(records, self._stored, strict=True)]
+            )
+            for own, (first, stop) in zip(found, pairwise(self._bounds), strict=True):
+                pieces = self._order[first:stop]
+                size = round(float(row_bytes[self._owner[pieces]] @ self._rows[pieces]))
+                own[field] = ArrayRecord("", size, crc32c(digests[self._owner[pieces]].tobytes()))
+        return found
+
+    @cached_property
+    def labels(self) -> dict[str, list[LabelIndex]]:
+        """By label set, for each joined part."""
+        return {labels.name: self._label_indexes(labels.name) for labels in self._schema.label_sets}
+
+    @cached_property
+    def nonfinite_chunks(self) -> list[Ints]:
+        """For each joined part, all that have rows of a stored chunk with a value that is not finite."""
+        size = self._schema.chunk_rows
+        found = [np.empty(0, np.int64)]
+        for number, index in enumerate(self._indexes):
+            if len(index.nonfinite_chunks):
+                overlaps = self._overlaps(number, np.arange(0, index.rows, size), index.rows, size)
+                found.append(overlaps.cell[np.isin(overlaps.cut, index.nonfinite_chunks)])
+        chunks = np.unique(np.concatenate(found))
+        return [chunks[some] - first for some, first in self._by_part(chunks)]
+
+    @cached_property
+    def times(self) -> list[NDArray[Any]]:
+        """For each joined part. They are bounds: no time lies outside them, and no step is longer."""
+        size = self._schema.block_rows
+        dtype = self._schema.spec(TIME).dtype
+        ends = np.concatenate(
+            [index.series_times for index in self._indexes if index.series_times is not None]
+        )
+        times = np.empty((self._first_block[-1], 3), dtype)
+        times[:] = ends[:, 1].max(), ends[:, 0].min(), 0
+        for number, index in enumerate(self._indexes):
+            piece, block, cell, _ = self._overlaps(number, np.arange(0, index.rows, size), index.rows, size)
+            np.minimum.at(times[:, 0], cell, np.maximum(index.times[block, 0], ends[piece, 0]))
+            np.maximum.at(times[:, 1], cell, np.minimum(index.times[block, 1], ends[piece, 1]))
+            np.maximum.at(times[:, 2], cell, index.times[block, 2])
+        # Between the last time of one piece and the first of the next.
+        steps = time_steps(ends[self._order, :2].reshape(-1), 0)[::2]
+        goes_on = np.diff(self._series[self._order], prepend=-1) == 0
+        np.maximum.at(times[:, 2], self._padded[self._order[goes_on]] // size, steps[goes_on])
+        return np.split(times, self._first_block[1:-1])
+
+    def finite_columns(self, number: int) -> NDArray[np.bool_]:
+        """The values that are finite throughout the stored parts of a joined one."""
+        owned = np.unique(self._owner[self._order[self._bounds[number] : self._bounds[number + 1]]])
+        return np.all([self._indexes[i].finite_columns for i in owned], axis=0)
+
+    def _part(self, pieces: Ints) -> JoinedPart:
+        """Pieces that follow each other in one stored part become one."""
+        owner = self._owner[pieces]
+        firsts = np.flatnonzero((np.diff(pieces, prepend=-2) != 1) | (np.diff(owner, prepend=-1) != 0))
+        starts = self._starts[pieces[firsts]]
+        stops = starts + np.add.reduceat(self._rows[pieces], firsts)
+        places = zip(owner[firsts].tolist(), starts.tolist(), stops.tolist(), strict=True)
+        return JoinedPart(
+            self._schema, [StoredRows(self._stored[i], start, stop) for i, start, stop in places]
+        )
+
+    def _overlaps(self, number: int, cuts: Ints, stop: int, size: int) -> _Overlaps:
+        """The rows of a stored part from its first cut to `stop`, cut also at its pieces and at cells of `size`."""
+        own = slice(*self._first_piece[number : number + 2])
+        starts = self._starts[own]
+        shifts = self._padded[own] - starts
+        begins = np.clip(starts, cuts[0], stop)
+        ends = np.clip(starts + self._rows[own], cuts[0], stop)
+        firsts = begins + -(begins + shifts) % size
+        grid = ranges(firsts, np.maximum(-(-(ends - firsts) // size), 0), size)
+        edges = np.unique(np.concatenate([cuts, begins[begins < stop], grid]))
+        piece = np.searchsorted(starts, edges, "right") - 1
+        cut = np.searchsorted(cuts, edges, "right") - 1
+        return _Overlaps(own.start + piece, cut, (edges + shifts[piece]) // size, np.diff(edges, append=stop))
+
+    def _label_indexes(self, name: str) -> list[LabelIndex]:
+        backgrounds = np.array([index.labels[name].background for index in self._indexes]) - UNLABELED
+        background = int(np.bincount(backgrounds, [part.rows for part in self._stored]).argmax()) + UNLABELED
+        keys = []
+        counts = []
+        for number in range(len(self._stored)):
+            for runs, stop in self._runs(number, name):
+                _, run, chunk, rows = self._overlaps(number, runs[:, 0], stop, self._schema.chunk_rows)
+                rare = runs[run, 1] != background
+                own, places = np.unique(
+                    (chunk * (MAX_CLASSES + 1) + runs[run, 1] - UNLABELED)[rare], return_inverse=True
+                )
+                keys.append(own)
+                counts.append(sums_by(places, rows[rare], len(own)))
+        different, places = np.unique(np.concatenate(keys), return_inverse=True)
+        chunks, shifted = np.divmod(different, MAX_CLASSES + 1)
+        entries = np.column_stack(
+            [chunks, shifted + UNLABELED, sums_by(places, np.concatenate(counts), len(chunks))]
+        )
+        return [
+            LabelIndex(background, (entries[some] - (first, 0, 0)).astype(np.int32))
+            for some, first in self._by_part(chunks)
+        ]
+
+    def _runs(self, number: int, name: str) -> Iterator[tuple[Ints, int]]:
+        """Those of a stored part's labels, each time with the row where they end. Only many must be read."""
+        part = self._stored[number]
+        if (runs := self._indexes[number].labels[name].runs) is not None:
+            yield runs, part.rows
+            return
+        for start in range(0, part.rows, _SLAB_ROWS):
+            stop = min(start + _SLAB_ROWS, part.rows)
+            yield class_runs(part.read(label_field(name), start, stop), start), stop
+
+    def _by_part(self, chunks: Ints) -> Iterator[tuple[slice, int]]:
+        """For each joined part: which of these sorted chunks are its own, and its first."""
+        firsts = self._first_block * (self._schema.block_rows // self._schema.chunk_rows)
+        edges = np.searchsorted(chunks, firsts).tolist()
+        return ((slice(*edges[i : i + 2]), first) for i, first in enumerate(firsts[:-1].tolist()))
+
+
+class JoinedSummary:
+    """As a `PartIndex`, for the `number`th joined part. Each figure is worked out when it is first asked for."""
+
+    def __init__(self, joins: Joins, number: int, names: Sequence[str], rows: Ints) -> None:
+        self._joins = joins
+        self._number = number
+        self.series_names = names
+        self.series_rows = rows
+        self.rows = int(rows.sum())
+
+    @property
+    def arrays(self) -> dict[str, ArrayRecord]:
+        return self._joins.arrays[self._number]
+
+    @property
+    def labels(self) -> dict[str, LabelIndex]:
+        return {name: indexes[self._number] for name, indexes in self._joins.labels.items()}
+
+    @property
+    def nonfinite_chunks(self) -> Ints:
+        return self._joins.nonfinite_chunks[self._number]
+
+    @property
+    def times(self) -> NDArray[Any]:
+        return self._joins.times[self._number]
+
+    @property
+    def finite_columns(self) -> NDArray[np.bool_]:
+        return self._joins.finite_columns(self._number)
+
+    @cached_property
+    def moments(self) -> Moments:
+        return self._joins.parts[self._number].moments([(0, self.rows)])

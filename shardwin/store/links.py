@@ -1,0 +1,132 @@
+"""Where the features lie in a source that is read in place, and where that source is now."""
+
+import operator
+import os
+import posixpath
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardwin.storage.access import is_url, split_url
+from shardwin.storage.local import LocalStorage
+from shardwin.storage.protocol import MISSING, Storage
+from shardwin.storage.remote import RemoteStorage
+from shardwin.store.checksum import json_checksum
+from shardwin.store.schema import rows_in_a_unit
+
+Stretches = tuple[tuple[int, int], ...]
+"""Each a start and an exclusive stop."""
+
+
+@dataclass(frozen=True)
+class SourceLink:
+    """A file of `size` bytes and with this `checksum`. It has `rows` rows from byte `offset` on, `pitch` bytes apart.
+
+    `columns` are the bytes of a row that are the features, and `spans` the rows that the part has, both in order.
+    `url` is the file's path or URL, and `relative` the same from the store, if both lie in one bucket or in none.
+    """
+
+    size: int
+    checksum: int
+    offset: int
+    pitch: int
+    rows: int
+    columns: Stretches
+    spans: Stretches
+    url: str = ""
+    relative: str | None = None
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "SourceLink":
+        """Raises ValueError, KeyError or TypeError where they make no sense."""
+        figures = [operator.index(fields[name]) for name in ("size", "checksum", "offset", "pitch", "rows")]
+        size, checksum, offset, pitch, rows = figures
+        columns = _spans_within(fields["columns"], pitch)
+        if min(figures) < 0 or offset + (rows - 1) * pitch + max(stop for _, stop in columns) > size:
+            raise ValueError("a source's rows lie outside it")
+        spans = _spans_within(fields["spans"], rows)
+        relative = fields["relative"] and str(fields["relative"])
+        return cls(size, checksum, offset, pitch, rows, columns, spans, str(fields["url"]), relative)
+
+    @property
+    def is_remote(self) -> bool:
+        return is_url(self.url)
+
+    def unit_rows(self, chunk_rows: int) -> int:
+        return rows_in_a_unit(chunk_rows, self.pitch)
+
+    def placed(self, url: str, store: Storage) -> "SourceLink":
+        """For the file at `url`."""
+        bucket, root = _split(_real(store))
+        own_bucket, path = _split(url)
+        return replace(
+            self, url=str(url), relative=posixpath.relpath(path, root) if bucket == own_bucket else None
+        )
+
+    def place(self, store: Storage) -> str:
+        """Where the file is now. It may have moved with the store, or the store without it."""
+        bucket, root = _split(_real(store))
+        if self.relative is None or bool(bucket) != self.is_remote:
+            return self.url
+        beside = bucket + posixpath.normpath(f"{root}/{self.relative}")
+        if beside == self.url:
+            return beside
+        sizes = {url: size_of(url, store) for url in (beside, self.url)}
+        there = [url for url, size in sizes.items() if size is not None]
+        return next((url for url in there if sizes[url] == self.size), there[0] if there else self.url)
+
+
+def links_digest(links: Iterable[SourceLink]) -> int:
+    """It stands for the rows, wherever their files lie."""
+    return json_checksum({"links": [[k.checksum, k.offset, k.pitch, k.columns, k.spans] for k in links]})
+
+
+def file_at(url: str, store: Storage) -> tuple[Storage, str]:
+    """A storage that has the source, and its key there."""
+    if is_url(url):
+        bucket, key = split_url(url)
+        return RemoteStorage(bucket, store.access), key
+    folder, name = os.path.split(url)
+    return LocalStorage(folder), name
+
+
+def size_of(url: str, store: Storage) -> int | None:
+    """None if there is no such file."""
+    storage, key = file_at(url, store)
+    if isinstance(storage, RemoteStorage):
+        head = storage.head(key)
+        return int(head["size"]) if head else None
+    with suppress(*MISSING, PermissionError):
+        return os.stat(url).st_size
+    return None
+
+
+def joined_spans(spans: Iterable[tuple[int, int]]) -> Stretches:
+    """With those as one that follow each other."""
+    joined: list[tuple[int, int]] = []
+    for start, stop in spans:
+        if joined and joined[-1][1] == start:
+            joined[-1] = joined[-1][0], stop
+        else:
+            joined.append((start, stop))
+    return tuple(joined)
+
+
+def _spans_within(pairs: Iterable[Any], limit: int) -> Stretches:
+    spans = tuple((operator.index(start), operator.index(stop)) for start, stop in pairs)
+    if not spans or not all(0 <= start < stop <= limit for start, stop in spans):
+        raise ValueError("a source's rows or columns lie outside it")
+    return spans
+
+
+def _real(store: Storage) -> str:
+    return store.url if is_url(store.url) else os.path.realpath(store.url)
+
+
+def _split(url: str) -> tuple[str, str]:
+    """The bucket, or "" for a local file, and the absolute path."""
+    if not is_url(url):
+        return "", url
+    bucket, key = split_url(url)
+    return bucket, f"/{key}"
