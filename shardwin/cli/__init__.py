@@ -89,5 +89,7 @@ class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version
 
-        print(f"shardwin {version('shardwin')}")
+        from shardwin.kernels import described
+
+        print(f"shardwin {version('shardwin')} ({described()})")
         parser.exit()
