@@ -245,7 +245,7 @@ class Pipeline:
         fit = layout.reader_bytes // layout.read_bytes
         snapshot = self.planner.view.snapshot
         wanted = snapshot.concurrency
-        if isinstance(snapshot.storage, LocalStorage) and not (
+        if isinstance(snapshot.features_storage, LocalStorage) and not (
             layout.resident or layout.slots or snapshot.may_be_cached
         ):
             wanted = max(wanted, _THREADS_FOR_SINGLE_WINDOWS)  # A device needs more small reads in flight.

@@ -338,8 +338,6 @@ def open(
     if cache is not None or cache_size is not None:
         add_cache(storage, cache, cache_size)
     snapshot = open_snapshot(storage, version)
-    if storage.cache and version is None:
-        storage.cache.retain({array.path for part in snapshot.summaries for array in part.arrays.values()})
     if not snapshot.complete:
         warnings.warn(
             f"{printable(storage.url)} is incomplete: it holds {len(snapshot.series_names):,} series so far. "

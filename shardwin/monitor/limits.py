@@ -10,27 +10,25 @@ import numpy as np
 from shardwin.errors import ShardwinError, printable
 from shardwin.parts.snapshot import Snapshot
 from shardwin.storage.local import LocalStorage
-from shardwin.store.schema import FEATURES
-from shardwin.store.shards import shard_key
+from shardwin.storage.protocol import Storage
 from shardwin.threads import ThreadPool, core_count
 
 _READ_BYTES = 2**22
 _COPY_BYTES = 2**28
-_MOST_SHARDS = 4096
+_MOST_FILES = 4096
 
 
 def disk_rate(snapshot: Snapshot, seconds: float) -> float:
-    """Bytes per second of large reads from random shards, neither checked nor decoded."""
-    storage = snapshot.storage
-    shards = _shards(snapshot)
-    assert storage is not None
+    """Bytes per second of large reads from random files of features, neither checked nor decoded."""
+    assert snapshot.storage is not None
+    files = _files(snapshot)
 
     def reader(number: int) -> Callable[[], int]:
         block = memoryview(mmap.mmap(-1, _READ_BYTES))
         rng = np.random.default_rng(number)
 
         def read() -> int:
-            key, size = shards[rng.integers(len(shards))]
+            storage, key, size = files[rng.integers(len(files))]
             offset = int(rng.integers(max(size // _READ_BYTES, 1))) * _READ_BYTES
             return storage.read_into(key, offset, [block], once=True)
 
@@ -39,16 +37,17 @@ def disk_rate(snapshot: Snapshot, seconds: float) -> float:
     try:
         return _rate([reader(number) for number in range(snapshot.concurrency)], seconds)
     except OSError as error:
-        url = printable(storage.url)
+        url = printable(snapshot.storage.url)
         raise ShardwinError(f"Cannot read {url}: {error}. Run `shardwin verify {url}`.") from error
 
 
 def avoids_page_cache(snapshot: Snapshot) -> bool:
     """Whether `disk_rate` measures the storage itself. Not every file system lets a read go past the cache."""
-    if not isinstance(snapshot.storage, LocalStorage):
+    storage, key, _ = next(snapshot.feature_files())
+    if not isinstance(storage, LocalStorage):
         return True
     try:
-        os.close(os.open(f"{snapshot.storage.url}/{_shards(snapshot)[0][0]}", os.O_RDONLY | os.O_DIRECT))
+        os.close(os.open(f"{storage.url}/{key}", os.O_RDONLY | os.O_DIRECT))
     except (OSError, AttributeError):
         return False
     return True
@@ -70,17 +69,10 @@ def copy_rate(seconds: float) -> float:
     return _rate([copier() for _ in range(cores)], seconds)
 
 
-def _shards(snapshot: Snapshot) -> list[tuple[str, int]]:
-    """Keys of feature shards from all over the store, each with about its size."""
-    schema = snapshot.schema
-    shards = []
-    for part, summary in zip(snapshot.parts, snapshot.summaries, strict=True):
-        array = summary.arrays[FEATURES]
-        per_shard = schema.chunk_rows * schema.chunks_per_shard
-        for number, first in enumerate(range(0, part.rows, per_shard)):
-            size = array.bytes * min(per_shard, part.rows - first) // part.rows
-            shards.append((shard_key(array.path, number, schema.spec(FEATURES)), size))
-    return shards[:: -(-len(shards) // _MOST_SHARDS)]
+def _files(snapshot: Snapshot) -> list[tuple[Storage, str, int]]:
+    """Some of `Snapshot.feature_files`, from all over the store."""
+    files = list(snapshot.feature_files())
+    return files[:: -(-len(files) // _MOST_FILES)]
 
 
 def _rate(jobs: list[Callable[[], int]], seconds: float) -> float:

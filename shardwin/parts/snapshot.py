@@ -70,10 +70,10 @@ class Snapshot:
 
     @property
     def concurrency(self) -> int:
-        return self._features_storage.concurrency if self._features_storage else 2
+        return self.features_storage.concurrency if self.features_storage else 2
 
     @cached_property
-    def _features_storage(self) -> Storage | None:
+    def features_storage(self) -> Storage | None:
         """The store, or the bucket of sources that it reads in place."""
         remote = (link.url for index in self.indexes for link in index.links if link.is_remote)
         url = next(remote, None)
@@ -98,7 +98,7 @@ class Snapshot:
     def may_be_cached(self) -> bool:
         """Whether its store is read through the page cache, and so may outrun the disk."""
         direct = any(isinstance(part, StoredPart) and part.once for part in (self.stored or self.parts)[:1])
-        return isinstance(self._features_storage, LocalStorage) and not direct
+        return isinstance(self.features_storage, LocalStorage) and not direct
 
     def stored_version(self) -> tuple[Manifest, Sequence[PartIndex]]:
         """Of a store. A snapshot that the first release pickled must read them again."""

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, owners
-from shardwin.parts.snapshot import StoredPart
+from shardwin.parts.bulk import for_single_windows
 from shardwin.read.destination import Destination, RemoteRows, RowRange, read_ranges
 from shardwin.read.wanted import WantedDraws
 from shardwin.select.classify import TaskGroups, classify, window_times
@@ -95,7 +95,7 @@ def read_windows(
     own = owners(wanted.sizes)
     starts = result.starts - groups.origins[own]
     rows = places * spec.rule.geometry.reach
-    parts = [part.for_single_windows if isinstance(part, StoredPart) else part for part in groups.parts]
+    parts = [for_single_windows(part) for part in groups.parts]
     ranges = [
         RowRange(parts[group], fetch, start + fetch.first, start + fetch.last + 1, row + fetch.first)
         for group, start, row in zip(own.tolist(), starts.tolist(), rows.tolist(), strict=True)

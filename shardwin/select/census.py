@@ -137,7 +137,7 @@ class Census:
         for part, _, _ in self.view.spans.by_part(snapshot) if columns else ():
             summary = snapshot.summaries[part]
             rows = snapshot.parts[part].rows
-            if len(summary.nonfinite_chunks) and (summary.moments[0, columns] < rows).any():
+            if len(summary.nonfinite_chunks) and not summary.finite_columns[columns].all():
                 starts = summary.nonfinite_chunks * groups.chunk_rows
                 first = np.maximum(starts - geometry.after, 0)
                 last = np.minimum(starts + groups.chunk_rows + geometry.anchor, rows) - 1
@@ -168,10 +168,11 @@ class Census:
         )
         row, column = first_nonfinite(rule, task_groups.parts[0], start - origin)
         series = int(snapshot.series_at(start))
+        name = (*rule.schema.columns, *rule.schema.targets)[column]
         return ShardwinError(
             f"{self.nonfinite.sum():,} windows hold a NaN or an infinity. One is in series "
             f"{snapshot.series_names[series]!r}, row {origin + row - snapshot.series_starts[series]}, column "
-            f"{(*rule.schema.columns, *rule.schema.targets)[column]!r}. Choose what should happen: "
+            f"{name!r}.{snapshot.advice_on(name)} Choose what should happen: "
             'Window(length, nan="drop"), nan="mask" or nan="keep".'
         )
 
