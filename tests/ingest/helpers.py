@@ -4,7 +4,10 @@ import io
 import os
 import re
 import shlex
+import shutil
 import time
+from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -136,3 +139,29 @@ def windows_of(corpus, window, **options):
         for i, key in enumerate(zip(info.series.tolist(), info.start.tolist(), strict=True)):
             found[key] = [np.nan_to_num(each[i].numpy(), nan=-7).tobytes() for each in values]
     return found
+
+
+@contextmanager
+def moments_of_death(store):
+    """A list of what a kill would leave in the store before each of the block's syncs, renames and deletions."""
+    moments = []
+
+    def noting(call):
+        def step(*arguments):
+            paths = (os.path.join(place, name) for place, _, names in os.walk(store) for name in names)
+            moments.append({path: Path(path).read_bytes() for path in paths})
+            call(*arguments)
+
+        return step
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("fsync", "replace", "unlink"):
+            patch.setattr(os, name, noting(getattr(os, name)))
+        yield moments
+
+
+def put_back(store, moment):
+    """Leave the store as it was at one of its `moments_of_death`."""
+    shutil.rmtree(store)
+    for path, content in moment.items():
+        write(Path(path), content)

@@ -29,7 +29,7 @@ from shardwin.parts.snapshot import open_snapshot
 from shardwin.storage.opening import open_storage
 from shardwin.store.manifest import read_manifest
 from shardwin.store.series_table import metadata_of
-from tests.ingest.helpers import at_once, contents, recording, write
+from tests.ingest.helpers import at_once, contents, moments_of_death, put_back, recording, write
 
 KILLS = st.none() | st.floats(0, 1, exclude_max=True) | st.floats(0.6, 1, exclude_max=True)
 """How far into a command it is killed, if at all. The commits come late."""
@@ -245,23 +245,12 @@ class Lifetime(RuleBasedStateMachine):
 
         Two tasks never run at once, and none runs beside a commit, so that each run takes the same steps.
         """
-        moments = []
-
-        def noting(call):
-            def step(*arguments):
-                moments.append(files_in(self.store))
-                call(*arguments)
-
-            return step
-
-        with pytest.MonkeyPatch.context() as patch:
-            for name in ("fsync", "replace", "unlink") if share is not None else ():
-                patch.setattr(os, name, noting(getattr(os, name)))
+        if share is None:
             yield
-        if share is not None:
-            shutil.rmtree(self.store)
-            for path, content in moments[int(share * len(moments))].items():
-                write(Path(path), content)
+            return
+        with moments_of_death(self.store) as moments:
+            yield
+        put_back(self.store, moments[int(share * len(moments))])
 
     def ingest(self, sources, **keywords):
         settings = {"label": -1, "classes": [0, 1, 2], "chunk_rows": 4, "in_place": self.in_place}
@@ -304,11 +293,6 @@ class Lifetime(RuleBasedStateMachine):
                 np.testing.assert_array_equal(np.c_[x, got.y[own]], found[name].rows)
                 start += rows
         return found
-
-
-def files_in(folder):
-    paths = (os.path.join(place, name) for place, _, names in os.walk(folder) for name in names)
-    return {path: Path(path).read_bytes() for path in paths}
 
 
 @pytest.mark.filterwarnings("ignore:Rows lost their", "ignore:zarr.json of .* Going on")

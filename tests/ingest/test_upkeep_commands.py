@@ -1,8 +1,10 @@
-"""Each command that changes an existing store: on a full disk, and on a released store."""
+"""Each command that changes an existing store: killed, on a full disk, and on a released store."""
 
 import errno
 import itertools
 import shutil
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,61 +14,106 @@ import shardwin as sw
 from shardwin.cli import main
 from shardwin.ingest import add_columns, gc, ingest, materialize, remove, verify
 from shardwin.storage.local import LocalStorage
-from tests.ingest.helpers import advised, assert_same, contents, recording, write
+from tests.ingest.helpers import advised, assert_same, at_once, contents, moments_of_death, put_back, recording, write
 from tests.released import programs
 
 pytestmark = pytest.mark.usefixtures("unsynced")
+
+
+@pytest.fixture(autouse=True)
+def quick_lock(monkeypatch):
+    monkeypatch.setattr("shardwin.storage.folder_lock._SIGNING_SECONDS", 0)
+
 
 QUIETLY = {"quiet": True, "threads": 1}
 ROW = {"row": lambda series: np.arange(series.rows)}
 
 COMMANDS = {
     "append": lambda raw, store: ingest(raw, store, **QUIETLY),
-    "join": lambda raw, store: ingest(raw, store, join_series=True, **QUIETLY),
+    "join": lambda raw, store: ingest(raw / "0.npy", store, join_series=True, **QUIETLY),
     "metadata": lambda raw, store: ingest(
         raw / "0.npy", store, metadata={"file": [0, 2], "n": [5, 6]}, **QUIETLY
     ),
     "add_columns": lambda raw, store: add_columns(store, features=ROW, **QUIETLY),
     "materialize": lambda raw, store: materialize(store, **QUIETLY),
-    "remove": lambda raw, store: remove(store, "0.npy", **QUIETLY),
+    "remove": lambda raw, store: len(contents(store).x) < 8 or remove(store, "0.npy", **QUIETLY),
     "gc": lambda raw, store: gc(store, 1, quiet=True),
+    "move": lambda raw, store: ingest(raw.with_name("moved"), store, **QUIETLY),
 }
+CASES = [*COMMANDS, "join, append", "join, add_columns"]
+"""The last command of each is the one that is cut short."""
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_disk_that_fills_up_at_any_file(tmp_path, out, name, monkeypatch):
-    raw = tmp_path / "raw"
-    for number in range(3):
-        write(raw / f"{number}.npy", recording(number, 4))
-    ingest(raw, out, label=-1, in_place=True, **QUIETLY)
-    remove(out, "1.npy", **QUIETLY)
-    write(raw / "3.npy", recording(3, 4))
-    before = contents(out)
-    command = COMMANDS[name]
-    command(raw, unbroken := shutil.copytree(out, tmp_path / "unbroken"))
+class Case:
+    """A store that reads in place, and a `command` that has yet to be run on it."""
+
+    def __init__(self, folder, store, names):
+        raw = folder / "raw"
+        for number in range(3):
+            write(raw / f"{number}.npy", recording(number, 4))
+        ingest(raw, store, label=-1, in_place=True, **QUIETLY)
+        remove(store, "1.npy", **QUIETLY)
+        shutil.copytree(raw, folder / "moved")
+        write(raw / "3.npy", recording(3, 4))
+        *earlier, last = (COMMANDS[name] for name in names.split(", "))
+        for command in earlier:
+            command(raw, store)
+        self.command = partial(last, raw)
+        self.before = contents(store)
+        self.command(unbroken := shutil.copytree(store, folder / "unbroken"))
+        self.after = contents(unbroken)
+        self.metadata = [series.metadata for series in sw.open(unbroken).series]
+        self.folders = len(list(unbroken.glob("parts/*/*/")))
+
+    def assert_that_it_goes_on(self, store):
+        """Nothing that was committed is lost, and the same command gives what an unbroken one does."""
+        assert_same(contents(store, self.before.version), self.before)
+        left = contents(store)
+        assert_same(left, self.before if left.version == self.before.version else self.after)
+        self.command(store)
+        assert_same(contents(store), self.after)
+        assert [series.metadata for series in sw.open(store).series] == self.metadata
+        assert verify(store, **QUIETLY).complete
+
+
+@pytest.mark.parametrize("names", CASES)
+def test_a_disk_that_fills_up_at_any_file(tmp_path, out, names, monkeypatch):
+    case = Case(tmp_path, out, names)
     create = LocalStorage.create
     for room in itertools.count():
         store = shutil.copytree(out, tmp_path / str(room))
         files = itertools.count()
 
+        @contextmanager
         def filling(storage, key, files=files, room=room):
-            if next(files) >= room:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return create(storage, key)
+            with create(storage, key) as file:
+                if next(files) >= room:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                yield file
 
         with monkeypatch.context() as patch:
             patch.setattr(LocalStorage, "create", filling)
             try:
-                command(raw, store)
+                case.command(store)
                 break
             except sw.ShardwinError as error:
                 assert "Make room" in str(error)
-        assert_same(contents(store, before.version), before)
-        if name != "remove" or contents(store).names == before.names:
-            command(raw, store)
-        assert_same(contents(store), contents(unbroken))
-        assert [s.metadata for s in sw.open(store).series] == [s.metadata for s in sw.open(unbroken).series]
+        case.assert_that_it_goes_on(store)
+        assert len(list(store.glob("parts/*/*/"))) == case.folders
     assert room
+
+
+@pytest.mark.parametrize("names", CASES)
+def test_a_kill_at_any_step(tmp_path, out, names, monkeypatch):
+    monkeypatch.setattr("shardwin.tasks.runner.Runner.submit", at_once)
+    case = Case(tmp_path, out, names)
+    with moments_of_death(out) as moments:
+        case.command(out)
+    different = [moment for moment, _ in itertools.groupby(moments)]
+    assert len(different) > 3
+    for moment in different:
+        put_back(out, moment)
+        case.assert_that_it_goes_on(out)
 
 
 @pytest.fixture
