@@ -44,7 +44,11 @@ def write_sources(raw, kind, days=DAYS):
 def make_store(folder, kind, raw=None, **options):
     write_sources(folder / "raw", kind)
     store = folder / "store"
-    flags = {"join_series": "joined" in kind, "in_place": "in place" in kind, "drop": 34 if "added" in kind else None}
+    flags = {
+        "join_series": "joined" in kind,
+        "in_place": "in place" in kind,
+        "drop": 34 if "added" in kind else None,
+    }
     with pytest.MonkeyPatch.context() as patch:
         if "joined" in kind:
             patch.setattr("shardwin.ingest.plan.catalog.PART_FILES", 2)

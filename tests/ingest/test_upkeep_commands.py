@@ -14,7 +14,16 @@ import shardwin as sw
 from shardwin.cli import main
 from shardwin.ingest import add_columns, gc, ingest, materialize, remove, verify
 from shardwin.storage.local import LocalStorage
-from tests.ingest.helpers import advised, assert_same, at_once, contents, moments_of_death, put_back, recording, write
+from tests.ingest.helpers import (
+    advised,
+    assert_same,
+    at_once,
+    contents,
+    moments_of_death,
+    put_back,
+    recording,
+    write,
+)
 from tests.released import programs
 
 pytestmark = pytest.mark.usefixtures("unsynced")
