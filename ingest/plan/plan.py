@@ -108,7 +108,8 @@ def make_plan(
     catalog = Catalog(store.parts.values())
     named = catalog.name_files(files, state.get("root", root), options, request.replace)
     sources = _with_the_others(named, catalog, request, messages)
-    if find_again(store, catalog, sources.values(), named.root):
+    if found := find_again(store, catalog, sources.values(), named.root):
+        messages.note(f"The store reads {counted(found, 'source')} from a new place from now on.")
         catalog = Catalog(store.parts.values())
     own = [sources[source.name] for source in named.sources]
     own = _without_removed(own, state.get("removed", ()), catalog, request, report, messages)

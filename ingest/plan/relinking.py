@@ -15,13 +15,14 @@ def source_places(storage: Storage, part: PartIndex) -> list[str]:
     return [link.place(storage) for link in part.links] or [record["path"] for record in part.sources]
 
 
-def find_again(store: StoreWriter, catalog: Catalog, sources: Iterable[SourceFile], root: str) -> bool:
-    """Commit the new places of those that are unchanged, and say whether there were any.
+def find_again(store: StoreWriter, catalog: Catalog, sources: Iterable[SourceFile], root: str) -> int:
+    """Commit the new places of those that are unchanged, and return their number.
 
     Samples are enough to tell, since every read is checked.
     """
     by_name = {source.name: source for source in sources}
     parts = []
+    found = 0
     for part in catalog.parts:
         links = list(part.links)
         records = list(part.sources)
@@ -34,9 +35,10 @@ def find_again(store: StoreWriter, catalog: Catalog, sources: Iterable[SourceFil
             if (is_copy or source.path != link.place(store.storage)) and catalog.looks_like(source, record):
                 links[place] = link.placed(source.path, store.storage)
                 records[place] = {**record, "path": str(source.path), "modified": source.modified}
+                found += links[place] != link
         if tuple(links) != part.links:
             parts.append(replace(part.with_links(links), sources=records))
     if not parts or store.read_only:
-        return False
+        return 0
     store.amend(parts, root=root)
-    return True
+    return found

@@ -13,8 +13,8 @@ from tests.stores import bursts, positions
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which memory is mapped")
 
-X = positions(0, 5000, 33)
-LABELS = bursts(np.random.default_rng(0), 5000)
+X = positions(0, 60_000, 33)
+LABELS = bursts(np.random.default_rng(0), 60_000)
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def tensor(tmp_path):
 
 
 def batches(x):
-    return plain(dataset(x if isinstance(x, sw.Corpus) else sw.from_arrays(x, LABELS), memory="2MB"))
+    return plain(dataset(x if isinstance(x, sw.Corpus) else sw.from_arrays(x, LABELS), memory="6MB"))
 
 
 def test_a_mapped_tensor_has_the_order_of_a_memmap(tmp_path, tensor):

@@ -279,7 +279,8 @@ def test_moves(tmp_path, raw, moved, monkeypatch):
         shutil.rmtree(raw)
         with pytest.raises(sw.ShardwinError, match="NEW_PLACE"):
             contents(store)
-        assert ingest(tmp_path / "elsewhere", store, quiet=True).ingested == []
+        report = ingest(tmp_path / "elsewhere", store, quiet=True)
+        assert report.ingested == [] and "reads 5 sources from a new place" in report.notes[0]
         assert_same(contents(store, before.version), before)
     assert_same(contents(store), before)
     assert verify(store, quiet=True).complete

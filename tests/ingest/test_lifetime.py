@@ -115,7 +115,7 @@ class Lifetime(RuleBasedStateMachine):
         if self.has_read_in_place and not self.in_place:
             self.opened.clear()  # The store no longer keeps track of their sources.
         self.raw = way(self.raw, self.folder / f"raw{next(self.numbers)}")
-        if choice is not None:
+        if choice is not None and len(self.stored) > 1:  # Only the others show that it is the same folder.
             self.correct(choice, False, None)
         assert self.ingest(self.raw).ingested == []
 

@@ -37,6 +37,15 @@ def quick_lock(monkeypatch):
 QUIETLY = {"quiet": True, "threads": 1}
 ROW = {"row": lambda series: np.arange(series.rows)}
 
+
+def remove_first(raw, store):
+    try:
+        remove(store, "0.npy", **QUIETLY)
+    except sw.ShardwinError as error:
+        if "There is no series '0.npy'" not in str(error):
+            raise
+
+
 COMMANDS = {
     "append": lambda raw, store: ingest(raw, store, **QUIETLY),
     "join": lambda raw, store: ingest(raw / "0.npy", store, join_series=True, **QUIETLY),
@@ -45,7 +54,7 @@ COMMANDS = {
     ),
     "add_columns": lambda raw, store: add_columns(store, features=ROW, **QUIETLY),
     "materialize": lambda raw, store: materialize(store, **QUIETLY),
-    "remove": lambda raw, store: len(contents(store).x) < 8 or remove(store, "0.npy", **QUIETLY),
+    "remove": remove_first,
     "gc": lambda raw, store: gc(store, 1, quiet=True),
     "move": lambda raw, store: ingest(raw.with_name("moved"), store, **QUIETLY),
 }
@@ -151,7 +160,7 @@ def test_a_released_store_takes_the_others_after_an_upgrade(tmp_path, released, 
     def command():
         if feature == "add_columns":
             add_columns(released, targets=ROW, quiet=True)
-        value = {"series": ["2.npz", "3.npz"], "n": [1, 2]} if feature == "metadata" else True
+        value = {"file": ["2.npz", "3.npz"], "n": [1, 2]} if feature == "metadata" else True
         ingest(source, released, quiet=True, **{} if feature == "add_columns" else {feature: value})
 
     with pytest.raises(sw.ShardwinError, match="needs a store of format 2") as caught:
@@ -160,5 +169,7 @@ def test_a_released_store_takes_the_others_after_an_upgrade(tmp_path, released, 
     command()
     after = contents(released)
     np.testing.assert_array_equal(after.x, np.concatenate([before.x, features]))
-    assert after.names == (["all"] if feature == "join_series" else ["2.npz", "3.npz"])
+    assert [Path(name).name for name in after.names] == (
+        ["all"] if feature == "join_series" else ["2.npz", "3.npz"]
+    )
     assert verify(released, quiet=True).complete
