@@ -16,7 +16,7 @@ import pytest
 import shardwin as sw
 from shardwin import ShardwinError, ShardwinWarning
 from shardwin.cli import main
-from shardwin.ingest import ingest
+from shardwin.ingest import ingest, remove
 from shardwin.parts.snapshot import open_snapshot
 from shardwin.storage.opening import open_storage
 
@@ -66,6 +66,15 @@ def refusal(sources, out, **options):
 def warned(words, sources, out, **options):
     with pytest.warns(ShardwinWarning, match=re.escape(words)):
         return ingested(sources, out, **options)
+
+
+def remove_if_there(store, name):
+    """A `remove` that was cut short after its commit still finishes, and then finds no such series."""
+    try:
+        remove(store, name, threads=1, quiet=True)
+    except ShardwinError as error:
+        if f"There is no series {name!r}" not in str(error):
+            raise
 
 
 def commanded(line):

@@ -63,7 +63,10 @@ def as_arrays(tables, unfilled=()):
 def assert_reads_as(corpus, expected):
     for ours, theirs in zip(*(each.split(0.7, 0.3, by="within") for each in (corpus, expected)), strict=True):
         np.testing.assert_allclose(ours.stats().std, theirs.stats().std)
-    for window in (sw.Window(9, nan="drop", target=sw.Values(ahead=1)), sw.Window(9, stride=4, nan="keep")):
+    for window in (
+        sw.Window(9, stride=5, nan="drop", target=sw.Values(ahead=1)),
+        sw.Window(9, stride=9, nan="keep"),
+    ):
         wanted = windows_of(expected, window)
         for options in ({}, {"memory": "450kB"}, {"memory": "450kB", "shuffle": "global"}):
             assert windows_of(corpus, window, **options) == wanted

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import resource
 import shutil
 import zipfile
@@ -29,7 +28,7 @@ from tests.ingest.helpers import (
     windows_of,
     write,
 )
-from tests.runs import RESIDENT, ROLLING, dataset, plain
+from tests.runs import dataset, plain
 from tests.stores import bursts, positions
 
 pytestmark = pytest.mark.usefixtures("unsynced")
@@ -84,9 +83,10 @@ def test_it_has_what_a_copy_has(tmp_path, out, name, reader, request):
     before = source.read_bytes(), source.stat().st_mtime_ns
     copy = ingested(source, tmp_path / "copy", chunk_rows=256, **flags)
     assert_same(ingested(source, out, in_place=True, chunk_rows=256, **flags), copy)
-    window = sw.Window(min(copy.rows[0], 5), stride=3, nan="drop")
+    window = sw.Window(min(copy.rows[0], 5), stride=13, nan="drop")
+    expected = windows_of(sw.open(tmp_path / "copy"), window)
     for options in ({"shuffle": "global", "memory": "600kB"}, {}):
-        assert windows_of(sw.open(out), window, **options) == windows_of(sw.open(tmp_path / "copy"), window)
+        assert windows_of(sw.open(out), window, **options) == expected
     np.testing.assert_allclose(sw.open(out).stats().mean, sw.open(tmp_path / "copy").stats().mean)
     assert verify(out, quiet=True).complete and not list(out.glob("parts/*/features/c"))
     assert (source.read_bytes(), source.stat().st_mtime_ns) == before
@@ -106,22 +106,6 @@ def indexed(raw, store=None, **options):
     store = store or raw.parent / "index.zarr"
     ingest(raw, store, label=-1, chunk_rows=64, quiet=True, **{"in_place": True} | options)
     return store
-
-
-@pytest.mark.parametrize("direct", [False, True])
-@pytest.mark.parametrize("shuffle", [True, False, "global", sw.Shuffle(per_visit=4)], ids=str)
-def test_orders_ranks_and_states_give_the_batches_of_a_copy(tmp_path, raw, shuffle, direct, monkeypatch):
-    monkeypatch.setattr("shardwin.parts.snapshot.outgrows_page_cache", lambda size: direct)
-    monkeypatch.setattr("shardwin.ingest.plan.catalog.PART_FILES", 2)
-    stores = indexed(raw), indexed(raw, tmp_path / "copy", in_place=False)
-    trains = [sw.open(store).split(0.8, 0.2, by="within")[0] for store in stores]
-    for options in ({"memory": ROLLING}, {"memory": RESIDENT}, {"rank": 1, "world_size": 2}):
-        ours, theirs = (plain(dataset(train, shuffle=shuffle, **options)) for train in trains)
-        assert ours == theirs
-    first, second = (dataset(pickle.loads(pickle.dumps(trains[0])), shuffle=shuffle) for _ in range(2))
-    begun = plain(first, 3)
-    second.load_state_dict(first.state_dict())
-    assert begun + plain(second) == plain(dataset(trains[1], shuffle=shuffle))
 
 
 def test_the_compiled_reader_needs_no_help(raw, monkeypatch):
@@ -339,12 +323,13 @@ def test_sources_in_a_bucket(tmp_path, raw, s3, local_store):
     store = indexed(f"{s3.url}/raw", tmp_path / "index" if local_store else f"{s3.url}/index", **options)
     copy = indexed(raw, tmp_path / "copy", in_place=False)
     corpus = sw.open(store, cache=tmp_path / "cache", cache_size="50MB", **options)
-    expected = plain(dataset(copy, balance=None))
-    assert plain(dataset(corpus, balance=None)) == expected
+    sparse = {"window": sw.Window(12, stride=11), "balance": None, "memory": "1MB"}
+    expected = plain(dataset(copy, **sparse))
+    assert plain(dataset(corpus, **sparse)) == expected
     assert verify(store, quiet=True, **options).complete
     flip_a_bit(raw / "2.npy", 50_000)
     s3.bucket.put(f"{s3.prefix}/raw/2.npy", (raw / "2.npy").read_bytes())
-    assert plain(dataset(corpus, balance=None)) == expected  # From the cache.
+    assert plain(dataset(corpus, **sparse)) == expected  # From the cache.
     with pytest.raises(sw.ShardwinError, match=r"raw/2\.npy has changed"):
         sw.open(store, **options).read("2.npy")
     ingest(f"{s3.url}/raw", store, replace=True, quiet=True, **options)

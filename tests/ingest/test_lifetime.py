@@ -23,13 +23,21 @@ from hypothesis.stateful import (
 )
 
 import shardwin as sw
-from shardwin.ingest import add_columns, gc, ingest, materialize, relabel, remove, repair, upgrade, verify
+from shardwin.ingest import add_columns, gc, ingest, materialize, relabel, repair, upgrade, verify
 from shardwin.ingest.plan import survey
 from shardwin.parts.snapshot import open_snapshot
 from shardwin.storage.opening import open_storage
 from shardwin.store.manifest import read_manifest
 from shardwin.store.series_table import metadata_of
-from tests.ingest.helpers import at_once, contents, moments_of_death, put_back, recording, write
+from tests.ingest.helpers import (
+    at_once,
+    contents,
+    moments_of_death,
+    put_back,
+    recording,
+    remove_if_there,
+    write,
+)
 
 KILLS = st.none() | st.floats(0, 1, exclude_max=True) | st.floats(0.6, 1, exclude_max=True)
 """How far into a command it is killed, if at all. The commits come late."""
@@ -157,14 +165,11 @@ class Lifetime(RuleBasedStateMachine):
     @precondition(lambda self: len(self.stored) > 1)
     @rule(choice=st.integers(0, 9), kill=KILLS)
     def remove(self, choice, kill):
-        def command():
-            if name in self.read():
-                remove(self.store, name, threads=1)
-
         name = self.pick(choice)
         if self.has_read_in_place:
             self.opened.clear()  # The store no longer keeps track of that source.
-        self.run(command, {other: series for other, series in self.stored.items() if other != name}, kill)
+        after = {other: series for other, series in self.stored.items() if other != name}
+        self.run(partial(remove_if_there, self.store, name), after, kill)
 
     @rule(keep=st.integers(1, 3), kill=KILLS)
     def gc(self, keep, kill):

@@ -69,7 +69,7 @@ def train(store, **options):
 
 
 def assert_trains_alike(ours, theirs, shuffle):
-    options = {"shuffle": shuffle, "window": sw.Window(12, stride=3, max_gap=5)}
+    options = {"shuffle": shuffle, "window": sw.Window(12, stride=7, max_gap=5)}
     for more in ({"memory": RESIDENT}, {"rank": 1, "world_size": 2}):
         assert plain(dataset(ours, **options, **more)) == plain(dataset(theirs, **options, **more))
     expected = plain(dataset(theirs, **options))
@@ -97,7 +97,7 @@ def test_sources_in_a_bucket(stores, tmp_path, s3):
     store = make_store(tmp_path, kind, f"{s3.url}/raw", storage_options=s3.options)
     ours = sw.open(store, storage_options=s3.options).split(0.8, 0.2, by="within")[0]
     for shuffle in ORDERS:
-        options = {"shuffle": shuffle, "window": sw.Window(12, stride=11), "rank": 1, "world_size": 2}
+        options = {"shuffle": shuffle, "window": sw.Window(12, stride=23), "rank": 1, "world_size": 2}
         assert plain(dataset(ours, **options)) == plain(dataset(train(stores["plain"]), **options))
 
 

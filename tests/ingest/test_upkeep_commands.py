@@ -22,6 +22,7 @@ from tests.ingest.helpers import (
     moments_of_death,
     put_back,
     recording,
+    remove_if_there,
     write,
 )
 from tests.released import programs
@@ -38,14 +39,6 @@ QUIETLY = {"quiet": True, "threads": 1}
 ROW = {"row": lambda series: np.arange(series.rows)}
 
 
-def remove_first(raw, store):
-    try:
-        remove(store, "0.npy", **QUIETLY)
-    except sw.ShardwinError as error:
-        if "There is no series '0.npy'" not in str(error):
-            raise
-
-
 COMMANDS = {
     "append": lambda raw, store: ingest(raw, store, **QUIETLY),
     "join": lambda raw, store: ingest(raw / "0.npy", store, join_series=True, **QUIETLY),
@@ -54,7 +47,7 @@ COMMANDS = {
     ),
     "add_columns": lambda raw, store: add_columns(store, features=ROW, **QUIETLY),
     "materialize": lambda raw, store: materialize(store, **QUIETLY),
-    "remove": remove_first,
+    "remove": lambda raw, store: remove_if_there(store, "0.npy"),
     "gc": lambda raw, store: gc(store, 1, quiet=True),
     "move": lambda raw, store: ingest(raw.with_name("moved"), store, **QUIETLY),
 }

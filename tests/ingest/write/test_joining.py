@@ -29,7 +29,7 @@ from tests.ingest.helpers import (
 
 pytestmark = pytest.mark.usefixtures("unsynced")
 
-FLAGS = {"series": 0, "time": 1, "label": -1, "join_series": True}
+FLAGS = {"series": 0, "time": 1, "label": -1, "join_series": True, "codec": "none"}
 
 
 def day(number, ids=(7, 8), rows=5):
@@ -70,7 +70,7 @@ def test_they_read_as_whole_series_do(seed, in_place, noisy, part_bytes):
             if number == 3 or rng.random() < 0.6:
                 codec = rng.choice(["none", "lz4"]).item() if not store.exists() else "auto"
                 options = {"chunk_rows": 8, "in_place": in_place, "codec": codec, "classes": [0, 1, 2]}
-                ingest(Path(folder, "raw"), store, quiet=True, **FLAGS, **options)
+                ingest(Path(folder, "raw"), store, quiet=True, **FLAGS | options)
         wholes = [np.concatenate(tables) for tables in series.values()]
         x, times, labels = ([whole[:, columns] for whole in wholes] for columns in (slice(2, 4), 1, 4))
         expected = sw.from_arrays(x, labels, time=times, classes=[0, 1, 2])
