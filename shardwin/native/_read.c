@@ -46,7 +46,7 @@
  * the bytes `before` it, its own and those `after` it must lead to `expected`.
  *
  * With `row_bytes` the stored rows are *spread*: each gives some of its bytes to a row of `out`, whose rows have
- * `out_row_bytes`. With `file_size` the file must have that size, and its last row may end early. */
+ * `out_row_bytes`. With `file_size` the file must have that size, and a last row that is spread may end early. */
 typedef struct {
     const char *path;
     int direct;
@@ -184,8 +184,6 @@ static void spread(const Range *r, const char *rows, int64_t place, int64_t end)
 
 /* A slab at a time into `pages`, where its rows are checked and spread. Returns whether they are sound. */
 static int read_spread(int file, const Range *r, char *pages, double *checking) {
-    struct stat state;
-    if (r->file_size && (fstat(file, &state) || state.st_size != r->file_size)) return 0;
     uint32_t crc = ~r->checksum;
     int64_t place = r->start - r->before, stop = r->start + own_bytes(r) + r->after;
     int64_t align = r->direct ? PAGE : 1, step = in_rows(r, CHECKED_BYTES);
@@ -265,12 +263,15 @@ static double read_each(const Range *ranges, Py_ssize_t count, char *scratch, ch
             if (file >= 0) close(file);
             file = open_file(r);
         }
+        struct stat state;
+        sound[i] = file >= 0 && (!r->file_size || (!fstat(file, &state) && state.st_size == r->file_size));
+        if (!sound[i]) continue;
         if (r->row_bytes) {
-            sound[i] = file >= 0 && read_spread(file, r, scratch, &checking);
+            sound[i] = read_spread(file, r, scratch, &checking);
             continue;
         }
         char *head = scratch + aside_bytes(r), *tail = head + r->before;
-        sound[i] = file >= 0 && (needs_pages(r) ? fetch_pages : fetch_scattered)(file, r, scratch, head, tail);
+        sound[i] = (needs_pages(r) ? fetch_pages : fetch_scattered)(file, r, scratch, head, tail);
         if (!sound[i]) continue;
         checking -= now();
         uint32_t crc = continued(~r->checksum, head, r->before);

@@ -118,8 +118,10 @@ def _in_place(array: LinkedArray, read: ArrayRead) -> Iterator[FileRange]:
         place = before * link.pitch, before * link.pitch, after * link.pitch
         checksums = array.table.bounds(file.first_entry + first, file.first_entry + last)
         own = out[done * row : (done + stop - start) * row]
-        spread = link.pitch, row, _copies(link.columns, shift), link.size
-        yield file.local_path, array.once, *chunk, *place, *checksums, own, *spread
+        # Rows that are all features go straight to their place, unless direct I/O needs whole pages.
+        is_straight = link.columns == ((0, link.pitch),) and row == link.pitch and not array.once
+        spread = (0, 0, b"") if is_straight else (link.pitch, row, _copies(link.columns, shift))
+        yield file.local_path, array.once, *chunk, *place, *checksums, own, *spread, link.size
 
 
 @lru_cache(maxsize=256)

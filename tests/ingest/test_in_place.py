@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -108,11 +109,25 @@ def indexed(raw, store=None, **options):
     return store
 
 
-def test_the_compiled_reader_needs_no_help(raw, monkeypatch):
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("name", ["tensor.pth", "dict.pth"])
+def test_the_compiled_reader_needs_no_help_and_misses_no_change(tmp_path, out, name, direct, monkeypatch):
     pytest.importorskip("shardwin.native._read")
-    corpus = sw.open(indexed(raw))
-    monkeypatch.setattr("shardwin.store.linked_array.LinkedArray.read_into", None)
-    assert all(plain(dataset(corpus, shuffle=shuffle)) for shuffle in (True, "global"))
+    monkeypatch.setattr("shardwin.parts.snapshot.outgrows_page_cache", lambda size: direct)
+    save, flags = LAYOUTS[name]
+    save(source := tmp_path / name)
+    ingest(source, out, in_place=True, chunk_rows=64, quiet=True, **flags)
+    read = partial(windows_of, sw.open(out), sw.Window(10, stride=10), memory="300kB", shuffle="global")
+    with monkeypatch.context() as patch:
+        patch.setattr("shardwin.store.linked_array.LinkedArray.read_into", None)
+        assert b"".join(x for _, (x, _) in sorted(read().items())) == X.tobytes()
+    content = source.read_bytes()
+    flip_a_bit(source, content.index(X[650].tobytes()))
+    with pytest.raises(sw.ShardwinError, match="among its rows 640 to"):
+        read()
+    source.write_bytes(content + b"\0")
+    with pytest.raises(sw.ShardwinError, match=f"and had {len(content):,}"):
+        read()
 
 
 def test_the_index_of_the_reference_rows_is_under_half_a_percent(tmp_path, out):
