@@ -11,16 +11,6 @@
 
 #define TILE 256 /* Columns at a time: their sums stay in the nearest cache. */
 
-/* Wider vectors where the processor has them. Each column keeps its order of sums, so the results are the same. */
-#if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
-#if __has_attribute(target_clones)
-#define WIDE __attribute__((target_clones("avx2", "default")))
-#endif
-#endif
-#ifndef WIDE
-#define WIDE
-#endif
-
 typedef struct {
     const char *start;
     Py_ssize_t rows, columns, pitch; /* Rows lie `pitch` bytes apart. */
@@ -60,7 +50,7 @@ static void put(double *out, Py_ssize_t columns, Sums s) {
         return s;                                                                        \
     }                                                                                    \
                                                                                          \
-    WIDE static void tile_##T(double *out, Rows in, Py_ssize_t first, Py_ssize_t width) {\
+    static void tile_##T(double *out, Rows in, Py_ssize_t first, Py_ssize_t width) {     \
         T low[TILE], high[TILE];                                                         \
         double origin[TILE], total[TILE] = {0}, squares[TILE] = {0};                     \
         for (Py_ssize_t i = 0; i < width; i++) {                                         \
