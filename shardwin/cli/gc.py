@@ -20,4 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from shardwin.ingest import gc
 
-    gc(**vars(arguments) | {"storage_options": storage_options(arguments)})
+    options = storage_options(arguments)
+    gc(
+        arguments.store,
+        arguments.keep,
+        dry_run=arguments.dry_run,
+        storage_options=options,
+        quiet=arguments.quiet,
+    )

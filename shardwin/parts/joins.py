@@ -133,7 +133,7 @@ class Joins:
     def finite_columns(self, number: int) -> NDArray[np.bool_]:
         """The values that are finite throughout the stored parts of a joined one."""
         owned = np.unique(self._owner[self._order[self._bounds[number] : self._bounds[number + 1]]])
-        return np.all([self._indexes[i].finite_columns for i in owned], axis=0)
+        return np.asarray(np.all([self._indexes[i].finite_columns for i in owned], axis=0))
 
     def _part(self, pieces: Ints) -> JoinedPart:
         """Pieces that follow each other in one stored part become one."""

@@ -1,6 +1,6 @@
 """A store that reads its sources in place: its size, its ingest beside just reading, and its rate beside a copy's.
 
-python -m tests.benchmarks.in_place FOLDER [--gigabytes 2] [--repeats 3] [--layouts column tensor]
+python -m tests.benchmarks.in_place FOLDER [--gigabytes 1.5] [--repeats 3] [--layouts column tensor]
 """
 
 import argparse
@@ -97,7 +97,7 @@ def measure(folder, gigabytes, repeats, layout):
             data = sw.WindowDataset(
                 sw.open(store), 512, 256, balance="equal", shuffle=shuffle, memory=size // 4
             )
-        return rate(lambda: data, seconds=2)
+        return rate(lambda: data, seconds=1)
 
     for warm in (True, False):
         for shuffle in (True, "global"):
@@ -115,7 +115,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--gigabytes", type=float, default=2)
+    parser.add_argument("--gigabytes", type=float, default=1.5)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--layouts", nargs="+", choices=list(LABELS), default=list(LABELS))
     options = parser.parse_args()
