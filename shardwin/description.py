@@ -41,7 +41,8 @@ def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) ->
     settings = planner.settings
     # A concat can have several stores, and one of them twice.
     stores = list({source.storage.url: source for source in planner.view.sources if source.storage}.values())
-    distant = [store.storage for store in stores if not isinstance(store.storage, LocalStorage)]
+    storages = [store.features_storage for store in stores]
+    distant = [storage for storage in storages if not isinstance(storage, LocalStorage)]
     codecs = {store.schema.codec for store in stores}
     thins = bool((planner.quotas < planner.available).any())
     return PassInfo(

@@ -248,7 +248,7 @@ class Pipeline:
         fit = layout.reader_bytes // layout.read_bytes
         snapshot = self.planner.view.snapshot
         wanted = snapshot.concurrency
-        local = any(isinstance(each.storage, LocalStorage) for each in self.planner.view.sources)
+        local = any(isinstance(each.features_storage, LocalStorage) for each in self.planner.view.sources)
         if local and not (layout.resident or layout.slots or snapshot.may_be_cached):
             wanted = max(wanted, _THREADS_FOR_SINGLE_WINDOWS)  # A device needs more small reads in flight.
         return max(min(fit, wanted), 1)

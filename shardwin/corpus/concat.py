@@ -44,6 +44,9 @@ class ConcatSnapshot(Snapshot):
     def may_be_cached(self) -> bool:
         return all(snapshot.may_be_cached for snapshot in self.members.values())
 
+    def advice_on(self, column: str) -> str:
+        return max(snapshot.advice_on(column) for snapshot in self.members.values())
+
 
 def concat(corpora: Mapping[str, Corpus]) -> Corpus:
     """Join corpora or views into one, without a copy. Each series gets the metadata column "corpus".

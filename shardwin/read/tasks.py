@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, owners
-from shardwin.parts.snapshot import Part, StoredPart
+from shardwin.parts.bulk import for_single_windows
+from shardwin.parts.part import Part
 from shardwin.read.destination import Destination, RemoteRows, RowRange, read_ranges
 from shardwin.read.wanted import WantedDraws
 from shardwin.select.classify import TaskGroups, classify, window_times
@@ -99,7 +100,7 @@ def read_windows(
     own = owners(wanted.sizes)
     starts = result.starts - groups.origins[own]
     rows = places * spec.rule.geometry.reach
-    parts = [part.for_single_windows if isinstance(part, StoredPart) else part for part in groups.parts]
+    parts = [for_single_windows(part) for part in groups.parts]
     ranges = [
         window_rows(parts[group], fetch, start, row)
         for group, start, row in zip(own.tolist(), starts.tolist(), rows.tolist(), strict=True)

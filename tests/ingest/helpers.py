@@ -1,17 +1,22 @@
 """Ingesting quietly, and reading a whole store back as plain arrays."""
 
 import io
+import os
 import re
 import shlex
+import shutil
 import time
+from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import shardwin as sw
 from shardwin import ShardwinError, ShardwinWarning
 from shardwin.cli import main
-from shardwin.ingest import ingest
+from shardwin.ingest import ingest, remove
 from shardwin.parts.snapshot import open_snapshot
 from shardwin.storage.opening import open_storage
 
@@ -61,6 +66,15 @@ def refusal(sources, out, **options):
 def warned(words, sources, out, **options):
     with pytest.warns(ShardwinWarning, match=re.escape(words)):
         return ingested(sources, out, **options)
+
+
+def remove_if_there(store, name):
+    """A `remove` that was cut short after its commit still finishes, and then finds no such series."""
+    try:
+        remove(store, name, threads=1, quiet=True)
+    except ShardwinError as error:
+        if f"There is no series {name!r}" not in str(error):
+            raise
 
 
 def commanded(line):
@@ -116,3 +130,47 @@ def files_of(store):
     return {
         str(path.relative_to(store)): path.stat().st_mtime_ns for path in store.rglob("*") if path.is_file()
     }
+
+
+def flip_a_bit(path, offset):
+    """The file keeps its size and its modification time."""
+    state = path.stat()
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+    os.utime(path, ns=(state.st_atime_ns, state.st_mtime_ns))
+
+
+def windows_of(corpus, window, **options):
+    """By series and start, the bytes of each window's x and y."""
+    found = {}
+    for *values, info in sw.WindowDataset(corpus, window, 64, info=True, **options):
+        for i, key in enumerate(zip(info.series.tolist(), info.start.tolist(), strict=True)):
+            found[key] = [np.nan_to_num(each[i].numpy(), nan=-7).tobytes() for each in values]
+    return found
+
+
+@contextmanager
+def moments_of_death(store):
+    """A list of what a kill would leave in the store before each of the block's syncs, renames and deletions."""
+    moments = []
+
+    def noting(call):
+        def step(*arguments):
+            paths = (os.path.join(place, name) for place, _, names in os.walk(store) for name in names)
+            moments.append({path: Path(path).read_bytes() for path in paths})
+            call(*arguments)
+
+        return step
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("fsync", "replace", "unlink"):
+            patch.setattr(os, name, noting(getattr(os, name)))
+        yield moments
+
+
+def put_back(store, moment):
+    """Leave the store as it was at one of its `moments_of_death`."""
+    shutil.rmtree(store)
+    for path, content in moment.items():
+        write(Path(path), content)
