@@ -9,6 +9,7 @@ import pytest
 import shardwin as sw
 from shardwin.cli import main
 from shardwin.ingest import add_columns, ingest
+from tests.cases import same
 from tests.ingest.helpers import write
 from tests.runs import RESIDENT, ROLLING, dataset, plain, windows
 from tests.stores import bursts, positions
@@ -129,3 +130,46 @@ def test_plan_bench_and_save(stores, kind, tmp_path, capsys):
     assert main(["bench", str(stores[kind]), "--window", "12", "--seconds", "0.1"]) == 0
     saved = sw.open(stores[kind]).save(tmp_path / "saved")
     assert plain(dataset(saved, shuffle=False)) == plain(dataset(stores["plain"], shuffle=False))
+
+
+@pytest.fixture(scope="module")
+def reversed_columns(stores, tmp_path_factory):
+    corpus = sw.open(stores["plain"])
+    return corpus.select(series=0, columns=corpus.columns[::-1]).save(
+        tmp_path_factory.mktemp("other") / "store"
+    )
+
+
+@pytest.mark.parametrize("shuffle", ORDERS, ids=str)
+@pytest.mark.parametrize("first", [True, False])
+def test_outputs_strata_and_mixtures(stores, reversed_columns, first, shuffle):
+    """The first corpus of a mixture decides the order of its columns, and the rows of the others are converted."""
+
+    def epoch(kind, memory):
+        before, _, after = sw.open(stores[kind]).split(0.4, 0.2, 0.4, by="within", context=True)
+        members = [("own", before | after), ("other", reversed_columns)]
+        corpus = sw.concat(dict(members if first else members[::-1]))
+        target = {"class": sw.Label("max"), "next": sw.Values("34", ahead=1, steps=3), "time": sw.Times()}
+        window = sw.Window(12, stride=7, min_length=4, max_gap=5, target=target)
+        balance = sw.Balance("equal", by=["corpus", sw.Bins("34", [500])], windows=400 if shuffle else None)
+        options = {"balance": balance, "shuffle": shuffle, "memory": memory, "info": True}
+        return list(sw.WindowDataset(corpus, window, 16, **options))
+
+    for memory in ("900kB", RESIDENT):
+        assert same(epoch(KINDS[-1], memory), epoch("plain", memory))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_looking_at_the_data(stores, kind, tmp_path):
+    ours, theirs = (sw.open(stores[each]) for each in (kind, "plain"))
+    for table_of in (sw.Corpus.runs, sw.Corpus.time_ranges):
+        assert table_of(ours).drop(columns="series").equals(table_of(theirs).drop(columns="series"))
+    drawn = [
+        corpus.select(columns="34").plot(1, 700, 900).axes[0].lines[0].get_xydata()
+        for corpus in (ours, theirs)
+    ]
+    np.testing.assert_array_equal(*drawn)
+    for by in (None, "series"):
+        np.testing.assert_allclose(ours.stats(by).std, theirs.stats(by).std, rtol=1e-6)
+    assert main(["show", str(stores[kind]), "--window", "12", "-o", str(tmp_path / "windows.png")]) == 0
+    assert (tmp_path / "windows.png").stat().st_size
