@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError
-from shardwin.metrics.info import DatasetInfo, Outline, PassInfo
+from shardwin.metrics.info import DatasetInfo, PassInfo, PlanOutline
 from shardwin.order.budget import lay_out
 from shardwin.order.layout import Layout
 from shardwin.order.variety import variety_of_lanes
@@ -112,13 +112,13 @@ def _is_roomy(planner: Planner, layout: Layout) -> bool:
     return large and layout.bundles_ahead > 1 and 2 * reads >= planner.view.snapshot.concurrency
 
 
-def _outline(planner: Planner, info: PassInfo) -> Outline:
+def _outline(planner: Planner, info: PassInfo) -> PlanOutline:
     shuffle = planner.settings.shuffle
     kept = np.flatnonzero(planner.quotas) if planner.strata.names else np.empty(0, np.int64)
     # Chosen by the corpus and not by what has come, so that the lines stay where they are.
     shown = kept[planner.available[kept].argsort(kind="stable")].tolist()
     del shown[_SHOWN_CLASSES // 2 : -_SHOWN_CLASSES // 2]
-    return Outline(
+    return PlanOutline(
         shuffle=repr(shuffle) if isinstance(shuffle, Shuffle | bool) else f'"{shuffle}"',
         variety={str(count): _variety(planner, info, count) for count in _VARIETY_BATCHES if shuffle},
         classes=len(kept),

@@ -37,7 +37,7 @@ class PassInfo:
 
 
 @dataclass(frozen=True)
-class Outline:
+class PlanOutline:
     """What the dashboard shows of a dataset's plan.
 
     `variety` is an estimate by the number of batches, and empty for an ordered pass. Of the `classes` that an
@@ -55,4 +55,4 @@ class DatasetInfo:
     """`outline` takes a look at the whole plan, so it is left to the dashboard's thread to call."""
 
     name: str
-    outline: Callable[[PassInfo], Outline]
+    outline: Callable[[PassInfo], PlanOutline]

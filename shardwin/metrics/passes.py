@@ -9,7 +9,7 @@ from typing import Any
 
 from shardwin.metrics.broadcast import Broadcast, Sample
 from shardwin.metrics.counters import Counters, Figures
-from shardwin.metrics.info import DatasetInfo, Outline, PassInfo
+from shardwin.metrics.info import DatasetInfo, PassInfo, PlanOutline
 from shardwin.metrics.report import PassRecord, make_report
 from shardwin.metrics.sample import make_sample
 from shardwin.processes import SharedDocument, rank_pid
@@ -26,7 +26,7 @@ class PassMetrics:
 
     def __init__(self, cluster: Cluster, classes: Sequence[ClassName], dataset: DatasetInfo) -> None:
         self._dataset = dataset
-        self._outlines: dict[tuple[int, int], Outline] = {}
+        self._outlines: dict[tuple[int, int], PlanOutline] = {}
         self._cluster = cluster
         self._classes = classes
         self._document = SharedDocument({})

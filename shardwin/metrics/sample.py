@@ -2,11 +2,11 @@
 
 from shardwin.metrics.broadcast import Sample
 from shardwin.metrics.ending import shortened, state_of
-from shardwin.metrics.info import Outline
+from shardwin.metrics.info import PlanOutline
 from shardwin.metrics.report import PassRecord, class_counts, label_text, report_without_classes
 
 
-def make_sample(name: str, record: PassRecord, outline: Outline | None) -> Sample:
+def make_sample(name: str, record: PassRecord, outline: PlanOutline | None) -> Sample:
     """There is no `outline` before the first batch."""
     info = record.info
     report = report_without_classes(record)

@@ -27,7 +27,7 @@ def counters(model, monkeypatch):
 
 def waited(counters, model):
     model.finish()
-    counters.__exit__(None)
+    counters.__exit__(None, None, None)
     figures = counters.figures()
     return figures.wait_seconds, {stage: seconds for stage, seconds in figures.waits.items() if seconds}
 

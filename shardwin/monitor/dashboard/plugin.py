@@ -20,7 +20,7 @@ class HistoryPlugin(SchedulerPlugin):
         self.history = History()
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic == TOPIC and "epoch" in msg:
+        if topic == TOPIC:
             self.history.add(time(), msg)
 
     def remove_client(self, scheduler: Any, client: str) -> None:

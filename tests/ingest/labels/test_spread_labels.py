@@ -86,7 +86,10 @@ def test_relabeling_by_row_follows_no_row_that_has_moved(here):
     ranges = write(here / "r.csv", "start,stop,label\n1,2,1\n")
     ingested(write(here / "a.csv", "t,v\n1,1\n3,3\n2,2\n4,4\n"), "sorted", time="t", sort=True)
     warned("empty rows", write(here / "b.csv", "a,b\n,\n1,1\n2,2\n"), "holes")
-    for store, words in (("sorted", "--sort put its rows"), ("holes", "its empty rows were skipped")):
+    for store, words in (
+        ("sorted", "--sort or `remove` put its rows"),
+        ("holes", "its empty rows were skipped"),
+    ):
         with pytest.raises(ShardwinError, match=words):
             relabel(store, "new", label_ranges=ranges, quiet=True)
 
