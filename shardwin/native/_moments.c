@@ -9,6 +9,13 @@
 #include <stdint.h>
 #include <string.h>
 
+/* Wider vectors where the processor has them. Each column is summed in the same order, so the results are the same. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define WIDEST __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDEST
+#endif
+
 #define TILE 256 /* Columns at a time: their sums stay in the nearest cache. */
 
 typedef struct {
@@ -50,6 +57,7 @@ static void put(double *out, Py_ssize_t columns, Sums s) {
         return s;                                                                        \
     }                                                                                    \
                                                                                          \
+    WIDEST                                                                               \
     static void tile_##T(double *out, Rows in, Py_ssize_t first, Py_ssize_t width) {     \
         T low[TILE], high[TILE];                                                         \
         double origin[TILE], total[TILE] = {0}, squares[TILE] = {0};                     \
