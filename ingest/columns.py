@@ -1,5 +1,6 @@
 """Adding features and targets to a store, from functions of its series. No stored column is written again."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as replaced
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.errors import ShardwinError, listing, printable
+from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
 from shardwin.ingest.discover.files import PathLike
 from shardwin.ingest.functions import SeriesFunction, StoredSeries, results_for, series_by_part
 from shardwin.ingest.report import Messages, counted
@@ -77,6 +78,8 @@ def add_columns(
         require_format_2(writer, "add-columns")
         schema = _with_columns(manifest.schema, functions, sorted_parts(writer))
         own = [column for column in schema.added if (column.name, column.field) in functions]
+        if replace:
+            _warn_of_readers(schema, own)
         filled: dict[str, int] = {}
         # The columns of each earlier call are filled in first, since the later ones may read them.
         for _, group in groupby(own, lambda column: column.sees):
@@ -90,6 +93,16 @@ def add_columns(
         done if rows else f"All rows have {names}. To work them out again, pass --replace."
     )
     return rows
+
+
+def _warn_of_readers(schema: Schema, replacing: Sequence[AddedColumn]) -> None:
+    first = schema.added.index(replacing[0])
+    if later := [each.name for each in schema.added if each.sees > first and each not in replacing]:
+        doubt = (
+            f"The values of {listing(later, 4)} stay as they are. If their functions read "
+            f"{listing((each.name for each in replacing), 4)}, work them out again with --replace too."
+        )
+        warnings.warn(printable(doubt), ShardwinWarning, stacklevel=3)
 
 
 def _functions(given: Mapping[str, Any]) -> dict[tuple[str, str], SeriesFunction]:

@@ -1,7 +1,7 @@
 """Dropping series from a store, in a new version."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,11 @@ from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
 from shardwin.ingest.discover.files import PathLike
 from shardwin.ingest.report import Messages, counted
 from shardwin.ingest.tasks import open_runner, results_of
-from shardwin.ingest.upkeep import named_series, open_existing, require_complete, sorted_parts
+from shardwin.ingest.upkeep import named_series, open_existing, require_complete, sorted_parts, stale_results
 from shardwin.ingest.write.kept import rewritten
 from shardwin.store.damage import command
 from shardwin.store.index import PartIndex
-from shardwin.store.schema import Schema
+from shardwin.store.manifest import Manifest
 from shardwin.store.series import names_as_read
 
 Places = Mapping[str, Sequence[int]]
@@ -33,7 +33,7 @@ def remove(
     """Drop series from a store, as one new version. Their rows stay on disk until `gc` frees the earlier versions.
 
     No source is touched, and a later ingest of their folder leaves them out. A part that also holds other series is
-    written again.
+    written again. The later series get new numbers, so a split by series deals them anew.
 
     Args:
         store: The store's folder or URL.
@@ -65,7 +65,8 @@ def remove(
         shared = [part for part in touched if len(dropped[part.path]) < len(part.series_names)]
         if len(touched) == len(parts) and not shared:
             raise ShardwinError("That would leave the store without a series. Delete its folder instead.")
-        _warn_of_holes(schema, parts, dropped)
+        for doubt in _doubts(manifest, parts, dropped):
+            warnings.warn(printable(doubt), ShardwinWarning, stacklevel=2)
         if not dry_run:
             task = partial(rewritten, writer.storage, schema, writer.next_version)
             tasks = [partial(task, part, set(dropped[part.path]), bool(part.links)) for part in shared]
@@ -98,21 +99,42 @@ def _whole_sources(parts: Sequence[PartIndex], dropped: Places) -> list[dict[str
     ]
 
 
-def _warn_of_holes(schema: Schema, parts: Sequence[PartIndex], dropped: Places) -> None:
-    begun: set[str] = set()
-    cut: set[str] = set()
-    holes: dict[str, None] = {}
-    for part in parts if schema.joined else ():
+def _doubts(manifest: Manifest, parts: Sequence[PartIndex], dropped: Places) -> Iterator[str]:
+    """What the removal does to the series that stay."""
+    schema = manifest.schema
+    pieces = []
+    for part in parts:
         own = set(dropped.get(part.path, ()))
-        for place, name in enumerate(names_as_read(part, joined=True)):
-            if place in own and name in begun:
-                cut.add(name)
-            elif place not in own:
-                begun.add(name)
-                holes |= {name: None} if name in cut else {}
-    if holes:
+        pieces += [(name, place in own) for place, name in enumerate(names_as_read(part, schema.joined))]
+    before = dict.fromkeys(name for name, _ in pieces)
+    after = dict.fromkeys(name for name, is_dropped in pieces if not is_dropped)
+    if renumbered := [name for name, earlier in zip(after, before, strict=False) if name != earlier]:
+        yield (
+            f"This gives new numbers to {listing(renumbered, 3)}. A split or fold by series or by group then deals "
+            "them anew, so series that a model was trained on may land in validation. To keep such a split, make it "
+            f"of sw.open(..., version={manifest.version}), or select its series by name."
+        )
+    if holes := _with_holes(pieces):
         advice = (
             "unless `Window(max_gap=)` forbids it" if schema.time else "and there are no times to show it"
         )
-        doubt = f"This leaves a hole in {listing(holes, 4)}. Windows will cross it, {advice}."
-        warnings.warn(printable(doubt), ShardwinWarning, stacklevel=3)
+        yield (
+            f"This leaves a hole in {listing(holes, 4)}. Windows will cross it, {advice}. No file can be put back "
+            "into a hole; to correct one, keep it and run ingest with --replace."
+        )
+    if shortened := dict.fromkeys(name for name, is_dropped in pieces if is_dropped and name in after):
+        yield from stale_results(schema, f"before {listing(shortened, 3)} lost rows")
+
+
+def _with_holes(pieces: Sequence[tuple[str, bool]]) -> list[str]:
+    """The joined series that lose a piece between two that stay."""
+    begun: set[str] = set()
+    cut: set[str] = set()
+    holes: dict[str, None] = {}
+    for name, is_dropped in pieces:
+        if not is_dropped:
+            begun.add(name)
+            holes |= {name: None} if name in cut else {}
+        elif name in begun:
+            cut.add(name)
+    return list(holes)

@@ -10,7 +10,7 @@ from shardwin.storage.opening import open_storage
 from shardwin.store.damage import command
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import Manifest, read_manifest, refuse_unused_settings
-from shardwin.store.schema import Schema
+from shardwin.store.schema import DEFAULT_LABELS, Schema
 from shardwin.store.series import names_as_read
 from shardwin.store.write.writer import StoreWriter, open_writer
 
@@ -43,6 +43,20 @@ def require_format_2(store: StoreWriter, feature: str) -> None:
         raise ShardwinError(
             printable(f"{feature} needs a store of format 2. Run `{upgrade}` first; it writes no rows.")
         )
+
+
+def stale_results(schema: Schema, when: str) -> Iterator[str]:
+    """Warnings about what functions have worked out from whole series, which are now others."""
+    results = {
+        "add-columns": [column.name for column in schema.added],
+        "relabel": [labels.name for labels in schema.label_sets if labels.name != DEFAULT_LABELS],
+    }
+    for name, stored in results.items():
+        if stored:
+            yield (
+                f"The values of {listing(stored, 4)} were worked out {when}. If a row's value depends on other rows, "
+                f"run `shardwin {name}` again with --replace."
+            )
 
 
 def sorted_parts(store: StoreWriter) -> list[PartIndex]:

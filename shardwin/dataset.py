@@ -22,7 +22,7 @@ from shardwin.device import cuda
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.metrics.counters import Counters
 from shardwin.metrics.passes import PassMetrics
-from shardwin.notices import notice_on_making
+from shardwin.notices import notice_numbers_of_stats, notice_numbers_of_version, notice_on_making
 from shardwin.pipeline import Pipeline
 from shardwin.planner import WindowCounts
 from shardwin.processes import rank_pid
@@ -130,6 +130,8 @@ class WindowDataset(IterableDataset[Any]):
             # It raises if the ranks cannot share an epoch.
             self._pipeline.planner.shares(self._given_rank[1])
         notice_on_making(self._pipeline.planner)
+        if info:
+            notice_numbers_of_stats(self._pipeline.planner, normalize)
         self._rank_tracker = Tracker(SharedStart(Position(0, view.snapshot.version), bool(settings.shuffle)))
         self._worker_tracker: WorkerTracker | None = None
         self._launches = Launches()
@@ -205,6 +207,8 @@ class WindowDataset(IterableDataset[Any]):
         # Both raise if the epoch cannot be finished, which is better known now than at the first batch.
         layout_at(pipeline.planner, position, 1)
         windows_left(pipeline.planner, position.segments)
+        if self._options.info and pipeline is not self._pipeline:
+            notice_numbers_of_version(pipeline.planner, self._pipeline.planner)
         self._switch(pipeline)
         self._prepared = None
         self._tracker.load(position, state.get("turn", 0))

@@ -1,16 +1,17 @@
 """What a dataset says of itself when it is made: what works, but may not be what its user expects."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from shardwin.corpus.stats import Stats
 from shardwin.errors import listing
 from shardwin.order.layout import Layout
 from shardwin.order.variety import variety_of_lanes
 from shardwin.planner import Planner
 from shardwin.select.unbroken import earliest_starts
-from shardwin.select.window import Label
+from shardwin.select.window import Label, Values
 
 log = logging.getLogger("shardwin")
 
@@ -53,6 +54,36 @@ def notice_on_making(planner: Planner) -> None:
     for surprise in surprises(planner):
         log.warning(surprise)
     _notice_poor_variety(planner)
+
+
+def notice_numbers_of_stats(planner: Planner, normalize: Stats | None) -> None:
+    """For a dataset with `info`. It scales by name, but `Stats.invert` is mostly given numbers."""
+    targets = [target.normalize for target in planner.rule.targets.values() if isinstance(target, Values)]
+    for stats in (normalize, *targets):
+        if stats and stats.series and (others := _numbered_otherwise(planner, stats.series)):
+            log.warning(
+                f"info.series has other numbers for {others} than the statistics. Give invert and apply the names: "
+                "series=[corpus.series[i].name for i in info.series]."
+            )
+            return
+
+
+def notice_numbers_of_version(planner: Planner, given: Planner) -> None:
+    """For a dataset with `info`, which a state has moved from the version that it was `given`."""
+    numbers = {name: number for number, name in enumerate(given.view.snapshot.series_names)}
+    if others := _numbered_otherwise(planner, numbers):
+        version = planner.view.snapshot.version
+        log.warning(
+            f"The state is of version {version} of the store, where info.series has other numbers for {others} "
+            f"than in the corpus that you opened. Look them up in sw.open(..., version={version})."
+        )
+
+
+def _numbered_otherwise(planner: Planner, numbers: Mapping[str, int]) -> str:
+    """The view's series that have not these numbers, as after `remove`."""
+    names = planner.view.snapshot.series_names
+    served = planner.view.spans.distinct_series.tolist()
+    return listing((names[number] for number in served if numbers.get(names[number]) != number), 3)
 
 
 def _notice_poor_variety(planner: Planner) -> None:

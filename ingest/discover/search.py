@@ -58,7 +58,8 @@ def find_files(
         messages.note(f"{len(unknown)} files of unknown kinds are passed over: {listing(unknown, 4)}.")
     if further:
         doubt = (
-            f"{len(further)} files are passed over, since there are also text or array files: {listing(further, 4)}. "
+            f"{len(further)} files are passed over, since there are also sources of the usual formats, "
+            f"such as .pth or .csv: {listing(further, 4)}. "
             f"If they are sources, name them, as in 'raw/*{os.path.splitext(further[0])[1]}'."
         )
         warnings.warn(printable(doubt), ShardwinWarning, stacklevel=4)

@@ -95,7 +95,10 @@ class Rewrites:
         """Why the file may not give the rows that the store has of it."""
         source = self.sources[name]
         if not exists(source.path):
-            return "it is gone. Put it back, or name its new place too."
+            return (
+                "it is gone. Put it back, or name its new place too. If it is gone for good, `shardwin remove` it, "
+                "in one command with any changed source of its part."
+            )
         if is_lost(self.catalog.records[name]):
             return "the store's record of it was lost. Name it too."
         change = self.catalog.change_of(source, self.options)

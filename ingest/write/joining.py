@@ -1,6 +1,7 @@
 """Committing to a store with joined series: in the order of the files, without holes, and with time going on."""
 
 import warnings
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from shardwin.ingest.discover.files import natural_rank
 from shardwin.ingest.plan.catalog import PlannedPart
 from shardwin.ingest.report import Messages
 from shardwin.ingest.tasks import Progress, results_of
-from shardwin.ingest.upkeep import sorted_parts
+from shardwin.ingest.upkeep import sorted_parts, stale_results
 from shardwin.ingest.write.part import PartResult
 from shardwin.storage.protocol import Storage
 from shardwin.store.index import PartIndex
@@ -20,7 +21,7 @@ from shardwin.store.overview import plain_time
 from shardwin.store.reindex import reindex
 from shardwin.store.schema import TimeAxis
 from shardwin.store.segment import record_of
-from shardwin.store.series import ALL, ids_in
+from shardwin.store.series import ALL, ids_in, rows_by_series
 from shardwin.store.write.writer import StoreWriter
 from shardwin.tasks.runner import Runner
 
@@ -48,7 +49,8 @@ class _Clash(NamedTuple):
             f"time {what} at a join of the series {self.series!r}: {self.earlier.path} ends at "
             f"{plain_time(self.earlier.last, axis)}, and {self.later.path} begins at "
             f"{plain_time(self.later.first, axis)}. Files are joined in the order of their names, and an append goes "
-            "last. Trim one of them, or pass --series if they hold different series."
+            "last. Trim one of them, or pass --series if they hold different series. To add a file that belongs "
+            "earlier, first `shardwin remove` those after it."
         )
 
 
@@ -91,6 +93,10 @@ class Joining:
         self._ends = _SeriesEnds()
         self._ends.follow(sorted_parts(store))
         self._out_of_turn = False
+        coming = {source.name for planned in plans for source in planned.sources}
+        removed = {record["name"] for record in store.manifest.ingest.get("removed", ())}
+        stored = {record["name"] for part in store.parts.values() for record in part.sources}
+        self._removed = sorted(removed - stored - coming, key=natural_rank)
 
     def accepted(self, rounds: Iterable[Ended]) -> Iterator[Ended]:
         """What may be committed, which must be before the next is asked for. It ends at a source that fails.
@@ -163,14 +169,26 @@ class Joining:
         return planned, shorter
 
     def _warn_of_order(self, part: PartIndex) -> None:
-        """Without times, only the names can show that a file has come late."""
+        """Without times, only the names can show that a file has come late, or that one is missing."""
         for series, piece in _pieces_of(part) if self._axis is None else ():
             before = self._ends.pieces.get(series)
-            if before and not self._out_of_turn and natural_rank(piece.name) < natural_rank(before.name):
+            if before and not self._out_of_turn and (doubt := self._doubt_about_join(before, piece)):
                 self._out_of_turn = True
-                doubt = f"{piece.path} is joined after {before.path}, although its name comes first."
-                advice = "If its rows do too, ingest into a new store."
-                warnings.warn(printable(f"{doubt} {advice}"), ShardwinWarning, stacklevel=1)
+                warnings.warn(printable(doubt), ShardwinWarning, stacklevel=1)
+
+    def _doubt_about_join(self, before: _PieceEnds, piece: _PieceEnds) -> str | None:
+        earlier = natural_rank(before.name)
+        later = natural_rank(piece.name)
+        join = f"{piece.path} is joined after {before.path}"
+        if later < earlier:
+            return f"{join}, although its name comes first. If its rows do too, ingest into a new store."
+        place = bisect_right(self._removed, earlier, key=natural_rank)
+        if place < len(self._removed) and natural_rank(self._removed[place]) < later:
+            return (
+                f"{join}, and {self._removed[place]} was removed from between them. Windows will cross the hole, "
+                "and there are no times to show it."
+            )
+        return None
 
 
 def join_stored_series(store: StoreWriter, runner: Runner, messages: Messages) -> None:
@@ -192,6 +210,9 @@ def join_stored_series(store: StoreWriter, runner: Runner, messages: Messages) -
         raise ShardwinError(
             printable(f"The store's series cannot be joined: {clash.in_words(manifest.schema.time)}")
         )
+    if len(rows_by_series(joined.schema, parts)) < sum(len(part.series_names) for part in parts):
+        for doubt in stale_results(manifest.schema, "before the series were joined"):
+            warnings.warn(printable(doubt), ShardwinWarning, stacklevel=1)
     store.amend(parts, joined.schema)
     messages.say(f"Joined the series that the store had: version {manifest.version + 1}.")
 

@@ -79,7 +79,10 @@ class LinkedFile:
         store = shlex.quote(self.store.url)
         advice = f"Put it back, or take it as it is: `shardwin ingest {shlex.quote(self.url)} -o {store} --replace`."
         if problem == GONE:
-            advice = f"Put it back or, if it has moved, name its new place: `shardwin ingest NEW_PLACE -o {store}`."
+            advice = (
+                f"Put it back or, if it has moved, name its new place: `shardwin ingest NEW_PLACE -o {store}`. "
+                "If only an earlier version reads it, as after `materialize`, it must be put back."
+            )
         error = DamagedFileError(
             printable(
                 f"The source {self.url} {problem}, and {self.store.url} reads its rows in place. {advice}"

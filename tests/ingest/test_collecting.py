@@ -10,7 +10,10 @@ from shardwin.cli import main
 from shardwin.ingest import add_columns, gc, ingest, relabel, remove, repair, verify
 from tests.ingest.helpers import assert_same, contents, files_of, flip_a_bit, ingested, recording, write
 
-pytestmark = pytest.mark.usefixtures("unsynced")
+pytestmark = [
+    pytest.mark.usefixtures("unsynced"),
+    pytest.mark.filterwarnings("ignore:This gives new numbers"),
+]
 
 
 @pytest.fixture
@@ -142,7 +145,8 @@ def test_in_a_bucket(raw, s3):
     options = {"storage_options": s3.options, "quiet": True}
     old = ingest(raw, s3.url, join_series=True, metadata={"series": ["all"], "n": [1]}, **options).version
     add_columns(s3.url, features={"row": lambda series: np.arange(series.rows)}, **options)
-    remove(s3.url, "2.npy", **options)
+    with pytest.warns(sw.ShardwinWarning, match="lost rows"):
+        remove(s3.url, "2.npy", **options)
     assert gc(s3.url, 1, **options).bytes > 0 and verify(s3.url, **options).parts == 1
     corpus = sw.open(s3.url, storage_options=s3.options)
     assert corpus.read(0)[:, -1].tolist() == list(range(80)) and corpus.series[0].metadata == {"n": 1}

@@ -125,7 +125,8 @@ def test_a_function_sees_the_columns_that_it_first_saw(raw, out):
         add_columns(out, features={"c": width}, quiet=True)
     add_columns(out, features=dict.fromkeys("dcba", width), quiet=True)
     assert np.unique(contents(out).x[:, 2:], axis=0).tolist() == [[2, 2, 4, 5]]
-    add_columns(out, features={"b": lambda series: -width(series)}, replace=True, quiet=True)
+    with pytest.warns(sw.ShardwinWarning, match="'c', 'd' stay"):
+        add_columns(out, features={"b": lambda series: -width(series)}, replace=True, quiet=True)
     assert np.unique(contents(out).x[:, 2:], axis=0).tolist() == [[2, -2, 4, 5]]
 
 
@@ -198,7 +199,8 @@ def test_they_outlast_the_rewriting_of_their_part_unless_its_rows_change(raw, ou
     write(raw / "2.npy", table(2))
     ingest(raw, out, label=-1, targets=20, in_place=True, quiet=True)
     add_columns(out, quiet=True, **FUNCTIONS)
-    remove(out, "1.npy", quiet=True)
+    with pytest.warns(sw.ShardwinWarning, match="new numbers"):
+        remove(out, "1.npy", quiet=True)
     materialize(out, quiet=True)
     flip_a_bit(max(out.glob("parts/*/features/c/0/0")), 9)
     ingest(raw, out, repair=True, quiet=True)

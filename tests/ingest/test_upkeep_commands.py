@@ -27,7 +27,10 @@ from tests.ingest.helpers import (
 )
 from tests.released import programs
 
-pytestmark = pytest.mark.usefixtures("unsynced")
+pytestmark = [
+    pytest.mark.usefixtures("unsynced"),
+    pytest.mark.filterwarnings("ignore:This gives new numbers"),
+]
 
 
 @pytest.fixture(autouse=True)
