@@ -62,8 +62,8 @@ def notice_numbers_of_stats(planner: Planner, normalize: Stats | None) -> None:
     for stats in (normalize, *targets):
         if stats and stats.series and (others := _numbered_otherwise(planner, stats.series)):
             log.warning(
-                f"info.series has other numbers for {others} than the statistics. Give invert and apply the names: "
-                "series=[corpus.series[i].name for i in info.series]."
+                f"info.series has other numbers for {others} than the statistics. Give invert and apply the "
+                "names of the series."
             )
             return
 

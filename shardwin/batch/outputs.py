@@ -185,7 +185,8 @@ def _static_table(view: View, target: Static) -> NDArray[np.float64]:
     rows = metadata_values(view.snapshot, series, target.columns, "Static")
     for index, row in zip(series, rows, strict=True):
         for column, value in zip(target.columns, row, strict=True):
-            if isinstance(value, str) or not abs(value) <= np.finfo(np.float32).max.item():
+            fits = not isinstance(value, str) and abs(value) <= np.finfo(np.float32).max.item()
+            if not fits or (isinstance(value, int) and np.float32(value).item() != value):
                 raise ShardwinError(
                     f"Static takes numbers that float32 holds, but {column!r} is {value!r} in the series "
                     f"{view.snapshot.series_names[index]!r}. Give a column of numbers, or look it up by info.series."

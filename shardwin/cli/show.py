@@ -2,12 +2,14 @@
 
 import argparse
 import json
+from dataclasses import replace
 
 from shardwin.cli.flags import add_several
 from shardwin.cli.windows import add_dataset_flags, dataset_of
 from shardwin.corpus.drawing import MOST_COLUMNS
 from shardwin.corpus.keys import find_names
 from shardwin.errors import ShardwinError, printable, whole_number
+from shardwin.select.window import Values
 
 EXAMPLE = """\
 shardwin show corpus.zarr --window 512 --normalize
@@ -23,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--per-class", type=int, default=4, metavar="N", help="windows of each (default: 4)")
     add_several(group, "--classes", "LABEL", "the classes to draw (default: the 12 rarest)")
     add_several(group, "--columns", "COLUMN", f"the columns to draw (default: the first {MOST_COLUMNS})")
-    group.add_argument("--normalize", action="store_true", help="scale by the statistics of the store")
+    group.add_argument(
+        "--normalize", action="store_true", help="scale x and values by the store's statistics"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -37,6 +41,10 @@ def run(arguments: argparse.Namespace) -> None:
     names = corpus.columns
     shown = find_names("column", arguments.columns or names[:MOST_COLUMNS], names)
     keywords |= {"dtype": arguments.dtype, "normalize": corpus.stats() if arguments.normalize else None}
+    window = keywords["window"]
+    if arguments.normalize and isinstance(window.target, Values):
+        stats = corpus.stats(columns=window.target.columns or corpus._view.snapshot.schema.targets)
+        keywords["window"] = replace(window, target=replace(window.target, normalize=stats))
     samples, left_out = sample_classes(corpus, keywords, arguments.per_class, arguments.classes)
     save_figure(
         draw_samples(samples, left_out, keywords["window"], names, shown), "--output", arguments.output

@@ -12,7 +12,7 @@ from shardwin.corpus.corpus import open as open_corpus
 from shardwin.errors import ShardwinError, listing
 from shardwin.select.balance import Balance, Bins, By
 from shardwin.select.rule import make_rule
-from shardwin.select.strata import make_strata
+from shardwin.select.strata import make_strata, spelled
 from shardwin.select.window import Default, Label, Values, Window
 from shardwin.settings import Shuffle, ShuffleChoice
 
@@ -171,9 +171,7 @@ def _stratum(text: str, window: Window) -> By:
 
 
 def _shares(flag: str, cells: Sequence[str], classes: Sequence[Any]) -> dict[Any, float]:
-    labels = {
-        ":".join(map(str, label)) if isinstance(label, tuple) else str(label): label for label in classes
-    }
+    labels = {spelled(label): label for label in classes}
     shares = dict[Any, float]()
     for cell in cells:
         name, _, number = cell.rpartition("=")

@@ -20,6 +20,8 @@ def metadata_values(
         folded = {column.casefold(): value for column, value in own.items()}
         if missing := [column for column in columns if column.casefold() not in folded]:
             has = f"It has {listing(own)}." if own else "It has no metadata."
+            if any(missing[0].casefold() in map(str.casefold, other) for other in metadata):
+                has = "Its cell is empty, or differs between its joined files."
             raise ShardwinError(
                 printable(
                     f"{asker} needs {missing[0]!r} of each series, and {snapshot.series_names[index]!r} lacks it. "
@@ -27,7 +29,16 @@ def metadata_values(
                 )
             )
         found.append(tuple(own.get(column, folded[column.casefold()]) for column in columns))
-    return found
+    return list(zip(*map(_of_one_kind, zip(*found, strict=True)), strict=True))
+
+
+def _of_one_kind(values: Sequence[Any]) -> list[Any]:
+    """One corpus may hold the subject 3 as a number, and another as text. It is one subject, and becomes text."""
+    texts = {value for value in values if isinstance(value, str)}
+    if not texts:
+        return list(values)
+    spellings = (str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in values)
+    return [text if text in texts else value for text, value in zip(spellings, values, strict=True)]
 
 
 def find_names(kind: str, wanted: Sequence[Any], names: Sequence[str]) -> list[int]:

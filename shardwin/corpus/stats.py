@@ -117,6 +117,8 @@ class Stats:
 
     def _beside(self, values: Any, columns: Any, series: Any) -> list[Any]:
         """`values` as floats, and the terms of `in_terms`, of their kind and shaped to broadcast."""
+        if isinstance(values, tuple) and hasattr(values, "mask"):
+            raise ShardwinError("These are values with their mask. Pass only their `.values`.")
         is_tensor = hasattr(values, "new_tensor")
         values = values if is_tensor else np.asarray(values)
         names = (

@@ -54,6 +54,11 @@ class FirstEpoch:
 
     def starts(self, draws: Ints) -> tuple[Ints, int]:
         """The corpus row at which the window of each draw begins, and the bytes of labels that were read."""
+        starts, _, read = self.find(draws)
+        return starts, read
+
+    def find(self, draws: Ints) -> tuple[Ints, Ints, int]:
+        """As `starts`, with each window's class after its start."""
         planner = self.planner
         distinct, places = np.unique(draws, return_inverse=True)
         groups = np.searchsorted(self.epoch.first_draws, distinct, "right") - 1
@@ -61,10 +66,11 @@ class FirstEpoch:
         tasks = np.split(distinct, heads[_GROUPS_PER_TASK::_GROUPS_PER_TASK])
         with Runner(planner.view.snapshot.concurrency) as runner:
             futures = [runner.submit("shardwin-scan", self._find, some) for some in tasks]
-            anchors, costs = zip(*(future.result() for future in futures), strict=True)
-        return np.concatenate(anchors)[places] - planner.rule.geometry.anchor, sum(costs)
+            anchors, classes, costs = zip(*(future.result() for future in futures), strict=True)
+        starts = np.concatenate(anchors)[places] - planner.rule.geometry.anchor
+        return starts, np.concatenate(classes)[places], sum(costs)
 
-    def _find(self, draws: Ints) -> tuple[Ints, int]:
+    def _find(self, draws: Ints) -> tuple[Ints, Ints, int]:
         cost = ReadCost()
         wanted = wanted_draws(self.planner.census, self.epoch, draws, _TASK_MEMORY)
-        return wanted.find(self.planner.rule, cost, KnownRuns())[0], cost.bytes
+        return *wanted.find(self.planner.rule, cost, KnownRuns()), cost.bytes

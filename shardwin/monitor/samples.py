@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from shardwin.corpus.corpus import Corpus
 from shardwin.dataset import WindowDataset
 from shardwin.display import plain_text
 from shardwin.errors import ShardwinError, listing
+from shardwin.monitor.first_epoch import FirstEpoch
 from shardwin.select.balance import Balance
+from shardwin.select.strata import spelled
 from shardwin.select.window import Values, Window
 
 MOST_CLASSES = 12
@@ -30,7 +32,7 @@ class SampledWindow:
 
 @dataclass(frozen=True)
 class ClassSample:
-    """`label` is None where the target is no label. An epoch has `kept` windows of it."""
+    """`label` is that of a class or a stratum, and None without any. An epoch has `kept` windows of it."""
 
     label: Any
     kept: int
@@ -50,7 +52,7 @@ def sample_classes(
     served = [place for place, kept in enumerate(counts.kept) if kept]
     chosen = sorted(sorted(served, key=counts.available.__getitem__)[:MOST_CLASSES])
     if wanted is not None:
-        places = {str(counts.classes[place]): place for place in served}
+        places = {spelled(counts.classes[place]): place for place in served}
         if unknown := [name for name in wanted if name not in places]:
             raise ShardwinError(
                 f"--classes names {listing(unknown)}, of which an epoch has no window. It has {listing(places)}."
@@ -60,15 +62,20 @@ def sample_classes(
         shares = dict.fromkeys(counts.classes, 0.0)
         for place in chosen:
             shares[counts.classes[place]] = min(count / counts.available[place], 1)
-        keywords["balance"] = Balance(keep=shares)
+        keywords["balance"] = Balance(keep=shares, by=keywords["balance"].by)
     samples = {place: ClassSample(counts.classes[place], counts.kept[place], []) for place in chosen}
-    names = {series.index: series.name for series in corpus.series}
     with WindowDataset(corpus, **keywords) as data:
-        for x, *targets, info in islice(data, count * len(chosen)):
-            y = targets[0][0].numpy().copy() if targets else None
-            place = 0 if y is None or counts.classes == [None] else int(y.flat[-1])
-            window = SampledWindow(names[int(info.series)], int(info.start), x[0].double().numpy().copy(), y)
-            samples[place].windows.append(window)
+        snapshot = corpus._view.snapshot
+        first = FirstEpoch(data._pipeline.planner, 1)
+        rows, strata, _ = first.find(first.draws(0, min(count * len(chosen), first.windows)))
+        anchors = rows + first.planner.rule.geometry.anchor
+        for row, series, place in zip(rows.tolist(), snapshot.series_at(anchors), strata, strict=True):
+            start = row - int(snapshot.series_starts[series])
+            x, *targets, _ = data.lookup(series, start)
+            y = targets[0].numpy() if targets else None
+            samples[place].windows.append(
+                SampledWindow(snapshot.series_names[series], start, x.double().numpy(), y)
+            )
     return list(samples.values()), 0 if wanted else len(served) - len(chosen)
 
 
@@ -83,7 +90,7 @@ def draw_samples(
     grid = figure.subplots(len(samples), across, sharex=True, sharey=True, squeeze=False)
     steps = np.arange(window.length) * window.dilation
     for sample, row in zip(samples, grid, strict=True):
-        label = "all" if sample.label is None else plain_text(sample.label, 18)
+        label = "all" if sample.label is None else plain_text(spelled(sample.label), 18)
         row[0].set_ylabel(f"{label}\n{sample.kept:,} an epoch")
         for axes, each in zip(row, sample.windows, strict=False):
             lines = axes.plot(steps, each.x[:, shown], linewidth=0.8, marker="." * (len(steps) < 20))

@@ -65,7 +65,8 @@ class Geometry:
         padding = (x.count - (window.min_length or x.count)) * x.step
         outputs = [(target, rows_of(target, x)) for target in targets if not isinstance(target, Static)]
         taken = [*outputs, *class_rows]
-        for asker, rows in taken:
+        # The earliest comes first, so that its remedy serves all.
+        for asker, rows in sorted(taken, key=lambda each: each[1].last):
             if rows.first < 0:
                 raise ShardwinError(
                     f"{asker} begins {-rows.first:,} rows before the window does. Raise ahead, or the window's length."

@@ -58,7 +58,10 @@ class BinClasses(RowClasses):
     edges: tuple[float, ...]
 
     def of(self, values: NDArray[Any]) -> NDArray[Any]:
-        return np.where(np.isfinite(values), np.digitize(values.astype(np.float64), self.edges), NO_LABEL)
+        """The edges are rounded as the values were, so that a stored 0.7 lies on the edge 0.7."""
+        with np.errstate(over="ignore"):
+            edges = np.array(self.edges, values.dtype if values.dtype.kind == "f" else np.float64)
+        return np.where(np.isfinite(values), np.searchsorted(edges, values, "right"), NO_LABEL)
 
     def read(self, schema: Schema, part: Part, start: int, stop: int, cost: ReadCost) -> NDArray[Any]:
         """The bin of each part row. Rows may be wide, so only a chunk of them is held at a time."""
@@ -97,7 +100,8 @@ def label_classes(view: View, label: Label, x: Rows) -> LabelClasses:
     if label.at == "max" and not labels.ranked:
         raise ShardwinError(
             f'Label(at="max") takes the highest class, but {listing(labels.classes)} were numbered by '
-            "sorting. Give their order with --classes at ingest, or classes= in from_arrays."
+            "sorting, or joined from corpora that order them differently. Give each corpus the same order, with "
+            "--classes at ingest or classes= in from_arrays."
         )
     rows = rows_of(label, x)
     if label.at in ("max", "majority"):

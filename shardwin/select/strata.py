@@ -36,6 +36,11 @@ class Strata:
         return max(len(self.names), 1)
 
 
+def spelled(name: Any) -> str:
+    """A stratum's name as flags take it."""
+    return ":".join(map(str, name)) if isinstance(name, tuple) else str(name)
+
+
 def make_strata(view: View, rule: WindowRule, by: Sequence[By]) -> Strata:
     """`rule` was made with the same `by`. Without it, the strata are the classes of the first Label target."""
     balanced = [each for each in rule.row_classes if each.weight]

@@ -149,3 +149,30 @@ def make(target=None, normalize=None, info=True, **window):
 def test_the_reason_is_given(call, message):
     with pytest.raises(sw.ShardwinError, match=message):
         call()
+
+
+def test_static_changes_no_whole_number():
+    def served(value):
+        corpus = sw.from_arrays([np.zeros((2, 1))], metadata={"day": [value]})
+        return next(iter(sw.WindowDataset(corpus, sw.Window(2, target=sw.Static("day")), 1)))[1].item()
+
+    assert served(20240516) == 20240516
+    with pytest.raises(sw.ShardwinError, match="'day' is 20240517"):
+        served(20240517)
+
+
+def test_a_mask_is_not_inverted_as_values():
+    corpus = sw.from_arrays(np.arange(9.0), columns=["u"])
+    stats = corpus.stats()
+    window = sw.Window(2, target=sw.Values("u", ahead=1, nan="mask", normalize=stats))
+    _, y = next(iter(sw.WindowDataset(corpus, window, 2, shuffle=False)))
+    np.testing.assert_allclose(stats.invert(y.values), [[2], [3]], atol=1e-6)
+    with pytest.raises(sw.ShardwinError, match="values with their mask"):
+        stats.invert(y)
+
+
+def test_the_advised_min_length_serves_all_outputs():
+    corpus = sw.from_arrays(np.zeros(200), np.arange(200) % 2)
+    targets = {"later": sw.Label("first", ahead=20), "first": sw.Label("first")}
+    with pytest.raises(sw.ShardwinError, match="Raise min_length to 80"):
+        sw.WindowDataset(corpus, sw.Window(80, target=targets, min_length=5), 2)

@@ -75,3 +75,27 @@ def test_classes_are_chosen_among_those_that_an_epoch_has(show):
 )
 def test_refusals(show, flags, words):
     assert words in show(*flags)
+
+
+@pytest.mark.parametrize("target", [(), ("--values", "c1", "--ahead", "1"), ("--min-length", "2")])
+def test_each_stratum_has_a_row(show, target):
+    windows, _ = show("--by", "series", "label", "--balance", "equal", "--per-class", "2", *target)
+    assert len(windows) == 12
+    for window in windows:
+        series, rows = rows_of(window)
+        assert window["label"] == [window["series"], LABELS[series][rows[-1]]]
+
+
+def test_bins_are_not_taken_for_labels(show):
+    edge = X[0][700, 1]
+    windows, _ = show("--by", f"c1:{edge}", "--balance", "equal")
+    bins = [int(X[series][rows[-1], 1] >= edge) for series, rows in map(rows_of, windows)]
+    assert [window["label"] for window in windows] == bins == [0] * 4 + [1] * 4
+
+
+def test_values_are_scaled_like_x(show):
+    windows, figure = show("--values", "c1", "--ahead", "1", "--per-class", "1", "--normalize")
+    series, rows = rows_of(windows[0])
+    everything = np.concatenate(X)[:, 1].astype(float)
+    expected = (X[series][rows[-1] + 1, 1] - everything.mean()) / everything.std()
+    np.testing.assert_allclose(figure.axes[0].lines[-1].get_ydata(), [expected], atol=1e-5)

@@ -105,3 +105,16 @@ def test_the_guard_against_leaks_sees_through_it():
     b = sw.from_arrays(table, targets=table[:, 0], columns=["r", "q", "p"])
     with pytest.raises(sw.ShardwinError, match="The target 'r' would be taken"):
         sw.WindowDataset(sw.concat({"a": a, "b": b}), sw.Window(4, target={"y": sw.Values(ahead=0)}), 4)
+
+
+@pytest.mark.parametrize("numbers", [[1, 2, 3, 4], [1.0, 2.0, 3.0, 4.0]])
+def test_a_subject_is_one_group_as_a_number_and_as_text(numbers):
+    def corpus(subjects):
+        return sw.from_arrays([np.zeros((5, 1))] * 4, metadata={"subject": subjects})
+
+    both = sw.concat({"a": corpus(numbers), "b": corpus(["1", "2", "3", "P9"])})
+    for fold in both.kfold(5, group="subject"):
+        train, val = ({str(each.metadata["subject"])[0] for each in side.series} for side in fold)
+        assert len(val) == 1 and not train & val
+    counts = sw.WindowDataset(both, 2, 2, balance=sw.Balance("equal", by="subject")).counts()
+    assert dict(zip(counts.classes, counts.available, strict=True)) == {4: 4, "1": 8, "2": 8, "3": 8, "P9": 4}

@@ -122,3 +122,10 @@ MANY = sw.Bins("v", range(30_000))
 def test_the_reason_is_given(call, message):
     with pytest.raises(sw.ShardwinError, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_stored_value_on_an_edge_is_in_the_bin_above(dtype):
+    corpus = sw.from_arrays(np.repeat([0.1, 0.7, 0.9], [5, 10, 3]).astype(dtype), columns=["u"])
+    balance = sw.Balance(by=sw.Bins("u", [0.7, 0.9, 1e300]))
+    assert sw.WindowDataset(corpus, 1, 2, balance=balance).counts().available == [5, 10, 3, 0]
