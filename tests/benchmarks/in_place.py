@@ -1,10 +1,11 @@
 """A store that reads its sources in place: its size, its ingest beside just reading, and its rate beside a copy's.
 
-python -m tests.benchmarks.in_place FOLDER [--gigabytes 1.5] [--repeats 3] [--layouts column tensor]
+python -m tests.benchmarks.in_place FOLDER [--gigabytes 1.5] [--repeats 5] [--layouts column tensor]
 """
 
 import argparse
 import json
+import logging
 import shutil
 import statistics
 import time
@@ -97,7 +98,7 @@ def measure(folder, gigabytes, repeats, layout):
             data = sw.WindowDataset(
                 sw.open(store), 512, 256, balance="equal", shuffle=shuffle, memory=size // 4
             )
-        return rate(lambda: data, seconds=1)
+        return rate(lambda: data, seconds=2)
 
     for warm in (True, False):
         for shuffle in (True, "global"):
@@ -116,9 +117,10 @@ def main():
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--gigabytes", type=float, default=1.5)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--layouts", nargs="+", choices=list(LABELS), default=list(LABELS))
     options = parser.parse_args()
+    logging.getLogger("shardwin").setLevel(logging.ERROR)
     for layout in options.layouts:
         print(f"# the label is a {layout}", flush=True)
         folder = options.folder.resolve() / f"in-place-{layout}"

@@ -1,12 +1,7 @@
-"""What several outputs and many strata cost: python -m tests.benchmarks.outputs FOLDER [GIGABYTES]
+"""What several outputs and many strata cost. The outputs are timed on the reference work, in turns."""
 
-The outputs are timed on the reference work, in turns. A smaller corpus keeps its proportions.
-"""
-
-import json
 import logging
 import statistics
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -40,8 +35,8 @@ def reference_with_times(files):
     return files.made("store-with-times", make)
 
 
-def outputs(folder, gigabytes):
-    work = replace(WORKLOADS["reference"], corpus=f"reference-{gigabytes}", gigabytes=gigabytes)
+def outputs(folder):
+    work = WORKLOADS["reference"]
     store = reference_with_times(work.files(folder))
     corpus = sw.open(store)
     weight = sw.Values("weight", ahead=0)
@@ -96,12 +91,7 @@ def strata(files):
         yield name, {"seconds to plan": round(statistics.median(seconds), 2)}
 
 
-def measure(folder, gigabytes=6.2):
+def measure(folder):
     logging.getLogger("shardwin").setLevel(logging.ERROR)
     yield from strata(replace(WORKLOADS["narrow"], corpus="strata", gigabytes=0.01).files(folder))
-    yield from outputs(folder, gigabytes)
-
-
-if __name__ == "__main__":
-    for name, result in measure(Path(sys.argv[1]).resolve(), *map(float, sys.argv[2:])):
-        print(f"{name}: {json.dumps(result)}", flush=True)
+    yield from outputs(folder)

@@ -18,14 +18,19 @@ class Work:
     """The buffer is a quarter of the corpus."""
 
     corpus: str
-    gigabytes: float = 6.2
+    gigabytes: float = float(os.environ.get("SHARDWIN_GB", 3.1))
     columns: int = 200
     window: int = 512
     batch: int = 256
     balance: object = "equal"
 
     def files(self, folder):
-        return Files(Path(folder, self.corpus), self.gigabytes, self.columns, self.corpus == "quantised")
+        return Files(
+            Path(folder, f"{self.corpus}-{self.gigabytes}"),
+            self.gigabytes,
+            self.columns,
+            self.corpus == "quantised",
+        )
 
     @property
     def memory(self):
