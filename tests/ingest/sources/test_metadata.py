@@ -13,7 +13,7 @@ from pyarrow import parquet
 import shardwin as sw
 from tests.ingest.helpers import ingested, nanoseconds, refusal, warned, write
 
-pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
 WRITERS = {
     "classic.nc": lambda data, name: data.to_netcdf(name, engine="scipy"),
