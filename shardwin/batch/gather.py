@@ -22,7 +22,7 @@ from shardwin.planner import Planner
 from shardwin.read.feed import Windows
 from shardwin.select.window import Label
 
-_SHARE_FROM_BYTES = 2**22
+_SHARE_FROM_BYTES = 2**20
 _FINAL = ".final"
 _OF_ALL_ROWS = {"max": finishing.highest, "majority": finishing.commonest}
 
