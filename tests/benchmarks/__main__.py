@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tests.benchmarks import (
     beyond_cache,
+    full_size,
     growth,
     orders,
     outputs,
@@ -30,6 +31,7 @@ SUITES = {
     "outputs": outputs.measure,
     "shuffle": lambda folder: shuffle_quality.measure().items(),
     "scale": lambda folder: scale.measure(folder).items(),
+    "full-size": full_size.measure,
     "growth": growth.measure,
     "beyond-ram": lambda folder: scale.beyond_ram(folder).items(),
 }

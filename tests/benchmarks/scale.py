@@ -23,13 +23,13 @@ from tests.stores import write_store
 SERIES_ROWS = 2_500_000
 
 
-def repeat_store(source, path, times):
+def repeat_store(source, path, times, copy=shutil.copy2):
     """A store with every part of `source` copied `times` times, file by file."""
     storage, manifest = open_storage(path), read_manifest(open_storage(source))
     originals, parts = read_parts(open_storage(source), manifest), []
     for number, part in enumerate(originals * times):
         old, new = os.path.dirname(part.arrays["features"].path), f"parts/{number}"
-        shutil.copytree(source / old, path / new)
+        shutil.copytree(source / old, path / new, copy_function=copy)
         arrays = {name: replace(a, path=a.path.replace(old, new)) for name, a in part.arrays.items()}
         names = [f"{number}/{name}" for name in part.series_names]
         parts.append(replace(part, order=(0, number), series_names=names, arrays=arrays, sources=()))
@@ -63,15 +63,14 @@ def start_up(path, window, whole_epoch):
 
 
 def first_batches(path, shuffle, memory):
-    """In a new process. The peak is over 100 batches."""
+    """In a new process. The peak is over 20 batches."""
     make, before, began = sw.WindowDataset, resident_bytes(), time.perf_counter()
     batches = iter(make(sw.open(path), 512, 256, balance="equal", shuffle=shuffle, memory=memory))
     next(batches)
     first = time.perf_counter()
-    assert sum(1 for _ in islice(batches, 100)) == 100
+    assert sum(1 for _ in islice(batches, 19)) == 19
     return {
         "first batch s": first - began,
-        "windows/s": 25_600 / (time.perf_counter() - first),
         "peak MB": (resident_bytes("VmHWM") - before) / 1e6,
     }
 
