@@ -71,7 +71,8 @@ CASES = {
     "small-reads": (Setup(64, 64, "12MB", {"balance": "equal"}), MORE_MEMORY),
     "small-batches": (Setup(2, 1), {"raise batch_size": {"batch_size": 32}}),
     "gathering": (Setup(), {"dtype=torch.bfloat16": {"options": {"dtype": torch.bfloat16}}}),
-    "disk": (replace(THINNED, place="disk"), SKIP_GROUPS | HALF_THROUGHOUT),
+    # With more memory, half of the float16 store's short epoch would go to filling the buffer.
+    "disk": (replace(THINNED, memory="150MB", place="disk"), SKIP_GROUPS | HALF_THROUGHOUT),
     "slow-disk": (replace(THINNED, place="slow disk"), HALF_STORE | {"--codec zstd": {"store": "zstd"}}),
     "decoding": (replace(THINNED, store="zstd"), {"--codec lz4 or none": {"store": "plain"}} | SKIP_GROUPS),
     "conversion": (
