@@ -1,8 +1,8 @@
 """Run the benchmarks, each beside its peers: python -m tests.benchmarks FOLDER [SUITE ...]
 
 FOLDER keeps the generated corpora for the next run. The variable SHARDWIN_GB sets the size of the reference corpus,
-by default 3.1. Five copies of it are kept for the peers, `workloads` makes four more, and `beyond-ram`
-needs 30 GB or more.
+by default 1.6. Two copies of it are kept, and `reference` makes a third for a while. `workloads` and `narrow` each keep two
+copies of another corpus, and `beyond-ram` needs 30 GB or more.
 """
 
 import argparse

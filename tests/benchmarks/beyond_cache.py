@@ -145,7 +145,7 @@ def run_all(folder):
 def measure(folder):
     files = WORK.files(folder)
     WORK.windows(files)
-    set_cache([files.store(), files.joined(), *files.npy()], warm=False)
+    set_cache([files.store(), files.joined()], warm=False)
     with leaving(WORK.memory + PROCESS_BYTES):
         yield from in_new_process(run_all, folder).items()
     yield "The limits", limits(folder)

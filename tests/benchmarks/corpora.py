@@ -28,7 +28,7 @@ def features(rng, rows, columns, quantised=False):
 
 
 class Files:
-    """One corpus as `.pth` files, as `.npy` files and as a store. Each is made when first asked for, and kept."""
+    """One corpus as `.pth` files, as one raw file and as a store. Each is made when first asked for."""
 
     def __init__(self, folder, gigabytes, columns=200, quantised=False, series=24):
         self.folder, self.columns, self.quantised, self.series = folder, columns, quantised, series
@@ -47,34 +47,39 @@ class Files:
             done.touch()
         return path
 
-    def npy(self):
-        def make(path):
-            path.mkdir()
-            for i in range(self.series):
-                np.save(path / f"{i}.npy", self.x(i))
-
-        folder = self.made("npy", make)
-        return [folder / f"{i}.npy" for i in range(self.series)]
-
     def joined(self):
         """All rows end to end, in one file without a header."""
 
         def make(path):
             with path.open("wb") as file:
-                for source in self.npy():
-                    file.write(np.load(source, "r").data)
+                for number in range(self.series):
+                    file.write(self.x(number).data)
 
         return self.made("joined", make)
+
+    def mapped(self, mode="r"):
+        """Each series as a plain array on the mapped file."""
+        shape = self.series, self.rows, self.columns
+        return list(np.asarray(np.memmap(self.joined(), np.float32, mode, shape=shape)))
 
     def pth(self):
         def make(path):
             path.mkdir()
-            for i, source in enumerate(self.npy()):
-                x, y = torch.from_numpy(np.load(source)), torch.from_numpy(self.labels[i])
+            for i in range(self.series):
+                x, y = torch.from_numpy(self.x(i)), torch.from_numpy(self.labels[i])
                 torch.save({"x": x, "y": y}, path / f"{i}.pth")
 
         folder = self.made("pth", make)
         return [folder / f"{i}.pth" for i in range(self.series)]
 
     def store(self):
-        return self.made("store", lambda path: ingest(self.pth(), path, features="x", label="y", quiet=True))
+        def make(path):
+            ingest(self.pth(), path, features="x", label="y", quiet=True)
+            self.discard("pth")
+
+        return self.made("store", make)
+
+    def discard(self, name):
+        """Free the room of a folder that is seldom needed."""
+        (self.folder / f"{name}.done").unlink(missing_ok=True)
+        shutil.rmtree(self.folder / name, ignore_errors=True)

@@ -62,9 +62,8 @@ def shardwin(work, files, windows, options):
 
 def memmap_loader(work, files, windows, workers, **options):
     """Copy-on-write, so that torch takes the slice as it is and collating is the only copy."""
-    paths = files.npy()
-    return paths, loader_of(
-        work, windows, workers, lambda: slicer([np.load(p, "c") for p in paths], work.window), **options
+    return [files.joined()], loader_of(
+        work, windows, workers, lambda: slicer(files.mapped("c"), work.window), **options
     )
 
 
@@ -72,13 +71,13 @@ def memmap_by_hand(work, files, windows, setting):
     """Two threads overwrite one batch in place, so the caller cannot keep it."""
 
     def batches():
-        arrays = [np.asarray(np.load(path, "r")) for path in files.npy()]
+        arrays = files.mapped()
         out = np.empty((work.batch, work.window, work.columns), np.float32)
         with ThreadPoolExecutor(2) as pool:
             for batch in in_batches(work, windows):
                 yield copy_windows(pool, arrays, batch, out)
 
-    return files.npy(), batches
+    return [files.joined()], batches
 
 
 def strided_select(work, files, windows, advice):
@@ -243,8 +242,8 @@ def litdata_windows(work, files, windows, workers):
     def make(path):
         path.mkdir()
         cache = Cache(str(path), chunk_size=1, item_loader=TemporalArrayLoader())
-        for number, source in enumerate(files.npy()):
-            cache[number] = {"x": np.load(source)}
+        for number in range(files.series):
+            cache[number] = {"x": files.x(number)}
         cache.done()
         cache.merge()
 

@@ -70,6 +70,8 @@ def reference(folder):
             yield peer, in_new_process(sampled, folder, "reference", peer, SAMPLE_SECONDS)[1]
         except ImportError as error:
             yield peer, f"not run: {error}; install shardwin[benchmarks]"
+        for copy in ("pth", "litdata"):
+            WORKLOADS["reference"].files(folder).discard(copy)
 
 
 def other_workloads(folder):

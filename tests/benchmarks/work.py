@@ -18,7 +18,7 @@ class Work:
     """The buffer is a quarter of the corpus."""
 
     corpus: str
-    gigabytes: float = float(os.environ.get("SHARDWIN_GB", 3.1))
+    gigabytes: float = float(os.environ.get("SHARDWIN_GB", 1.6))
     columns: int = 200
     window: int = 512
     batch: int = 256
