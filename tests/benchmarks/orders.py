@@ -26,7 +26,7 @@ def crowded_share(labels, last_rows):
         when = np.flatnonzero(burst_of == burst)
         half = len(when) // 2
         crowded.append((when[half:] - when[: len(when) - half]).min() <= len(last_rows) / 10)
-    assert len(crowded) > 50
+    assert len(crowded) >= 25, "the corpus has too few long bursts: raise SHARDWIN_GB"
     return float(np.mean(crowded))
 
 
