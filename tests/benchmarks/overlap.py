@@ -9,7 +9,9 @@ from tests.benchmarks.work import WORKLOADS, Work, rate, set_cache
 from tests.device.stream_model import Model
 
 WARM_UP = 20
-FED_STEPS, TRAILING_STEPS, TURNS = 24, 12, 10
+FED_STEPS = 24
+TRAILING_STEPS = 12
+TURNS = 8
 STEP_LOOPS = 500_000
 """About 20 ms."""
 
@@ -84,7 +86,7 @@ def measure(folder):
         for epoch in range(5):
             rounds[epoch] = beside_python(iter(data))
             data.set_epoch(epoch + 1)
-        stepping, waiting = loop(iter(data), lambda: time.sleep(2 * need), 500)
+        stepping, waiting = loop(iter(data), lambda: time.sleep(2 * need), len(data) - WARM_UP)
     return {
         "loader ms per batch": need * 1e3,
         "python step ms": np.median(rounds[:, 0]) * 1e3,
