@@ -1,7 +1,7 @@
 """The rows that windows are gathered from, in host memory."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ from shardwin.batch.outputs import OutputSpec
 from shardwin.native.gather import overlapping, select, with_kernel
 from shardwin.parts.array_part import ArrayPart
 from shardwin.parts.snapshot import Snapshot
-from shardwin.read.destination import Destination
+from shardwin.read.destination import Destination, ReadInto, RowRange
 from shardwin.select.geometry import Rows
 
 _SLAB_BYTES = 2**21
@@ -53,9 +53,13 @@ class HostBuffer(RowSource):
     def arrive(self, destination: Any) -> None:
         """Host memory is ready as soon as it is written."""
 
-    def straight(self, field: str, row: int, count: int) -> NDArray[Any] | None:
-        table = self._straight.get(field)
-        return None if table is None else table[row : row + count]
+    def fill(self, ranges: Sequence[RowRange], read: ReadInto) -> Sequence[RowRange]:
+        """Those that need no conversion."""
+        tables = self._straight
+        straight = [rows for rows in ranges if rows.fetch.field in tables]
+        outs = [tables[rows.fetch.field][rows.row : rows.row + rows.stop - rows.start] for rows in straight]
+        read(straight, outs)
+        return [rows for rows in ranges if rows.fetch.field not in tables]
 
     @contextmanager
     def place(self, field: str, row: int, count: int) -> Iterator[NDArray[Any]]:

@@ -1,6 +1,6 @@
 """A bundle as its own buffer, for windows that are each read on their own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,8 +13,11 @@ from shardwin.batch.conversion import Conversion
 from shardwin.batch.memory import as_array
 from shardwin.batch.openmp import single_threaded
 from shardwin.batch.outputs import OutputSpec
-from shardwin.read.destination import Destination
+from shardwin.read.destination import Destination, ReadInto, RowRange
 from shardwin.select.rule import Fetch
+
+_SLAB_BYTES = 2**18
+"""Enough windows to share the cost of torch's calls, and few enough to stay in the processor's cache."""
 
 
 @dataclass
@@ -22,7 +25,7 @@ class _WindowRead:
     """One read for each window, and the `conversions` that make outputs of it.
 
     Its rows land in the `output` that they are as stored, or wait in `staged` to be converted for the whole bundle.
-    With neither, each window is converted as it comes, which is slower.
+    With neither, the task that reads them converts them, a *slab* of windows at a time.
     """
 
     fetch: Fetch
@@ -32,7 +35,7 @@ class _WindowRead:
 
 
 class DirectBuffer:
-    """Window i of the bundle has the rows from i * reach on, and each of `fetches` is placed one window at a time.
+    """Window i of the bundle has the rows from i * reach on, and each of `fetches` is one range for each window.
 
     A bundle has at most `windows`. Up to `room` bytes of their stored rows may wait beside it.
     """
@@ -67,26 +70,37 @@ class DirectBuffer:
     def arrive(self, destination: Any) -> None:
         """Host memory is ready as soon as it is written."""
 
-    def straight(self, field: str, row: int, count: int) -> NDArray[Any] | None:
-        """Like `place`, it takes the last `count` rows of a fetch: all, unless its padding lies before its part."""
-        window, last = divmod(row + count - 1, self._reach)
-        array = self._arrays[field, last]
-        return None if array is None else array[window, -count:]
+    def fill(self, ranges: Sequence[RowRange], read: ReadInto) -> Sequence[RowRange]:
+        """A range is the last rows of its window's fetch: all, unless its padding lies before its part."""
+        straight = []
+        outs = []
+        to_convert: dict[tuple[str, int], list[RowRange]] = {}
+        for rows in ranges:
+            key = rows.fetch.field, rows.fetch.last
+            if (array := self._arrays[key]) is None:
+                to_convert.setdefault(key, []).append(rows)
+            else:
+                straight.append(rows)
+                outs.append(array[self._window_of(rows), rows.start - rows.stop :])
+        read(straight, outs)
+        for key, own in to_convert.items():
+            size = self._slab_windows(self._reads[key])
+            for first in range(0, len(own), size):
+                some = own[first : first + size]
+                with self._slab(self._reads[key], [self._window_of(rows) for rows in some]) as slab:
+                    read(some, [slab[i, rows.start - rows.stop :] for i, rows in enumerate(some)])
+        return []
 
     @contextmanager
     def place(self, field: str, row: int, count: int) -> Iterator[NDArray[Any]]:
-        stored = self._spec.rule.schema.spec(field)
-        if (straight := self.straight(field, row, count)) is not None:
-            yield straight.reshape(count, *stored.row_shape)
-            return
+        """For one range, as in `fill`."""
         window, last = divmod(row + count - 1, self._reach)
-        read = self._reads[field, last]
-        raw = stored.empty(last + 1 - read.fetch.first)
-        yield raw[-count:]
-        single_threaded()
-        fetched = torch.from_numpy(raw.reshape(len(raw), -1))
-        for conversion in read.conversions:
-            self._convert(conversion, read.fetch, fetched, self._bundle[conversion.output][window])
+        shape = count, *self._spec.rule.schema.spec(field).row_shape
+        if (array := self._arrays[field, last]) is not None:
+            yield array[window, -count:].reshape(shape)
+            return
+        with self._slab(self._reads[field, last], [window]) as slab:
+            yield slab[0, -count:].reshape(shape)
 
     def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
         """The windows, which follow one another, have been read. Some conversions were left for all at once."""
@@ -99,6 +113,31 @@ class DirectBuffer:
                 continue
             for conversion in read.conversions:
                 self._convert(conversion, read.fetch, fetched, outs[conversion.output])
+
+    def _window_of(self, rows: RowRange) -> int:
+        return (rows.row + rows.stop - rows.start - 1) // self._reach
+
+    def _slab_windows(self, read: _WindowRead) -> int:
+        converted = (self._bundle[conversion.output][0].nbytes for conversion in read.conversions)
+        return max(_SLAB_BYTES // max(self._bytes(read.fetch) // self._windows, *converted), 1)
+
+    @contextmanager
+    def _slab(self, read: _WindowRead, windows: list[int]) -> Iterator[NDArray[Any]]:
+        """Memory for the stored rows of some windows of the bundle, which on leaving are converted into it."""
+        slab = self._empty(read.fetch, len(windows))
+        yield slab
+        single_threaded()
+        fetched = torch.from_numpy(slab)
+        for conversion in read.conversions:
+            whole = self._bundle[conversion.output]
+            if len(windows) == 1:
+                self._convert(conversion, read.fetch, fetched, whole[windows[0] : windows[0] + 1])
+                continue
+            out = torch.empty((len(windows), *whole.shape[1:]), dtype=whole.dtype, device="cpu")
+            if conversion.places is not None:  # The output's other columns may be in already.
+                as_array(out)[...] = as_array(whole)[windows]
+            self._convert(conversion, read.fetch, fetched, out)
+            as_array(whole)[windows] = as_array(out)
 
     def _plan(self, fetch: Fetch, conversions: list[Conversion]) -> list[_WindowRead]:
         """The reads of one field. Where `x` needs no conversion, a forecast of features is read apart from it."""
@@ -130,18 +169,20 @@ class DirectBuffer:
         return self._windows * (fetch.last + 1 - fetch.first) * row_bytes
 
     def _stage(self, fetch: Fetch) -> NDArray[Any] | None:
-        """(windows, rows, columns), if there is room."""
+        """For a whole bundle, if there is room."""
         if self._bytes(fetch) > self._room:
             return None
         self._room -= self._bytes(fetch)
+        return self._empty(fetch, self._windows)
+
+    def _empty(self, fetch: Fetch, windows: int) -> NDArray[Any]:
+        """(windows, rows, columns), as stored."""
         rows = fetch.last + 1 - fetch.first
-        stored = self._spec.rule.schema.spec(fetch.field)
-        return stored.empty(self._windows * rows).reshape(self._windows, rows, -1)
+        return self._spec.rule.schema.spec(fetch.field).empty(windows * rows).reshape(windows, rows, -1)
 
     def _convert(
         self, conversion: Conversion, fetch: Fetch, fetched: torch.Tensor, out: torch.Tensor
     ) -> None:
-        """Of one window, or of several."""
         rows = self._spec.outputs[conversion.output].rows
         own = fetched[..., rows.first - fetch.first : rows.last + 1 - fetch.first : rows.step, :]
         conversion(own, out.mT if self._spec.transposed(conversion.output) else out)

@@ -12,7 +12,7 @@ a batch is an ordinary tensor of that stream. Who waits for whom:
 
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,7 @@ from shardwin.batch.outputs import OutputSpec, torch_dtype
 from shardwin.device.cuda import Gpu
 from shardwin.errors import ShardwinError
 from shardwin.native.gather import overlapping, select
+from shardwin.read.destination import ReadInto, RowRange
 from shardwin.units import format_bytes
 
 
@@ -162,8 +163,9 @@ class _Upload:
         self.released = released
         self.uploaded: Any = None
 
-    def straight(self, field: str, row: int, count: int) -> None:
-        """All rows pass through pinned memory."""
+    def fill(self, ranges: Sequence[RowRange], read: ReadInto) -> Sequence[RowRange]:
+        """Each range needs a staging block of its own."""
+        return ranges
 
     def place(self, field: str, row: int, count: int) -> Any:
         return self._buffer.stage(self, field, row, count)

@@ -3,7 +3,7 @@
 A task in the buffer's own process writes them there. One in another process sends back those that are needed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -19,14 +19,6 @@ from shardwin.store.schema import Schema
 from shardwin.store.shards import ReadCost
 
 
-class Destination(Protocol):
-    def place(self, field: str, row: int, count: int) -> AbstractContextManager[NDArray[Any]]:
-        """C-contiguous memory for `count` stored rows, which on leaving become the buffer's from `row` on."""
-
-    def straight(self, field: str, row: int, count: int) -> NDArray[Any] | None:
-        """The buffer's own memory for them, if they need no conversion. Any number of these may be filled at once."""
-
-
 @dataclass(frozen=True, slots=True)
 class RowRange:
     """Rows `start` to `stop` of a part, for the buffer from `row` on. They may end in the last chunk's padding."""
@@ -36,6 +28,18 @@ class RowRange:
     start: int
     stop: int
     row: int
+
+
+ReadInto = Callable[[Sequence[RowRange], Sequence[NDArray[Any]]], None]
+"""Puts the stored rows of each range into its C-contiguous array."""
+
+
+class Destination(Protocol):
+    def place(self, field: str, row: int, count: int) -> AbstractContextManager[NDArray[Any]]:
+        """C-contiguous memory for `count` stored rows, which on leaving become the buffer's from `row` on."""
+
+    def fill(self, ranges: Sequence[RowRange], read: ReadInto) -> Sequence[RowRange]:
+        """Take in those ranges that can be read many at a time. It returns the others, which are left to `place`."""
 
 
 @dataclass(frozen=True)
@@ -67,18 +71,14 @@ def read_ranges(
     if destination is None:
         starts = None if starts is None else np.sort(starts)
         return [_pack(schema, wanted, starts, cost) for wanted in ranges]
-    wanted = []
-    outs = []
-    for rows in ranges:
-        field = rows.fetch.field
-        own = PartRows(rows.part, field, rows.start, rows.stop)
-        if (straight := destination.straight(field, rows.row, rows.stop - rows.start)) is not None:
-            wanted.append(own)
-            outs.append(straight)
-            continue
-        with destination.place(field, rows.row, rows.stop - rows.start) as out:
-            read_each_into([own], [out], cost)
-    read_each_into(wanted, outs, cost)
+
+    def read(some: Sequence[RowRange], outs: Sequence[NDArray[Any]]) -> None:
+        wanted = [PartRows(rows.part, rows.fetch.field, rows.start, rows.stop) for rows in some]
+        read_each_into(wanted, outs, cost)
+
+    for rows in destination.fill(ranges, read):
+        with destination.place(rows.fetch.field, rows.row, rows.stop - rows.start) as out:
+            read([rows], [out])
     return []
 
 

@@ -1,6 +1,6 @@
 """Starting a pass's read tasks, and waiting for them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from shardwin.metrics.counters import Counters
-from shardwin.read.destination import Destination
+from shardwin.read.destination import Destination, ReadInto, RowRange
 from shardwin.read.tasks import ReadResult, ReadSpec, timed
 from shardwin.tasks.runner import Runner
 from shardwin.threads import core_count
@@ -90,8 +90,19 @@ class _Timed:
     destination: Destination
     counters: Counters
 
-    def straight(self, field: str, row: int, count: int) -> NDArray[Any] | None:
-        return self.destination.straight(field, row, count)
+    def fill(self, ranges: Sequence[RowRange], read: ReadInto) -> Sequence[RowRange]:
+        reading = 0.0
+
+        def timed_read(some: Sequence[RowRange], outs: Sequence[NDArray[Any]]) -> None:
+            nonlocal reading
+            lent = perf_counter()
+            read(some, outs)
+            reading += perf_counter() - lent
+
+        began = perf_counter()
+        others = self.destination.fill(ranges, timed_read)
+        self.counters.add_placing(perf_counter() - began - reading)
+        return others
 
     @contextmanager
     def place(self, field: str, row: int, count: int) -> Iterator[NDArray[Any]]:
