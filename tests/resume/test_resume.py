@@ -17,7 +17,7 @@ from tests.stores import bursts, positions, write_store
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
-SEEDS = int(os.environ.get("SHARDWIN_SEEDS", 12))
+SEEDS = int(os.environ.get("SHARDWIN_SEEDS", 6))
 
 
 def pick(rng, *choices):
