@@ -229,7 +229,8 @@ def test_a_result_that_takes_long_to_arrive_does_arrive(client):
     # It sleeps whenever it is unpickled, as a large one would on a slow network.
     slow = "type('Slow', (), {'__reduce__': lambda self: (__import__('time').sleep, (0.6,))})()"
     with Runner(1, client) as runner:
-        assert runner.submit("slow", eval, f"[{slow}, bytes(20_000_000), 7]", {}).result(60)[2] == 7
+        task = runner.submit("slow", eval, f"[{slow}, bytes(20_000_000), 7]", {"__name__": "slow"})
+        assert task.result(60)[2] == 7
 
 
 def test_what_is_no_client_is_refused(client, store):
