@@ -34,6 +34,6 @@ def _as_text(cells: Cells) -> Cells:
         return cells
     if cells.dtype.kind != "m":
         return pa.array(cells.astype(cells.dtype.newbyteorder("=")), from_pandas=True).cast(pa.string())
-    if (outside := (cells < np.timedelta64(0)) | (cells >= np.timedelta64(1, "D"))).any():
+    if (outside := (cells < np.timedelta64(0, "D")) | (cells >= np.timedelta64(1, "D"))).any():
         raise CellError(first_true(outside), f"{cells[outside][0]} is not a time of day. Correct it.")
     return pa.array(cells.astype("m8[ns]")).cast(pa.int64()).cast(pa.time64("ns")).cast(pa.string())
