@@ -36,6 +36,12 @@ def library(name):
     return found.stdout.strip()
 
 
+def cpp_runtime():
+    """A conda environment brings its own, and its torch needs that one."""
+    own = Path(sys.base_prefix) / "lib" / "libstdc++.so.6"
+    return own if own.exists() else library("libstdc++.so")
+
+
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
 def test_the_sanitizers_find_nothing(tmp_path):
     if not os.path.isabs(library("libasan.so")):
@@ -45,7 +51,7 @@ def test_the_sanitizers_find_nothing(tmp_path):
         include = f"-I{sysconfig.get_paths()['include']}"
         subprocess.run(["gcc", *flags, include, source, "-o", tmp_path / f"{source.stem}.so"], check=True)
     environment = os.environ | {
-        "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
+        "LD_PRELOAD": f"{library('libasan.so')} {cpp_runtime()}",
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
