@@ -1,6 +1,5 @@
 """Delimited text. Arrow parses each block of lines; a block that it refuses is read again, cell by cell."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -47,7 +46,7 @@ class _TextTable(SourceTable):
                 if sample.count(b"\n") >= (SAMPLE_LINES if len(sample) < 2**21 else 8):
                     is_whole = False
                     break
-            size = max(os.path.getsize(path) * lines.bytes_out / lines.bytes_in, len(sample))
+            size = max(lines.estimate_size(), len(sample))
         if lines.encoding and not options.encoding:
             self.note(
                 f"Text is read as {lines.encoding.upper().replace('_', '-')}; --encoding names another."

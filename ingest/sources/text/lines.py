@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 import re
 import zipfile
 from collections.abc import Iterator
@@ -18,6 +19,9 @@ from shardwin.ingest.sources.text.encoding import wide_encoding
 
 BLOCK_BYTES = 2**22
 MAX_LINE_BYTES = 2**24
+_ESTIMATE_STEP_BYTES = 2**15
+_ESTIMATE_MIN_BYTES = 2**20
+_ESTIMATE_MAX_BYTES = 2**24
 
 # Matches up to a quote that is never closed. Only one at the start of a cell opens: not that in `5" pipe`.
 _CLOSED = re.compile(rb'(?:[^"]++|(?<=[^\n,;|\t ])"|"(?:[^"]++|"")*+")*+')
@@ -32,11 +36,20 @@ class Lines:
         self.encoding = encoding or wide_encoding(stream.peek(4096)[:4096])
         self._stream = stack.enter_context(stream)
         self._text = stack.enter_context(io.TextIOWrapper(stream, self.encoding)) if self.encoding else None
-        self.bytes_out = 0
+        self._bytes_out = 0
 
-    @property
-    def bytes_in(self) -> int:
-        return self._raw.tell()
+    def estimate_size(self) -> float:
+        """The bytes in all blocks of the file. It reads on a little, so it ends the pass.
+
+        Decompressors read far ahead. How much of the file the text so far took is known only when they ask for more.
+        """
+        while True:
+            taken = self._raw.tell()
+            if not self._read(_ESTIMATE_STEP_BYTES):
+                return self._bytes_out
+            asked_for_more = self._raw.tell() > taken
+            if self._bytes_out >= (_ESTIMATE_MIN_BYTES if asked_for_more else _ESTIMATE_MAX_BYTES):
+                return os.path.getsize(self._raw.name) * self._bytes_out / taken
 
     def blocks(self, size: int) -> Iterator[bytes]:
         """Each ends with a line end that is not inside quotes."""
@@ -65,9 +78,9 @@ class Lines:
             data = self._text.read(size).encode() if self._text else self._read_bytes(size)
         except UnicodeError as error:
             raise SourceError(f"it is not {self.encoding} text ({error}). Pass --encoding.") from None
-        if not self.bytes_out:
+        if not self._bytes_out:
             data = data.removeprefix("\ufeff".encode())
-        self.bytes_out += len(data)
+        self._bytes_out += len(data)
         return data
 
     def _read_bytes(self, size: int) -> bytes:
