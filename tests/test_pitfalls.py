@@ -20,7 +20,7 @@ def test_a_killed_trainer_leaves_no_file_no_shared_memory_and_no_process(tmp_pat
     code = f"""if True:
         import sys, shardwin as sw
         data = sw.WindowDataset(sw.open({str(store)!r}), 12, 16, memory="500kB")
-        batches = iter(data.loader(num_workers=1))
+        batches = iter(data.loader(num_workers=1, multiprocessing_context="fork"))
         next(batches), print(flush=True), sys.stdin.read()
     """
     before, pipe = set(store.rglob("*")), subprocess.PIPE

@@ -143,8 +143,8 @@ def test_passes_that_keep_being_abandoned_warn(make, workers):
 
 
 def test_the_warning_also_comes_from_the_workers_of_a_plain_dataloader(make):
-    """They inherit this test's filter, which makes an error of it."""
-    loader = bare(make(), num_workers=1)
+    """Forked ones inherit this test's filter, which makes an error of it."""
+    loader = bare(make(), num_workers=1, multiprocessing_context="fork")
     assert plain(loader, 2) == plain(loader, 2)
     with pytest.raises(sw.ShardwinWarning, match="set_epoch"):
         plain(loader, 2)

@@ -231,6 +231,10 @@ def test_lightning_cycling_the_shorter_loader_is_warned_of(make):
         trainer(limit_val_batches=0).fit(Pair(), {"short": make().loader(), "long": make(6).loader()})
 
 
+def as_keyword(batch):
+    return {"batch": tuple(batch)}
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_trainer_of_hugging_face_resumes_in_a_later_epoch(make, tmp_path, workers):
     from transformers import Trainer, TrainingArguments
@@ -242,7 +246,7 @@ def test_the_trainer_of_hugging_face_resumes_in_a_later_epoch(make, tmp_path, wo
 
     class OnWindows(Trainer):
         def get_train_dataloader(self):
-            return make().loader(num_workers=workers, collate_fn=lambda batch: {"batch": tuple(batch)})
+            return make().loader(num_workers=workers, collate_fn=as_keyword)
 
         def _prepare_inputs(self, inputs):
             return inputs
