@@ -21,6 +21,8 @@ _OF_MATLAB = ("#refs#", "#subsystem#")
 def open_hdf5(path: str, options: Options, stack: ExitStack) -> SourceTable:
     with needing("hdf5"):
         import h5py
+
+        from shardwin.ingest.sources.bit_fields import Attributes
     file = stack.enter_context(h5py.File(path, "r"))
     nodes = dict(_nodes(file, "", [file.id]))
     check_width(len(nodes))
@@ -38,13 +40,15 @@ def open_hdf5(path: str, options: Options, stack: ExitStack) -> SourceTable:
         found, attributes, {key: _dimensions(key, each) for key, each in datasets.items()}
     )
     for key, group in groups.items():
-        arrays = named_attributes(group.attrs, key and f"{key}/", options) | arrays
+        arrays = named_attributes(Attributes(group), key and f"{key}/", options) | arrays
     return array_table(arrays, options)
 
 
 def _nodes(group: Any, prefix: str, seen: list[Any]) -> Iterator[tuple[str, Any]]:
     """Each group and dataset, or why it is not read. Links that could lead to other files are never followed."""
     import h5py
+
+    from shardwin.ingest.sources.bit_fields import readable
 
     if prefix.count("/") > MAX_NESTING:
         raise SourceError(f"its groups are nested more than {MAX_NESTING} deep.")
@@ -62,7 +66,7 @@ def _nodes(group: Any, prefix: str, seen: list[Any]) -> Iterator[tuple[str, Any]
                 if text_of(node.attrs.get("MATLAB_class")) == "char":
                     yield prefix + name, np.array("".join(map(chr, node[()].T.ravel())))
                 elif not (text_of(node.attrs.get("NAME")) or "").startswith(_NO_VARIABLE):
-                    yield prefix + name, node
+                    yield prefix + name, readable(node)
 
 
 def _dimensions(key: str, dataset: Any) -> list[str]:

@@ -100,8 +100,10 @@ def _fixed_index(group: Any, datasets: Mapping[str, Any], axis: str) -> _Columns
 
 def _blocks(dataset: Any, width: int) -> list[Array | str]:
     """The columns of a block, which has one dtype."""
+    from shardwin.ingest.sources.bit_fields import Attributes
+
     values = _values(dataset)
-    if len(values.shape) == 2 and not dataset.attrs.get("transposed"):
+    if len(values.shape) == 2 and not Attributes(dataset).get("transposed"):
         values = np.asarray(values[:]).T
     rows = values.shape[0]
     arrays = channels(
@@ -114,7 +116,7 @@ def _values(dataset: Any) -> Array:
     if "shape" in dataset.attrs:  # An empty array, of which pandas writes one made-up value.
         raise SourceError("it has no rows.")
     if _attribute(dataset, "PSEUDOATOM") != "object":
-        return dataset  # type: ignore[no-any-return]
+        return _blanked(dataset, _attribute(dataset, "nan_rep"))
     content, _ = load(io.BytesIO(dataset[0].tobytes()))
     objects = content.array if isinstance(content, NumpyRef) else content
     objects = np.array(objects, object)
@@ -134,6 +136,7 @@ def _of_table(group: Any, datasets: Mapping[str, Any]) -> _Columns:
 
     def column(field: str, place: int, kind: Any, index: bool) -> Array | str:
         array: Array = by_rows(table.shape, table.dtype[field].base, partial(field_rows, field, place))
+        array = _blanked(array, _attribute(table, f"{field}_nan_rep") or _attribute(group, "nan_rep"))
         if _attribute(table, f"{field}_meta") == "category":
             categories = datasets[f"meta/{field}/meta/table"][:]["values"]
             array = np.array([*categories.tolist(), None], object)[array[:]]
@@ -152,6 +155,18 @@ def _of_table(group: Any, datasets: Mapping[str, Any]) -> _Columns:
             "__index_level_0__" if name is None else str(name),
             column("index", 0, _attribute(table, "index_kind"), True),
         )
+
+
+def _blanked(array: Array, marker: str | None) -> Array:
+    """pandas writes a word of its own, or of the user's choice, where text is missing."""
+    if array.dtype.kind != "S" or not marker:
+        return array
+
+    def read(rows: Any) -> Any:
+        texts = np.asarray(array[rows])
+        return np.where(texts == marker.encode(), b"", texts)
+
+    return LazyArray(array.shape, array.dtype, read)
 
 
 def _typed(array: Array, kind: Any, zone: Any, index: bool = False) -> Array | str:

@@ -186,7 +186,7 @@ def test_a_wfdb_record_is_one_source_with_its_annotations(here):
 def test_pandas_hdf_as_pandas_reads_it(here, form, zone):
     when = pd.date_range("2031-07-01", periods=100, freq="h", tz=zone, name="when")
     state = pd.Series(["rün", "stop"] * 50, dtype="category" if form == "table" else None)
-    frame = FRAME.assign(n=np.arange(100), state=state, on=True, z=0.5).set_index(when)
+    frame = FRAME.assign(n=np.arange(100), state=state, on=np.arange(100) % 3 == 0, z=0.5).set_index(when)
     frame.to_hdf("a.h5", key="frame", format=form)
     got = ingested("a.h5", "s", label="state")
     assert (got.columns, got.labels) == (["a", "b", "n", "on", "z"], state.tolist())
@@ -204,6 +204,25 @@ def test_pandas_hdf_with_several_frames_and_levels(here, form):
     got = ingested("a.h5", "s", drop="two", series="id", time="t")
     assert (got.names, got.x.tolist()) == (["a.h5#u", "a.h5#v"], [*X[::2].tolist(), *X[1::2].tolist()])
     assert ingested("a.h5", "2", drop="one").x.tolist() == X[:, :1].tolist()
+
+
+@pytest.mark.parametrize("settings", [{}, {"data_columns": True}, {"nan_rep": "gone"}])
+def test_missing_text_in_pandas_hdf_is_no_class(here, settings):
+    frame = FRAME.assign(state=["run", None, "nan", "stop"] * 25)
+    frame.to_hdf("a.h5", key="frame", format="table", **settings)
+    frame.to_parquet("a.parquet")
+    assert ingested("a.h5", "1", label="state").labels == ingested("a.parquet", "2", label="state").labels
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_the_booleans_of_pytables(here, transpose):
+    flags = np.random.default_rng(0).random((100, 3)) < 0.5
+    with tables.open_file("a.h5", "w") as file:
+        file.create_array("/", "x", np.ascontiguousarray(flags.T if transpose else flags))
+        file.root._v_attrs.faulty = True
+    got = ingested("a.h5", "s", label="faulty", transpose=transpose)
+    np.testing.assert_array_equal(got.x, flags)
+    assert got.labels == [1] * 100
 
 
 class MakesAFolder:
