@@ -12,14 +12,6 @@ from h5py import h5s, h5t
 from numpy.typing import NDArray
 
 
-def readable(dataset: Any) -> Any:
-    """The dataset, or one that stands in for it if it holds such fields."""
-    stored = dataset.id.get_type()
-    if not stored.detect_class(h5t.BITFIELD) or dataset.dtype.hasobject or not dataset.shape:
-        return dataset
-    return _WidenedDataset(dataset.id)
-
-
 class Attributes(h5py.AttributeManager):  # type: ignore[misc]
     """`Attributes(node)` stands in for `node.attrs`."""
 
@@ -32,8 +24,19 @@ class Attributes(h5py.AttributeManager):  # type: ignore[misc]
         return values[()]
 
 
-class _WidenedDataset(h5py.Dataset):  # type: ignore[misc]
-    def __getitem__(self, index: slice | tuple[slice, ...]) -> NDArray[Any]:
+class Dataset(h5py.Dataset):  # type: ignore[misc]
+    """One whose values and attributes may be such fields."""
+
+    @property
+    def attrs(self) -> Attributes:
+        return Attributes(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.id.get_type().detect_class(h5t.BITFIELD) and self.shape and not self.dtype.hasobject:
+            return self._read_widened(index)
+        return super().__getitem__(index)
+
+    def _read_widened(self, index: slice | tuple[slice, ...]) -> NDArray[Any]:
         slices = index if isinstance(index, tuple) else (index,)
         slices += (slice(None),) * (self.ndim - len(slices))
         axes = [range(length)[each] for length, each in zip(self.shape, slices, strict=True)]

@@ -48,7 +48,7 @@ def _nodes(group: Any, prefix: str, seen: list[Any]) -> Iterator[tuple[str, Any]
     """Each group and dataset, or why it is not read. Links that could lead to other files are never followed."""
     import h5py
 
-    from shardwin.ingest.sources.bit_fields import readable
+    from shardwin.ingest.sources.bit_fields import Dataset
 
     if prefix.count("/") > MAX_NESTING:
         raise SourceError(f"its groups are nested more than {MAX_NESTING} deep.")
@@ -66,7 +66,7 @@ def _nodes(group: Any, prefix: str, seen: list[Any]) -> Iterator[tuple[str, Any]
                 if text_of(node.attrs.get("MATLAB_class")) == "char":
                     yield prefix + name, np.array("".join(map(chr, node[()].T.ravel())))
                 elif not (text_of(node.attrs.get("NAME")) or "").startswith(_NO_VARIABLE):
-                    yield prefix + name, readable(node)
+                    yield prefix + name, Dataset(node.id, readonly=True)
 
 
 def _dimensions(key: str, dataset: Any) -> list[str]:

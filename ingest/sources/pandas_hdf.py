@@ -100,10 +100,8 @@ def _fixed_index(group: Any, datasets: Mapping[str, Any], axis: str) -> _Columns
 
 def _blocks(dataset: Any, width: int) -> list[Array | str]:
     """The columns of a block, which has one dtype."""
-    from shardwin.ingest.sources.bit_fields import Attributes
-
     values = _values(dataset)
-    if len(values.shape) == 2 and not Attributes(dataset).get("transposed"):
+    if len(values.shape) == 2 and not dataset.attrs.get("transposed"):
         values = np.asarray(values[:]).T
     rows = values.shape[0]
     arrays = channels(
