@@ -1,17 +1,10 @@
 """Finding sources, and cutting them into series."""
 
-import bz2
-import gzip
-import io
-import lzma
 import os
 import subprocess
 import sys
-import zipfile
-from functools import partial
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
 import shardwin as sw
@@ -111,36 +104,6 @@ def test_a_dry_run_writes_nothing_and_foretells_the_size(tmp_path, out, capsys):
     assert "semicolons" in capsys.readouterr().out
     real = ingest(tmp_path, out)
     assert (expected.rows, expected.bytes) == pytest.approx((real.rows, real.bytes), rel=0.15)
-
-
-def zipped(data):
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("a.csv", data)
-    return packed.getvalue()
-
-
-PACKERS = {
-    "csv": lambda data: data.replace(b"\n", b"\r\n"),
-    "txt": lambda data: data.decode().encode("utf-16"),
-    "csv.gz": partial(gzip.compress, compresslevel=1),
-    "csv.bz2": bz2.compress,
-    "csv.xz": partial(lzma.compress, preset=0),
-    "csv.zip": zipped,
-    "csv.zst": partial(pa.compress, codec="zstd", asbytes=True),
-    "csv.lz4": partial(pa.compress, codec="lz4", asbytes=True),
-}
-
-
-@pytest.mark.parametrize("rows", [3000, 50_000])
-@pytest.mark.parametrize("suffix", PACKERS)
-def test_a_dry_run_foretells_the_rows_of_packed_text(tmp_path, out, suffix, rows):
-    text = io.BytesIO()
-    np.savetxt(text, np.random.default_rng(0).normal(size=(rows, 6)), "%.6f", ";")
-    path = tmp_path / f"a.{suffix}"
-    path.write_bytes(PACKERS[suffix](text.getvalue()))
-    tolerance = 0.25 if suffix == "csv.bz2" else 0.15  # bzip2 gives its text in blocks of 900 kB.
-    assert ingest(path, out, dry_run=True).rows == pytest.approx(rows, rel=tolerance)
 
 
 def test_ids_that_look_alike_stay_apart_with_a_note(tmp_path, out):

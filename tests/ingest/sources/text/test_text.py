@@ -6,12 +6,14 @@ import io
 import lzma
 import zipfile
 from datetime import datetime, timedelta
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from shardwin import ShardwinWarning
+from shardwin.ingest import ingest
 from tests.ingest.helpers import ingested, refusal, write
 
 pytestmark = pytest.mark.usefixtures("small_batches")
@@ -254,3 +256,26 @@ def test_whole_numbers_too_long_for_the_parser_are_not_rounded_unseen(tmp_path):
     assert "row 1 (from 0), column 'b': in text" in refusal(source, tmp_path / "whole", dtype="int64")
     with pytest.warns(ShardwinWarning, match="'b' may lose digits"):
         ingested(source, tmp_path / "double", dtype="float64")
+
+
+PACKERS = {
+    "csv": lambda data: data.replace(b"\n", b"\r\n"),
+    "txt": lambda data: data.decode().encode("utf-16"),
+    "csv.gz": partial(gzip.compress, compresslevel=1),
+    "csv.bz2": bz2.compress,
+    "csv.xz": partial(lzma.compress, preset=0),
+    "csv.zip": zipped,
+    "csv.zst": partial(pa.compress, codec="zstd", asbytes=True),
+    "csv.lz4": partial(pa.compress, codec="lz4", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("rows", [3000, 50_000])
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_dry_run_foretells_the_rows_of_packed_text(tmp_path, out, suffix, rows):
+    text = io.BytesIO()
+    np.savetxt(text, np.random.default_rng(0).normal(size=(rows, 6)), "%.6f", ";")
+    path = tmp_path / f"a.{suffix}"
+    path.write_bytes(PACKERS[suffix](text.getvalue()))
+    tolerance = 0.25 if suffix == "csv.bz2" else 0.15  # bzip2 gives its text in blocks of 900 kB.
+    assert ingest(path, out, dry_run=True).rows == pytest.approx(rows, rel=tolerance)
