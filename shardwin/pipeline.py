@@ -24,7 +24,7 @@ from shardwin.batch.direct import DirectBuffer
 from shardwin.batch.gather import Gatherer, Helpers
 from shardwin.batch.openmp import single_threaded
 from shardwin.batch.outputs import OutputSpec
-from shardwin.corpus.corpus import at_version
+from shardwin.corpus.replay import at_version
 from shardwin.corpus.view import View
 from shardwin.device import cuda
 from shardwin.device.routes import Route, open_route

@@ -21,7 +21,6 @@ from shardwin.corpus.stats import Stats, stats_from
 from shardwin.corpus.tables import runs_table, time_ranges_table
 from shardwin.corpus.times import instant, rows_at, time_axis
 from shardwin.corpus.totals import rows_by_class, series_moments, view_moments
-from shardwin.corpus.view import Step
 from shardwin.corpus.view import View as View  # Releases pickled it under this module's name.
 from shardwin.display import html_card
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, one_of, printable, whole_number
@@ -498,27 +497,6 @@ def open(
             stacklevel=2,
         )
     return Corpus(View.whole(snapshot))
-
-
-def at_version(view: View, version: int) -> View:
-    """The same selections, splits and unions, made on another version of the store."""
-    assert view.snapshot.storage is not None
-    whole = Corpus(View.whole(open_snapshot(view.snapshot.storage, version)))
-    with warnings.catch_warnings(action="ignore", category=ShardwinWarning):
-        return _replay(whole, view.steps)._view
-
-
-def _replay(whole: Corpus, steps: Sequence[Step]) -> Corpus:
-    corpus = whole
-    for method, args, keywords, taken in steps:
-        if method == "|":
-            corpus |= _replay(whole, args)
-            continue
-        result = getattr(corpus, method)(*args, **keywords)
-        if method == "kfold":
-            result = [side for fold in result for side in fold]
-        corpus = result if taken is None else result[taken]
-    return corpus
 
 
 def _cut_by(by: str | None, group: Any) -> str:

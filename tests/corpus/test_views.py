@@ -7,7 +7,7 @@ import pandas
 import pytest
 
 import shardwin as sw
-from shardwin.corpus.corpus import at_version
+from shardwin.corpus.replay import at_version
 from shardwin.ingest import ingest
 from tests.stores import positions, write_store
 

@@ -1,0 +1,30 @@
+"""Making a view again, from the steps that it recorded."""
+
+import warnings
+from collections.abc import Sequence
+
+from shardwin.corpus.corpus import Corpus
+from shardwin.corpus.view import Step, View
+from shardwin.errors import ShardwinWarning
+from shardwin.parts.snapshot import open_snapshot
+
+
+def at_version(view: View, version: int) -> View:
+    """The same selections, splits and unions, made on another version of the store."""
+    assert view.snapshot.storage is not None
+    whole = Corpus(View.whole(open_snapshot(view.snapshot.storage, version)))
+    with warnings.catch_warnings(action="ignore", category=ShardwinWarning):
+        return _replay(whole, view.steps)._view
+
+
+def _replay(whole: Corpus, steps: Sequence[Step]) -> Corpus:
+    corpus = whole
+    for method, args, keywords, taken in steps:
+        if method == "|":
+            corpus |= _replay(whole, args)
+            continue
+        result = getattr(corpus, method)(*args, **keywords)
+        if method == "kfold":
+            result = [side for fold in result for side in fold]
+        corpus = result if taken is None else result[taken]
+    return corpus
