@@ -1,16 +1,18 @@
 """The packages and the compiled modules. pyproject.toml cannot ask what kind of Python it is building for."""
 
 import sysconfig
+from glob import glob
 
 from setuptools import Extension, find_packages, setup
 
 
-def compiled(name, *flags):
+def compiled(name):
     """Without a C compiler the install goes on, and plain code does the module's work."""
     return Extension(
         f"shardwin.native.{name}",
         [f"shardwin/native/{name}.c"],
-        extra_compile_args=list(flags),
+        depends=glob("shardwin/native/*.h"),
+        extra_compile_args=["-O3"],
         py_limited_api=True,
         optional=True,
     )
@@ -28,7 +30,7 @@ if sysconfig.get_config_var("Py_GIL_DISABLED"):
     setup(**layout)  # The modules are written for the stable ABI, which free-threaded Python lacks.
 else:
     setup(
-        ext_modules=[compiled("_find"), compiled("_read"), compiled("_gather"), compiled("_moments", "-O3")],
+        ext_modules=[compiled("_engine"), compiled("_moments")],
         options={"bdist_wheel": {"py_limited_api": "cp311"}},
         **layout,
     )

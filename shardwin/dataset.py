@@ -32,7 +32,7 @@ from shardwin.resume.launch import Launches
 from shardwin.resume.loader import WindowLoader
 from shardwin.resume.ranks import detect_rank, given_rank
 from shardwin.resume.shared import SharedStart
-from shardwin.resume.state import Position, differences, position_of, to_state
+from shardwin.resume.state import Position, differences, read_state, to_state
 from shardwin.resume.tracker import Pass, Tracker
 from shardwin.resume.workers import WorkerTracker
 from shardwin.select.balance import Balance
@@ -55,13 +55,13 @@ class WindowDataset(IterableDataset[Any]):
         window: A `Window`, or just its length in rows.
         batch_size: Windows in a batch. With None it yields single windows, which have no batch axis.
         balance: How many windows of each class or stratum an epoch takes: "equal", a `Balance`, or None for all.
-        shuffle: The order. "global" is a true permutation, and reads most. `Shuffle(per_visit=16)` trains much
-            like it for far fewer reads. True reads least: it visits each place once. With False each window
-            comes once, in corpus order, the same in every pass.
+        shuffle: The order. True, or "global", is a true permutation at any size. For a slow disk or a bucket,
+            `Shuffle(per_visit=16)` trains much like it for far fewer reads, and "once" reads each row only once
+            but can train worse. With False each window comes once, in corpus order, the same in every pass.
         seed: Of the order, the thinning and the transform's generator.
         drop_last: Drop fewer than ranks x `batch_size` windows, so that all batches are full.
-        memory: The most that one rank holds, its workers included: bytes, or text such as "24GB". More shuffles
-            better, and a corpus that fits is read only once.
+        memory: The most that one rank holds, its workers included: bytes, or text such as "24GB". More lets
+            windows share reads, and a corpus that fits is read only once.
         device: Where batches arrive, such as "cuda".
         buffer: Where the rows live: in RAM ("host"), on the GPU ("device"), or there if they are few ("auto").
         dtype: Of `x`.
@@ -91,7 +91,7 @@ class WindowDataset(IterableDataset[Any]):
         batch_size: int | None,
         *,
         balance: Literal["equal"] | Balance | None = None,
-        shuffle: bool | Literal["global"] | Shuffle = True,
+        shuffle: bool | Literal["global", "once"] | Shuffle = True,
         seed: int = 0,
         drop_last: bool = False,
         memory: str | int = "4GB",
@@ -201,8 +201,8 @@ class WindowDataset(IterableDataset[Any]):
             state: What `state_dict` returned. Ranks, workers, `memory` and the batch size may have changed since.
                 Other data, windows, balance or seed are an error that says what differs.
         """
-        position = position_of(state, self._pipeline.planner.settings.shuffle)
-        pipeline = self._pipeline_like(state["identity"], position.version)
+        position, saved = read_state(state, self._pipeline.planner.settings.shuffle)
+        pipeline = self._pipeline_like(saved, position.version)
         position = replace(position, version=pipeline.planner.view.snapshot.version)
         # Both raise if the epoch cannot be finished, which is better known now than at the first batch.
         layout_at(pipeline.planner, position, 1)
@@ -237,7 +237,9 @@ class WindowDataset(IterableDataset[Any]):
             series: Its series, by name or as `info.series` numbers it.
             start: Its first row in that series, as in `info.start`.
         """
-        return look_up(self._pipeline.planner, self._pipeline.spec, series, start)
+        return look_up(
+            self._pipeline.planner, self._pipeline.spec, self._pipeline.single_reader, series, start
+        )
 
     def correct_logits(self, logits: Any) -> torch.Tensor:
         """Logits of a model trained on this dataset, moved to the class shares that the corpus really has.

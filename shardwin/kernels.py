@@ -11,15 +11,13 @@ def _load(name: str) -> Any:
         return None
 
 
-find = _load("find")
-read = _load("read")
-gather = _load("gather")
+engine = _load("engine")
 moments = _load("moments")
 
 
 def described() -> str:
     """For `shardwin --version`."""
-    modules = {"find": find, "read": read, "gather": gather, "moments": moments}
+    modules = {"engine": engine, "moments": moments}
     absent = [name for name, module in modules.items() if module is None]
     if not absent:
         return "native modules in use"

@@ -1,6 +1,6 @@
 """The way of every batch, and the only place that wires its stages and threads.
 
-    order -> read -> buffer -> gather -> transfer -> transform
+    order -> locate -> read -> (buffer -> gather) -> transfer -> transform
 
 docs/architecture.md has a picture of them.
 """
@@ -12,55 +12,66 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, repeat, starmap
 from typing import Any
 
 import torch
 
 from shardwin.arithmetic import key_of
 from shardwin.background import Background
-from shardwin.batch.direct import DirectBuffer
+from shardwin.batch.buffer import UnbufferedRows
 from shardwin.batch.gather import Gatherer, Helpers
+from shardwin.batch.memory import as_array
 from shardwin.batch.openmp import single_threaded
 from shardwin.batch.outputs import OutputSpec
 from shardwin.corpus.replay import at_version
 from shardwin.corpus.view import View
 from shardwin.device import cuda
 from shardwin.device.routes import Route, open_route
+from shardwin.engine.reading import ReadOptions
 from shardwin.errors import ShardwinError
 from shardwin.metrics.counters import Counters
 from shardwin.notices import notice_few_lanes
+from shardwin.order.base import Order
 from shardwin.order.choice import make_order
 from shardwin.order.layout import Layout
 from shardwin.planner import Planner
-from shardwin.read.direct import DirectFeed
 from shardwin.read.feed import Feed, Windows
+from shardwin.read.lookahead import Lookahead, LookaheadSizes
+from shardwin.read.outputs import OutputReader
 from shardwin.read.reader import Reader
 from shardwin.read.resident import ResidentFeed, ResidentRows
 from shardwin.read.rolling import RollingFeed
 from shardwin.resume.batches import Bundle, WorkerBatches
 from shardwin.resume.state import identity
 from shardwin.resume.tracker import Pass
-from shardwin.select.known_runs import KnownRuns
+from shardwin.select.locate import KnownClasses, Locator
 from shardwin.settings import BatchOptions, Settings
-from shardwin.storage.local import LocalStorage
 from shardwin.tasks.cluster import Cluster
 from shardwin.threads import Closer, ThreadPool, adopt_thread, core_count
 
 log = logging.getLogger("shardwin")
 
 _REFILLS_BEFORE_NOTICE = 3
-_THREADS_FOR_SINGLE_WINDOWS = 8
+_THREADS_FOR_SINGLE_WINDOWS = 16
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Memory:
-    """What is kept from pass to pass."""
+    """What is kept from pass to pass. `ahead` is there only where rows are read straight into the batches.
+
+    The classes of groups that have been read may take `label_bytes`, and the read tasks share `reader_bytes`.
+    """
 
     layout: Layout
     route: Route
+    outputs: OutputReader
     resident: ResidentRows | None
+    ahead: LookaheadSizes | None
+    label_bytes: int
+    reader_bytes: int
+    known: KnownClasses | None = None
 
 
 class _Stages:
@@ -99,54 +110,72 @@ class _Stages:
         stack.callback(route.settle)
         # A cluster's tasks cost milliseconds each, so more of them in flight must not make them small.
         most = layout.reader_bytes // max(layout.read_bytes, 2**24)
-        runner = stack.enter_context(pipeline.cluster.runner(pipeline.read_threads(layout), most))
-        # An order that comes back to groups keeps their labels in a part of the readers' memory.
-        spare = max(layout.reader_bytes - runner.threads * layout.read_bytes, 0)
-        for_labels = 0 if layout.whole_chunks or layout.resident else min(layout.reader_bytes // 3, spare)
-        reads = replace(pipeline.spec.reads, whole_chunks=layout.whole_chunks, known=KnownRuns(for_labels))
-        if isinstance(route.buffer, DirectBuffer):
-            reads = replace(reads, fetches=route.buffer.fetches)
-        cached = pipeline.planner.view.snapshot.may_be_cached and not runner.remote
-        reader = Reader(runner, reads, self._counters, layout.reader_bytes - for_labels, cached)
+        threads = pipeline.read_threads(layout, self._batches.worker.workers)
+        runner = stack.enter_context(pipeline.cluster.runner(threads, most))
+        cached = pipeline.reads_are_cached and not runner.remote
+        reader = Reader(runner, self._memory.outputs, self._counters, self._memory.reader_bytes, cached)
         if not route.in_background:
             return self._bundles(reader, None, 1)
         count = _gather_threads(self._batches.worker.workers) - 1
         pool = stack.enter_context(ThreadPool(max(count, 1), "shardwin-gather", _set_up_thread))
         bundles = self._bundles(reader, Helpers(pool, count, lambda: ahead.empty()), layout.bundle_batches)
-        ahead: Background[Any] = Background(bundles, layout.bundles_ahead, "shardwin-gather", _set_up_thread)
+        ahead: Background[Any] = Background(
+            bundles, 1 if layout.direct else layout.bundles_ahead, "shardwin-gather", _set_up_thread
+        )
         stack.callback(ahead.start().close)
         stack.callback(runner.close)  # First of all, so that the gathering thread stops waiting for reads.
         return ahead
 
     def _bundles(self, reader: Reader, helpers: Helpers | None, size: int) -> Iterator[Any]:
-        pipeline = self._pipeline
-        route = self._memory.route
+        """No name here may hold a bundle, or its memory could not be recycled while this frame waits."""
+        spec = self._pipeline.spec
+        memory = self._memory
+        layout = memory.layout
+        route = memory.route
         route.prepare()
-        planner = pipeline.planner.in_epoch(self._batches.position.epoch, reader.runner)
-        feed = self._feed(planner, reader)
-        gatherer = Gatherer(planner, pipeline.spec, route.rows, route.allocator, self._counters, helpers)
-        for bundle in self._batches.bundles(self._first, size):
+        planner = self._pipeline.planner.in_epoch(self._batches.position.epoch, reader.runner)
+        order, locator = self._order(planner, reader)
+        rows = route.buffer or (None if layout.direct else UnbufferedRows(memory.outputs))
+        gatherer = Gatherer(planner, spec, rows, route.allocator, self._counters, helpers)
+        if memory.ahead:
+
+            def allocate(windows: int) -> tuple[Any, dict[str, Any]]:
+                tensors = gatherer.allocate(windows)
+                return tensors, {name: as_array(tensors[name]) for name in spec.outputs}
+
+            lookahead = Lookahead(order, locator, reader, memory.ahead, allocate, spec.with_times)
+            yield from starmap(partial(self._finish, gatherer), lookahead.bundles(self._batches, self._first))
+            return
+        feed: Feed
+        if memory.resident:
+            feed = ResidentFeed(order, locator, memory.resident, layout.lookahead, reader)
+        else:
+            assert route.buffer is not None
+            feed = RollingFeed(order, locator, planner.sizes, layout, route.buffer, reader, spec.with_times)
+        for bundle in self._batches.bundles(self._first, repeat(size)):
             route.prepare()
-            # No name here may hold the result, or its memory could not be recycled while this frame waits.
             yield self._make(bundle, feed, gatherer)
 
-    def _feed(self, planner: Planner, reader: Reader) -> Feed:
+    def _order(self, planner: Planner, reader: Reader) -> tuple[Order, Locator]:
         batches = self._batches
         memory = self._memory
         census = planner.census_with(memory.layout.group_chunks, reader.runner)
-        epoch = planner.epoch(batches.position.epoch, census)
+        epoch = planner.epoch(batches.position.epoch, census, batches.shuffle)
         start = batches.span(self._first)[0]
         order = make_order(epoch, batches.segments, batches.worker.rank, batches.sequence, start)
-        if memory.resident:
-            memory.resident.follow(planner)
-            return ResidentFeed(order, epoch, census, memory.resident, memory.layout.lookahead, reader)
-        assert memory.route.buffer is not None
-        if not memory.layout.slots:
-            return DirectFeed(order, epoch, census, memory.route.buffer, reader)
-        return RollingFeed(order, epoch, census, planner.sizes, memory.layout, memory.route.buffer, reader)
+        if memory.known is None or memory.known.census is not census:
+            memory.known = KnownClasses(census, memory.label_bytes)
+        return order, Locator(
+            memory.known, epoch.thinning, epoch.first_draws, reader.thread_bytes // 2, reader.classify
+        )
+
+    def _finish(self, gatherer: Gatherer, bundle: Bundle, tensors: dict[str, Any], windows: Windows) -> Any:
+        """Send a bundle whose windows have been read into it."""
+        gatherer.gather(windows, tensors, 0)
+        return self._send(gatherer.finish(tensors, [windows]), bundle)
 
     def _make(self, bundle: Bundle, feed: Feed, gatherer: Gatherer) -> Any:
-        """One bundle, from the order to the transfer."""
+        """Gather a bundle from the buffer, and send it."""
         tensors = gatherer.allocate(bundle.cuts[-1])
         gathered: list[Windows] = []
         filled = 0
@@ -159,7 +188,9 @@ class _Stages:
                 filled += len(windows)
                 position += len(windows)
             feed.read_ahead(position)
-        finished = gatherer.finish(tensors, gathered)
+        return self._send(gatherer.finish(tensors, gathered), bundle)
+
+    def _send(self, finished: dict[str, Any], bundle: Bundle) -> Any:
         route = self._memory.route
         began = time.perf_counter()
         sent = route.send(finished, bundle.cuts)
@@ -190,7 +221,15 @@ class Pipeline:
         self._latest: dict[int, tuple[_Memory, _Stages]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_turns": {}, "_latest": {}}
+        kept = {name: value for name, value in vars(self).items() if name != "single_reader"}
+        return kept | {"_turns": {}, "_latest": {}}
+
+    @cached_property
+    def single_reader(self) -> OutputReader:
+        """The reader of windows that are looked up outside a pass."""
+        return OutputReader(
+            self.planner.reader, self.spec.fetches, self.spec.cuts(), ReadOptions(window_bytes=1)
+        )
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -244,14 +283,19 @@ class Pipeline:
         if latest := self._latest.pop(os.getpid(), None):
             latest[1].close.now()
 
-    def read_threads(self, layout: Layout) -> int:
-        fit = layout.reader_bytes // layout.read_bytes
-        snapshot = self.planner.view.snapshot
-        wanted = snapshot.concurrency
-        local = any(isinstance(each.features_storage, LocalStorage) for each in self.planner.view.sources)
-        if local and not (layout.resident or layout.slots or snapshot.may_be_cached):
-            wanted = max(wanted, _THREADS_FOR_SINGLE_WINDOWS)  # A device needs more small reads in flight.
-        return max(min(fit, wanted), 1)
+    @property
+    def reads_are_cached(self) -> bool:
+        """Whether the cores bound the reads, and no device or server."""
+        sources = self.planner.view.sources
+        return all(each.storage is None or each.may_be_cached for each in sources)
+
+    def read_threads(self, layout: Layout, workers: int) -> int:
+        wanted = self.planner.view.snapshot.concurrency
+        if layout.direct and self.reads_are_cached and not self.cluster.remote:
+            wanted = _gather_threads(workers)
+        elif layout.direct:
+            wanted = max(wanted, _THREADS_FOR_SINGLE_WINDOWS)  # A device needs many small reads in flight.
+        return max(min(layout.reader_bytes // layout.read_bytes, wanted), 1)
 
     def _start(self, batches: WorkerBatches, first: int, counters: Counters) -> _Stages:
         memory, previous = self._latest.pop(os.getpid(), (None, None))
@@ -259,19 +303,38 @@ class Pipeline:
             previous.close.now()
         if memory is None or memory.layout != batches.layout:
             memory = None  # The old buffer goes before the new one comes.
-            memory = self._allocate(batches.layout)
+            memory = self._allocate(batches.layout, batches.worker.workers)
         counters.restart(memory.route.name, memory.route.clock)
         stages = _Stages(self, memory, batches, first, counters)
         self._latest[os.getpid()] = memory, stages
         return stages
 
-    def _allocate(self, layout: Layout) -> _Memory:
+    def _allocate(self, layout: Layout, workers: int) -> _Memory:
         planner = self.planner
+        spec = self.spec
         notice_few_lanes(planner, layout)
+        threads = self.read_threads(layout, workers)
+        ahead = (
+            LookaheadSizes.of(planner, layout, self._options.device.type == "cuda") if layout.direct else None
+        )
+        reader_bytes = layout.reader_bytes
+        if ahead:
+            label_bytes = ahead.label_bytes
+            bundles = ahead.bundle_batches, ahead.bundles + 1
+        else:
+            bundles = layout.bundle_batches, layout.bundles_ahead + layout.spare_bundle
+            label_bytes = 4 * planner.sizes.anchors if layout.resident else 0
+            if not layout.resident and planner.settings.per_visit:  # It comes back to groups.
+                label_bytes = min(reader_bytes // 3, max(reader_bytes - threads * layout.read_bytes, 0))
+                reader_bytes -= label_bytes
         with torch.inference_mode(False):  # Other threads could not write to inference tensors.
-            route = open_route(planner, self.spec, layout, self._options, self.read_threads(layout))
-        resident = ResidentRows(planner, route.buffer, self.spec.reads.times) if layout.resident else None
-        return _Memory(layout, route, resident)
+            route = open_route(planner, spec, layout, self._options, threads, bundles)
+        options = ReadOptions(reader_bytes // threads // 2)
+        if ahead:
+            options = replace(options, window_bytes=ahead.window_bytes, checksum_bytes=ahead.checksum_bytes)
+        outputs = OutputReader(planner.reader, spec.fetches, spec.cuts(), options, route.buffer is not None)
+        resident = ResidentRows(planner, route.buffer, spec.with_times) if layout.resident else None
+        return _Memory(layout, route, outputs, resident, ahead, label_bytes, reader_bytes)
 
 
 def _next_unless_closed(stages: _Stages) -> list[Any]:

@@ -9,6 +9,8 @@ import numpy as np
 
 from shardwin.arithmetic import Ints, joined, key_of, offsets
 from shardwin.corpus.view import View
+from shardwin.engine.extents import ExtentTable
+from shardwin.engine.reading import RowReader
 from shardwin.errors import ShardwinError
 from shardwin.order.budget import group_length, lay_out, list_bytes
 from shardwin.order.epoch import Epoch
@@ -24,8 +26,10 @@ from shardwin.select.strata import make_strata
 from shardwin.select.thinning import Thinning
 from shardwin.select.unbroken import earliest_starts, unbroken_rows
 from shardwin.select.window import Static, Values
-from shardwin.settings import Settings, ShuffleChoice
+from shardwin.settings import Settings, Shuffle, ShuffleChoice, reads_once
 from shardwin.tasks.runner import Runner
+
+_LEAST_MIXED_VISITS = 64
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Planner:
     def __init__(self, view: View, settings: Settings, runner: Runner) -> None:
         self.view = view
         self.settings = settings
+        self.reader = RowReader(ExtentTable.of(view.snapshot))
         balance = settings.balance or Balance()
         self.rule = rule = make_rule(view, settings.window, balance.keys)
         self.strata = make_strata(view, rule, balance.keys)
@@ -120,10 +125,35 @@ class Planner:
         found = [self.chunks_around(firsts, lasts) for _, firsts, lasts in self.grid.slabs()]
         return joined(*map(np.concatenate, zip(*found, strict=True)))
 
-    def layout(self, workers: int = 1, group_chunks: int | None = None) -> Layout:
-        """`group_chunks` are those that a resumed epoch began with. The global order goes on in any."""
-        group_chunks = None if self.settings.shuffle == "global" else group_chunks
-        return lay_out(self.sizes, self.settings, self.windows, workers, group_chunks)
+    def layout(
+        self, workers: int = 1, group_chunks: int | None = None, shuffle: ShuffleChoice | None = None
+    ) -> Layout:
+        """`group_chunks` and `shuffle` are those that a resumed epoch began with."""
+        settings = replace(
+            self.settings, shuffle=self.fitted_shuffle(workers) if shuffle is None else shuffle
+        )
+        if settings.shuffle == "global" and not (settings.balance and settings.balance.read_fraction < 1):
+            group_chunks = None  # The permutation is the same in groups of any length.
+        return lay_out(self.sizes, settings, self.windows, workers, group_chunks)
+
+    def fitted_shuffle(self, workers: int = 1) -> ShuffleChoice:
+        """Return the order of a new epoch. Visits shrink where the buffer mixes fewer of them than a batch has windows.
+
+        A batch takes its windows from the `lanes` visits that are open, and from one more for each that ends. Visits
+        are made so short that this comes to a batch's size. A visit of one window is the true permutation.
+        """
+        shuffle = self.settings.shuffle
+        if not isinstance(shuffle, Shuffle):
+            return shuffle
+        try:
+            lanes = lay_out(self.sizes, self.settings, self.windows, workers).lanes
+        except ShardwinError:
+            lanes = 0
+        wanted = max(self.settings.batch_size, _LEAST_MIXED_VISITS)
+        per_visit = (
+            shuffle.per_visit if lanes >= wanted else min(wanted // (wanted - lanes), shuffle.per_visit)
+        )
+        return Shuffle(per_visit) if per_visit > 1 else "global"
 
     def shares(self, ranks: int) -> Shares:
         """Of a whole epoch."""
@@ -148,19 +178,18 @@ class Planner:
             return False
         return self.shares(ranks).even
 
-    def with_shuffle(self, shuffle: ShuffleChoice, runner: Runner) -> "Planner":
+    def with_shuffle(self, shuffle: ShuffleChoice) -> "Planner":
         """The same windows in another shuffled order that it `allows`."""
         other = copy(self)
         other.settings = replace(self.settings, shuffle=shuffle)
-        other.census = self.census_with(other.layout().group_chunks, runner)
         return other
 
-    def epoch(self, number: int, census: Census) -> Epoch:
-        settings = self.settings
+    def epoch(self, number: int, census: Census, shuffle: ShuffleChoice) -> Epoch:
+        settings = replace(self.settings, shuffle=shuffle)
         fraction = settings.balance.read_fraction if settings.balance else 1.0
         # An ordered pass is the same in every epoch.
         turn = number if settings.shuffle else 0
-        in_time_order = isinstance(settings.shuffle, bool)
+        in_time_order = reads_once(shuffle)
         thinning = Thinning(census.cells, self.quotas, fraction, settings.seed, turn, in_time_order)
         key = key_of("epoch", settings.seed, number) if settings.shuffle else None
         return Epoch(thinning, census.groups, key, settings.per_visit)
@@ -215,7 +244,9 @@ class Planner:
 
     def _census(self, group_chunks: int, runner: Runner) -> Census:
         memory = self.settings.memory - self.sizes.list_bytes
-        return Census(self.view, self.rule, self.strata, self.anchors, group_chunks, runner, memory)
+        return Census(
+            self.view, self.reader, self.rule, self.strata, self.anchors, group_chunks, runner, memory
+        )
 
     def _quotas(self) -> Ints:
         census = self.census
@@ -263,7 +294,7 @@ class Planner:
         lists = self._list_bytes(runs, sum(output.width for output in outputs.values()))
         return Sizes(
             row_bytes=sum(row_bytes.values()),
-            raw_row_bytes=sum(rule.schema.spec(fetch.field).row_bytes for fetch in rule.fetches(True)),
+            raw_row_bytes=sum(rule.schema.spec(field).row_bytes for field in rule.fields),
             time_bytes=8 if rule.schema.time else 0,
             window_bytes=window_bytes + 64,
             batch_size=self.settings.batch_size,

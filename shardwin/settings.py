@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 class Shuffle:
     """An order that comes back to each place of the corpus all through the epoch, for a few windows each time.
 
-    It trains much like `shuffle="global"`, for a fraction of the reads. `shardwin plan` compares the orders.
+    It trains much like a true permutation, for a fraction of the reads. `shardwin plan` compares the orders.
 
     Args:
-        per_visit: The most windows that one read of a place gives. Fewer shuffle better, and read more.
+        per_visit: The most windows that one read of a place gives. Fewer shuffle better, and read more. Where
+            `memory` holds too few places to mix a batch well, visits shrink, down to single windows.
 
     Example:
         >>> data = sw.WindowDataset(sw.open("corpus.zarr"), 64, 32, shuffle=sw.Shuffle(per_visit=16))
@@ -35,14 +36,37 @@ class Shuffle:
             raise ShardwinError(f"{error} The choices for shuffle are {_SHUFFLES}.") from None
 
 
-ShuffleChoice = bool | Literal["global"] | Shuffle
+ShuffleChoice = Literal[False, "global", "once"] | Shuffle
+"""A checked `shuffle`. True has become "global", the name of the true permutation."""
 
-_SHUFFLES = 'True, False, "global" or Shuffle(per_visit=k), such as 16'
+_SHUFFLES = 'True, False, "once" or Shuffle(per_visit=k), such as 16'
+
+
+def checked_shuffle(shuffle: Any) -> ShuffleChoice:
+    if getattr(shuffle, "ndim", 0) == 0 and shuffle in (True, False):
+        return "global" if shuffle else False
+    if isinstance(shuffle, Shuffle):
+        return shuffle
+    if isinstance(shuffle, str) and shuffle in ("global", "once"):
+        return "once" if shuffle == "once" else "global"
+    raise ShardwinError(f"shuffle must be {_SHUFFLES}, not {shuffle!r}.")
 
 
 def describe_shuffle(shuffle: ShuffleChoice) -> bool | str:
-    """As plain JSON. States hold this, so the wording stays."""
+    """Return the order's name as plain JSON. States hold this, so the wording stays."""
     return f"{shuffle.per_visit} per visit" if isinstance(shuffle, Shuffle) else shuffle
+
+
+def shuffle_named(name: Any) -> ShuffleChoice:
+    """Undo `describe_shuffle`."""
+    if isinstance(name, str) and name.endswith(" per visit"):
+        return Shuffle(int(name.removesuffix(" per visit")))
+    return checked_shuffle(name)
+
+
+def reads_once(shuffle: ShuffleChoice) -> bool:
+    """Whether the order visits each group once, and takes its windows in time order."""
+    return shuffle in (False, "once")
 
 
 @dataclass(frozen=True)
@@ -80,17 +104,13 @@ class Settings:
             raise ShardwinError(
                 f'balance must be "equal", a Balance(ratio=, keep=) or None, not {balance!r}.'
             )
-        if getattr(shuffle, "ndim", 0) == 0 and shuffle in (True, False):
-            shuffle = bool(shuffle)
-        elif not (isinstance(shuffle, Shuffle) or (isinstance(shuffle, str) and shuffle == "global")):
-            raise ShardwinError(f"shuffle must be {_SHUFFLES}, not {shuffle!r}.")
         if drop_last not in (True, False):
             raise ShardwinError(f"drop_last must be True or False, not {drop_last!r}.")
         return cls(
             window if isinstance(window, Window) else Window(window),
             1 if batch_size is None else whole_number("batch_size", batch_size, 1),
             None if balance == Balance() else balance,
-            shuffle,
+            checked_shuffle(shuffle),
             whole_number("seed", seed, 0),
             bool(drop_last),
             parse_bytes("memory", memory),

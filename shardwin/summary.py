@@ -41,4 +41,4 @@ def in_html(planner: Planner, shape: tuple[int, ...]) -> str:
 
 def _order(planner: Planner) -> str:
     shuffle = describe_shuffle(planner.settings.shuffle)
-    return f"shuffled ({shuffle})" if isinstance(shuffle, str) else "shuffled" if shuffle else "in order"
+    return {"global": "shuffled", False: "in order"}.get(shuffle, f"shuffled ({shuffle})")

@@ -13,6 +13,12 @@ def scale(values: torch.Tensor, terms: torch.Tensor) -> None:
     values.sub_(terms[:, 0]).sub_(terms[:, 1]).div_(terms[:, 2])
 
 
+def round_into(values: torch.Tensor, out: torch.Tensor) -> None:
+    if values.dtype == torch.float64 and out.dtype in (torch.float16, torch.bfloat16):
+        values = values.float()  # Some devices round twice here, so all must.
+    out.copy_(values)
+
+
 def mask_nonfinite(values: torch.Tensor, valid: torch.Tensor, stored: torch.Tensor | None = None) -> None:
     valid.copy_(torch.isfinite(values))
     values.nan_to_num_(0.0, 0.0, 0.0)

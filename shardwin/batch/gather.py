@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
 from shardwin.batch import finishing
-from shardwin.batch.conversion import IGNORE_INDEX, round_into
 from shardwin.batch.info import VALID
-from shardwin.batch.outputs import OutputSpec
+from shardwin.batch.outputs import IGNORE_INDEX, OutputSpec
 from shardwin.metrics.counters import Counters
 from shardwin.planner import Planner
 from shardwin.read.feed import Windows
@@ -28,16 +27,14 @@ _OF_ALL_ROWS = {"max": finishing.highest, "majority": finishing.commonest}
 
 
 class RowSource(Protocol):
-    def begin(self, bundle: dict[str, torch.Tensor]) -> None:
-        """This bundle is made next. An empty one says that the last is done, and must not be held."""
-        return None
-
     def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
         """Copy each output of the windows that start at these buffer rows. Padding may lie before the first row."""
 
 
 class Allocator(Protocol):
     """Where batches are made."""
+
+    device: torch.device
 
     def empty(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
@@ -58,13 +55,16 @@ class Helpers:
 
 
 class Gatherer:
-    """For each bundle: `allocate`, `gather` until it is full, and `finish`."""
+    """For each bundle: `allocate`, `gather` until it is full, and `finish`.
+
+    Without `rows`, the windows have been read into the bundle, and `gather` does only what is left to do with them.
+    """
 
     def __init__(
         self,
         planner: Planner,
         spec: OutputSpec,
-        rows: RowSource,
+        rows: RowSource | None,
         allocator: Allocator,
         counters: Counters,
         helpers: Helpers | None = None,
@@ -90,22 +90,28 @@ class Gatherer:
             if isinstance(output.target, Label) and output.target.at in _OF_ALL_ROWS:
                 self._last_steps[name] = _OF_ALL_ROWS[output.target.at]
                 shape = 1, 1
+            elif name in spec.calendars:
+                shape = output.rows.count, output.width
             elif spec.dtypes[name] != spec.final_dtypes[name]:
-                self._last_steps[name] = round_into
-            if name in self._last_steps:
+                self._last_steps[name] = finishing.round_into
+            if name in self._last_steps or name in spec.calendars:
                 self._tensors[name + _FINAL] = shape, spec.final_dtypes[name]
                 self._finals[name] = name + _FINAL, spec.final_shape(name)
+        self._calendars = {name: calendar.to(allocator.device) for name, calendar in spec.calendars.items()}
+        self._has_work = bool(
+            rows or len(self._tensors) > len(spec.outputs) or spec.series_scales or spec.rule.geometry.padding
+        )
 
     def allocate(self, count: int) -> dict[str, torch.Tensor]:
-        bundle = {
+        return {
             name: self._allocator.empty(name, (count, *shape), dtype)
             for name, (shape, dtype) in self._tensors.items()
         }
-        self._rows.begin(bundle)
-        return bundle
 
     def gather(self, windows: Windows, bundle: dict[str, torch.Tensor], offset: int) -> None:
         """Put `windows` into the bundle from its place `offset` on."""
+        if not self._has_work:
+            return
         began = time.perf_counter()
         helpers = self._helpers
         threads = helpers.count + 1 if helpers and helpers.wanted() else 1
@@ -121,7 +127,6 @@ class Gatherer:
 
     def finish(self, bundle: dict[str, torch.Tensor], gathered: Sequence[Windows]) -> dict[str, Any]:
         """The bundle's tensors in their final shapes, and small NumPy arrays for what needs no rows."""
-        self._rows.begin({})
         spec = self._spec
         done: dict[str, Any] = {}
         for name, (source, shape) in self._finals.items():
@@ -154,7 +159,10 @@ class Gatherer:
         apply = self._allocator.apply
         if len(windows) < len(out["x"]):
             out = {name: whole[offset : offset + len(windows)] for name, whole in out.items()}
-        self._rows.gather(windows.starts, {name: out[name] for name in spec.outputs})
+        if self._rows:
+            self._rows.gather(windows.starts, {name: out[name] for name in spec.outputs})
+        for name, calendar in self._calendars.items():
+            apply(calendar, out[name], out[name + _FINAL])
         for name, table in spec.series_scales.items():
             terms = table[spec.series_places[self._series_of(windows.corpus_starts)]]
             apply(finishing.scale, out[name], self._allocator.upload(terms))
@@ -175,7 +183,7 @@ class Gatherer:
                 continue
             flags = self._allocator.upload(np.expand_dims(absent, 1 if self._spec.transposed(name) else 2))
             blank = IGNORE_INDEX if isinstance(output.target, Label) else 0
-            for each in (name, name + VALID):
+            for each in (name + _FINAL if name in self._calendars else name, name + VALID):
                 if each in out:
                     self._allocator.apply(partial(finishing.pad, blank=blank), out[each], flags)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwin.batch.buffer import HostBuffer
+from shardwin.batch.buffer import UnbufferedRows
 from shardwin.batch.gather import Gatherer
 from shardwin.batch.info import assemble
 from shardwin.batch.memory import HostAllocator, separate
@@ -16,11 +16,14 @@ from shardwin.errors import ShardwinError, whole_number
 from shardwin.metrics.counters import Counters
 from shardwin.planner import Planner
 from shardwin.read.feed import Windows
-from shardwin.read.tasks import read_labels, read_rows, window_rows
+from shardwin.read.outputs import OutputReader
+from shardwin.select.classify import classify
 from shardwin.select.groups import NO_LABEL
+from shardwin.store.schema import TIME
+from shardwin.store.shards import ReadCost
 
 
-def look_up(planner: Planner, spec: OutputSpec, series: Any, start: Any) -> Any:
+def look_up(planner: Planner, spec: OutputSpec, reader: OutputReader, series: Any, start: Any) -> Any:
     snapshot = planner.view.snapshot
     geometry = planner.rule.geometry
     if any(math.prod(getattr(each, "shape", ())) != 1 or isinstance(each, list) for each in (series, start)):
@@ -41,19 +44,15 @@ def look_up(planner: Planner, spec: OutputSpec, series: Any, start: Any) -> Any:
             f"{absent}: it would leave the series or the view, cross a gap, or lie between strides. "
             "Take series and start from a batch's info."
         )
-    task_groups = planner.census.one_window(anchor)
-    found = read_labels(spec.reads, task_groups)
-    if (label := found.classes[0]) < 0:
+    classes = classify(planner.census.scan_of_one(anchor), ReadCost())
+    if (label := classes[0]) < 0:
         raise ShardwinError(f"{absent}: it {'has no label' if label == NO_LABEL else 'holds a NaN'}.")
-    first = row - int(task_groups.origins[0])
-    buffer = HostBuffer(spec, geometry.reach)
-    read_rows(
-        spec.reads,
-        [window_rows(task_groups.parts[0], fetch, first, 0) for fetch in spec.reads.fetches],
-        buffer,
-    )
-    windows = Windows(np.array([0]), np.array([row]), found.classes, found.times)
-    gatherer = Gatherer(planner, spec, buffer, HostAllocator(1, 0), Counters())
+    rows = np.array([row])
+    times = None
+    if spec.with_times:
+        times = reader.rows.read(TIME, rows + geometry.x.last, np.ones_like(rows), ReadCost())[:, 0]
+    windows = Windows(rows, rows, classes, times)
+    gatherer = Gatherer(planner, spec, UnbufferedRows(reader), HostAllocator(1, 0), Counters())
     tensors = gatherer.allocate(1)
     gatherer.gather(windows, tensors, 0)
     bundle = gatherer.finish(tensors, [windows])

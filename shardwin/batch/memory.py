@@ -102,6 +102,8 @@ class Recycler:
 class HostAllocator:
     """Memory for bundles of up to `windows`: `pinned` if they go on to a GPU, and else recycled."""
 
+    device = torch.device("cpu")
+
     def __init__(self, windows: int, spares: int, pinned: Callable[..., torch.Tensor] | None = None) -> None:
         self._windows = windows
         self._spares = spares

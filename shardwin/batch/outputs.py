@@ -8,17 +8,19 @@ import torch
 from numpy.typing import NDArray
 
 from shardwin.batch.calendar import Calendar
-from shardwin.batch.conversion import Conversion
 from shardwin.batch.overflow import refuse_overflow
 from shardwin.corpus.keys import metadata_values
 from shardwin.corpus.stats import Stats, in_terms, scale_of
 from shardwin.corpus.view import View
+from shardwin.engine.copying import Cut
 from shardwin.errors import ShardwinError, listing
-from shardwin.read.tasks import ReadSpec
 from shardwin.select.rule import WindowRule, value_columns
 from shardwin.select.values import ColumnMap
 from shardwin.select.window import Label, Static, Times, Values
 from shardwin.store.schema import TIME
+
+IGNORE_INDEX = -100
+"""The per-step label of an unlabelled row: the one that torch's losses skip."""
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -63,7 +65,8 @@ class OutputSpec:
             )
         self.rule = rule
         self.info = info
-        self.reads = ReadSpec(rule, rule.fetches(info), info and rule.schema.time is not None)
+        self.fetches = rule.fetches(info)
+        self.with_times = info and rule.schema.time is not None
         self.outputs = {name: out for name, out in rule.outputs.items() if info or name != "mask"}
         series = view.spans.distinct_series
         self.series_places = np.zeros(len(view.snapshot.series_names), np.int64)
@@ -78,7 +81,7 @@ class OutputSpec:
         self.final_dtypes = {}
         self.series_scales: dict[str, NDArray[Any]] = {}
         self._scales: dict[str, NDArray[np.float64]] = {}
-        self._calendars = {}
+        self.calendars = {}
         for name, output in self.outputs.items():
             target = output.target
             self.dtypes[name] = self.final_dtypes[name] = torch.bool if name == "mask" else torch.int64
@@ -87,16 +90,20 @@ class OutputSpec:
             elif isinstance(target, Values):
                 self._add_numbers(view, name, values, target.normalize)
             elif isinstance(target, Times) and target.calendar:
-                self._calendars[name] = Calendar.of(view.snapshot, target.calendar)
+                self.calendars[name] = Calendar.of(view.snapshot, target.calendar)
             elif isinstance(target, Times):
                 self.dtypes[name] = self.final_dtypes[name] = torch_dtype(rule.schema.spec(TIME).dtype)
 
-    def conversions(self) -> list[Conversion]:
-        return [
-            self._conversion(name, column_map)
+    def cuts(self) -> dict[str, dict[str, Cut]]:
+        """Return how each output of a window is cut from each of its fields."""
+        return {
+            name: {column_map.field: self._cut(name, column_map) for column_map in output.column_maps}
             for name, output in self.outputs.items()
-            for column_map in output.column_maps
-        ]
+        }
+
+    def width(self, name: str) -> int:
+        """Return the output's columns as it is gathered. A calendar is gathered as times."""
+        return 1 if name in self.calendars else self.outputs[name].width
 
     def transposed(self, name: str) -> bool:
         output = self.outputs[name]
@@ -104,7 +111,7 @@ class OutputSpec:
 
     def gathered_shape(self, name: str) -> tuple[int, int]:
         """Of one window as it is gathered."""
-        shape = self.outputs[name].rows.count, self.outputs[name].width
+        shape = self.outputs[name].rows.count, self.width(name)
         return shape[::-1] if self.transposed(name) else shape
 
     def final_shape(self, name: str) -> tuple[int, ...]:
@@ -115,7 +122,7 @@ class OutputSpec:
         if isinstance(target, Label):
             return (rows,) if target.at == "each" else ()
         if target is not None:
-            return (rows,) * bool(target.steps) + (width,) * (not output.flat)
+            return (rows,) * bool(target.steps) + (output.width,) * (not output.flat)
         if output.flat:
             return (rows,)
         return {"flat": (rows * width,), "image": (rows, width, 1)}.get(
@@ -147,21 +154,24 @@ class OutputSpec:
         if dtype.is_floating_point:
             refuse_overflow(view, self.rule, name, dtype, scale)
 
-    def _conversion(self, name: str, column_map: ColumnMap) -> Conversion:
-        spec = self.rule.schema.spec(column_map.field)
+    def _cut(self, name: str, column_map: ColumnMap) -> Cut:
         output = self.outputs[name]
-        every = tuple(range(spec.row_shape[0] if spec.row_shape else 1))
-        columns = None if column_map.columns == every else torch.tensor(column_map.columns, device="cpu")
-        places = None if len(output.column_maps) == 1 else torch.tensor(column_map.places, device="cpu")
         scale = None
         if name in self._scales:
-            own = self._scales[name][:, list(column_map.places)]
-            scale = torch.from_numpy(in_terms(own, _scaled_in(self.dtypes[name], [spec.dtype])))
-        calendar = self._calendars.get(name)
-        same = all(each is None for each in (columns, places, scale, calendar))
-        identity = same and torch_dtype(spec.dtype) == self.dtypes[name]
-        labels = isinstance(output.target, Label)
-        return Conversion(name, column_map.field, columns, places, scale, labels, identity, calendar)
+            stored = self.rule.schema.spec(column_map.field).dtype
+            scale = in_terms(
+                self._scales[name][:, list(column_map.places)], _scaled_in(self.dtypes[name], [stored])
+            )
+        return Cut(
+            column_map.columns,
+            column_map.places,
+            self.width(name),
+            str(self.dtypes[name]).removeprefix("torch."),
+            **vars(output.rows),
+            transposed=self.transposed(name),
+            scale=scale,
+            unlabeled=IGNORE_INDEX if isinstance(output.target, Label) else 0,
+        )
 
 
 def _check_dtype(dtype: torch.dtype, stored: str, scaled: bool) -> None:

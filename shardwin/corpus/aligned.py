@@ -1,89 +1,15 @@
 """The parts of a snapshot as they look in another schema: other columns, class ids, dtypes and chunks."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, ranges, sums_by_pair
-from shardwin.corpus.spans import Spans
-from shardwin.corpus.totals import moments_in
+from shardwin.parts.aligned_part import AlignedPart
 from shardwin.parts.snapshot import Part, Snapshot, Summary
 from shardwin.store.index import LabelCounter, LabelIndex, PartIndex
-from shardwin.store.schema import FEATURES, MASK, MOMENTS, NONFINITE, TARGETS, UNLABELED, Schema, label_field
-from shardwin.store.shards import ReadCost
-
-
-@dataclass(frozen=True)
-class AlignedPart:
-    """`part` has the schema `own`. By field, `columns` picks among its own, and `ids` renumbers its classes.
-
-    The `columns` of MOMENTS are those of the features and then the targets.
-    """
-
-    part: Part
-    own: Schema
-    schema: Schema
-    columns: Mapping[str, list[int]]
-    ids: Mapping[str, NDArray[np.int32]]
-
-    @property
-    def rows(self) -> int:
-        return self.part.rows
-
-    @property
-    def echoes(self) -> dict[tuple[str, int], int]:
-        """As of an `ArrayPart`."""
-        found = {}
-        features = self.columns[FEATURES]
-        for (field, column), feature in getattr(self.part, "echoes", {}).items():
-            columns = self.columns.get(field, [0])
-            if column in columns and feature in features:
-                found[field, columns.index(column)] = features.index(feature)
-        return found
-
-    def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
-        if field == MOMENTS:
-            bounds = np.minimum(np.arange(start, stop + 1) * self.schema.block_rows, self.rows)[:, None]
-            blocks = [Spans(np.zeros(1, np.int64), *bounds[i : i + 2]) for i in range(stop - start)]
-            return np.stack([moments_in(self.part, self.own, block) for block in blocks])[
-                ..., self.columns[field]
-            ]
-        rows = self.part.read(field, start, stop, cost)
-        if field == NONFINITE:
-            flags = np.unpackbits(rows, axis=1, bitorder="little")[:, self.columns[MOMENTS]]
-            return np.packbits(flags, axis=1, bitorder="little")
-        if field in self.ids:
-            return self.ids[field].take(rows)
-        rows = rows.take(self.columns[field], axis=1) if field in self.columns else rows
-        return rows.astype(self.schema.spec(field).dtype, copy=False)
-
-    def read_into(self, field: str, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
-        """Its own last chunk may end before that of the new schema."""
-        stop = min(stop, self.rows)
-        if self.keeps(field):
-            self.part.read_into(field, start, stop, out[: stop - start], cost)
-            return
-        size = self.own.spec(field).chunk_rows
-        for first in range(start - start % size, stop, size):
-            begin = max(first, start)
-            end = min(first + size, stop)
-            place = out[begin - start : end - start]
-            place[...] = self.read(field, begin, end, cost).reshape(place.shape)
-
-    def unit_rows(self, field: str) -> int:
-        unit = self.part.unit_rows(field)
-        return self.schema.chunk_rows if self.schema.chunk_rows % unit else unit
-
-    def keeps(self, field: str) -> bool:
-        """Whether the field's rows are the same in both schemas."""
-        own = self.own.spec(field)
-        if field in self.ids:
-            return bool((self.ids[field][:-1] == np.arange(len(self.ids[field]) - 1)).all())
-        same_columns = field not in self.columns or self.columns[field] == list(range(own.row_shape[0]))
-        return same_columns and own.dtype == self.schema.spec(field).dtype
+from shardwin.store.schema import FEATURES, MASK, MOMENTS, TARGETS, UNLABELED, Schema, label_field
 
 
 def aligned(snapshot: Snapshot, schema: Schema) -> Iterator[tuple[Part, Summary]]:

@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 from shardwin.arithmetic import ranges
 from shardwin.corpus.spans import Ints, Spans
 from shardwin.corpus.times import zone_named
+from shardwin.engine.extents import ExtentTable
+from shardwin.engine.reading import RowReader
 from shardwin.extras import require
-from shardwin.parts.bulk import PartRows, read_each
 from shardwin.parts.snapshot import Snapshot
 from shardwin.store.schema import DEFAULT_LABELS, FEATURES, MASK, TARGETS, TIME, TimeAxis, label_field
 from shardwin.store.shards import ReadCost
-
-_BLOCKS_PER_READ = 128
 
 
 def read_spans(snapshot: Snapshot, field: str, spans: Spans) -> NDArray[Any]:
@@ -62,22 +61,7 @@ def data_frame(snapshot: Snapshot, spans: Spans, columns: Sequence[int]) -> Any:
 def times_at(snapshot: Snapshot, rows: Ints) -> Any:
     """The times of some corpus rows, as a data frame shows them. Each block that holds any is read once."""
     assert snapshot.schema.time is not None
-    size = snapshot.schema.block_rows
-    parts = np.searchsorted(snapshot.part_starts, rows, "right") - 1
-    origins = snapshot.part_starts[parts]
-    order = np.argsort(rows, kind="stable")
-    _, heads = np.unique((rows - (rows - origins) % size)[order], return_index=True)
-    by_block = np.split(order, heads[1:]) if len(rows) else []
-    times = np.empty(len(rows), snapshot.read(TIME, 0, 0).dtype)
-    for first in range(0, len(by_block), _BLOCKS_PER_READ):
-        some = by_block[first : first + _BLOCKS_PER_READ]
-        own = [rows[places] - origins[places] for places in some]
-        wanted = [
-            PartRows(snapshot.parts[parts[places[0]]], TIME, int(inside[0]), int(inside[-1]) + 1)
-            for places, inside in zip(some, own, strict=True)
-        ]
-        for places, inside, values in zip(some, own, read_each(wanted, ReadCost()), strict=True):
-            times[places] = values[inside - inside[0]]
+    times = RowReader(ExtentTable.of(snapshot)).read(TIME, rows, np.ones_like(rows), ReadCost())[:, 0]
     return _as_shown(times, snapshot.schema.time)
 
 

@@ -1,6 +1,6 @@
 """The rows route: the buffer lives on the GPU, and windows are gathered there.
 
-Rows go from pinned staging into the buffer on a side stream. Gathers run on the caller's current stream, so
+Rows are read and converted into pinned staging, and go from there into the buffer on a side stream. Gathers run on the caller's current stream, so
 a batch is an ordinary tensor of that stream. Who waits for whom:
 
 - a staging block is written again only after its copy has run (a read thread sleeps on the event);
@@ -12,47 +12,52 @@ a batch is an ordinary tensor of that stream. Who waits for whom:
 
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardwin.arithmetic import Ints
-from shardwin.batch.gather import RowSource
+from shardwin.arithmetic import Ints, offsets
+from shardwin.batch.memory import as_array
 from shardwin.batch.outputs import OutputSpec, torch_dtype
 from shardwin.device.cuda import Gpu
+from shardwin.engine.copying import Blocks, Ranges
 from shardwin.errors import ShardwinError
-from shardwin.native.gather import overlapping, select
-from shardwin.read.destination import ReadInto, RowRange
+from shardwin.read.reader import ReadInto
+from shardwin.select.geometry import Rows
 from shardwin.units import format_bytes
 
 
 def table_bytes(spec: OutputSpec, rows: int) -> int:
-    return rows * sum(output.width * spec.dtypes[name].itemsize for name, output in spec.outputs.items())
+    return rows * sum(spec.width(name) * spec.dtypes[name].itemsize for name in spec.outputs)
 
 
-class DeviceBuffer(RowSource):
-    """It is also the allocator of its batches. Each of `stages` staging blocks holds `stage_bytes`."""
+class DeviceBuffer:
+    """It is also the allocator of its batches. Each of `stages` staging blocks holds `stage_rows` of each output."""
 
-    def __init__(self, gpu: Gpu, spec: OutputSpec, rows: int, stage_bytes: int, stages: int) -> None:
+    def __init__(self, gpu: Gpu, spec: OutputSpec, rows: int, stage_rows: int, stages: int) -> None:
         self._gpu = gpu
-        self._schema = spec.rule.schema
+        self.device = gpu.device
+        self._stage_rows = stage_rows
         self._side = gpu.side_stream("rows")
         self._stream = gpu.current_stream()
-        self._conversions = [conversion.to(gpu.device) for conversion in spec.conversions()]
         self._lead = spec.rule.lead_rows
         self._tables = self._allocate(spec, self._lead + rows)
         self._windows = {
-            name: overlapping(table, spec.outputs[name].rows, spec.transposed(name))
+            name: _overlapping(table, spec.outputs[name].rows, spec.transposed(name))
             for name, table in self._tables.items()
         }
         # One allocation, since torch rounds each pinned one up to a power of two.
-        blocks = gpu.pinned((stages, stage_bytes + -stage_bytes % 4096), torch.uint8)
-        self._stages: queue.SimpleQueue[tuple[torch.Tensor, Any]] = queue.SimpleQueue()
-        for block in blocks:
-            self._stages.put((block, None))
+        sizes = [-(-table[:1].nbytes * stage_rows // 64) * 64 for table in self._tables.values()]
+        self._stages: queue.SimpleQueue[tuple[dict[str, torch.Tensor], Any]] = queue.SimpleQueue()
+        for block in gpu.pinned((stages, sum(sizes)), torch.uint8):
+            staged = {
+                name: own[: table[:1].nbytes * stage_rows].view(table.dtype).view(stage_rows, -1)
+                for (name, table), own in zip(self._tables.items(), block.split(sizes), strict=True)
+            }
+            self._stages.put((staged, None))
         self._counting = threading.Lock()
         self.bytes_transferred = 0
 
@@ -72,7 +77,7 @@ class DeviceBuffer(RowSource):
     def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
         on_device = self.upload(starts + self._lead if self._lead else starts)
         for name, out in outs.items():
-            self._gpu.launch(select, self._windows[name], on_device, out)
+            self._gpu.launch(_select, self._windows[name], on_device, out)
 
     def empty(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return self._gpu.empty(shape, dtype)
@@ -94,23 +99,36 @@ class DeviceBuffer(RowSource):
         """After the read threads of a pass have stopped: let no upload outlast it."""
         self._gpu.mark(self._side).synchronize()
 
-    @contextmanager
-    def stage(self, upload: "_Upload", field: str, row: int, count: int) -> Iterator[NDArray[Any]]:
-        """In a read thread: `Destination.place`."""
+    def stage(self, upload: "_Upload", outputs: Sequence[str], wanted: Ranges, read: ReadInto) -> None:
+        """In a read thread: `Destination.fill`. The ranges are laid end to end, and cut into staging blocks."""
+        self._gpu.adopt()
+        bounds = offsets(wanted.stops)
+        for first in range(0, bounds[-1], self._stage_rows):
+            stop = first + self._stage_rows
+            own = np.flatnonzero((bounds[:-1] < stop) & (bounds[1:] > first))
+            begins = np.maximum(bounds[own], first)
+            skipped = begins - bounds[own]
+            staged = Ranges.of(
+                wanted.starts[own] + skipped, begins - first, 0, np.minimum(bounds[own + 1], stop) - begins
+            )
+            self._upload_stage(upload, outputs, staged, self._lead + wanted.slots[own] + skipped, read)
+
+    def _upload_stage(
+        self, upload: "_Upload", outputs: Sequence[str], staged: Ranges, rows: Ints, read: ReadInto
+    ) -> None:
         gpu = self._gpu
-        stored = self._schema.spec(field)
-        gpu.adopt()
         block, copied = self._stages.get()
         try:
             if copied is not None:
                 self._await_stage(copied)
-            staged = block[: count * stored.row_bytes].view(torch_dtype(stored.dtype)).view(count, -1)
-            yield staged.numpy().reshape(count, *stored.row_shape)
+            read(staged, {name: Blocks([as_array(block[name])], streaming=True) for name in outputs})
             with gpu.on(self._side):
                 self._await_gathers(upload.released)
-                self._convert(field, staged, slice(self._lead + row, self._lead + row + count))
+                for slot, row, count in np.stack([staged.slots, rows, staged.stops]).T.tolist():
+                    for name in outputs:
+                        gpu.copy(block[name][slot : slot + count], self._tables[name][row : row + count])
                 copied = upload.uploaded = gpu.mark(self._side)
-            self._count(staged.nbytes)
+            self._count(int(staged.stops.sum()) * sum(block[name][0].nbytes for name in outputs))
         finally:
             self._stages.put((block, copied))
 
@@ -125,19 +143,6 @@ class DeviceBuffer(RowSource):
         for table in self._tables.values():
             self._gpu.share(table, stream)
 
-    def _convert(self, field: str, staged: torch.Tensor, rows: slice) -> None:
-        conversions = [conversion for conversion in self._conversions if conversion.field == field]
-        direct = next((conversion for conversion in conversions if conversion.identity), None)
-        raw = (
-            self._tables[direct.output][rows]
-            if direct
-            else self._gpu.empty(tuple(staged.shape), staged.dtype)
-        )
-        self._gpu.copy(staged, raw)
-        for conversion in conversions:
-            if conversion is not direct:
-                self._gpu.launch(conversion, raw, self._tables[conversion.output][rows])
-
     def _count(self, size: int) -> None:
         with self._counting:
             self.bytes_transferred += size
@@ -145,9 +150,7 @@ class DeviceBuffer(RowSource):
     def _allocate(self, spec: OutputSpec, rows: int) -> dict[str, torch.Tensor]:
         gpu = self._gpu
         try:
-            return {
-                name: gpu.empty((rows, out.width), spec.dtypes[name]) for name, out in spec.outputs.items()
-            }
+            return {name: gpu.empty((rows, spec.width(name)), spec.dtypes[name]) for name in spec.outputs}
         except torch.OutOfMemoryError as error:
             raise ShardwinError(
                 f"The buffer needs {format_bytes(table_bytes(spec, rows))} on {gpu.device}, where "
@@ -163,9 +166,20 @@ class _Upload:
         self.released = released
         self.uploaded: Any = None
 
-    def fill(self, ranges: Sequence[RowRange], read: ReadInto) -> Sequence[RowRange]:
-        """Each range needs a staging block of its own."""
-        return ranges
+    def fill(self, outputs: Sequence[str], wanted: Ranges, read: ReadInto) -> None:
+        self._buffer.stage(self, outputs, wanted, read)
 
-    def place(self, field: str, row: int, count: int) -> Any:
-        return self._buffer.stage(self, field, row, count)
+
+def _overlapping(table: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
+    """Return a view of (rows, columns) whose item i is the window that starts at row i."""
+    width = table.shape[1]
+    shape = (len(table) - rows.last, rows.count, width)
+    strides = (width, rows.step * width, 1)
+    windows = table.as_strided(shape, strides, table.storage_offset() + rows.first * width)
+    if transposed:
+        return windows.transpose(1, 2)
+    return windows.flatten(1) if rows.step == 1 else windows
+
+
+def _select(windows: torch.Tensor, starts: torch.Tensor, out: torch.Tensor) -> None:
+    torch.index_select(windows, 0, starts, out=out.view(len(out), *windows.shape[1:]))

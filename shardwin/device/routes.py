@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwin.batch.buffer import BorrowedRows, HostBuffer
-from shardwin.batch.direct import DirectBuffer
-from shardwin.batch.gather import Allocator, RowSource
+from shardwin.batch.buffer import HostBuffer
+from shardwin.batch.gather import Allocator
 from shardwin.batch.info import assemble
 from shardwin.batch.memory import HostAllocator, separate
 from shardwin.batch.outputs import OutputSpec
@@ -21,7 +20,6 @@ from shardwin.device.transfer import Transfer, transfer_to
 from shardwin.errors import ShardwinError
 from shardwin.order.layout import Layout
 from shardwin.planner import Planner
-from shardwin.read.reader import Buffer
 from shardwin.select.rule import WindowRule
 from shardwin.settings import BatchOptions
 from shardwin.units import format_bytes
@@ -32,7 +30,7 @@ log = logging.getLogger("shardwin")
 class Route:
     """The host route, on which batches are gathered in RAM and stay there. The others change parts of it.
 
-    Without a `buffer`, `rows` are the caller's own arrays. With `single`, batches have no batch axis.
+    It has no `buffer` where windows are read straight from the corpus. With `single`, batches have no batch axis.
     """
 
     name = "host"
@@ -41,11 +39,10 @@ class Route:
     clock: StreamClock | None = None
 
     def __init__(
-        self, rule: WindowRule, buffer: Buffer | None, rows: RowSource, allocator: Allocator, single: bool
+        self, rule: WindowRule, buffer: HostBuffer | DeviceBuffer | None, allocator: Allocator, single: bool
     ) -> None:
         self.rule = rule
         self.buffer = buffer
-        self.rows = rows
         self.allocator = allocator
         self.single = single
 
@@ -80,7 +77,7 @@ class BatchesRoute(Route):
     name = "batches"
 
     def __init__(self, host: Route, transfer: Transfer, gpu: cuda.Gpu | None) -> None:
-        super().__init__(host.rule, host.buffer, host.rows, host.allocator, host.single)
+        super().__init__(host.rule, host.buffer, host.allocator, host.single)
         self.device = transfer.device
         self.clock = StreamClock(gpu) if gpu else None
         self._transfer = transfer
@@ -113,7 +110,7 @@ class RowsRoute(Route):
     in_background = False
 
     def __init__(self, rule: WindowRule, buffer: DeviceBuffer, gpu: cuda.Gpu, single: bool) -> None:
-        super().__init__(rule, buffer, buffer, buffer, single)
+        super().__init__(rule, buffer, buffer, single)
         self.device = gpu.device
         self.clock = StreamClock(gpu)
         self._buffer = buffer
@@ -139,36 +136,31 @@ class RowsRoute(Route):
 
 
 def open_route(
-    planner: Planner, spec: OutputSpec, layout: Layout, options: BatchOptions, readers: int
+    planner: Planner,
+    spec: OutputSpec,
+    layout: Layout,
+    options: BatchOptions,
+    readers: int,
+    bundles: tuple[int, int],
 ) -> Route:
-    """Allocate the buffer where `options` want it, for that many threads that read."""
+    """Allocate the buffer where `options` want it, for that many threads that read.
+
+    `bundles` are the batches in one, and how many of them can be in use at once.
+    """
     sizes = planner.sizes
     slot_rows = sizes.slot_rows(layout.group_chunks)
     rows = sizes.view_chunks * sizes.chunk_rows if layout.resident else layout.slots * slot_rows
     size = table_bytes(spec, rows)
     gpu = cuda.open_gpu(options.device) if options.device.type == "cuda" else None
-    direct = not rows  # There is no buffer then, wherever it was asked to be.
-    if gpu and not direct and _belongs_on_gpu(gpu, options.buffer, size, planner.settings.memory):
-        stage = slot_rows * max(spec.rule.schema.spec(fetch.field).row_bytes for fetch in spec.reads.fetches)
-        stages = max(min(2 * readers, layout.reader_bytes // (2 * stage)), 1)
-        route = RowsRoute(spec.rule, DeviceBuffer(gpu, spec, rows, stage, stages), gpu, options.single)
+    if gpu and not layout.direct and _belongs_on_gpu(gpu, options.buffer, size, planner.settings.memory):
+        stages = max(min(2 * readers, layout.reader_bytes // (2 * table_bytes(spec, slot_rows))), 1)
+        route = RowsRoute(spec.rule, DeviceBuffer(gpu, spec, rows, slot_rows, stages), gpu, options.single)
         stays = "stays" if layout.resident else "rolls"
         log.info(f"Rows route: a buffer of {format_bytes(size)} is on {gpu.device}, and {stays}.")
         return route
-    borrowed = layout.resident and sizes.borrowed
-    bundle_windows = layout.bundle_batches * sizes.batch_size
-    buffer: DirectBuffer | HostBuffer | None = None
-    if direct:
-        spare = layout.reader_bytes - readers * layout.read_bytes
-        buffer = DirectBuffer(spec, bundle_windows, spare // 4)
-    elif not borrowed:
-        buffer = HostBuffer(spec, rows)
-    allocator = HostAllocator(
-        bundle_windows, layout.bundles_ahead + layout.spare_bundle, gpu.pinned if gpu else None
-    )
-    host = Route(
-        spec.rule, buffer, buffer or BorrowedRows(spec, planner.view.snapshot), allocator, options.single
-    )
+    buffer = None if layout.direct or (layout.resident and sizes.borrowed) else HostBuffer(spec, rows)
+    allocator = HostAllocator(bundles[0] * sizes.batch_size, bundles[1], gpu.pinned if gpu else None)
+    host = Route(spec.rule, buffer, allocator, options.single)
     if options.device.type == "cpu":
         return host
     taken = format_bytes(layout.batch_bytes)

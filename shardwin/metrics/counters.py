@@ -29,7 +29,7 @@ class Figures:
     The pass has lasted from `began` to `seen`. `waits` is how much of the caller's `wait_seconds` fell into
     each stage. The `startup_` figures are the same until the buffer is `filled`. The seconds of read tasks are
     summed over their threads: `task_seconds` holds those of reading, of decoding and of *placing*, which is
-    converting rows into the buffer or uploading them; `travel_seconds` are those from Dask and back besides.
+    copying rows into the buffer or the batches, or uploading them; `travel_seconds` are those from Dask and back besides.
     `route` is "host", "batches" or "rows", as in `Route`. `error` is what ended the pass, if the loader raised it.
     """
 
@@ -146,12 +146,9 @@ class Counters:
             self._figures.bytes_read += cost.bytes
             self._figures.read_seconds += cost.read_seconds
             self._figures.decode_seconds += cost.decode_seconds
+            self._figures.placing_seconds += cost.copy_seconds
             self._figures.task_seconds += task_seconds
             self._figures.travel_seconds += round_trip_seconds - task_seconds
-
-    def add_placing(self, seconds: float) -> None:
-        with self._lock:
-            self._figures.placing_seconds += seconds
 
     def add_gathered(self, classes: Ints) -> None:
         """The classes of the next windows. They count once the caller has them."""

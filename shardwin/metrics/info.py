@@ -35,6 +35,11 @@ class PassInfo:
     disk_cache: bool = False
     can_skip_groups: bool = False
 
+    @property
+    def direct(self) -> bool:
+        """Whether rows are read straight into the batches."""
+        return self.order == "global" and not self.resident
+
 
 @dataclass(frozen=True)
 class PlanOutline:

@@ -94,7 +94,7 @@ def _waits_by_cause(info: PassInfo, figures: Figures, weight: float) -> dict[str
 def _lacks_room_to_read(info: PassInfo, figures: Figures) -> bool:
     """Whether memory is short, and for much of the wait no row was on its way."""
     reading = figures.read_seconds + figures.decode_seconds + figures.placing_seconds
-    if info.cluster == "remote":
+    if info.cluster:
         reading += figures.travel_seconds
     return bool(info.enough_memory) and not info.resident and reading < _BUSY * figures.wait_seconds
 
@@ -108,10 +108,9 @@ def _read_cause(info: PassInfo, producers: Sequence[Figures]) -> str:
     seconds = {
         "object store" if info.object_store else "disk": read,
         "decode": decode,
-        "upload" if producers[0].route == "rows" else "convert": placing,
+        "upload" if producers[0].route == "rows" else "gather" if info.direct else "convert": placing,
     }
-    # Rows from another process are landed after their task.
-    seconds["index"] = task - read - decode - (0 if info.cluster == "remote" else placing)
+    seconds["index"] = task - read - decode - placing
     if info.cluster:
         seconds["network" if info.cluster == "remote" else "queue"] = travel
     return max(seconds, key=seconds.__getitem__)

@@ -9,7 +9,6 @@ from shardwin.monitor.reads import bytes_to_read
 from shardwin.monitor.variety import BATCHES, distinct_shares
 from shardwin.planner import Planner
 from shardwin.settings import Shuffle, ShuffleChoice
-from shardwin.tasks.runner import Runner
 
 _PER_VISIT = (8, 16, 32)
 
@@ -26,11 +25,11 @@ class OrderFigures:
 def orders_beside(own: ShuffleChoice) -> list[ShuffleChoice]:
     """The usual ones and `own`, from the best shuffle to the cheapest."""
     per_visit = {*_PER_VISIT, own.per_visit} if isinstance(own, Shuffle) else _PER_VISIT
-    shuffled: list[ShuffleChoice] = ["global", *map(Shuffle, sorted(per_visit)), True]
+    shuffled: list[ShuffleChoice] = ["global", *map(Shuffle, sorted(per_visit)), "once"]
     return shuffled if own else [*shuffled, False]
 
 
-def compare_orders(planner: Planner, ranks: int, runner: Runner) -> list[OrderFigures]:
+def compare_orders(planner: Planner, ranks: int) -> list[OrderFigures]:
     """It leaves out those that `memory` is too little for, or that cannot be shared among the ranks."""
     own = planner.settings.shuffle
     ideal = distinct_shares(FirstEpoch(planner, ranks).permuted())
@@ -38,7 +37,7 @@ def compare_orders(planner: Planner, ranks: int, runner: Runner) -> list[OrderFi
     for shuffle in orders_beside(own):
         if shuffle != own and not planner.allows(shuffle, ranks):
             continue
-        sample = FirstEpoch(planner if shuffle == own else planner.with_shuffle(shuffle, runner), ranks)
+        sample = FirstEpoch(planner if shuffle == own else planner.with_shuffle(shuffle), ranks)
         variety = np.ones(len(BATCHES)) if sample.is_permutation else distinct_shares(sample) / ideal
         figures.append(
             OrderFigures(

@@ -11,13 +11,12 @@ from shardwin.order.base import Order
 from shardwin.order.choice import make_order, segment_for
 from shardwin.order.epoch import Epoch
 from shardwin.planner import Planner
-from shardwin.read.wanted import wanted_draws
-from shardwin.select.known_runs import KnownRuns
+from shardwin.select.locate import KnownClasses, Locator
 from shardwin.store.shards import ReadCost
 from shardwin.tasks.runner import Runner
 
-_GROUPS_PER_TASK = 64
-_TASK_MEMORY = 2**25
+_LEAST_TASK_DRAWS = 256
+_TASK_MEMORY = 2**24
 
 
 class FirstEpoch:
@@ -26,10 +25,13 @@ class FirstEpoch:
     def __init__(self, planner: Planner, ranks: int) -> None:
         self.planner = planner
         self.ranks = ranks
+        self.shuffle = planner.fitted_shuffle()
         self.layout = planner.layout()
-        self.epoch = planner.epoch(0, planner.census)
+        with Runner(planner.view.snapshot.concurrency) as runner:
+            self.census = planner.census_with(self.layout.group_chunks, runner)
+        self.epoch = planner.epoch(0, self.census, self.shuffle)
         self.windows = planner.shares(ranks).rank_windows(0)
-        self._segment = segment_for(planner.settings, self.layout, ranks, 1)
+        self._segment = segment_for(planner.settings, self.shuffle, self.layout, ranks, 1)
         self.is_permutation = self._segment.order in ("permutation", "global")
 
     @cached_property
@@ -39,7 +41,7 @@ class FirstEpoch:
     def permuted(self) -> "FirstEpoch":
         """The same windows in a true permutation."""
         other = copy(self)
-        other.epoch = Epoch(self.epoch.thinning, self.planner.census.groups, key=0)
+        other.epoch = Epoch(self.epoch.thinning, self.census.groups, key=0)
         other.order = make_order(other.epoch, [replace(self._segment, order="global")], 0, 0, 0)
         return other
 
@@ -59,18 +61,16 @@ class FirstEpoch:
 
     def find(self, draws: Ints) -> tuple[Ints, Ints, int]:
         """As `starts`, with each window's class after its start."""
-        planner = self.planner
         distinct, places = np.unique(draws, return_inverse=True)
-        groups = np.searchsorted(self.epoch.first_draws, distinct, "right") - 1
-        heads = np.flatnonzero(np.diff(groups, prepend=-1))
-        tasks = np.split(distinct, heads[_GROUPS_PER_TASK::_GROUPS_PER_TASK])
-        with Runner(planner.view.snapshot.concurrency) as runner:
-            futures = [runner.submit("shardwin-scan", self._find, some) for some in tasks]
-            anchors, classes, costs = zip(*(future.result() for future in futures), strict=True)
-        starts = np.concatenate(anchors)[places] - planner.rule.geometry.anchor
-        return starts, np.concatenate(classes)[places], sum(costs)
-
-    def _find(self, draws: Ints) -> tuple[Ints, Ints, int]:
-        cost = ReadCost()
-        wanted = wanted_draws(self.planner.census, self.epoch, draws, _TASK_MEMORY)
-        return *wanted.find(self.planner.rule, cost, KnownRuns()), cost.bytes
+        locator = Locator(
+            KnownClasses(self.census, 0), self.epoch.thinning, self.epoch.first_draws, _TASK_MEMORY
+        )
+        with Runner(self.planner.view.snapshot.concurrency) as runner:
+            tasks = np.array_split(distinct, min(runner.threads, len(distinct) // _LEAST_TASK_DRAWS + 1))
+            costs = [ReadCost() for _ in tasks]
+            futures = [
+                runner.submit("shardwin-scan", locator.find_rising, *each)
+                for each in zip(tasks, costs, strict=True)
+            ]
+            starts, classes = np.hstack([future.result() for future in futures])[:, places]
+        return starts, classes, sum(cost.bytes for cost in costs)

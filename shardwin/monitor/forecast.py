@@ -11,6 +11,7 @@ from shardwin.monitor.reads import bytes_to_read
 from shardwin.order.base import Order, Visits
 from shardwin.order.epoch import Epoch
 from shardwin.planner import Planner
+from shardwin.select.census import Census
 
 BLOCK_ROWS = 8192
 
@@ -48,7 +49,7 @@ def forecast(planner: Planner, ranks: int = 1) -> Forecast:
     starts = np.linspace(0, max(windows // size - 1, 0), count).astype(np.int64) * size
     stages = np.array_split(np.arange(count), min(_STAGES, count))
     draws = ideal = rng.integers(0, planner.windows, (count, size))
-    if windows and planner.settings.per_visit:
+    if windows and epoch.per_visit:
         # Finding a position takes a pass over all groups, so each stage is a run of batches.
         stages = np.array_split(np.arange(count), min(len(stages), max(2**22 // len(epoch.first_draws), 2)))
         runs = [sample.draws(int(starts[stage[0]]), len(stage) * size) for stage in stages]
@@ -56,7 +57,9 @@ def forecast(planner: Planner, ranks: int = 1) -> Forecast:
     elif windows and not sample.is_permutation:
         visits = sample.order.visits(0, windows)
         draws = np.stack([_batch(epoch, sample.order, visits, start, size, rng) for start in starts.tolist()])
-    mixing = _distinct_blocks(planner, epoch, draws) / _distinct_blocks(planner, epoch, ideal).mean()
+    mixing = (
+        _distinct_blocks(sample.census, epoch, draws) / _distinct_blocks(sample.census, epoch, ideal).mean()
+    )
     classes = _classes(epoch, draws, rng)
     along = [np.bincount(classes[s].ravel(), minlength=len(planner.strata)) / classes[s].size for s in stages]
     return Forecast(
@@ -83,12 +86,12 @@ def _batch(
     return epoch.first_draws[groups] + inside
 
 
-def _distinct_blocks(planner: Planner, epoch: Epoch, draws: Ints) -> NDArray[np.float64]:
+def _distinct_blocks(census: Census, epoch: Epoch, draws: Ints) -> NDArray[np.float64]:
     groups = np.searchsorted(epoch.first_draws, draws, "right") - 1
-    bounds = planner.census.groups.bounds
+    bounds = census.groups.bounds
     share = (draws - epoch.first_draws[groups] + 0.5) / np.diff(epoch.first_draws)[groups]
-    parts = planner.census.groups.part_of(groups)
-    rows = bounds[groups] - planner.view.snapshot.part_starts[parts] + share * np.diff(bounds)[groups]
+    parts = census.groups.part_of(groups)
+    rows = bounds[groups] - census.groups.part_starts[parts] + share * np.diff(bounds)[groups]
     blocks = np.sort((parts << 32) + rows.astype(np.int64) // BLOCK_ROWS, axis=1)
     return np.asarray(1.0 + np.count_nonzero(np.diff(blocks, axis=1), axis=1))
 

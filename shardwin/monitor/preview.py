@@ -34,7 +34,7 @@ def preview(view: View, settings: Settings, ranks: int = 1, *, nan_chosen: bool 
         planner = Planner(view, settings, runner)
         counts = planner.counts(runner)
         ahead = forecast(planner, ranks)
-        orders = [_order_facts(figures) for figures in compare_orders(planner, ranks, runner)]
+        orders = [_order_facts(figures) for figures in compare_orders(planner, ranks)]
         warnings = [
             *surprises(planner),
             *_count_warnings(counts, nan_chosen),

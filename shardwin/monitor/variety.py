@@ -48,7 +48,7 @@ def _in_stretch(sample: FirstEpoch, start: int, length: int, step: int) -> list[
     planner = sample.planner
     snapshot = planner.view.snapshot
     span = planner.rule.geometry.x.last + 1
-    near = -(-span // planner.census.groups.rows)
+    near = -(-span // sample.census.groups.rows)
 
     def is_sampled(positions: Ints) -> NDArray[np.bool_]:
         return np.asarray((positions - start) % step == 0)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from shardwin.errors import ShardwinError
 from shardwin.order import layout, sparse_layout
 from shardwin.order.layout import Layout, Sizes
-from shardwin.settings import Settings
+from shardwin.settings import Settings, reads_once
 from shardwin.units import format_bytes
 
 _MEMORY_FOR_FIXED_GROUPS = 500_000_000
@@ -61,13 +61,13 @@ def lay_out(
 
 
 def _group_length(sizes: Sizes, settings: Settings, memory: int) -> int:
-    if isinstance(settings.shuffle, bool):
+    if reads_once(settings.shuffle):
         return layout.group_length(sizes, memory)
     return sparse_layout.group_length(sizes, memory, settings.per_visit)
 
 
 def _fit(sizes: Sizes, settings: Settings, draws: int, memory: int, chunks: int) -> Layout | None:
-    if isinstance(settings.shuffle, bool):
+    if reads_once(settings.shuffle):
         return layout.fit(sizes, draws, memory, chunks)
     return sparse_layout.fit(sizes, draws, memory, chunks, settings.per_visit)
 
@@ -88,8 +88,9 @@ def _squeezed(usual: Layout | None, sizes: Sizes, memory: int) -> Layout | None:
     lacking = usual.buffer_bytes + usual.batch_bytes + usual.reader_bytes + plan - memory
     if not sizes.list_bytes or lacking <= 0:
         return replace(usual, plan_bytes=plan)
-    slot = usual.buffer_bytes // max(usual.slots, 1)
-    spare_slots = max(usual.slots - usual.lanes - 1, 0)
+    # The batches that a true permutation reads ahead are given up byte by byte.
+    slot = 1 if usual.direct else usual.buffer_bytes // max(usual.slots, 1)
+    spare_slots = usual.buffer_bytes if usual.direct else max(usual.slots - usual.lanes - 1, 0)
     spare = spare_slots * slot + usual.reader_bytes - usual.read_bytes
     if spare < lacking:
         return None
@@ -97,7 +98,7 @@ def _squeezed(usual: Layout | None, sizes: Sizes, memory: int) -> Layout | None:
     fewer = -(-spare_slots * lacking // spare)
     return replace(
         usual,
-        slots=usual.slots - fewer,
+        slots=0 if usual.direct else usual.slots - fewer,
         buffer_bytes=usual.buffer_bytes - fewer * slot,
         reader_bytes=usual.reader_bytes - max(lacking - fewer * slot, 0),
         plan_bytes=plan,

@@ -28,13 +28,15 @@ ORDERS: dict[OrderName, Any] = {
 def order_name(shuffle: ShuffleChoice, lanes: int) -> OrderName:
     if isinstance(shuffle, Shuffle):
         return "revisits"
-    if shuffle is True:
+    if shuffle == "once":
         return "lanes" if lanes else "permutation"
     return "global" if shuffle else "sequential"
 
 
-def segment_for(settings: Settings, layout: Layout, ranks: int, workers: int) -> EpochSegment:
-    name = order_name(settings.shuffle, layout.lanes)
+def segment_for(
+    settings: Settings, shuffle: ShuffleChoice, layout: Layout, ranks: int, workers: int
+) -> EpochSegment:
+    name = order_name(shuffle, layout.lanes)
     if name in ("sequential", "permutation"):  # Each worker takes every n-th batch of one sequence.
         workers = 1
     lanes = 1 if name == "sequential" else layout.lanes

@@ -1,4 +1,4 @@
-"""`shuffle="global"`: one permutation of all draws of the epoch, with no list of them."""
+"""`shuffle=True`: one permutation of all draws of the epoch, with no list of them."""
 
 from dataclasses import dataclass
 

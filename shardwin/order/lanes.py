@@ -1,4 +1,4 @@
-"""`shuffle=True` for a corpus that does not fit in memory: each group is visited once, and mixed with others.
+"""`shuffle="once"` for a corpus that does not fit in memory: each group is visited once, and mixed with others.
 
 A worker's line is cut into *lanes* of equal length. Each *round* takes the next window of every lane, in a new
 random order. So the buffer holds one piece of a group for each lane, and a group stays in proportion to its

@@ -1,6 +1,6 @@
 """How `memory` is divided. THIS ARITHMETIC IS FROZEN: it is part of the order, and so of every saved state.
 
-For `shuffle=True` and False it decides the length of a group, whether the corpus is resident, and the number of
+For `shuffle="once"` and False it decides the length of a group, whether the corpus is resident, and the number of
 lanes. The byte counts are allowances. The pipeline may spend them in any way, and must not feed back into them what
 it really uses.
 """
@@ -68,11 +68,12 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Layout:
-    """One process's share. A corpus that is neither `resident` nor in `slots` is read straight into the batches.
+    """One process's share. A corpus that is neither `resident` nor in `slots` is read straight into the batches,
+    and `buffer_bytes` are then for those that come next.
 
     The order mixes `lanes` visits, or with 0 all draws, and may be worked out `lookahead` windows in advance. A
     *bundle* is the batches that are gathered in one go, and `bundles_ahead` of them may wait for the caller. One
-    read in flight needs `read_bytes` of `reader_bytes`. With `whole_chunks`, no less than a chunk is read. With
+    read in flight needs `read_bytes` of `reader_bytes`. With
     `spare_bundle`, the next bundle can be begun before the caller has let go of an old one.
     """
 
@@ -88,8 +89,11 @@ class Layout:
     reader_bytes: int
     read_bytes: int
     plan_bytes: int
-    whole_chunks: bool = True
     spare_bundle: bool = True
+
+    @property
+    def direct(self) -> bool:
+        return not (self.resident or self.slots)
 
 
 def lanes_in(slots: int) -> int:

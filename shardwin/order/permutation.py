@@ -1,4 +1,4 @@
-"""`shuffle=True` for a corpus that fits in memory: all draws, sorted by their hashes."""
+"""`shuffle="once"` for a corpus that fits in memory: all draws, sorted by their hashes."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""How `memory` is divided for `shuffle="global"` and `Shuffle`, which read a few windows at a time.
+"""How `memory` is divided for `shuffle=True` and `Shuffle`, which read a few windows at a time.
 
 THIS ARITHMETIC IS FROZEN, as that of `layout` is. The length of a group and the lanes are part of a `Shuffle`'s order.
 The global order depends on none of it, but `read_fraction` chooses whole groups.
@@ -10,7 +10,6 @@ from shardwin.order.layout import MOST_LANES, Layout, Sizes, lanes_in
 
 _GLOBAL_GROUP_CHUNKS = 16
 _GLOBAL_GROUP_ROWS = 8192
-_DIRECT_BUNDLE_WINDOWS = 256
 _BYTES_PER_ITEM = 96
 _ORDER_BYTES = 2**16
 _ORDER_BYTES_PER_LANE = 256
@@ -83,10 +82,6 @@ def fit(sizes: Sizes, draws: int, memory: int, group_chunks: int, per_visit: int
         resident = whole + max(sizes.reader_bytes(group_chunks) - readers, 0) <= room
         slots = 0 if resident or per_visit is None else min(room // slot, MOST_LANES * 6 // 5)
         if room >= 0 and (resident or per_visit is None or slots >= 2):
-            if (
-                not resident and per_visit is None
-            ):  # A bundle is ready only when all its windows have been read.
-                bundle_batches = min(bundle_batches, -(-_DIRECT_BUNDLE_WINDOWS // sizes.batch_size))
             lanes = lanes_in(slots) or min(max(lookahead // 4, 16), MOST_LANES)
             return Layout(
                 group_chunks=group_chunks,
@@ -96,12 +91,11 @@ def fit(sizes: Sizes, draws: int, memory: int, group_chunks: int, per_visit: int
                 bundle_batches=bundle_batches,
                 bundles_ahead=ahead,
                 lookahead=lookahead,
-                buffer_bytes=whole if resident else slots * slot,
+                buffer_bytes=whole if resident else slots * slot or room,
                 batch_bytes=batches,
                 reader_bytes=max(readers, sizes.reader_bytes(group_chunks)) if resident else readers,
                 read_bytes=sizes.reader_bytes(group_chunks) if resident else read,
                 plan_bytes=plan,
-                whole_chunks=False,
                 spare_bundle=spare,
             )
     return None

@@ -56,14 +56,6 @@ class ArrayPart:
             return np.stack([np.hstack([moments_of(some) for some in block]) for block in blocks])
         return self.fields[field][start:stop].astype(self.schema.spec(field).dtype, copy=False)
 
-    def read_into(self, field: str, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
-        rows = self.fields[field][start:stop]
-        out[: len(rows)] = rows.reshape(len(rows), *out.shape[1:])
-        cost.bytes += rows.nbytes
-
-    def unit_rows(self, field: str) -> int:
-        return self.schema.chunk_rows
-
     @property
     def mapped(self) -> bool:
         """Whether the features lie in a file, where reading them at random would be slow."""

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.arithmetic import Ints, offsets, owners, ranges, sums_by
-from shardwin.parts.joined_part import JoinedPart, StoredRows
-from shardwin.parts.part import PartInStore
+from shardwin.arithmetic import Ints, offsets, ranges, sums_by
+from shardwin.parts.joined_part import JoinedPart, Pieces
+from shardwin.parts.part import Part
 from shardwin.store.checksum import crc32c
 from shardwin.store.index import ArrayRecord, LabelIndex, PartIndex, class_runs, time_steps
 from shardwin.store.moments import Moments
@@ -39,19 +39,19 @@ class _Overlaps(NamedTuple):
 class Joins:
     """Series come in the order of their first pieces. `schema` and `indexes` are as readers see them."""
 
-    def __init__(self, schema: Schema, stored: Sequence[PartInStore], indexes: Sequence[PartIndex]) -> None:
+    def __init__(self, schema: Schema, stored: Sequence[Part], indexes: Sequence[PartIndex]) -> None:
         self._schema = schema
         self._stored = stored
         self._indexes = indexes
         numbers: dict[str, int] = {}
         names = (name for index in indexes for name in names_as_read(index, joined=True))
-        self._series = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
+        self._series = np.fromiter((numbers.setdefault(name, len(numbers)) for name in names), np.int32)
         self._names = list(numbers)
         self._rows = np.concatenate([index.series_rows for index in indexes])
         self._series_rows = sums_by(self._series, self._rows, len(numbers))
         counts = np.array([len(index.series_rows) for index in indexes])
         self._first_piece = offsets(counts)
-        self._owner = owners(counts)
+        self._owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         self._starts = np.concatenate([offsets(index.series_rows)[:-1] for index in indexes])
 
         series_starts = offsets(self._series_rows)
@@ -63,11 +63,11 @@ class Joins:
         self._order = np.argsort(self._series, kind="stable")
         self._bounds = np.searchsorted(self._series[self._order], self._first_series)
         shifts = self._first_block[:-1] * schema.block_rows - part_starts[:-1]
+        rows = (offsets(self._rows)[:-1])[self._order]  # Stored parts are their pieces end to end.
+        pieces = Pieces(stored, offsets(self._rows[self._order]), rows)
         self._padded = np.empty_like(self._rows)
-        self._padded[self._order] = offsets(self._rows[self._order])[:-1] + np.repeat(
-            shifts, np.diff(self._bounds)
-        )
-        self.parts = [self._part(self._order[first:stop]) for first, stop in pairwise(self._bounds)]
+        self._padded[self._order] = pieces.starts[:-1] + np.repeat(shifts, np.diff(self._bounds))
+        self.parts = [JoinedPart(schema, pieces, *bounds) for bounds in pairwise(self._bounds.tolist())]
 
     def summaries(self) -> list["JoinedSummary"]:
         return [
@@ -134,17 +134,6 @@ class Joins:
         """The values that are finite throughout the stored parts of a joined one."""
         owned = np.unique(self._owner[self._order[self._bounds[number] : self._bounds[number + 1]]])
         return np.asarray(np.all([self._indexes[i].finite_columns for i in owned], axis=0))
-
-    def _part(self, pieces: Ints) -> JoinedPart:
-        """Pieces that follow each other in one stored part become one."""
-        owner = self._owner[pieces]
-        firsts = np.flatnonzero((np.diff(pieces, prepend=-2) != 1) | (np.diff(owner, prepend=-1) != 0))
-        starts = self._starts[pieces[firsts]]
-        stops = starts + np.add.reduceat(self._rows[pieces], firsts)
-        places = zip(owner[firsts].tolist(), starts.tolist(), stops.tolist(), strict=True)
-        return JoinedPart(
-            self._schema, [StoredRows(self._stored[i], start, stop) for i, start, stop in places]
-        )
 
     def _overlaps(self, number: int, cuts: Ints, stop: int, size: int) -> _Overlaps:
         """The rows of a stored part from its first cut to `stop`, cut also at its pieces and at cells of `size`."""
@@ -231,6 +220,6 @@ class JoinedSummary:
     def finite_columns(self) -> NDArray[np.bool_]:
         return self._joins.finite_columns(self._number)
 
-    @cached_property
+    @property
     def moments(self) -> Moments:
-        return self._joins.parts[self._number].moments([(0, self.rows)])
+        return self._joins.parts[self._number].moments

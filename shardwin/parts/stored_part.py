@@ -1,16 +1,14 @@
 """A part as it lies in a store."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.parts.part import PartInStore
 from shardwin.storage.protocol import Storage
-from shardwin.store.bulk import ArrayRead
 from shardwin.store.index import ArrayRecord
 from shardwin.store.linked_array import LinkedArray
 from shardwin.store.schema import FEATURES, NONFINITE, Schema
@@ -18,8 +16,11 @@ from shardwin.store.shards import ReadCost, ShardedArray, part_array, shard_key
 
 
 @dataclass(frozen=True)
-class StoredPart(PartInStore):
-    """Small enough to travel with a task."""
+class StoredPart:
+    """Small enough to travel with a task. `origin` names its sources, for errors.
+
+    `once` says that the page cache cannot keep the store, and `hot_rows_fit` that it can keep the rare classes.
+    """
 
     storage: Storage
     schema: Schema
@@ -30,17 +31,11 @@ class StoredPart(PartInStore):
     hot_rows_fit: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_opened", "for_single_windows")
-        }
+        return {name: value for name, value in vars(self).items() if name != "_opened"}
 
     @cached_property
     def _opened(self) -> dict[str, ShardedArray | LinkedArray]:
         return {}
-
-    @cached_property
-    def for_single_windows(self) -> "StoredPart":
-        return replace(self, once=False) if self.once and self.hot_rows_fit else self
 
     def array(self, field: str) -> ShardedArray | LinkedArray:
         if (array := self._opened.get(field)) is None:
@@ -58,15 +53,6 @@ class StoredPart(PartInStore):
         if field == NONFINITE and field not in self.arrays:
             return np.zeros_like(self.schema.spec(field).empty(stop - start))
         return self.array(field).read(start, stop, cost)
-
-    def read_into(self, field: str, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
-        self.array(field).read_into(start, stop, out, cost)
-
-    def array_reads(self, field: str, start: int, stop: int, out: NDArray[Any]) -> Iterable[ArrayRead]:
-        return (ArrayRead(self.array(field), start, stop, out),)
-
-    def unit_rows(self, field: str) -> int:
-        return self.array(field).unit_rows
 
     def feature_files(self) -> Iterator[tuple[Storage, str, int]]:
         """As `Snapshot.feature_files`."""

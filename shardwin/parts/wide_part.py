@@ -1,23 +1,21 @@
 """A stored part with its added columns beside the others. One that it lacks is NaN throughout."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.parts.part import PartInStore
+from shardwin.parts.part import Part
 from shardwin.parts.stored_part import StoredPart
-from shardwin.store.bulk import ArrayRead
 from shardwin.store.index import ArrayRecord, PartIndex
+from shardwin.store.linked_array import LinkedArray
 from shardwin.store.moments import no_moments
 from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, Schema, column_field, moments_field
-from shardwin.store.shards import ReadCost
+from shardwin.store.shards import ReadCost, ShardedArray
 
 
-class WidePart(PartInStore):
+class WidePart:
     """It reads in `Schema.as_read`. An added column can also be read alone, by its own field."""
 
     def __init__(self, stored: StoredPart) -> None:
@@ -31,27 +29,16 @@ class WidePart(PartInStore):
             if (names := stored.schema.added_to(field))
         }
 
-    @cached_property
-    def for_single_windows(self) -> "WidePart":
-        stored = self._stored.for_single_windows
-        return self if stored is self._stored else WidePart(stored)
+    @property
+    def stored(self) -> StoredPart:
+        return self._stored
 
-    def unit_rows(self, field: str) -> int:
-        return self._stored.unit_rows(field) if field in self._stored.arrays else self.schema.chunk_rows
-
-    def array_reads(self, field: str, start: int, stop: int, out: NDArray[Any]) -> Iterator[ArrayRead]:
+    def arrays_of(self, field: str) -> list[ShardedArray | LinkedArray | NDArray[Any]]:
+        """Return the arrays whose columns, side by side, are the field's."""
         stored = self._stored
-        if field not in self._added:
-            yield from stored.array_reads(field, start, stop, out)
-            return
-        out = out.reshape(stop - start, -1)
-        if self._widths[field]:
-            yield ArrayRead(stored.array(field), start, stop, out, 0)
-        for column, own in enumerate(self._added[field], self._widths[field]):
-            if own in stored.arrays:
-                yield ArrayRead(stored.array(own), start, stop, out, column)
-            else:
-                out[:, column] = np.nan
+        missing = np.broadcast_to(np.array(np.nan, "float32"), (self.rows, 1))
+        added = [stored.array(own) if own in stored.arrays else missing for own in self._added.get(field, ())]
+        return [stored.array(field), *added] if self._widths.get(field, 1) else added
 
     def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
         if field == NONFINITE:
@@ -60,10 +47,11 @@ class WidePart(PartInStore):
             return self._moments(start, stop, cost)
         if field not in self._added:
             return self._stored.read(field, start, stop, cost)
-        out = self.schema.spec(field).empty(max(stop - start, 0))
-        if len(out):
-            self.read_into(field, start, stop, out, cost or ReadCost())
-        return out
+        columns = [
+            array[start:stop] if isinstance(array, np.ndarray) else array.read(start, stop, cost)
+            for array in self.arrays_of(field)
+        ]
+        return np.column_stack(columns).astype(self.schema.spec(field).dtype, copy=False)
 
     def _nonfinite(self, start: int, stop: int, cost: ReadCost | None) -> NDArray[np.uint8]:
         stored = self._stored
@@ -91,7 +79,7 @@ class WidePart(PartInStore):
         return _side_by_side(stored.schema, stored.read(MOMENTS, start, stop, cost), added)
 
 
-def widened(part: StoredPart) -> PartInStore:
+def widened(part: StoredPart) -> Part:
     return WidePart(part) if part.schema.added else part
 
 

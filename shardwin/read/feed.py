@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
 
+BYTES_PER_DRAW = 96
+"""What a task needs for each draw that it finds and reads."""
+
 
 @dataclass(frozen=True)
 class Windows:

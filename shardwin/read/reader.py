@@ -1,22 +1,41 @@
-"""Starting a pass's read tasks, and waiting for them."""
+"""Starting a pass's read tasks, and waiting for them.
 
-from collections.abc import Callable, Iterator, Sequence
+A *job* finds some draws and reads their rows. In this process the whole job is one Dask task. With a cluster in other
+processes it runs in a thread here, and each of its reads is a task there.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.arithmetic import Ints
+from shardwin.engine.copying import Blocks, Ranges
 from shardwin.metrics.counters import Counters
-from shardwin.read.destination import Destination, ReadInto, RowRange
-from shardwin.read.tasks import ReadResult, ReadSpec, timed
+from shardwin.read.outputs import OutputReader
+from shardwin.select.classify import Scan, classify
+from shardwin.select.rule import Fetch
+from shardwin.store.schema import TIME
+from shardwin.store.shards import ReadCost
 from shardwin.tasks.runner import Runner
 from shardwin.threads import core_count
 
 _LOCAL_TASK_BYTES = 2**27
 _CLUSTER_TASK_BYTES = 2**28
+
+Job = Callable[[ReadCost], None]
+ReadInto = Callable[[Ranges, Mapping[str, Blocks]], None]
+"""Puts ranges of corpus rows into the tables of some outputs."""
+
+
+class Destination(Protocol):
+    def fill(self, outputs: Sequence[str], wanted: Ranges, read: ReadInto) -> None:
+        """Take in whole ranges of some outputs, whose slots are rows of the buffer."""
 
 
 class Buffer(Protocol):
@@ -29,13 +48,13 @@ class Buffer(Protocol):
         """The task has ended, and later gathers may use its rows."""
 
 
-@dataclass(frozen=True)
-class Read:
-    """A task that has been started."""
+@dataclass
+class TaskResult:
+    """What a task returns, what it has read, and how long it took where it ran."""
 
-    future: Future[None]
-    buffer: Buffer
-    destination: Destination
+    value: Any
+    cost: ReadCost
+    seconds: float
 
 
 class Reader:
@@ -44,71 +63,84 @@ class Reader:
     Reads that are `cached` wait for no device, so more of them at once than there are cores would only be smaller.
     """
 
-    def __init__(self, runner: Runner, spec: ReadSpec, counters: Counters, memory: int, cached: bool) -> None:
-        self.tasks_at_once = min(runner.threads, max(core_count(), 2)) if cached else runner.threads
+    def __init__(
+        self, runner: Runner, outputs: OutputReader, counters: Counters, memory: int, cached: bool
+    ) -> None:
         self.runner = runner
-        self.spec = spec
         self.counters = counters
+        self.cached = cached
+        self.tasks_at_once = min(runner.threads, max(core_count(), 2)) if cached else runner.threads
         self.thread_bytes = memory // runner.threads
+        self.fetches = outputs.fetches
+        self._outputs = outputs
         # Dask takes 0.2 ms for a local task, and 4 ms for one on a cluster.
-        self.task_bytes = _LOCAL_TASK_BYTES if runner.client is None else _CLUSTER_TASK_BYTES
+        self.task_bytes = _CLUSTER_TASK_BYTES if runner.remote else _LOCAL_TASK_BYTES
         """The stored bytes that one task should read, where there is room for as many."""
 
-    def start(self, buffer: Buffer, job: Callable[[Destination], None]) -> Read:
-        """Call `job` in a thread of the runner, where it calls `read_into`."""
-        destination = buffer.destination()
-        return Read(self.runner.spawn(job, _Timed(destination, self.counters)), buffer, destination)
-
-    def finish(self, read: Read) -> None:
-        self.wait(read.future)
-        read.buffer.arrive(read.destination)
+    def start(self, job: Job) -> Future[None]:
+        return self.runner.spawn(self._run_here if self.runner.remote else self._run_task, job)
 
     def wait(self, future: Future[Any]) -> None:
         began = perf_counter()
         future.result()
         self.counters.spent("starved", began)
 
-    def run(self, task: Callable[..., ReadResult], *args: Any) -> ReadResult:
-        """One Dask task, from a thread of the runner."""
+    def classify(self, scan: Scan, cost: ReadCost) -> NDArray[np.int32]:
+        """In a job: return the class of each window of the scan."""
+        if not self.runner.remote:
+            return classify(scan, cost)
+        return np.repeat(*self._run_task(partial(_class_runs, scan.detached())))
+
+    def read_windows(self, starts: Ints, slots: Ints, outs: Mapping[str, Blocks], cost: ReadCost) -> None:
+        """In a job: put the windows that start at these corpus rows into their slots of some batches."""
+        self._outputs.read_windows(
+            starts, slots, outs, cost, self._read_remotely if self.runner.remote else None
+        )
+
+    def read_rows(self, fetch: Fetch, wanted: Ranges, destination: Destination, cost: ReadCost) -> None:
+        """In a job: put ranges of corpus rows into a buffer. The time that it takes itself counts as copying."""
+        remote = self._read_remotely if self.runner.remote else None
+
+        def read(some: Ranges, outs: Mapping[str, Blocks]) -> None:
+            began = perf_counter()
+            self._outputs.read(fetch, some, outs, cost, remote)
+            cost.copy_seconds -= perf_counter() - began
+
         began = perf_counter()
-        result = self.runner.run("shardwin-read", timed, task, self.spec, *args)
+        destination.fill(fetch.outputs, wanted, read)
+        cost.copy_seconds += perf_counter() - began
+
+    def read_times(self, rows: Ints, cost: ReadCost) -> NDArray[Any]:
+        """In a job: return the time of each corpus row."""
+        if self.runner.remote:
+            return self._read_remotely(TIME, rows, np.ones_like(rows), (0,))[:, 0]
+        return self._outputs.rows.read(TIME, rows, np.ones_like(rows), cost)[:, 0]
+
+    def _read_remotely(self, field: str, starts: Ints, counts: Ints, columns: Sequence[int]) -> NDArray[Any]:
+        reader = self._outputs.rows.among(starts, starts + counts)
+        rows: NDArray[Any] = self._run_task(partial(reader.read, field, starts, counts, columns=columns))
+        return rows
+
+    def _run_task(self, function: Callable[[ReadCost], Any]) -> Any:
+        began = perf_counter()
+        result = self.runner.run("shardwin-read", _timed, function, shared=True)
         self.counters.add_read(result.cost, result.seconds, perf_counter() - began)
-        return result
+        return result.value
 
-    def read_into(self, destination: Destination, task: Callable[..., ReadResult], *args: Any) -> ReadResult:
-        """As `run`, for a task whose last argument is its destination."""
-        result = self.run(task, *args, None if self.runner.remote else destination)
-        while result.rows:
-            result.rows.pop(0).write_to(destination)
-        return result
+    def _run_here(self, job: Job) -> None:
+        cost = ReadCost()
+        job(cost)
+        self.counters.add_read(cost, cost.copy_seconds, cost.copy_seconds)
 
 
-@dataclass(frozen=True)
-class _Timed:
-    """Counts the time that `destination` itself takes, before and after the rows are put in."""
+def _timed(function: Callable[[ReadCost], Any]) -> TaskResult:
+    cost = ReadCost()
+    began = perf_counter()
+    return TaskResult(function(cost), cost, perf_counter() - began)
 
-    destination: Destination
-    counters: Counters
 
-    def fill(self, ranges: Sequence[RowRange], read: ReadInto) -> Sequence[RowRange]:
-        reading = 0.0
-
-        def timed_read(some: Sequence[RowRange], outs: Sequence[NDArray[Any]]) -> None:
-            nonlocal reading
-            lent = perf_counter()
-            read(some, outs)
-            reading += perf_counter() - lent
-
-        began = perf_counter()
-        others = self.destination.fill(ranges, timed_read)
-        self.counters.add_placing(perf_counter() - began - reading)
-        return others
-
-    @contextmanager
-    def place(self, field: str, row: int, count: int) -> Iterator[NDArray[Any]]:
-        began = perf_counter()
-        with self.destination.place(field, row, count) as out:
-            lent = perf_counter()
-            yield out
-            returned = perf_counter()
-        self.counters.add_placing(lent - began + perf_counter() - returned)
+def _class_runs(scan: Scan, cost: ReadCost) -> tuple[NDArray[np.int32], Ints]:
+    """Return the class and the length of each run of windows, which are far fewer bytes to send back."""
+    classes = classify(scan, cost)
+    heads = np.append(0, np.flatnonzero(classes[1:] != classes[:-1]) + 1)
+    return classes[heads], np.diff(heads, append=len(classes))

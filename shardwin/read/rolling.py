@@ -2,21 +2,20 @@
 
 from bisect import bisect_right
 from collections import deque
+from concurrent.futures import Future
 from functools import partial
 
 import numpy as np
 
-from shardwin.arithmetic import Ints, ranges
+from shardwin.arithmetic import Ints, joined, ranges
+from shardwin.engine.copying import Ranges
 from shardwin.order.base import Order, Visits
-from shardwin.order.epoch import Epoch
 from shardwin.order.layout import Layout, Sizes
-from shardwin.read.destination import Destination
-from shardwin.read.feed import Windows
-from shardwin.read.reader import Buffer, Read, Reader
-from shardwin.read.tasks import read_visits
-from shardwin.read.wanted import task_memory, wanted_draws
-from shardwin.select.census import Census
+from shardwin.read.feed import BYTES_PER_DRAW, Windows
+from shardwin.read.reader import Buffer, Destination, Reader
+from shardwin.select.locate import Locator
 from shardwin.store.schema import TIME
+from shardwin.store.shards import ReadCost
 
 _TASKS_PER_THREAD = 4
 
@@ -27,16 +26,16 @@ class RollingFeed:
     def __init__(
         self,
         order: Order,
-        epoch: Epoch,
-        census: Census,
+        locator: Locator,
         sizes: Sizes,
         layout: Layout,
         buffer: Buffer,
         reader: Reader,
+        with_times: bool,
     ) -> None:
         self._order = order
-        self._epoch = epoch
-        self._census = census
+        self._locator = locator
+        self._census = census = locator.known.census
         self._buffer = buffer
         self._reader = reader
         self._slot_rows = sizes.slot_rows(layout.group_chunks)
@@ -44,8 +43,7 @@ class RollingFeed:
 
         stored = self._slot_rows * sizes.raw_row_bytes
         spare = layout.slots - order.open_visits
-        self._returned_bytes = stored * reader.runner.remote
-        self._task_memory = reader.thread_bytes - 2 * stored
+        self._task_draws = reader.thread_bytes // 2 // BYTES_PER_DRAW
         self._task_visits = max(min(reader.task_bytes // stored, spare // reader.tasks_at_once, 1024), 1)
         self._most_reads = reader.runner.threads * _TASKS_PER_THREAD
         # A slot that is never needed is left untouched, since touching new memory is slow.
@@ -66,9 +64,9 @@ class RollingFeed:
         cells = slots * order.largest_visit
         self._offsets = np.empty(cells, np.int32)
         self._classes = np.empty(cells, np.uint16)
-        self._times = census.rule.schema.spec(TIME).empty(cells) if reader.spec.times else None
+        self._times = census.rule.schema.spec(TIME).empty(cells) if with_times else None
 
-        self._reads: deque[tuple[int, Read]] = deque()
+        self._reads: deque[tuple[int, Future[None], Destination]] = deque()
         self._started = 0
         self._arrived = 0
         self._next_task = self._plan_task()
@@ -99,10 +97,11 @@ class RollingFeed:
         """Have the first `wanted` visits in, or as many as there is room for."""
         while True:
             self._start_reads(position, wanted)
-            if not self._reads or (self._arrived >= wanted and not self._reads[0][1].future.done()):
+            if not self._reads or (self._arrived >= wanted and not self._reads[0][1].done()):
                 return
-            stop, read = self._reads.popleft()
-            self._reader.finish(read)
+            stop, read, destination = self._reads.popleft()
+            self._reader.wait(read)
+            self._buffer.arrive(destination)
             self._arrived = stop
 
     def _start_reads(self, position: int, wanted: int) -> None:
@@ -122,9 +121,9 @@ class RollingFeed:
             self._visits[slots] = self._started + np.arange(len(slots))
             self._ends[slots] = visits.ends()
             self._started += len(slots)
-            self._reads.append(
-                (self._started, self._reader.start(self._buffer, partial(self._read, visits, slots)))
-            )
+            destination = self._buffer.destination()
+            read = self._reader.start(partial(self._read, visits, slots, destination))
+            self._reads.append((self._started, read, destination))
             self._next_task = self._plan_task()
         self._room_at = int(np.partition(self._ends, self._next_task - 1)[self._next_task - 1])
         if self._started > before:
@@ -141,18 +140,31 @@ class RollingFeed:
     def _plan_task(self) -> int:
         """How many of the next visits a thread has the memory to work out at once; 0 after the last."""
         visits = self._order.visits(self._started, self._task_visits)
-        memory = task_memory(self._census, self._epoch, visits.groups, visits.sizes) + self._returned_bytes
-        return min(max(int(np.searchsorted(memory.cumsum(), self._task_memory)), 1), len(visits))
+        return min(max(int(np.searchsorted(visits.sizes.cumsum(), self._task_draws)), 1), len(visits))
 
-    def _read(self, visits: Visits, slots: Ints, destination: Destination) -> None:
-        """In a thread of the runner. It writes only to its own slots."""
-        wanted = wanted_draws(
-            self._census, self._epoch, visits.draws(), self._task_memory, (visits.groups, visits.sizes)
-        )
-        result = self._reader.read_into(destination, read_visits, wanted, slots, self._slot_rows)
+    def _read(self, visits: Visits, slots: Ints, destination: Destination, cost: ReadCost) -> None:
+        """The job of one task. It writes only to its own slots."""
+        geometry = self._census.rule.geometry
+        groups = self._census.groups
+        starts, classes = self._locator.find(visits.draws(), cost)
+        # A slot begins with the first chunk that any window of its group could need.
+        origins = groups.part_starts[groups.part_of(visits.groups)]
+        inside = np.maximum(groups.bounds[visits.groups] - origins - geometry.anchor, 0)
+        first_rows = origins + inside - inside % groups.chunk_rows
+        in_slots = starts - np.repeat(first_rows, visits.sizes)
+        self._shifts[slots] = first_rows - slots * self._slot_rows
         cells = ranges(slots * self._order.largest_visit, visits.sizes)
-        self._shifts[slots] = result.shifts
-        self._offsets[cells] = result.starts - np.repeat(slots * self._slot_rows, visits.sizes)
-        self._classes[cells] = result.classes
+        self._offsets[cells] = in_slots
+        self._classes[cells] = classes
         if self._times is not None:
-            self._times[cells] = result.times
+            self._times[cells] = self._reader.read_times(starts + geometry.x.last, cost)
+        # Laid out with room between them, the windows of all visits are merged into ranges in one go.
+        width = self._slot_rows + geometry.reach + 1
+        on_line = np.sort(in_slots + np.repeat(np.arange(len(slots)) * width, visits.sizes))
+        for fetch in self._reader.fetches:
+            begins, ends = joined(on_line + fetch.first, on_line + fetch.last + 1)
+            own = (ends - 1) // width
+            begins = np.maximum(begins - own * width, 0)  # Padding may lie before the slot.
+            rows = slots[own] * self._slot_rows + begins
+            wanted = Ranges.of(first_rows[own] + begins, rows, 0, ends - own * width - begins)
+            self._reader.read_rows(fetch, wanted, destination, cost)

@@ -1,6 +1,6 @@
 """The rest of an epoch as one worker of one rank sees it: which batches are its own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -10,6 +10,7 @@ from shardwin.order.epoch import EpochSegment
 from shardwin.order.layout import Layout
 from shardwin.planner import Planner
 from shardwin.resume.state import Position
+from shardwin.settings import ShuffleChoice, describe_shuffle, shuffle_named
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,10 @@ class WorkerBatches:
         self.planner = planner
         self.position = position
         self.worker = worker
+        self.shuffle = shuffle_at(planner, position, worker.workers)
         self.layout = layout_at(planner, position, worker.workers)
         self.segments = position.continued_in(
-            segment_for(planner.settings, self.layout, worker.ranks, worker.workers)
+            segment_for(planner.settings, self.shuffle, self.layout, worker.ranks, worker.workers)
         )
         *earlier, self.segment = self.segments
         self._shares = self.segment.shares(windows_left(planner, earlier))
@@ -62,7 +64,8 @@ class WorkerBatches:
         if number + 1 >= self.total:
             return self.position.next_epoch()
         segments = (*self.segments[:-1], replace(self.segment, done=number + 1))
-        return replace(self.position, group_chunks=self.layout.group_chunks, segments=segments)
+        order = describe_shuffle(self.shuffle)
+        return replace(self.position, group_chunks=self.layout.group_chunks, segments=segments, order=order)
 
     def span(self, number: int) -> tuple[int, int]:
         """A batch's positions in the order."""
@@ -75,10 +78,13 @@ class WorkerBatches:
         rank = self.worker.rank
         return self._shares.batch_start(rank, number + 1) - self._shares.batch_start(rank, number)
 
-    def bundles(self, first: int, size: int) -> Iterator[Bundle]:
-        """Its batches from number `first` on, `size` at a time."""
-        for place in range(self.numbers.index(first), len(self.numbers), size):
-            numbers = self.numbers[place : place + size]
+    def bundles(self, first: int, sizes: Iterable[int]) -> Iterator[Bundle]:
+        """Yield its batches from number `first` on, with as many in each bundle as `sizes` say."""
+        left = self.numbers[self.numbers.index(first) :]
+        for size in sizes:
+            if not left:
+                return
+            numbers, left = left[:size], left[size:]
             cuts = [0, *accumulate(map(self.size, numbers))]
             if self.segment.workers == self.worker.workers:  # No other worker's batches lie between them.
                 start = self.span(numbers[0])[0]
@@ -87,9 +93,14 @@ class WorkerBatches:
                 yield Bundle([self.span(number) for number in numbers], cuts)
 
 
+def shuffle_at(planner: Planner, position: Position, workers: int) -> ShuffleChoice:
+    """Return the order of the position's epoch."""
+    return planner.fitted_shuffle(workers) if position.order is None else shuffle_named(position.order)
+
+
 def layout_at(planner: Planner, position: Position, workers: int) -> Layout:
     try:
-        return planner.layout(workers, position.group_chunks)
+        return planner.layout(workers, position.group_chunks, shuffle_at(planner, position, workers))
     except ShardwinError as error:
         if position.group_chunks in (None, planner.census.groups.chunks):
             raise

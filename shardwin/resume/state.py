@@ -11,27 +11,32 @@ from shardwin.order.choice import order_name
 from shardwin.order.epoch import EpochSegment
 from shardwin.planner import Planner
 from shardwin.select.balance import Balance
-from shardwin.settings import ShuffleChoice, describe_shuffle
+from shardwin.settings import ShuffleChoice, describe_shuffle, shuffle_named
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SLAB_VALUES = 2**13
 
 
 @dataclass(frozen=True)
 class Position:
-    """An epoch on a `version` of the store, after `segments` in groups of `group_chunks`. It names no rank."""
+    """An epoch on a `version` of the store, after `segments` in groups of `group_chunks`. It names no rank.
+
+    An epoch that has begun is finished in its `order`, which is as `describe_shuffle` names it. That need not be the
+    dataset's own: `memory` may have shortened its visits, or the state may be from before True was a true permutation.
+    """
 
     epoch: int
     version: int | None
     group_chunks: int | None = None
     segments: tuple[EpochSegment, ...] = ()
+    order: bool | str | None = None
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Position":
         """The reverse of `dataclasses.asdict`."""
         segments = tuple(EpochSegment(**each) for each in fields["segments"])
-        return cls(fields["epoch"], fields["version"], fields["group_chunks"], segments)
+        return cls(fields["epoch"], fields["version"], fields["group_chunks"], segments, fields["order"])
 
     def next_epoch(self) -> "Position":
         return Position(self.epoch + 1, self.version)
@@ -114,35 +119,58 @@ def to_state(position: Position, marks: dict[str, Any]) -> dict[str, Any]:
         "epoch": position.epoch,
         "version": position.version,
         "group_chunks": position.group_chunks,
+        "order": position.order,
         "legs": [{key: v for key, v in vars(each).items() if key != "order"} for each in position.segments],
         "identity": marks,
     }
 
 
-def position_of(state: Any, shuffle: ShuffleChoice) -> Position:
-    """`shuffle` is the dataset's. The state's identity names its order, and the caller compares that."""
+def read_state(state: Any, shuffle: ShuffleChoice) -> tuple[Position, dict[str, Any]]:
+    """Return a state's position and its identity, which the caller compares. `shuffle` is the dataset's."""
     try:
         if state["shardwin_state"] > FORMAT_VERSION:
             raise ShardwinError(
                 f"The state has format {state['shardwin_state']}, which is newer. Upgrade shardwin."
             )
-        segments = tuple(EpochSegment(order_name(shuffle, leg["lanes"]), **leg) for leg in state["legs"])
-        same = state["identity"].get("shuffle") == describe_shuffle(shuffle)
+        if state["shardwin_state"] == 1:
+            state = _migrated(state, shuffle)
+        order = state["order"] if state["legs"] else None
+        segments = tuple(
+            EpochSegment(order_name(_order(order), leg["lanes"]), **leg) for leg in state["legs"]
+        )
         numbers = [state["epoch"], state["version"] or 0, state.get("turn", 0)]
         for segment in segments:
             positive = state["group_chunks"], segment.ranks, segment.workers, segment.batch_size, segment.done
             numbers += [
-                segment.lanes - (segment.order == "revisits" and same),
+                segment.lanes - (segment.order == "revisits"),
                 *(number - 1 for number in positive),
             ]
         if not all(type(number) is int and number >= 0 for number in numbers):
             raise ValueError("a figure is out of range")
-        return Position(state["epoch"], state["version"], state["group_chunks"], segments)
+        return Position(state["epoch"], state["version"], state["group_chunks"], segments, order), dict(
+            state["identity"]
+        )
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise ShardwinError(
             f"This is not a state that a WindowDataset or its loader() made ({error!r}). Pass what "
             "state_dict() returned, unchanged."
         ) from error
+
+
+def _order(name: Any) -> ShuffleChoice:
+    try:
+        return shuffle_named(name)
+    except ShardwinError:
+        raise ValueError("its order is unknown") from None
+
+
+def _migrated(state: dict[str, Any], shuffle: ShuffleChoice) -> dict[str, Any]:
+    """In format 1, True stood for the order that is now "once". Such a state suits a dataset with either."""
+    order = state["identity"]["shuffle"]
+    if order is not True:
+        return state | {"order": order}
+    identity = state["identity"] | {"shuffle": "once" if shuffle == "once" else "global"}
+    return state | {"order": "once", "identity": identity}
 
 
 def differences(saved: dict[str, Any], marks: dict[str, Any]) -> str:

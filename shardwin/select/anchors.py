@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardwin.arithmetic import Ints, hashed, offsets, ranges
+from shardwin.arithmetic import Ints, hashed, offsets, owners, ranges
 
 RUNS_AT_ONCE = 2**13
 
@@ -28,12 +26,13 @@ class Anchors:
     slack: Ints | None = None
 
     @cached_property
-    def _numbers(self) -> Ints:
+    def numbers(self) -> Ints:
+        """The number of each run's first anchor, and then the total."""
         return offsets(self.counts)
 
     @property
     def total(self) -> int:
-        return int(self._numbers[-1])
+        return int(self.numbers[-1])
 
     def slabs(self) -> Iterator[tuple[slice, Ints, Ints]]:
         """Some runs at a time, with the first and the last row that each may take. Temporary arrays so stay small."""
@@ -71,76 +70,24 @@ class Anchors:
             return np.zeros_like(rows)
         run = self.run_at(rows)
         inside: Ints = np.clip(-((self.firsts[run] - rows) // self.stride), 0, self.counts[run])
-        return self._numbers[run] + inside
+        return self.numbers[run] + inside
 
     def run_of(self, numbers: Ints) -> Ints:
-        return np.searchsorted(self._numbers, numbers, "right") - 1
+        return np.searchsorted(self.numbers, numbers, "right") - 1
 
-    def rows(self, numbers: Ints, runs: Ints | None = None) -> Ints:
-        runs = self.run_of(numbers) if runs is None else runs
-        return self.firsts[runs] + (numbers - self._numbers[runs]) * self.stride
-
-    def within(self, starts: Ints, stops: Ints, pitch: int) -> "GroupAnchors":
-        """The anchors in each of some ranges of rows, none of which is longer than `pitch`."""
+    def within(self, starts: Ints, stops: Ints) -> tuple["Anchors", Ints, Ints]:
+        """Return the anchors in some rising ranges of rows, how many each range has, and the range of each run."""
         low = self.before(starts)
         high = self.before(stops)
         first = self.run_of(low)
         run_counts = np.where(high > low, self.run_of(high - 1) - first + 1, 0)
         runs = ranges(first, run_counts)
-        begin = np.maximum(self._numbers[runs], np.repeat(low, run_counts))
-        end = np.minimum(self._numbers[runs + 1], np.repeat(high, run_counts))
-        shifts = starts - np.arange(len(starts)) * pitch
+        own = owners(run_counts)
+        begin = np.maximum(self.numbers[runs], low[own])
+        end = np.minimum(self.numbers[runs + 1], high[own])
         floors = None if self.floors is None else self.floors[runs]
-        moved = Anchors(
-            self.rows(begin, runs) - np.repeat(shifts, run_counts), end - begin, self.stride, floors
-        )
-        return GroupAnchors(moved, high - low, shifts, pitch)
+        return Anchors(self.rows(begin, runs), end - begin, self.stride, floors), high - low, own
 
-
-@dataclass(frozen=True)
-class GroupAnchors:
-    """The anchors of some groups, `sizes` of them in each, numbered group after group. It travels with a task.
-
-    In `moved`, group i begins at row i * pitch; `shifts` lead back to corpus rows.
-    """
-
-    moved: Anchors
-    sizes: Ints
-    shifts: Ints
-    pitch: int
-
-    def rows(self, numbers: Ints) -> Ints:
-        return self.corpus_rows(self.moved.rows(numbers))
-
-    def corpus_rows(self, moved_rows: Ints) -> Ints:
-        return moved_rows + self.shifts[moved_rows // self.pitch]
-
-
-@dataclass(frozen=True)
-class ClassRuns:
-    """The classes of the anchors of some groups: `classes[i]` from number `begins[i]` up to the next."""
-
-    begins: Ints
-    classes: Ints
-
-    @classmethod
-    def of(cls, classes: NDArray[Any], cuts: Ints | int = 0) -> "ClassRuns":
-        """Given each anchor's class. A run also begins at each of `cuts`, the first of which is 0."""
-        changes = np.empty(len(classes), bool)
-        np.not_equal(classes[1:], classes[:-1], out=changes[1:])
-        changes[cuts] = True
-        (begins,) = changes.nonzero()
-        return cls(begins, classes[begins].astype(np.int64))
-
-    @classmethod
-    def merge(cls, some: list["ClassRuns"]) -> "ClassRuns":
-        begins = np.concatenate([runs.begins for runs in some])
-        classes = np.concatenate([runs.classes for runs in some])
-        order = begins.argsort(kind="stable")
-        return cls(begins[order], classes[order])
-
-    def at(self, numbers: Ints) -> Ints:
-        return self.classes[np.searchsorted(self.begins, numbers, "right") - 1]
-
-    def lengths(self, total: int) -> Ints:
-        return np.diff(self.begins, append=total)
+    def rows(self, numbers: Ints, runs: Ints | None = None) -> Ints:
+        runs = self.run_of(numbers) if runs is None else runs
+        return self.firsts[runs] + (numbers - self.numbers[runs]) * self.stride

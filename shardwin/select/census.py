@@ -2,27 +2,29 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, sums_by
 from shardwin.corpus.view import View
+from shardwin.engine.reading import RowReader
 from shardwin.errors import ShardwinError
 from shardwin.select.anchors import Anchors
-from shardwin.select.classify import TaskGroups, classify, count_windows, first_nonfinite
+from shardwin.select.classify import Scan, classify, combined, count_windows, first_nonfinite
 from shardwin.select.geometry import Rows
 from shardwin.select.group_classes import common, only_bin, only_class, rows_by_label
 from shardwin.select.groups import MIXED, NO_LABEL, NONFINITE, Cells, Groups
 from shardwin.select.row_classes import LabelClasses
 from shardwin.select.rule import WindowRule
-from shardwin.select.scanning import combined
 from shardwin.select.strata import Strata
 from shardwin.store.shards import ReadCost
 from shardwin.tasks.runner import Runner
 
-_ANCHORS_PER_SCAN = (2**13, 2**16)
+_SCAN_ROWS = (2**13, 2**22)
 _SCAN_BYTES_PER_ROW = 192
+_PLAIN_SCAN_BYTES_PER_ROW = 16
 
 
 class Census:
@@ -34,6 +36,7 @@ class Census:
     def __init__(
         self,
         view: View,
+        reader: RowReader,
         rule: WindowRule,
         strata: Strata,
         anchors: Anchors,
@@ -43,6 +46,7 @@ class Census:
     ) -> None:
         self._memory = memory
         self.view = view
+        self.reader = reader
         self.rule = rule
         self.strata = strata
         self.anchors = anchors
@@ -65,25 +69,34 @@ class Census:
         if rule.window.nan == "error" and len(spoilt.groups):
             raise self._nonfinite_error(spoilt.groups[:1])
 
-    def task_groups(self, groups: Ints) -> TaskGroups:
-        return self._task_groups(groups, self.anchors, self._only, self._suspect)
+    def scan(self, groups: Ints) -> Scan:
+        """Return what classifies the windows of some rising groups."""
+        return self._scan(groups, self.anchors, self._only, self._suspect)
 
-    def one_window(self, anchor: Anchors) -> TaskGroups:
-        """For a single anchor, which need not be one of those that were counted."""
+    def scan_of_one(self, anchor: Anchors) -> Scan:
+        """As `scan`, for a single anchor, which need not be one of those that were counted."""
         only = np.broadcast_to(MIXED if self.rule.row_classes else 0, len(self.groups))
-        return self._task_groups(self.groups.holding(anchor.firsts), anchor, only, self._near)
+        return self._scan(self.groups.holding(anchor.firsts), anchor, only, self._near)
+
+    @cached_property
+    def most_packed_bytes(self) -> int:
+        """A bound on the memory that the classes of all groups take as runs, or as a byte for each anchor."""
+        anchors = np.diff(self.anchors.before(self.groups.bounds))
+        largest = np.zeros_like(anchors)
+        np.maximum.at(largest, self.cells.groups, self.cells.counts)
+        mixed = (0 < largest) & (largest < anchors)
+        # Each window outside its group's largest class begins at most two runs.
+        as_runs = 16 * (anchors - largest)[mixed]
+        return int(
+            np.minimum(as_runs, anchors[mixed] * (1 if len(self.strata) < 255 else 8)).sum()
+            + 12 * mixed.sum()
+        )
 
     def end_anchors(self, groups: Ints) -> tuple[Ints, Ints]:
         """The corpus rows of the first and the last anchor of each group."""
         before = self.anchors.before(self.groups.bounds[groups])
         after = self.anchors.before(self.groups.bounds[groups + 1])
         return self.anchors.rows(before), self.anchors.rows(after - 1)
-
-    def anchor_runs(self, groups: Ints) -> Ints:
-        """How many runs of anchors begin in each group, after an edge or a gap."""
-        bounds = self.groups.bounds
-        firsts = self.anchors.firsts
-        return np.searchsorted(firsts, bounds[groups + 1]) - np.searchsorted(firsts, bounds[groups])
 
     def lost(self, anchors: Anchors, runner: Runner) -> Ints:
         """Windows that would be at `anchors`, by the class of that row."""
@@ -92,11 +105,20 @@ class Census:
         cells = self._count(anchors, runner, at_anchor=True)
         return cells.take(cells.classes >= 0).by_class(len(self.strata))
 
-    def slabs(self, groups: Ints, anchors: int) -> Iterator[Ints]:
-        """`groups` in runs that have about `anchors` anchors, and a bounded number of rows."""
-        weight = max(self.groups.rows // self.anchors.stride, 64)
-        step = max(anchors // weight, 1)
-        return (groups[first : first + step] for first in range(0, len(groups), step))
+    def slabs(self, groups: Ints, memory: int) -> Iterator[Ints]:
+        """Yield rising `groups` in runs whose scan takes about `memory`."""
+        rule = self.rule
+        is_plain = all(each.rows.count == 1 and isinstance(each, LabelClasses) for each in rule.row_classes)
+        is_plain &= len(rule.row_classes) <= 1 and self.strata.of_series is None and not self._near.any()
+        rows = int(
+            np.clip(memory // (_PLAIN_SCAN_BYTES_PER_ROW if is_plain else _SCAN_BYTES_PER_ROW), *_SCAN_ROWS)
+        )
+        # A scan reads a window's reach beyond its groups, which neighbours share. Long windows make it take more.
+        reach = 0 if is_plain else rule.geometry.reach
+        size = self.groups.rows
+        costs = np.minimum(np.diff(groups, prepend=groups[:1] - 1) * size, size + reach)
+        slabs = (np.cumsum(costs) - costs) // max(rows - size, reach, 1)
+        return iter(np.split(groups, np.flatnonzero(np.diff(slabs)) + 1) if len(groups) else ())
 
     def _count(self, anchors: Anchors, runner: Runner, at_anchor: bool) -> Cells:
         bounds = self.groups.bounds
@@ -114,17 +136,16 @@ class Census:
         if self.strata.of_series is not None:
             tables = [replace(t, classes=t.classes + of_series[t.groups] * (t.classes >= 0)) for t in tables]
 
-        def scan(groups: Ints) -> Cells:
-            task_groups = self._task_groups(groups, anchors, only, suspect)
-            return runner.run("shardwin-scan", count_windows, self.rule, task_groups, groups, at_anchor)
+        def count(groups: Ints) -> Cells:
+            scan = replace(self._scan(groups, anchors, only, suspect), at_anchor=at_anchor)
+            return runner.run(
+                "shardwin-scan", count_windows, scan.detached() if runner.remote else scan, groups
+            )
 
         unknown = np.flatnonzero(~indexed & ~plain & (sizes > 0))
-        rows_at_once = self._memory // _SCAN_BYTES_PER_ROW
-        reach = self.rule.geometry.reach
-        # Each scan reads a window's reach beyond its anchors, so with long windows it takes more of them.
-        size = max(int(np.clip(rows_at_once // runner.threads, *_ANCHORS_PER_SCAN)), reach // anchors.stride)
-        at_once = max(min(rows_at_once // (size + reach), 2 * runner.threads), 1)
-        tables += runner.spawn_each(scan, self.slabs(unknown, size), at_once)
+        least = (self.groups.rows + self.rule.geometry.reach) * _SCAN_BYTES_PER_ROW
+        at_once = max(min(self._memory // max(least, 2**20), runner.threads), 1)
+        tables += runner.spawn_each(count, self.slabs(unknown, min(self._memory // at_once, 2**24)), at_once)
         return Cells.merge(tables)
 
     def _from_index(self, at_anchor: bool) -> tuple[Ints, Cells | None]:
@@ -180,34 +201,27 @@ class Census:
                 np.add.at(marks, groups.firsts[part] + last // groups.rows + 1, -1)
         return marks.cumsum()[:-1] > 0
 
-    def _task_groups(
-        self, groups: Ints, anchors: Anchors, only: Ints, suspect: NDArray[np.bool_]
-    ) -> TaskGroups:
-        snapshot = self.view.snapshot
+    def _scan(self, groups: Ints, anchors: Anchors, only: Ints, suspect: NDArray[np.bool_]) -> Scan:
         bounds = self.groups.bounds
-        numbers = self.groups.part_of(groups)
-        parts = [snapshot.parts[part] for part in numbers.tolist()]
-        inside = anchors.within(bounds[groups], bounds[groups + 1], self.groups.rows)
-        origins = snapshot.part_starts[numbers]
+        inside, sizes, own = anchors.within(bounds[groups], bounds[groups + 1])
         of_series = self.strata.of_series
         if of_series is not None:
-            of_series = of_series[snapshot.series_at(inside.corpus_rows(inside.moved.firsts))]
-        return TaskGroups(parts, origins, bounds[groups], only[groups], suspect[groups], inside, of_series)
+            of_series = of_series[self.view.snapshot.series_at(inside.firsts)]
+        return Scan(self.rule, self.reader, inside, sizes, only[groups[own]], suspect[groups[own]], of_series)
 
     def _nonfinite_error(self, group: Ints) -> ShardwinError:
         rule = self.rule
         snapshot = self.view.snapshot
-        task_groups = self.task_groups(group)
-        class_runs = classify(rule, task_groups, ReadCost())
-        origin = int(task_groups.origins[0])
-        anchors = task_groups.anchors.rows(class_runs.begins[class_runs.classes < NO_LABEL])
+        scan = self.scan(group)
+        anchors = scan.anchors.rows(np.flatnonzero(classify(scan, ReadCost()) < NO_LABEL)[:1])
+        part, origin = self.reader.table.part_at(int(anchors[0]))
         start = int(anchors[0]) - rule.geometry.anchor
         floor = (
             start
             if self.anchors.floors is None
             else int(self.anchors.floors[self.anchors.run_at(anchors)[0]])
         )
-        row, column = first_nonfinite(rule, task_groups.parts[0], start - origin, floor - origin)
+        row, column = first_nonfinite(rule, part, start - origin, floor - origin)
         series = int(snapshot.series_at(anchors[0]))
         name = (*rule.schema.columns, *rule.schema.targets)[column]
         return ShardwinError(

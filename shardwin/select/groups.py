@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardwin.arithmetic import Ints, offsets, owners, ranges, sums_by, sums_by_pair
+from shardwin.arithmetic import Ints, offsets, ranges, sums_by, sums_by_pair
 
 NO_LABEL = -1
 """In place of a class: the window has no label."""
@@ -72,12 +72,6 @@ class Cells:
 
     def take(self, which: Ints | np.ndarray[tuple[int, ...], np.dtype[np.bool_]]) -> "Cells":
         return Cells(self.groups[which], self.classes[which], self.counts[which])
-
-    def of(self, groups: Ints) -> tuple[Ints, Ints]:
-        """The cells of each of `groups` in turn, and for each cell its group's place among them."""
-        first = np.searchsorted(self.groups, groups)
-        counts = np.searchsorted(self.groups, groups, "right") - first
-        return ranges(first, counts), owners(counts)
 
     def by_class(self, classes: int) -> Ints:
         return sums_by(self.classes, self.counts, classes)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,12 @@ from numpy.typing import NDArray
 
 from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError, listing
-from shardwin.parts.snapshot import Part
 from shardwin.select.balance import Bins, By
 from shardwin.select.geometry import Rows, rows_of
 from shardwin.select.groups import NO_LABEL
 from shardwin.select.values import find_columns
 from shardwin.select.window import Label, Target, Values
-from shardwin.store.schema import ClassName, Schema, label_field
-from shardwin.store.shards import ReadCost
+from shardwin.store.schema import ClassName, label_field
 
 
 @dataclass(frozen=True)
@@ -62,13 +59,6 @@ class BinClasses(RowClasses):
         with np.errstate(over="ignore"):
             edges = np.array(self.edges, values.dtype if values.dtype.kind == "f" else np.float64)
         return np.where(np.isfinite(values), np.searchsorted(edges, values, "right"), NO_LABEL)
-
-    def read(self, schema: Schema, part: Part, start: int, stop: int, cost: ReadCost) -> NDArray[Any]:
-        """The bin of each part row. Rows may be wide, so only a chunk of them is held at a time."""
-        size = schema.chunk_rows
-        cuts = [start, *range(start - start % size + size, stop, size), stop]
-        pieces = (part.read(self.field, a, b, cost)[:, self.column].copy() for a, b in pairwise(cuts))
-        return self.of(np.concatenate(list(pieces)))
 
 
 def choose_row_classes(

@@ -44,12 +44,12 @@ class Output:
 
 @dataclass(frozen=True)
 class Fetch:
-    """What a window needs of a stored field: these columns, from `first` to `last` rows after its start."""
+    """One read for each window: the rows of some `fields` from `first` to `last` after its start, for `outputs`."""
 
-    field: str
     first: int
     last: int
-    columns: tuple[int, ...]
+    fields: frozenset[str]
+    outputs: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -92,17 +92,25 @@ class WindowRule:
         values = [name for name, each in self.targets.items() if isinstance(each, Values) and each.nan]
         return ["x"] * (self.window.nan == "mask") + values
 
+    @property
+    def fields(self) -> set[str]:
+        return {column_map.field for output in self.outputs.values() for column_map in output.column_maps}
+
     def fetches(self, with_mask: bool) -> list[Fetch]:
-        fetches: dict[str, Fetch] = {}
-        for name, output in self.outputs.items():
-            for column_map in output.column_maps if with_mask or name != "mask" else ():
-                rows = output.rows
-                old = fetches.get(column_map.field, Fetch(column_map.field, rows.first, rows.last, ()))
-                columns = tuple(sorted({*old.columns, *column_map.columns}))
-                first = min(old.first, rows.first)
-                last = max(old.last, rows.last)
-                fetches[column_map.field] = Fetch(column_map.field, first, last, columns)
-        return list(fetches.values())
+        """Outputs share a read if they have a field in common and their rows lie within a chunk of each other."""
+        fetches: list[Fetch] = []
+        for name, output in sorted(self.outputs.items(), key=lambda item: item[1].rows.first):
+            if name == "mask" and not with_mask:
+                continue
+            fields = frozenset(column_map.field for column_map in output.column_maps)
+            new = Fetch(output.rows.first, output.rows.last, fields, (name,))
+            for old in [each for each in fetches if each.fields & fields]:
+                if output.rows.first - old.last <= self.schema.chunk_rows:
+                    fetches.remove(old)
+                    first, last = min(old.first, new.first), max(old.last, new.last)
+                    new = Fetch(first, last, old.fields | new.fields, old.outputs + new.outputs)
+            fetches.append(new)
+        return fetches
 
 
 def make_rule(view: View, window: Window, by: Sequence[By] = ()) -> WindowRule:

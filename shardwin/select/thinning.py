@@ -6,13 +6,34 @@ then gets Q(b) - Q(a) draws without being listed. Each epoch moves the numbering
 epochs in a row cover the class.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from shardwin.arithmetic import Ints, hashed, key_of, offsets, scaled, sums_by
-from shardwin.select.finder import Circles, DrawFinder
 from shardwin.select.groups import Cells
+
+
+@dataclass(frozen=True)
+class Circles:
+    """For each of some cells, the circle of `size` windows that it lies on, from place `first`.
+
+    This is systematic sampling: `draws` windows are picked, evenly spaced, among the first `arc` of the circle.
+    """
+
+    first: Ints
+    size: Ints
+    arc: Ints
+    draws: Ints
+    phase: Ints
+
+    def take(self, which: Ints) -> "Circles":
+        return Circles(*(values[which] for values in vars(self).values()))
+
+    def draws_before(self, places: Ints) -> Ints:
+        laps, places = np.divmod(places, self.size)
+        return laps * self.draws + scaled(np.minimum(places, self.arc), self.draws, self.phase, self.arc)
 
 
 class Thinning:
@@ -33,6 +54,8 @@ class Thinning:
     ) -> None:
         self.cells = cells
         self.in_time_order = in_time_order
+        self.key = key_of("number", seed)
+        """Shuffles the windows of a class inside each chunk."""
         self._seed = seed
         available = cells.by_class(len(quotas))
         self.keeps_all = bool((quotas == available).all())
@@ -51,18 +74,19 @@ class Thinning:
         self.draws = np.empty_like(cells.counts)
         for start in range(0, len(order), 2**16):
             some = np.arange(start, min(start + 2**16, len(order)))
-            circles = self._circles_of(some)
+            circles = self.circles_of(some)
             self.draws[some] = circles.draws_before(
                 circles.first + cells.counts[some]
             ) - circles.draws_before(circles.first)
 
-    def finder(self, groups: Ints) -> DrawFinder:
-        which, entries = self.cells.of(groups)
-        cells = Cells(entries, self.cells.classes[which], self.cells.counts[which])
-        circles = None if self.keeps_all else self._circles_of(which)
-        return DrawFinder(cells, circles, self._seed, self.in_time_order)
+    @cached_property
+    def circle_tables(self) -> tuple[Ints, Ints, Ints]:
+        """Where each cell begins on its circle, which circle that is, and the circles, as native/locate.h takes them."""
+        if self.keeps_all:
+            return (np.empty(0, np.int64),) * 3
+        return self._places, self._circle_of, np.column_stack(list(vars(self._circles).values()))
 
-    def _circles_of(self, which: Ints) -> Circles:
+    def circles_of(self, which: Ints) -> Circles:
         circles = self._circles.take(self._circle_of[which])
         return replace(circles, first=(circles.first + self._places[which]) % circles.size)
 

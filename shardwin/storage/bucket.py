@@ -98,7 +98,7 @@ class Bucket:
         renewed = False
         while True:
             store = self.store
-            result, error = self._attempt(call, size, hedge)
+            result, error = self.attempt(call, size, hedge)
             failure = error and self.explain(error)
             attempts = attempts + 1
             del error  # Its text may hold credentials, and debuggers show the locals of a traceback.
@@ -171,7 +171,8 @@ class Bucket:
         """Seconds after which a transfer is given up although it has never been silent for `timeout`."""
         return 2 * self._timeout + size / _SLOWEST_BYTES_PER_SECOND
 
-    def _attempt(self, call: Callable[[Any], Any], size: int, hedge: bool) -> cancellable.Outcome:
+    def attempt(self, call: Callable[[Any], Any], size: int, hedge: bool = False) -> cancellable.Outcome:
+        """Make one try at what `request` repeats, and return its result or its error."""
         raise_if_abandoned()
         inbox = cancellable.Inbox()
         began = time.monotonic()

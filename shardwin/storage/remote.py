@@ -1,6 +1,7 @@
 """A store in a bucket."""
 
 import os
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,11 +13,13 @@ from shardwin.storage.bucket import Bucket, Conflict, PastTheEnd, connect
 from shardwin.storage.cache import DiskCache
 from shardwin.storage.lru import LruCache
 from shardwin.storage.protocol import LOCK, Sink
+from shardwin.storage.stream import ObjectStream
 from shardwin.storage.upload import ObjectWriter
 
 SMALL_FILE_BYTES = 2**17
 SMALL_FILES_BYTES = 2**25
 
+_local = threading.local()
 _environments: list[dict[str, str]] = []
 _small_files = LruCache[bytes](SMALL_FILES_BYTES)
 
@@ -98,6 +101,9 @@ class RemoteStorage:
         size = sum(map(len, buffers))
         if whole := _small_files.get((self, key)):
             return _scatter(memoryview(whole)[offset : offset + size], buffers)
+        stream = getattr(_local, "stream", None)
+        if stream and stream.path == path and stream.read_into(offset, buffers):
+            return size
         try:
             data = self.bucket.request(
                 lambda store: store.get_range(path, start=offset, length=size), size, hedge=True
@@ -106,7 +112,18 @@ class RemoteStorage:
             return 0
         return _scatter(memoryview(data), buffers)
 
+    @contextmanager
+    def streaming(self, key: str, end: int) -> Iterator[None]:
+        """In the block, this thread's reads that go forward through the object up to byte `end` share one request."""
+        _local.stream = stream = ObjectStream(self.bucket, self.path(key), end)
+        try:
+            yield
+            stream.finish()
+        finally:
+            _local.stream = None
+
     def forget(self, key: str) -> bool:
+        _local.stream = None
         _small_files.discard((self, key))
         if self.cache:
             self.cache.drop(key)

@@ -45,9 +45,9 @@ class FileChecksums:
         while data:
             inside = self._done - start
             whole = min(len(data), self._rows_end - self._done) // unit * unit
-            if kernels.read and inside >= 0 and not inside % unit and whole > 0:
+            if kernels.engine and kernels.engine.HAS_CRC and inside >= 0 and not inside % unit and whole > 0:
                 size = whole
-                self._entries.frombytes(kernels.read.running(data[:size], self._checksum, unit))
+                self._entries.frombytes(kernels.engine.running(data[:size], self._checksum, unit))
                 self._checksum = self._entries[-1]
             else:
                 edge = start if inside < 0 else min(self._done + unit - inside % unit, self._rows_end)

@@ -3,12 +3,11 @@
 Each file has its own entries in the table: its running checksum at its first row, and at the end of each unit.
 """
 
-import os
 import shlex
 import time
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -19,6 +18,7 @@ from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, printable
 from shardwin.storage.protocol import MISSING, Storage, unreadable
+from shardwin.storage.remote import RemoteStorage
 from shardwin.store.checksum import crc32c
 from shardwin.store.checksum_table import BadTable, ChecksumTable, table_key
 from shardwin.store.damage import Damage, DamagedFileError
@@ -64,10 +64,6 @@ class LinkedFile:
     @property
     def key(self) -> str:
         return self._place[1]
-
-    @cached_property
-    def local_path(self) -> bytes | None:
-        return None if self.link.is_remote else os.fsencode(self.url)
 
     def problem_with_size(self) -> str | None:
         size = size_of(self.url, self.store)
@@ -126,11 +122,7 @@ class LinkedArray:
 
     def read(self, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
         out = self.spec.empty(max(stop - start, 0))
-        self.read_into(start, stop, out, cost or ReadCost())
-        return out
-
-    def read_into(self, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
-        """Fill the C-contiguous `out`. What lies beyond the array's rows is left as it is."""
+        cost = cost or ReadCost()
         target = out.reshape(-1).view(np.uint8).reshape(len(out), self.spec.row_bytes)
         for file, first, last, done in self.stretches(start, stop):
             unit = file.unit_rows
@@ -145,6 +137,16 @@ class LinkedArray:
                     axis=1,
                     out=target[done + begin - first : done + end - first],
                 )
+        return out
+
+    def reading_up_to(self, stop: int) -> AbstractContextManager[object]:
+        """As `ShardedArray.reading_up_to`, for the rows of one file."""
+        ((file, _, last, _),) = self.stretches(stop - 1, stop)
+        if not isinstance(file.storage, RemoteStorage):
+            return nullcontext()
+        link = file.link
+        end = link.offset + min(-(-last // file.unit_rows) * file.unit_rows, link.rows) * link.pitch
+        return file.storage.streaming(file.key, min(end, link.size))
 
     def _read_units(self, file: LinkedFile, units: range, cost: ReadCost) -> NDArray[np.uint8]:
         """The bytes of their rows, checked, in scratch memory."""

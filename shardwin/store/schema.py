@@ -23,6 +23,8 @@ NONFINITE = "nonfinite"
 MOMENTS = "moments"
 
 _LEAST_UNIT_BYTES = 2**15
+_ALIGN_FROM_BYTES = 2**18
+_PAGE_BYTES = 4096
 
 
 def label_field(name: str) -> str:
@@ -107,6 +109,16 @@ class ArraySpec:
     @property
     def chunk_bytes(self) -> int:
         return self.chunk_rows * self.row_bytes
+
+    @property
+    def alignment(self) -> int:
+        """Large raw chunks start on page boundaries, as direct I/O likes them."""
+        return _PAGE_BYTES if self.codec == "none" and self.chunk_bytes >= _ALIGN_FROM_BYTES else 1
+
+    @property
+    def chunk_pitch(self) -> int:
+        """The bytes from one raw chunk to the next, with its checksum and padding."""
+        return -(-(self.chunk_bytes + 4) // self.alignment) * self.alignment
 
     @cached_property
     def unit_rows(self) -> int:

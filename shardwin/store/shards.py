@@ -1,9 +1,10 @@
-"""Reading chunks of a sharded Zarr array by byte range: checked, and decoded straight to where they go."""
+"""Reading a sharded Zarr array by byte range in Python, with errors that say what is damaged."""
 
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from shardwin.errors import DamagedStoreError
 from shardwin.storage.protocol import MISSING, Storage, unreadable
+from shardwin.storage.remote import RemoteStorage
 from shardwin.store import shard_index
 from shardwin.store.checksum import crc32c, joined_crc
 from shardwin.store.checksum_table import BadTable, ChecksumTable, table_key
@@ -20,7 +22,6 @@ from shardwin.store.damage import Damage, DamagedFileError, command
 from shardwin.store.index import ArrayRecord
 from shardwin.store.schema import FEATURES, TARGETS, ArraySpec, Schema, has_row_per_block
 from shardwin.store.scratch import PAGE, scratch
-from shardwin.store.unit_reads import ReadAt, UnitRange, fetch_aligned, fetch_scattered
 
 ABSENT = 2**64 - 1
 MAX_READ_BYTES = 2**23
@@ -29,11 +30,18 @@ FOREIGN = "has sound chunks, but not those that were written there"
 
 @dataclass
 class ReadCost:
-    """Stored bytes fetched, and the seconds spent fetching them and checking and decoding them."""
+    """Stored bytes fetched, and the seconds spent fetching them, checking and decoding them, and copying them."""
 
     bytes: int = 0
     read_seconds: float = 0.0
     decode_seconds: float = 0.0
+    copy_seconds: float = 0.0
+
+    def add(self, other: "ReadCost") -> None:
+        self.bytes += other.bytes
+        self.read_seconds += other.read_seconds
+        self.decode_seconds += other.decode_seconds
+        self.copy_seconds += other.copy_seconds
 
 
 class _ChunkRun(NamedTuple):
@@ -83,37 +91,29 @@ class ShardedArray:
         return replace(self, table=None)
 
     def read(self, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
-        """Rows `start` to `stop`, exclusive, in new memory."""
-        size = self.spec.chunk_rows
+        """Return the rows from `start` to `stop`, exclusive, in new memory."""
         if start >= stop:
             return self.spec.empty(0)
+        cost = cost or ReadCost()
+        size = self.spec.chunk_rows
         first, last = start // size, -(-stop // size)
+        unit = self.unit_rows
+        low, high = start // unit * unit, -(-stop // unit) * unit
+        if (low, high) != (first * size, last * size):
+            out = self.spec.empty(high - low)
+            if self._read_units(low, high, out.data.cast("B"), cost):
+                return out[start - low : stop - low]
         out = self.spec.empty((last - first) * size)
         self.read_chunks(first, last, out, cost)
         return out[start - first * size : stop - first * size]
 
-    def read_into(self, start: int, stop: int, out: NDArray[Any], cost: ReadCost) -> None:
-        """Fill the C-contiguous `out`, at any address. `stop` may lie in the last chunk's padding."""
-        size = self.spec.chunk_rows
-        row_bytes = self.spec.row_bytes
-        if not 0 <= start <= stop <= self.chunks * size or out.nbytes != (stop - start) * row_bytes:
-            raise ValueError(f"Rows {start} to {stop} do not fit {self.path}, or {out.nbytes} bytes.")
-        if start == stop:
-            return
-        if start % size == 0 and stop % size == 0:
-            self.read_chunks(start // size, stop // size, out, cost)
-            return
-        target = out.data.cast("B")
-        key = self.path
-        try:
-            for run in self._runs(start // size, -(-stop // size)):
-                key = run.key
-                skipped = (start - run.chunk * size) * row_bytes
-                place = target[max(-skipped, 0) : len(run.extents) * size * row_bytes - skipped]
-                if not self._read_units(run, max(skipped, 0), place, cost):
-                    self._read_around(run, max(skipped, 0), place, cost)
-        except OSError as error:
-            raise self._failure(key, error) from error
+    def reading_up_to(self, stop: int) -> AbstractContextManager[object]:
+        """Announce reads that go forward through one shard to the row `stop`, which a bucket then serves as one."""
+        if not isinstance(self.storage, RemoteStorage):
+            return nullcontext()
+        chunk = (stop - 1) // self.spec.chunk_rows
+        (run,) = self._runs(chunk, chunk + 1)
+        return self.storage.streaming(run.key, sum(run.extents[0]))
 
     def read_chunks(
         self, first: int, stop: int, out: NDArray[Any], cost: ReadCost | None = None
@@ -168,39 +168,43 @@ class ShardedArray:
         cuts = (0, begin, True), (begin, end, False), (end, len(held), True)
         return [_ChunkRun(run.key, run.chunk + a, run.extents[a:b], cached) for a, b, cached in cuts if a < b]
 
-    def _read_units(self, run: _ChunkRun, start: int, out: memoryview, cost: ReadCost) -> bool:
-        """Fill `out` from byte `start` of the run's rows, by reading only its units. Whether that worked."""
+    def _read_units(self, start: int, stop: int, out: memoryview, cost: ReadCost) -> bool:
+        """Fill `out` with whole units of raw chunks. On False, reading the whole chunks finds out what is wrong."""
         storage = self.storage
         cache = storage.cache
         size = self.spec.chunk_bytes
-        if self.table is None or self.spec.codec != "none":
-            return False
-        read: ReadAt
-        if cache and run.cached:
-            read = partial(cache.read_into, run.key, self._per_shard)
-        elif cache and cache.has_room:
-            return False  # It keeps whole chunks.
-        else:
-            read = partial(storage.read_into, run.key, once=self.once)
-        unit = self.spec.unit_rows * self.spec.row_bytes
-        first, before = divmod(run.chunk * size + start, unit)
-        after = -(before + len(out)) % unit
+        low, high = start * self.spec.row_bytes, stop * self.spec.row_bytes
         began = time.perf_counter()
-        checksum, expected = self._bounds(run, first, first + (before + len(out) + after) // unit)
-        fetch = fetch_aligned if self.once and storage.direct else fetch_scattered
-        head, tail, got, complete = fetch(read, UnitRange(run.extents, size, start, before, after), out)
-        fetched = time.perf_counter()
-        checksum = crc32c(tail, crc32c(out, crc32c(head, checksum)))
-        cost.bytes += got
-        cost.read_seconds += fetched - began
-        cost.decode_seconds += time.perf_counter() - fetched
-        return complete and checksum == expected
-
-    def _read_around(self, run: _ChunkRun, start: int, out: memoryview, cost: ReadCost) -> None:
-        """The same by reading whole chunks. After units have failed their check, this finds out why."""
-        chunks = np.empty(len(run.extents) * self.spec.chunk_bytes, np.uint8).data
-        self._read_run(run, chunks, cost)
-        out[:] = chunks[start : start + len(out)]
+        key = self.path
+        try:
+            for run in self._runs(low // size, -(-high // size)):
+                key = run.key
+                if cache and cache.has_room and not run.cached:
+                    return False  # The cache keeps whole chunks.
+                # Each chunk's wanted bytes: where they lie in the shard, where they go, and how many they are.
+                pieces = []
+                for chunk, (offset, _) in enumerate(run.extents, run.chunk):
+                    begin, end = max(low, chunk * size), min(high, (chunk + 1) * size)
+                    pieces.append((offset + begin - chunk * size, begin - low, end - begin))
+                first = pieces[0][0]
+                fetched = scratch(pieces[-1][0] + pieces[-1][2] - first)
+                if cache and run.cached:
+                    got = cache.read_into(key, self._per_shard, first, [fetched])
+                else:
+                    got = storage.read_into(key, first, [fetched], once=self.once)
+                cost.bytes += got
+                if got < len(fetched):
+                    return False
+                for offset, place, count in pieces:
+                    out[place : place + count] = fetched[offset - first :][:count]
+        except OSError as error:
+            raise self._failure(key, error) from error
+        before, expected = self._bounds(run, start // self.unit_rows, stop // self.unit_rows)
+        checking = time.perf_counter()
+        is_sound = crc32c(out, before) == expected
+        cost.read_seconds += checking - began
+        cost.decode_seconds += time.perf_counter() - checking
+        return is_sound
 
     def _bounds(self, run: _ChunkRun, first: int, stop: int) -> tuple[int, int]:
         assert self.table is not None

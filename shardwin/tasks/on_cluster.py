@@ -4,6 +4,10 @@ import asyncio
 import itertools
 import logging
 import threading
+import time
+import uuid
+import weakref
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, wait
 from typing import Any
@@ -16,46 +20,88 @@ log = logging.getLogger("shardwin")
 _POLL_SECONDS = 0.1
 _POLLS_BEFORE_NOTICE = 300
 
-_waiting: dict[str, tuple[Callable[[], Any], Future[Any]]] = {}
+_IDLE_SECONDS = 0.1
+
+_waiting: weakref.WeakValueDictionary[str, "InProcessTasks"] = weakref.WeakValueDictionary()
 
 
-def run_in_process(client: Any, key: str, call: Callable[[], Any], closed: threading.Event) -> Any:
-    """On a cluster inside this process. When this returns or raises, `call` is not running and never will.
+class InProcessTasks:
+    """Runs calls on a cluster inside this process.
 
-    Dask would pickle the call even here, and a read would then fill a copy of the buffer. So the task is given
-    only its key, and the call and its outcome pass through memory.
+    Dask would pickle a call even here, and a read would then fill a copy of the buffer. So a task is given only its
+    key, and calls and their outcomes pass through memory. A task also costs 4 ms, which is as long as many reads take.
+    So after its first call, it goes on with those that follow closely, for up to `seconds`.
     """
-    from distributed import fire_and_forget
 
-    outcome: Future[Any] = Future()
-    _waiting[key] = call, outcome
-    try:
-        if client.status == "running":
-            task = client.submit(_run_waiting, key, key=key, pure=False)
-            # Or the task would count as cancelled, since its outcome is here before the scheduler hears of it.
-            fire_and_forget(task)  # type: ignore[no-untyped-call]
-            while not wait([outcome], _POLL_SECONDS).done:
-                if closed.is_set() or client.status != "running" or task.status in ("error", "cancelled"):
-                    break
+    def __init__(self, client: Any, closed: threading.Event, seconds: float) -> None:
+        self._client = client
+        self._closed = closed
+        self._seconds = seconds
+        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._changed = threading.Condition()
+        self._idle = 0
+
+    def run(self, name: str, call: Callable[[], Any]) -> Any:
+        """When this returns or raises, `call` is not running and never will."""
+        outcome: Future[Any] = Future()
+        with self._changed:
+            self._calls.append((call, outcome))
+            is_taken = self._idle >= len(self._calls)
+            self._changed.notify()
+        task = None if is_taken or self._client.status != "running" else self._submit(name)
+        while self._client.status == "running" and not wait([outcome], _POLL_SECONDS).done:
+            if self._closed.is_set() or (task and task.status in ("error", "cancelled")):
+                break
         if not outcome.cancel():
             return outcome.result()
-    finally:
-        _waiting.pop(key, None)
-    if closed.is_set():
-        raise CancelledError
-    raise ShardwinError(
-        "The Dask cluster of client= has been closed or has dropped a task. "
-        "With sw.dashboard(), use the dataset only inside the `with` block."
-    )
+        if self._closed.is_set():
+            raise CancelledError
+        raise ShardwinError(
+            "The Dask cluster of client= has been closed or has dropped a task. "
+            "With sw.dashboard(), use the dataset only inside the `with` block."
+        )
+
+    def wake(self) -> None:
+        """End the tasks that wait for a call, once `closed` is set."""
+        with self._changed:
+            self._changed.notify_all()
+
+    def serve(self) -> None:
+        """The body of a task."""
+        deadline = time.monotonic() + self._seconds
+        while True:
+            with self._changed:
+                self._idle += 1
+                self._changed.wait_for(
+                    lambda: self._calls or self._closed.is_set(), min(self._seconds, _IDLE_SECONDS)
+                )
+                self._idle -= 1
+                if not self._calls:
+                    return
+                call, outcome = self._calls.popleft()
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(call())
+                except BaseException as error:
+                    outcome.set_exception(error)
+            del call, outcome
+            if time.monotonic() > deadline:
+                return
+
+    def _submit(self, name: str) -> Any:
+        from distributed import fire_and_forget
+
+        key = f"{name}-{uuid.uuid4().hex}"
+        _waiting[key] = self
+        task = self._client.submit(_serve_waiting, key, key=key, pure=False)
+        # Or the task would count as cancelled, since its outcome is here before the scheduler hears of it.
+        fire_and_forget(task)  # type: ignore[no-untyped-call]
+        return task
 
 
-def _run_waiting(key: str) -> None:
-    call, outcome = _waiting.pop(key, (None, None))
-    if call and outcome and outcome.set_running_or_notify_cancel():
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
+def _serve_waiting(key: str) -> None:
+    if tasks := _waiting.pop(key, None):
+        tasks.serve()
 
 
 def run_remotely(client: Any, key: str, call: Callable[[], Any], closed: threading.Event) -> Any:

@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 
 from shardwin.tasks.locally import LocalScheduler
 from shardwin.tasks.metrics import metered
-from shardwin.tasks.on_cluster import run_in_process, run_remotely
+from shardwin.tasks.on_cluster import InProcessTasks, run_remotely
 from shardwin.threads import ThreadPool, abandoned_by, adopt_thread
 
 T = TypeVar("T")
+
+_SHARED_TASK_SECONDS = 0.5
 
 
 def in_process(address: str | None) -> bool:
@@ -34,6 +36,7 @@ class Runner:
         """Whether tasks run in other processes, where they get copies of their arguments."""
         self._local = LocalScheduler()
         self._closed = threading.Event()
+        self._shared = InProcessTasks(client, self._closed, _SHARED_TASK_SECONDS)
         self._pool = ThreadPool(threads, "shardwin-task", adopt_thread, (self._closed,))
 
     def __enter__(self) -> "Runner":
@@ -60,8 +63,11 @@ class Runner:
         while futures:
             yield futures.popleft().result()
 
-    def run(self, name: str, function: Callable[..., T], *args: Any) -> T:
-        """As `submit`, but to its end, and from this thread."""
+    def run(self, name: str, function: Callable[..., T], *args: Any, shared: bool = False) -> T:
+        """As `submit`, but to its end, and from this thread.
+
+        A `shared` call is short and one of many. On a cluster inside this process, those take turns in long tasks.
+        """
         key = f"{name}-{uuid.uuid4().hex}"  # Dask merges tasks with equal keys.
         call = partial(function, *args)  # Dask looks for keys and tasks in arguments, but not in a partial.
         result: T
@@ -71,11 +77,14 @@ class Runner:
             result = run_remotely(self.client, key, partial(metered, call), self._closed)
         else:
             watched = abandoned_by(self._closed)(partial(metered, call))
-            result = run_in_process(self.client, key, watched, self._closed)
+            result = (self._shared if shared else InProcessTasks(self.client, self._closed, 0)).run(
+                name, watched
+            )
         return result
 
     def close(self) -> None:
         """Drop the tasks that have not begun, and wait for those in this process that have."""
         self._closed.set()
+        self._shared.wake()
         self._pool.shutdown(cancel_futures=True)
         self._local.close()

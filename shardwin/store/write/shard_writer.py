@@ -14,11 +14,8 @@ from shardwin.store.codecs import encode
 from shardwin.store.index import ArrayRecord
 from shardwin.store.metadata import array_attributes, array_metadata
 from shardwin.store.schema import Schema
-from shardwin.store.scratch import PAGE
 from shardwin.store.shards import ABSENT, shard_key
 from shardwin.store.write.task_threads import ONE_THREAD, TaskThreads
-
-_ALIGN_FROM_BYTES = 2**18
 
 
 class ShardWriter(ExitStack):
@@ -35,8 +32,6 @@ class ShardWriter(ExitStack):
         self._attributes = array_attributes(schema, field)
         self._chunks_per_shard = schema.chunks_per_shard
         self._table = TableBuilder(spec) if schema.has_tables else None
-        # Large raw chunks start on page boundaries, so that direct I/O can put them straight into the buffer.
-        self._alignment = PAGE if spec.codec == "none" and spec.chunk_bytes >= _ALIGN_FROM_BYTES else 1
         # A raw chunk is checked and written fastest by the thread that has just copied it.
         self._threads = ONE_THREAD if spec.codec == "none" else threads
         self._sink: Sink | None = None
@@ -90,7 +85,7 @@ class ShardWriter(ExitStack):
             self._sink = self.enter_context(self._storage.create(key))
         checksum = self._checksum(encoded).to_bytes(4, "little")
         size = len(encoded) + 4
-        padding = -size % self._alignment
+        padding = -size % self._spec.alignment
         self._sink.write(encoded)
         self._sink.write(checksum + bytes(padding))
         self._entries.append((self._offset, size))
