@@ -28,6 +28,7 @@ from shardwin.batch.outputs import OutputSpec
 from shardwin.corpus.replay import at_version
 from shardwin.corpus.view import View
 from shardwin.device import cuda
+from shardwin.device.buffer import DeviceBuffer
 from shardwin.device.routes import Route, open_route
 from shardwin.engine.reading import ReadOptions
 from shardwin.errors import ShardwinError
@@ -38,16 +39,17 @@ from shardwin.order.choice import make_order
 from shardwin.order.layout import Layout
 from shardwin.planner import Planner
 from shardwin.read.feed import Feed, Windows
-from shardwin.read.lookahead import Lookahead, LookaheadSizes
+from shardwin.read.lookahead import Lookahead, LookaheadSizes, StoredWindows, WindowSource
 from shardwin.read.outputs import OutputReader
 from shardwin.read.reader import Reader
-from shardwin.read.resident import ResidentFeed, ResidentRows
+from shardwin.read.resident import ResidentFeed, ResidentRows, ResidentWindows
 from shardwin.read.rolling import RollingFeed
 from shardwin.resume.batches import Bundle, WorkerBatches
 from shardwin.resume.state import identity
 from shardwin.resume.tracker import Pass
 from shardwin.select.locate import KnownClasses, Locator
 from shardwin.settings import BatchOptions, Settings
+from shardwin.store.schema import TIME
 from shardwin.tasks.cluster import Cluster
 from shardwin.threads import Closer, ThreadPool, adopt_thread, core_count
 
@@ -59,7 +61,7 @@ _THREADS_FOR_SINGLE_WINDOWS = 16
 
 @dataclass
 class _Memory:
-    """What is kept from pass to pass. `ahead` is there only where rows are read straight into the batches.
+    """What is kept from pass to pass. `ahead` is None where the buffer rolls, or is on a GPU.
 
     The classes of groups that have been read may take `label_bytes`, and the read tasks share `reader_bytes`.
     """
@@ -116,11 +118,18 @@ class _Stages:
         reader = Reader(runner, self._memory.outputs, self._counters, self._memory.reader_bytes, cached)
         if not route.in_background:
             return self._bundles(reader, None, 1)
-        count = _gather_threads(self._batches.worker.workers) - 1
-        pool = stack.enter_context(ThreadPool(max(count, 1), "shardwin-gather", _set_up_thread))
-        bundles = self._bundles(reader, Helpers(pool, count, lambda: ahead.empty()), layout.bundle_batches)
+        count = _gather_threads(self._batches.worker.workers)
+        pool = stack.enter_context(ThreadPool(count, "shardwin-gather", _set_up_thread))
+        sizes = self._memory.ahead
+        if sizes and sizes.bundles > 3 and route.name == "host" and not pipeline.spec.needs_finishing:
+            # The look-ahead's threads leave nothing to do, and another in between would only pass the GIL around.
+            stack.callback(runner.close)
+            return self._bundles(reader, Helpers(pool, count - 1, bool), 1)
+        bundles = self._bundles(
+            reader, Helpers(pool, count - 1, lambda: ahead.empty()), layout.bundle_batches
+        )
         ahead: Background[Any] = Background(
-            bundles, 1 if layout.direct else layout.bundles_ahead, "shardwin-gather", _set_up_thread
+            bundles, 1 if sizes else layout.bundles_ahead, "shardwin-gather", _set_up_thread
         )
         stack.callback(ahead.start().close)
         stack.callback(runner.close)  # First of all, so that the gathering thread stops waiting for reads.
@@ -135,22 +144,35 @@ class _Stages:
         route.prepare()
         planner = self._pipeline.planner.in_epoch(self._batches.position.epoch, reader.runner)
         order, locator = self._order(planner, reader)
-        rows = route.buffer or (None if layout.direct else UnbufferedRows(memory.outputs))
-        gatherer = Gatherer(planner, spec, rows, route.allocator, self._counters, helpers)
+        gatherer = Gatherer(
+            planner, spec, None if memory.ahead else route.buffer, route.allocator, self._counters, helpers
+        )
         if memory.ahead:
+            source: WindowSource = StoredWindows(locator, reader, memory.ahead)
+            if memory.resident:
+                assert helpers and not isinstance(route.buffer, DeviceBuffer)
+                source = ResidentWindows(
+                    ResidentFeed(order, locator, memory.resident, layout.lookahead, reader),
+                    route.buffer or UnbufferedRows(memory.outputs),
+                    helpers.pool,
+                    helpers.count + 1,
+                    planner.sizes.window_bytes,
+                    self._counters,
+                )
 
             def allocate(windows: int) -> tuple[Any, dict[str, Any]]:
                 tensors = gatherer.allocate(windows)
                 return tensors, {name: as_array(tensors[name]) for name in spec.outputs}
 
-            lookahead = Lookahead(order, locator, reader, memory.ahead, allocate, spec.with_times)
+            time_dtype = spec.rule.schema.spec(TIME).dtype if spec.with_times else None
+            lookahead = Lookahead(order, source, memory.ahead, allocate, time_dtype, self._counters)
             yield from starmap(partial(self._finish, gatherer), lookahead.bundles(self._batches, self._first))
             return
+        assert route.buffer is not None
         feed: Feed
         if memory.resident:
             feed = ResidentFeed(order, locator, memory.resident, layout.lookahead, reader)
         else:
-            assert route.buffer is not None
             feed = RollingFeed(order, locator, planner.sizes, layout, route.buffer, reader, spec.with_times)
         for bundle in self._batches.bundles(self._first, repeat(size)):
             route.prepare()
@@ -314,27 +336,35 @@ class Pipeline:
         spec = self.spec
         notice_few_lanes(planner, layout)
         threads = self.read_threads(layout, workers)
-        ahead = (
-            LookaheadSizes.of(planner, layout, self._options.device.type == "cuda") if layout.direct else None
-        )
+        ahead = None
+        if not layout.slots:
+            ahead = LookaheadSizes.of(planner, layout, workers, self._options.device.type == "cuda")
         reader_bytes = layout.reader_bytes
         if ahead:
             label_bytes = ahead.label_bytes
             bundles = ahead.bundle_batches, ahead.bundles + 1
         else:
             bundles = layout.bundle_batches, layout.bundles_ahead + layout.spare_bundle
-            label_bytes = 4 * planner.sizes.anchors if layout.resident else 0
-            if not layout.resident and planner.settings.per_visit:  # It comes back to groups.
+            label_bytes = 0
+            if planner.settings.per_visit:  # It comes back to groups.
                 label_bytes = min(reader_bytes // 3, max(reader_bytes - threads * layout.read_bytes, 0))
                 reader_bytes -= label_bytes
         with torch.inference_mode(False):  # Other threads could not write to inference tensors.
             route = open_route(planner, spec, layout, self._options, threads, bundles)
         options = ReadOptions(reader_bytes // threads // 2)
-        if ahead:
+        if ahead and layout.direct:
             options = replace(options, window_bytes=ahead.window_bytes, checksum_bytes=ahead.checksum_bytes)
         outputs = OutputReader(planner.reader, spec.fetches, spec.cuts(), options, route.buffer is not None)
         resident = ResidentRows(planner, route.buffer, spec.with_times) if layout.resident else None
-        return _Memory(layout, route, outputs, resident, ahead, label_bytes, reader_bytes)
+        return _Memory(
+            layout,
+            route,
+            outputs,
+            resident,
+            ahead if route.in_background else None,
+            label_bytes,
+            reader_bytes,
+        )
 
 
 def _next_unless_closed(stages: _Stages) -> list[Any]:

@@ -1,6 +1,7 @@
 """The rows that windows are gathered from, in host memory."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,19 @@ from shardwin.store.shards import ReadCost
 _STREAMING_FROM_BYTES = 2**20
 
 
-class HostBuffer:
+class RowsInRam(ABC):
+    @abstractmethod
+    def copy(self, starts: Ints, slots: Ints, outs: Mapping[str, Blocks]) -> None:
+        """Copy each output of the windows that start at these buffer rows to their slots."""
+
+    def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
+        blocks = {
+            name: Blocks([as_array(out)], out.nbytes >= _STREAMING_FROM_BYTES) for name, out in outs.items()
+        }
+        self.copy(starts, np.arange(len(starts)), blocks)
+
+
+class HostBuffer(RowsInRam):
     """A table of converted rows for each output."""
 
     def __init__(self, spec: OutputSpec, rows: int) -> None:
@@ -45,29 +58,20 @@ class HostBuffer:
     def fill(self, outputs: Sequence[str], wanted: Ranges, read: ReadInto) -> None:
         read(wanted, self._blocks)
 
-    def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
+    def copy(self, starts: Ints, slots: Ints, outs: Mapping[str, Blocks]) -> None:
         starts = starts + self._lead if self._lead else starts
-        slots = np.arange(len(starts))
         for name, out in outs.items():
             copier, stored, rows = self._copiers[name]
             copier.copy(
-                self._tables[name],
-                stored,
-                Ranges.of(starts, slots, rows.first, rows.last + 1),
-                [_blocks(out)],
+                self._tables[name], stored, Ranges.of(starts, slots, rows.first, rows.last + 1), [out]
             )
 
 
-class UnbufferedRows:
+class UnbufferedRows(RowsInRam):
     """The corpus itself in the place of a buffer, whose rows are then corpus rows: the caller's arrays, or a store."""
 
     def __init__(self, reader: OutputReader) -> None:
         self._reader = reader
 
-    def gather(self, starts: Ints, outs: dict[str, torch.Tensor]) -> None:
-        blocks = {name: _blocks(out) for name, out in outs.items()}
-        self._reader.read_windows(starts, np.arange(len(starts)), blocks, ReadCost())
-
-
-def _blocks(windows: torch.Tensor) -> Blocks:
-    return Blocks([as_array(windows)], windows.nbytes >= _STREAMING_FROM_BYTES)
+    def copy(self, starts: Ints, slots: Ints, outs: Mapping[str, Blocks]) -> None:
+        self._reader.read_windows(starts, slots, outs, ReadCost())

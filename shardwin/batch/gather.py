@@ -98,9 +98,7 @@ class Gatherer:
                 self._tensors[name + _FINAL] = shape, spec.final_dtypes[name]
                 self._finals[name] = name + _FINAL, spec.final_shape(name)
         self._calendars = {name: calendar.to(allocator.device) for name, calendar in spec.calendars.items()}
-        self._has_work = bool(
-            rows or len(self._tensors) > len(spec.outputs) or spec.series_scales or spec.rule.geometry.padding
-        )
+        self._has_work = bool(rows) or spec.needs_finishing
 
     def allocate(self, count: int) -> dict[str, torch.Tensor]:
         return {

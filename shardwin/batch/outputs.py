@@ -94,6 +94,15 @@ class OutputSpec:
             elif isinstance(target, Times):
                 self.dtypes[name] = self.final_dtypes[name] = torch_dtype(rule.schema.spec(TIME).dtype)
 
+    @property
+    def needs_finishing(self) -> bool:
+        """Whether anything is left to do with a window once its rows have been copied into a batch."""
+        rule = self.rule
+        targets = [output.target for output in self.outputs.values()]
+        if any(isinstance(target, Label) and target.at in ("max", "majority") for target in targets):
+            return True
+        return bool(rule.masked or self.calendars or self.series_scales or rule.geometry.padding)
+
     def cuts(self) -> dict[str, dict[str, Cut]]:
         """Return how each output of a window is cut from each of its fields."""
         return {

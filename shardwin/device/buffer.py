@@ -1,7 +1,9 @@
 """The rows route: the buffer lives on the GPU, and windows are gathered there.
 
-Rows are read and converted into pinned staging, and go from there into the buffer on a side stream. Gathers run on the caller's current stream, so
-a batch is an ordinary tensor of that stream. Who waits for whom:
+Rows are read and converted into pinned staging, and go from there into the buffer on a side stream. Gathers run on
+the caller's current stream, so a batch is an ordinary tensor of that stream.
+
+Who waits for whom:
 
 - a staging block is written again only after its copy has run (a read thread sleeps on the event);
 - the side stream overwrites a slot only after the gathers queued before the slot was given up;

@@ -1,1 +1,1 @@
-"""Moving rows from wherever they lie to wherever they are wanted, checked and converted on the way. It needs no torch."""
+"""Moving rows from wherever they lie to wherever they are wanted, checked and converted on the way."""

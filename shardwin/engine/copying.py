@@ -20,27 +20,11 @@ DTYPES = (
 )
 """In the order of the enum in native/copy.h. An array of bfloat16 is passed as one of int16."""
 
-EXTENT = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            *(
-                "row",
-                "kind",
-                "format",
-                "address",
-                "pitch",
-                "column_step",
-                "item_step",
-                "path",
-                "table",
-                "skip",
-            ),
-            *("file_rows", "file_size", "chunk_rows", "chunk_pitch", "unit_rows", "index_entries"),
-            *("first_entry", "table_entries", "digest", "uncached", "index_checked"),
-        )
-    ]
+_EXTENT_FIELDS = (
+    "row kind format address pitch column_step item_step path table skip file_rows file_size chunk_rows chunk_pitch "
+    "unit_rows index_entries first_entry table_entries digest uncached index_checked"
 )
+EXTENT = np.dtype([(name, np.int64) for name in _EXTENT_FIELDS.split()])
 """A row of the table that `extents` describes."""
 
 ABSENT, MEMORY, RAW, BLOSC, PYTHON = range(5)
@@ -222,9 +206,8 @@ def _rule(cut: Cut, stored: Format, held: list[Any]) -> list[int]:
     runs = np.column_stack([sources[heads], places[heads], np.diff(heads, append=len(own))])
     terms = period = 0
     if cut.scale is not None and len(own):
-        repeats = -(
-            -_SCALED_AT_ONCE // len(own)
-        )  # Narrow rows are scaled many at a time, as one long vector.
+        # Narrow rows are scaled many at a time, as one long vector.
+        repeats = -(-_SCALED_AT_ONCE // len(own))
         terms = address(np.tile(cut.scale[:, own], repeats))
         period = repeats * len(own)
     return [

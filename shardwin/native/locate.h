@@ -14,9 +14,19 @@ static inline uint64_t hashed(uint64_t key, uint64_t number) {
     return value ^ value >> 31;
 }
 
+/* Return value % divisor for a value below twice the divisor, without a branch that could not be predicted. */
+static inline uint64_t wrapped(uint64_t value, uint64_t divisor) { return value - (divisor & -(uint64_t)(value >= divisor)); }
+
+/* Return value % divisor, given UINT64_MAX / divisor. A multiplication takes a fraction of the time of a division. */
+static inline uint64_t remainder_of(uint64_t value, uint64_t divisor, uint64_t inverse) {
+    uint64_t rest = value - (uint64_t)((unsigned __int128)value * inverse >> 64) * divisor;
+    return wrapped(rest, divisor);
+}
+
 /* The Feistel network of the true permutation. Several places go through it together, to hide each one's latency. */
 static void permute(int64_t *places, int64_t count, const uint64_t *keys, uint64_t side, int64_t size) {
     enum { TOGETHER = 16 };
+    uint64_t inverse = UINT64_MAX / side;
     for (; count > 0; places += TOGETHER, count -= TOGETHER) {
         int own = (int)least(count, TOGETHER), pending[TOGETHER];
         for (int k = 0; k < own; k++) pending[k] = k;
@@ -25,9 +35,9 @@ static void permute(int64_t *places, int64_t count, const uint64_t *keys, uint64
             for (int k = 0; k < own; k++) rows[k] = places[pending[k]] / side, columns[k] = places[pending[k]] % side;
             for (int round = 0; round < ROUNDS; round++)
                 for (int k = 0; k < own; k++) {
-                    uint64_t shifted = hashed(keys[round], rows[k]) % side + columns[k];
+                    uint64_t shifted = remainder_of(hashed(keys[round], rows[k]), side, inverse) + columns[k];
                     columns[k] = rows[k];
-                    rows[k] = shifted < side ? shifted : shifted - side;
+                    rows[k] = wrapped(shifted, side);
                 }
             int beyond = 0;
             for (int k = 0; k < own; k++)

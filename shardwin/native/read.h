@@ -6,7 +6,7 @@
 
 #define PAGE 4096
 #define PAGE_ENTRIES 1023 /* Of a checksum table. */
-#define GAP_BYTES 8192    /* Reading and checking so many unwanted bytes costs about as much as another system call. */
+#define GAP_BYTES 4096    /* Reading and checking so many unwanted bytes costs about as much as another system call. */
 #define READS_AHEAD 64
 #define WINDOWS_AHEAD 2
 
@@ -196,6 +196,7 @@ static void close_extent(Read *r) {
 typedef struct {
     int64_t first, stop, offset, size;
     uint32_t before, after;
+    int is_from_table;
 } Stretch;
 
 static int64_t offset_of(const Extent *e, int64_t row) {
@@ -249,19 +250,19 @@ static void read_ahead(Read *r, const Extent *e, const Segment *s, const Segment
     r->advised = most(r->advised, done);
 }
 
+/* Take the checksums at a stretch's ends from the table, unless they have been learned. */
+static int look_up_ends(Read *r, const Extent *e, Stretch *t) {
+    if (!(t->is_from_table = !t->before || !t->after)) return 1;
+    return table_entry(r, e, e->first_entry + t->first / e->unit_rows, &t->before) &&
+           table_entry(r, e, e->first_entry + ceil_div(t->stop, e->unit_rows), &t->after);
+}
+
 /* Check a stretch. If its checksums come from the table, learn those of the rows in between: later reads of these
  * rows then need not be whole units. A learned 0 stands for one that is not known. */
 static int check_stretch(Read *r, const Extent *e, Stretch t, const char *bytes) {
-    int64_t step = e->chunk_rows, found = 0;
-    int learning = 0;
-    if (!t.before || !t.after) {
-        if (!table_entry(r, e, e->first_entry + t.first / e->unit_rows, &t.before)) return 0;
-        if (!table_entry(r, e, e->first_entry + ceil_div(t.stop, e->unit_rows), &t.after)) return 0;
-        charge(r, &r->reading);
-        learning = learned_entry(r, e, t.first) && learned_entry(r, e, t.stop);
-        learning = learning && (t.stop - t.first) / r->learned[e - r->extents].rows + 2 <= r->most_found;
-        if (learning) step = r->learned[e - r->extents].rows;
-    }
+    int learning = t.is_from_table && learned_entry(r, e, t.first) && learned_entry(r, e, t.stop);
+    learning = learning && (t.stop - t.first) / r->learned[e - r->extents].rows + 2 <= r->most_found;
+    int64_t step = learning ? r->learned[e - r->extents].rows : e->chunk_rows, found = 0;
     uint32_t checksum = r->found[found++] = t.before;
     for (int64_t row = t.first, next; row < t.stop; row = next) {
         next = least((row / step + 1) * step, t.stop);
@@ -275,26 +276,42 @@ static int check_stretch(Read *r, const Extent *e, Stretch t, const char *bytes)
     return 1;
 }
 
+/* Small stretches are checked and copied in less time than it takes to read the clock twice. So only some of them are
+ * timed, and what those took for each byte is moved out of the others' time for reading. */
 static int read_units(Read *r, const Extent *e, const Segment *s, const Segment *end) {
-    int64_t shift = e->row - e->skip, done = 0;
-    while ((s = first_unfinished(s, end, done + shift)) < end) {
+    int64_t shift = e->row - e->skip, done = 0, timed_bytes = 0, all_bytes = 0;
+    double checking = 0, copying = 0;
+    for (int64_t number = 0; (s = first_unfinished(s, end, done + shift)) < end; number++) {
+        /* The learned checksums are too many for the processor's cache. Their miss overlaps with this read. */
+        const Segment *later = s + least(WINDOWS_AHEAD, end - 1 - s);
+        __builtin_prefetch(learned_entry(r, e, later->row - shift));
         Stretch t = next_stretch(r, e, s, end, done);
         const char *bytes = r->may_ask ? fetch_cached(r, t.offset, t.size) : NULL;
         if (!bytes && r->may_ask) read_ahead(r, e, s, end, done);
         if (!bytes && !(bytes = fetch(r, t.offset, t.size))) return 0;
-        r->bytes += t.size;
-        charge(r, &r->reading);
+        int is_timed = t.size > 4 * GAP_BYTES || number % 16 == 8;
+        all_bytes += t.size;
+        timed_bytes += is_timed * t.size;
+        if (!look_up_ends(r, e, &t)) return 0;
+        if (is_timed) charge(r, &r->reading);
         if (!check_stretch(r, e, t, bytes)) return 0;
-        charge(r, &r->checking);
+        if (is_timed) charge(r, &checking);
         /* Chunk by chunk, since a checksum and padding lie between them. */
         for (int64_t row = most(t.first, done), next; row < t.stop; row = next) {
             next = least((row / e->chunk_rows + 1) * e->chunk_rows, t.stop);
             Rows rows = {bytes + offset_of(e, row) - t.offset, e->pitch, e->column_step, e->item_step};
             if (!deliver(r, e, s, end, rows, row + shift, next + shift)) return 0;
         }
-        charge(r, &r->copying);
+        if (is_timed) charge(r, &copying);
         done = t.stop;
     }
+    charge(r, &r->reading);
+    double untimed = (double)(all_bytes - timed_bytes) / most(timed_bytes, 1);
+    if (untimed * (checking + copying) > r->reading) untimed = 0;
+    r->reading -= untimed * (checking + copying);
+    r->checking += (1 + untimed) * checking;
+    r->copying += (1 + untimed) * copying;
+    r->bytes += all_bytes;
     return 1;
 }
 

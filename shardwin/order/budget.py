@@ -85,7 +85,7 @@ def _squeezed(usual: Layout | None, sizes: Sizes, memory: int) -> Layout | None:
     if usual is None:
         return None
     plan = usual.plan_bytes + sizes.list_bytes
-    lacking = usual.buffer_bytes + usual.batch_bytes + usual.reader_bytes + plan - memory
+    lacking = usual.total_bytes + sizes.list_bytes - memory
     if not sizes.list_bytes or lacking <= 0:
         return replace(usual, plan_bytes=plan)
     # The batches that a true permutation reads ahead are given up byte by byte.

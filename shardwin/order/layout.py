@@ -95,6 +95,10 @@ class Layout:
     def direct(self) -> bool:
         return not (self.resident or self.slots)
 
+    @property
+    def total_bytes(self) -> int:
+        return self.buffer_bytes + self.batch_bytes + self.reader_bytes + self.plan_bytes
+
 
 def lanes_in(slots: int) -> int:
     """A sixth of the slots is kept for reading ahead."""

@@ -1,11 +1,13 @@
 """A *feed* follows an order: it has the rows of the next windows read, and says where in the buffer they are."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints
+from shardwin.engine.copying import Blocks
 
 BYTES_PER_DRAW = 96
 """What a task needs for each draw that it finds and reads."""
@@ -36,3 +38,8 @@ class Feed(Protocol):
 
     def wait_for(self, start: int, stop: int) -> Windows:
         """The windows from `start` on, once their rows are in: up to `stop`, and at least one."""
+
+
+class HostRows(Protocol):
+    def copy(self, starts: Ints, slots: Ints, outs: Mapping[str, Blocks]) -> None:
+        """Copy each output of the windows that start at these buffer rows to their slots."""

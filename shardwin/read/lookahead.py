@@ -1,9 +1,10 @@
-"""The true permutation of a corpus that does not fit. Its shuffle buffer is the batches that come next.
+"""Filling the coming batches in parallel, for an order whose draws are known in advance.
 
-The future of a permutation is known. So a *round* takes the draws of as many batches as there is memory for, and
-sorts them into corpus order. Each task gets one stretch of them, reads each chunk group there once, and copies its
-rows straight into every window that wants them. Wide rows then cost one read and one copy. Narrow windows share
-checksum units, chunks and requests.
+The future of a permutation is known, so its shuffle buffer is the batches that come next. A *round* takes the draws of
+as many batches as there is memory for, and shares them out to threads. From a store, the draws are first sorted into
+corpus order. Each task then gets one stretch of them, reads each chunk group there once, and copies its rows straight
+into every window that wants them. Wide rows cost one read and one copy. Narrow windows share checksum units, chunks
+and requests.
 
 The first round is one batch, so that it comes at once, and each is twice as large as the last until two fill the
 memory. One is read while the other is handed over.
@@ -12,16 +13,17 @@ memory. One is read while the other is handed over.
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from shardwin.arithmetic import Ints
 from shardwin.engine.copying import Blocks
 from shardwin.engine.reading import REQUEST_GAP_BYTES
+from shardwin.metrics.counters import Counters
 from shardwin.order.base import Order
 from shardwin.order.layout import Layout
 from shardwin.planner import Planner
@@ -30,15 +32,17 @@ from shardwin.read.reader import Reader
 from shardwin.resume.batches import Bundle, WorkerBatches
 from shardwin.select.locate import Locator
 from shardwin.storage.local import LocalStorage
-from shardwin.store.schema import FEATURES, TIME
+from shardwin.store.schema import FEATURES
 from shardwin.store.shards import ReadCost
 
-_BUNDLE_BYTES = 2**22
-_BUNDLES_IN_MEMORY = 16
+LEAST_TASK_BYTES = 2**20
+
+_BUNDLE_BYTES = 2**23
+_BUNDLES_IN_MEMORY = 8
 _MOST_BUNDLE_BATCHES = 256
+_RESIDENT_BYTES = 2**26
 _SPARSE_ROUND_BYTES = 2**28
 _SPARSE_ROUND_WINDOWS = 1024
-_LEAST_TASK_BYTES = 2**20
 _LEAST_TASK_WINDOWS = 16
 _WINDOWS_PER_STREAM = 256
 _STREAMING_FROM_BYTES = 2**22
@@ -46,173 +50,191 @@ _STREAMING_FROM_BYTES = 2**22
 Allocate = Callable[[int], tuple[Any, Mapping[str, Any]]]
 """Returns memory for a bundle of so many windows: as its owner wants it back, and as an array for each output."""
 
+Outputs = list[Mapping[str, Blocks]]
+"""The batches of a round, in a list that the job empties.
+
+A pool still names a job for a moment after its end, which must not keep those batches from being recycled.
+"""
+
 
 @dataclass(frozen=True)
 class LookaheadSizes:
-    """How a layout's room is spent. Up to `bundles` of `bundle_batches` are being read or wait, `round_bundles` at once.
+    """How a layout's room is spent. Up to `bundles` of `bundle_batches` each are being filled or wait.
 
     `is_dense` says that the windows of a round lie so close together that they share requests to a bucket.
     """
 
     bundle_batches: int
     bundles: int
-    round_bundles: int
-    label_bytes: int
-    checksum_bytes: int
     window_bytes: int
-    in_bucket: bool
-    is_dense: bool
+    label_bytes: int
+    checksum_bytes: int = 0
+    in_bucket: bool = False
+    is_dense: bool = False
+
+    @property
+    def round_bundles(self) -> int:
+        return 2 if self.bundles == 3 else max(self.bundles // 2, 1)
 
     @classmethod
-    def of(cls, planner: Planner, layout: Layout, pinned: bool) -> "LookaheadSizes":
+    def of(cls, planner: Planner, layout: Layout, workers: int = 1, pinned: bool = False) -> "LookaheadSizes":
         """torch rounds `pinned` memory up to a power of two."""
         sizes = planner.sizes
-        sources = planner.view.sources
+        window_bytes = sizes.reach * sizes.raw_row_bytes
         stored = sum(part.arrays[FEATURES].bytes for part in planner.view.snapshot.summaries)
-        label_bytes = min(planner.census.most_packed_bytes, layout.buffer_bytes // 4)
-        checksum_bytes = min(stored // 128 + 4096, layout.buffer_bytes // 32)
-        room = layout.batch_bytes + layout.buffer_bytes - label_bytes - checksum_bytes
+        if layout.resident:
+            label_bytes, checksum_bytes = 4 * sizes.anchors, 0
+            unused = max(planner.settings.memory // workers - layout.total_bytes, 0)
+            room = max(layout.batch_bytes, min(layout.batch_bytes + unused, _RESIDENT_BYTES))
+        else:
+            label_bytes = min(planner.census.most_packed_bytes, layout.buffer_bytes // 4)
+            checksum_bytes = min(stored // 128 + 4096, layout.buffer_bytes // 32)
+            room = layout.batch_bytes + layout.buffer_bytes - label_bytes - checksum_bytes
         batch = sizes.batch_size * sizes.window_bytes
-        bundle_batches = min(
-            max(min(room // _BUNDLES_IN_MEMORY, _BUNDLE_BYTES) // batch, 1), _MOST_BUNDLE_BATCHES
-        )
+        bundle_batches = min(room // (_BUNDLES_IN_MEMORY + 1), _BUNDLE_BYTES) // batch
+        bundle_batches = min(max(bundle_batches, 1), _MOST_BUNDLE_BATCHES)
         bundle = 1 << (bundle_batches * batch - 1).bit_length() if pinned else bundle_batches * batch
         bundles = max(room // bundle - 1, 1)  # The caller holds one more.
+        found = cls(bundle_batches, bundles, window_bytes, label_bytes, checksum_bytes)
+        if layout.resident:
+            return found
         windows = bundle_batches * sizes.batch_size
+        sources = planner.view.sources
         in_bucket = any(not isinstance(each.features_storage, LocalStorage | None) for each in sources)
         # What one read takes in: the window, and any other that begins this close to it.
-        shared = sizes.reach * sizes.raw_row_bytes
-        shared += REQUEST_GAP_BYTES if in_bucket else sizes.chunk_rows * sizes.raw_row_bytes
-        if 10 * (bundles // 2) * windows * shared < stored:
+        shared = window_bytes + (REQUEST_GAP_BYTES if in_bucket else sizes.chunk_rows * sizes.raw_row_bytes)
+        if 10 * found.round_bundles * windows * shared < stored:
             # Even the largest round would share few reads, so it need only keep the disk busy.
-            bundles = min(
-                bundles, 2 * max(_SPARSE_ROUND_BYTES // bundle, -(-_SPARSE_ROUND_WINDOWS // windows))
-            )
-        round_bundles = 2 if bundles == 3 else max(bundles // 2, 1)
-        is_dense = round_bundles * windows * shared > stored
-        window_bytes = sizes.reach * sizes.raw_row_bytes
-        return cls(
-            bundle_batches,
-            bundles,
-            round_bundles,
-            label_bytes,
-            checksum_bytes,
-            window_bytes,
-            in_bucket,
-            is_dense,
-        )
+            enough = max(_SPARSE_ROUND_BYTES // bundle, -(-_SPARSE_ROUND_WINDOWS // windows))
+            found = replace(found, bundles=min(bundles, 2 * enough))
+        return replace(found, in_bucket=in_bucket, is_dense=found.round_bundles * windows * shared > stored)
+
+
+class WindowSource(Protocol):
+    """Where the rows of a look-ahead come from."""
+
+    def start(
+        self, draws: Ints, windows: Windows, outs: Mapping[str, Blocks], is_ahead: bool
+    ) -> list[Future[None]]:
+        """Start to fill in the `windows` of some draws, and to copy their rows to `outs`.
+
+        While the loader `is_ahead`, it leaves a core to the training step.
+        """
+
+    def wait(self, job: Future[None]) -> None: ...
+
+
+class StoredWindows:
+    """The source that reads each round from the store."""
+
+    def __init__(self, locator: Locator, reader: Reader, sizes: LookaheadSizes) -> None:
+        self._locator = locator
+        self._reader = reader
+        self._sizes = sizes
+        self.wait = reader.wait
+
+    def start(
+        self, draws: Ints, windows: Windows, outs: Mapping[str, Blocks], is_ahead: bool
+    ) -> list[Future[None]]:
+        shares = np.array_split(draws.argsort(), self._task_count(len(draws), is_ahead))
+        return [self._reader.start(partial(self._read, draws, slots, windows, [outs])) for slots in shares]
+
+    def _task_count(self, windows: int, is_ahead: bool) -> int:
+        reader = self._reader
+        size = windows * self._sizes.window_bytes
+        if reader.cached:
+            wanted = min(reader.tasks_at_once - is_ahead, size // LEAST_TASK_BYTES)
+        elif self._sizes.in_bucket:
+            wanted = windows // _WINDOWS_PER_STREAM if self._sizes.is_dense else windows
+        else:
+            wanted = windows // _LEAST_TASK_WINDOWS
+        return min(max(min(wanted, reader.tasks_at_once), -(-size // reader.task_bytes), 1), windows)
+
+    def _read(self, draws: Ints, slots: Ints, windows: Windows, outs: Outputs, cost: ReadCost) -> None:
+        """The job of one task. It writes only to its own slots."""
+        starts, windows.classes[slots] = self._locator.find_rising(draws[slots], cost)
+        windows.corpus_starts[slots] = starts
+        self._reader.read_windows(starts, slots, outs.pop(), cost)
+        if windows.times is not None:
+            last_row = self._locator.known.census.rule.geometry.x.last
+            windows.times[slots] = self._reader.read_times(starts + last_row, cost)
 
 
 @dataclass(frozen=True)
 class _Round:
-    """Its `bundles` that have not been handed over, each with its memory and its windows, which `reads` fill in."""
+    """Its `bundles` that have not been handed over, each with its memory and its windows, which `jobs` fill in."""
 
     bundles: deque[tuple[Bundle, Any, Windows]]
-    reads: list[Future[None]]
+    jobs: list[Future[None]]
 
 
+@dataclass
 class Lookahead:
-    def __init__(
-        self,
-        order: Order,
-        locator: Locator,
-        reader: Reader,
-        sizes: LookaheadSizes,
-        allocate: Allocate,
-        times: bool,
-    ) -> None:
-        self._order = order
-        self._locator = locator
-        self._reader = reader
-        self._sizes = sizes
-        self._allocate = allocate
-        self._rule = locator.known.census.rule
-        self._times = times
-        self._is_ahead = False
+    """The rounds of one pass. `time_dtype` is None unless each window's time is wanted."""
+
+    order: Order
+    source: WindowSource
+    sizes: LookaheadSizes
+    allocate: Allocate
+    time_dtype: str | None
+    counters: Counters
 
     def bundles(self, batches: WorkerBatches, first: int) -> Iterator[tuple[Bundle, Any, Windows]]:
         """Yield the batches from number `first` on, a bundle at a time, with their memory and their windows."""
         planned = self._plan(batches, first)
         upcoming = next(planned, None)
         rounds: deque[_Round] = deque()
+        is_ahead = False
         while upcoming or rounds:
             held = sum(len(each.bundles) for each in rounds)
-            if upcoming and len(rounds) < 2 and held + len(upcoming) <= self._sizes.bundles:
-                rounds.append(self._start(upcoming))
+            if upcoming and len(rounds) < 2 and held + len(upcoming) <= self.sizes.bundles:
+                rounds.append(self._start(upcoming, is_ahead))
                 upcoming = next(planned, None)
                 continue
-            reads = rounds[0].reads
-            if reads:
-                self._is_ahead = all(read.done() for read in reads)
-            while reads:
-                self._reader.wait(reads.pop(0))
-            self._reader.counters.buffer_fill = len(rounds[0].bundles) / self._sizes.round_bundles
+            jobs = rounds[0].jobs
+            if jobs:
+                # Only a finished round behind this one shows that reads have had to wait for the caller.
+                is_ahead = all(job.done() for each in rounds for job in each.jobs)
+            while jobs:
+                self.source.wait(jobs.pop(0))
+            if not batches.layout.resident:
+                self.counters.buffer_fill = len(rounds[0].bundles) / self.sizes.round_bundles
             # No name here may hold a bundle, or its memory could not be recycled while this frame waits.
             yield (rounds[0] if len(rounds[0].bundles) > 1 else rounds.popleft()).bundles.popleft()
 
     def _plan(self, batches: WorkerBatches, first: int) -> Iterator[list[Bundle]]:
         """Yield the bundles of each round."""
-        most = self._sizes.bundle_batches
+        most = self.sizes.bundle_batches
         small = [2**power for power in range((most - 1).bit_length())]
         bundles = batches.bundles(first, (small[i] if i < len(small) else most for i in range(batches.total)))
         yield from ([bundle] for bundle in islice(bundles, len(small)))
         count = 1
         while some := list(islice(bundles, count)):
             yield some
-            count = min(2 * count, self._sizes.round_bundles)
+            count = min(2 * count, self.sizes.round_bundles)
 
-    def _start(self, bundles: list[Bundle]) -> _Round:
-        spans = [list(bundles[0].spans[0])]
-        for start, stop in [span for bundle in bundles for span in bundle.spans][1:]:
-            if start == spans[-1][1]:
+    def _start(self, bundles: list[Bundle], is_ahead: bool) -> _Round:
+        draws = np.concatenate(list(self._draws(bundles)))
+        memory, arrays = zip(*(self.allocate(bundle.cuts[-1]) for bundle in bundles), strict=True)
+        streaming = len(draws) * self.sizes.window_bytes > _STREAMING_FROM_BYTES
+        outs = {name: Blocks([each[name] for each in arrays], streaming) for name in arrays[0]}
+        starts, classes = np.empty((2, len(draws)), np.int64)
+        times = np.empty(len(draws), self.time_dtype) if self.time_dtype else None
+        windows = Windows(starts, starts, classes, times)
+        jobs = self.source.start(draws, windows, outs, is_ahead)
+        bounds = np.cumsum([0, *(bundle.cuts[-1] for bundle in bundles)]).tolist()
+        own_windows = (windows[begin:end] for begin, end in pairwise(bounds))
+        return _Round(deque(zip(bundles, memory, own_windows, strict=True)), jobs)
+
+    def _draws(self, bundles: list[Bundle]) -> Iterator[Ints]:
+        spans: list[list[int]] = []
+        for start, stop in (span for bundle in bundles for span in bundle.spans):
+            if spans and start == spans[-1][1]:
                 spans[-1][1] = stop
             else:
                 spans.append([start, stop])
-        draws = np.concatenate([self._order.draws(start, stop - start) for start, stop in spans])
-        memory, arrays = zip(*(self._allocate(bundle.cuts[-1]) for bundle in bundles), strict=True)
-        size = len(draws) * self._sizes.window_bytes
-        outs = {
-            name: Blocks([each[name] for each in arrays], size > _STREAMING_FROM_BYTES) for name in arrays[0]
-        }
-        starts, classes = np.empty((2, len(draws)), np.int64)
-        windows = Windows(
-            starts, starts, classes, self._rule.schema.spec(TIME).empty(len(draws)) if self._times else None
-        )
-        slots = draws.argsort()
-        tasks = self._task_count(len(draws))
-        cuts = [len(draws) * task // tasks for task in range(tasks + 1)]
-        jobs = [partial(self._read, draws, slots[a:b], windows, [outs]) for a, b in pairwise(cuts)]
-        reads = [self._reader.start(job) for job in jobs]
-        ready: deque[tuple[Bundle, Any, Windows]] = deque()
-        done = 0
-        for bundle, own in zip(bundles, memory, strict=True):
-            ready.append((bundle, own, windows[done : done + bundle.cuts[-1]]))
-            done += bundle.cuts[-1]
-        return _Round(ready, reads)
-
-    def _task_count(self, windows: int) -> int:
-        reader = self._reader
-        size = windows * self._sizes.window_bytes
-        if reader.cached:
-            # While the loader is ahead, it leaves a core to the training step.
-            wanted = min(reader.tasks_at_once - self._is_ahead, size // _LEAST_TASK_BYTES)
-        elif self._sizes.in_bucket:
-            wanted = min(
-                reader.tasks_at_once, windows // _WINDOWS_PER_STREAM if self._sizes.is_dense else windows
-            )
-        else:
-            wanted = min(reader.tasks_at_once, windows // _LEAST_TASK_WINDOWS)
-        return min(max(wanted, -(-size // reader.task_bytes), 1), windows)
-
-    def _read(
-        self, draws: Ints, slots: Ints, windows: Windows, outs: list[Mapping[str, Blocks]], cost: ReadCost
-    ) -> None:
-        """The job of one task. It writes only to its own slots, and takes the batches out of `outs`.
-
-        Dask still names a job for a moment after its end, which must not keep those batches from being recycled.
-        """
-        starts, windows.classes[slots] = self._locator.find_rising(draws[slots], cost)
-        windows.corpus_starts[slots] = starts
-        self._reader.read_windows(starts, slots, outs.pop(), cost)
-        if windows.times is not None:
-            windows.times[slots] = self._reader.read_times(starts + self._rule.geometry.x.last, cost)
+        for start, stop in spans:
+            while start < stop:
+                draws = self.order.draws(start, stop - start)[: stop - start]
+                start += len(draws)
+                yield draws

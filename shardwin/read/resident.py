@@ -1,15 +1,22 @@
 """The feed of a corpus that fits: its rows are read once and stay, and any order is as cheap as any other."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
+from time import perf_counter
+from typing import Any
 
 import numpy as np
 
 from shardwin.arithmetic import Ints, ranges
-from shardwin.engine.copying import Ranges
+from shardwin.engine.copying import Blocks, Ranges
+from shardwin.metrics.counters import Counters
 from shardwin.order.base import Order
 from shardwin.planner import Planner
-from shardwin.read.feed import BYTES_PER_DRAW, Windows
+from shardwin.read.feed import BYTES_PER_DRAW, HostRows, Windows
+from shardwin.read.lookahead import LEAST_TASK_BYTES, Outputs
 from shardwin.read.reader import Buffer, Destination, Job, Reader
 from shardwin.select.anchors import Anchors
 from shardwin.select.census import Census
@@ -117,7 +124,7 @@ class ResidentFeed:
 
     def wait_for(self, start: int, stop: int) -> Windows:
         if start not in self._known:
-            self._windows = self._locate(self._order.draws(start, max(self._lookahead, stop - start)))
+            self._windows = self.locate(self._order.draws(start, max(self._lookahead, stop - start)))
             self._known = range(start, start + len(self._windows))
         return self._windows[start - self._known.start : stop - self._known.start]
 
@@ -138,7 +145,7 @@ class ResidentFeed:
         )
         return found
 
-    def _locate(self, draws: Ints) -> Windows:
+    def locate(self, draws: Ints) -> Windows:
         rows = self._rows
         anchors = self._census.anchors
         found = self._windows_of_draws[draws]
@@ -146,6 +153,39 @@ class ResidentFeed:
         anchor_rows = starts + self._census.rule.geometry.anchor
         times = None if rows.times is None else rows.times[anchors.before(anchor_rows)]
         return Windows(starts + rows.shifts[anchors.run_at(anchor_rows)], starts, found & 2**16 - 1, times)
+
+
+@dataclass(frozen=True)
+class ResidentWindows:
+    """The source of a look-ahead whose rows are in RAM. Up to `threads` of `pool` copy windows of `window_bytes`."""
+
+    feed: ResidentFeed
+    rows: HostRows
+    pool: Executor
+    threads: int
+    window_bytes: int
+    counters: Counters
+
+    def start(
+        self, draws: Ints, windows: Windows, outs: Mapping[str, Blocks], is_ahead: bool
+    ) -> list[Future[None]]:
+        worthwhile = len(draws) * self.window_bytes // LEAST_TASK_BYTES
+        jobs = max(min(self.threads - is_ahead, worthwhile, len(draws)), 1)
+        cuts = [len(draws) * job // jobs for job in range(jobs + 1)]
+        return [self.pool.submit(self._copy, draws, slice(*own), windows, [outs]) for own in pairwise(cuts)]
+
+    def wait(self, job: Future[Any]) -> None:
+        began = perf_counter()
+        job.result()
+        self.counters.spent("gather", began)
+
+    def _copy(self, draws: Ints, own: slice, windows: Windows, outs: Outputs) -> None:
+        found = self.feed.locate(draws[own])
+        windows.corpus_starts[own] = found.corpus_starts
+        windows.classes[own] = found.classes
+        if windows.times is not None:
+            windows.times[own] = found.times
+        self.rows.copy(found.starts, np.arange(own.start, own.stop), outs.pop())
 
 
 def _draws_per_task(reader: Reader) -> int:

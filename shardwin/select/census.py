@@ -84,7 +84,7 @@ class Census:
         anchors = np.diff(self.anchors.before(self.groups.bounds))
         largest = np.zeros_like(anchors)
         np.maximum.at(largest, self.cells.groups, self.cells.counts)
-        mixed = (0 < largest) & (largest < anchors)
+        mixed = (largest > 0) & (largest < anchors)
         # Each window outside its group's largest class begins at most two runs.
         as_runs = 16 * (anchors - largest)[mixed]
         return int(

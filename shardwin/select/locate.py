@@ -50,9 +50,8 @@ class KnownClasses:
                 stop = int(bounds[kept[-1] + 1])
                 self.packed[self._used : stop] = packed[ranges(starts[kept], sizes[kept])]
                 self._used = stop
-                self.offsets[groups[kept]] = bounds[
-                    kept
-                ]  # Last, since other threads search without the lock.
+                # Last, since other threads search without the lock.
+                self.offsets[groups[kept]] = bounds[kept]
 
 
 @dataclass(frozen=True)

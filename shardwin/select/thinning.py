@@ -81,7 +81,7 @@ class Thinning:
 
     @cached_property
     def circle_tables(self) -> tuple[Ints, Ints, Ints]:
-        """Where each cell begins on its circle, which circle that is, and the circles, as native/locate.h takes them."""
+        """Each cell's start on its circle, its circle's number, and the circles, as native/locate.h takes them."""
         if self.keeps_all:
             return (np.empty(0, np.int64),) * 3
         return self._places, self._circle_of, np.column_stack(list(vars(self._circles).values()))
