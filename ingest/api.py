@@ -117,7 +117,7 @@ def ingest(
         empty_rows: In text, "skip" the rows whose cells are all empty, or "keep" them as missing values.
         dtype: Of the stored features. By default the source's, and float32 for text.
         chunk_rows: Rows in a chunk. By default about 400 kB of them.
-        codec: "none", "lz4", "zstd", "zstd-columns", or "auto" to choose from a sample.
+        codec: "none", "lz4", "zstd", "zstd-columns", or "auto": none, except in a bucket where lz4 halves the rows.
         in_place: Whether the features stay in the sources, and are read from there. By default they do if an
             earlier call for this store said so, and are copied otherwise.
         replace: Whether to ingest again the sources that have changed.

@@ -7,16 +7,19 @@ import numpy as np
 
 from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError
-from shardwin.metrics.info import DatasetInfo, PassInfo, PlanOutline
+from shardwin.metrics.info import CheaperOrder, DatasetInfo, PassInfo, PlanOutline
 from shardwin.order.budget import lay_out
 from shardwin.order.layout import Layout
 from shardwin.order.variety import variety_of_lanes
 from shardwin.planner import Planner
+from shardwin.read.lookahead import LookaheadSizes
 from shardwin.resume.batches import WorkerBatches
-from shardwin.settings import Shuffle
+from shardwin.settings import Shuffle, ShuffleChoice
 from shardwin.storage.local import LocalStorage
 from shardwin.storage.page_cache import outgrows_page_cache
+from shardwin.store.schema import FEATURES
 from shardwin.tasks.cluster import Cluster
+from shardwin.threads import core_count
 
 _SHOWN_CLASSES = 60
 _VARIETY_BATCHES = (32, 1024)
@@ -24,7 +27,6 @@ _VARIETY_BATCHES = (32, 1024)
 # From these sizes on, the fixed work for a bundle or a read task is small beside the copying.
 _BUNDLE_BYTES = 2**21
 _BUNDLE_BATCHES = 32
-_DIRECT_BUNDLE_WINDOWS = 256
 _READ_AHEAD_BYTES = 2**25
 
 
@@ -33,7 +35,7 @@ def describe_dataset(name: object, planner: Planner) -> DatasetInfo:
         name = f"{_rows_in_words(planner.view)}, {'shuffled' if planner.settings.shuffle else 'in order'}"
     if not isinstance(name, str) or not name.strip():
         raise ShardwinError(f'name must be text such as "train", not {name!r}.')
-    return DatasetInfo(name, partial(_outline, planner))
+    return DatasetInfo(name, partial(_outline, planner), partial(_cheaper_orders, planner))
 
 
 def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) -> PassInfo:
@@ -91,7 +93,7 @@ def _enough_memory(batches: WorkerBatches) -> int:
         memory *= 2
         if outgrows_page_cache(memory):
             return 0
-        settings = replace(planner.settings, memory=memory)
+        settings = replace(planner.settings, memory=memory, shuffle=batches.shuffle)
         layout = lay_out(planner.sizes, settings, planner.windows, batches.worker.workers)
     return memory if memory > 2 * planner.settings.memory else 0
 
@@ -108,7 +110,7 @@ def _is_roomy(planner: Planner, layout: Layout) -> bool:
         reads = min(reads, spare)
         large &= spare * layout.buffer_bytes // layout.slots >= _READ_AHEAD_BYTES
     else:
-        large |= windows >= _DIRECT_BUNDLE_WINDOWS
+        return LookaheadSizes.of(planner, layout).bundles > 1 and reads >= min(core_count(), 4)
     return large and layout.bundles_ahead > 1 and 2 * reads >= planner.view.snapshot.concurrency
 
 
@@ -119,14 +121,18 @@ def _outline(planner: Planner, info: PassInfo) -> PlanOutline:
     shown = kept[planner.available[kept].argsort(kind="stable")].tolist()
     del shown[_SHOWN_CLASSES // 2 : -_SHOWN_CLASSES // 2]
     return PlanOutline(
-        shuffle=repr(shuffle) if isinstance(shuffle, Shuffle | bool) else f'"{shuffle}"',
-        variety={str(count): _variety(planner, info, count) for count in _VARIETY_BATCHES if shuffle},
+        shuffle=_as_argument(shuffle),
+        variety={
+            str(count): _variety(planner, info, count, planner.fitted_shuffle(max(info.workers, 1)))
+            for count in _VARIETY_BATCHES
+            if shuffle
+        },
         classes=len(kept),
         shown_classes=sorted(shown),
     )
 
 
-def _variety(planner: Planner, info: PassInfo, batches: int) -> float:
+def _variety(planner: Planner, info: PassInfo, batches: int, shuffle: ShuffleChoice) -> float:
     """From counts alone. To count it, as `shardwin plan` does, would take seconds of training's CPU time."""
     if info.order in ("global", "permutation"):
         return 1.0
@@ -138,6 +144,45 @@ def _variety(planner: Planner, info: PassInfo, batches: int) -> float:
         max((geometry.x.last + 1) / geometry.stride, 1),
         info.lanes,
         batches * settings.batch_size,
-        settings.per_visit,
+        shuffle.per_visit if isinstance(shuffle, Shuffle) else None,
         info.ranks,
     )
+
+
+def _as_argument(shuffle: ShuffleChoice) -> str:
+    return {"global": "True", "once": '"once"'}.get(str(shuffle), repr(shuffle))
+
+
+def _cheaper_orders(planner: Planner, info: PassInfo) -> list[CheaperOrder]:
+    """Estimate from counts alone what other orders would read. `shardwin plan` locates a sample of their windows."""
+    sizes = planner.sizes
+    cells = planner.census.cells
+    draws = cells.counts * (planner.quotas / np.maximum(planner.available, 1))[cells.classes]
+    stored = sum(part.arrays[FEATURES].bytes for part in planner.view.snapshot.summaries)
+    row_bytes = stored / sizes.chunks / sizes.chunk_rows
+    found = []
+    choices: tuple[ShuffleChoice, ...] = Shuffle(16), "once"
+    for choice in choices:
+        if not planner.allows(choice, info.ranks):
+            continue
+        other = planner.with_shuffle(choice)
+        shuffle, layout = other.fitted_shuffle(), other.layout()
+        if not layout.slots:
+            continue
+        # The windows of a class in a group are taken to be neighbours.
+        rows = (cells.counts - 1) * planner.rule.geometry.stride + 1
+        visits = np.minimum(np.maximum(rows / (layout.group_chunks * sizes.chunk_rows), 1), draws)
+        rows_of_visit = rows / np.maximum(visits, 1) + sizes.reach
+        if isinstance(shuffle, Shuffle):
+            visits = np.maximum(visits, draws / shuffle.per_visit)
+        read = np.minimum(visits * rows_of_visit, draws * sizes.reach).sum()
+        mixed = replace(info, order="lanes", lanes=layout.lanes)
+        found.append(
+            CheaperOrder(
+                "sw." * isinstance(choice, Shuffle) + _as_argument(choice),
+                round(read * row_bytes / info.ranks),
+                round(visits.sum() / info.ranks),
+                _variety(planner, mixed, _VARIETY_BATCHES[0], shuffle),
+            )
+        )
+    return found

@@ -87,9 +87,9 @@ def _numbered_otherwise(planner: Planner, numbers: Mapping[str, int]) -> str:
 
 
 def _notice_poor_variety(planner: Planner) -> None:
-    """Of the default order. With few lanes, `notice_few_lanes` speaks instead."""
+    """Warn of shuffle="once" where it mixes poorly. With few lanes, `notice_few_lanes` speaks instead."""
     layout = planner.layout()
-    if planner.settings.shuffle is not True or layout.resident or _has_few_lanes(planner, layout):
+    if planner.settings.shuffle != "once" or layout.resident or _has_few_lanes(planner, layout):
         return
     geometry = planner.rule.geometry
     per_place = max((geometry.x.last + 1) / geometry.stride, 1)
@@ -104,8 +104,8 @@ def _notice_poor_variety(planner: Planner) -> None:
     )
     if variety < _POOR_VARIETY:
         log.warning(
-            f"shuffle=True has a poor variety here: {batches:,} batches in a row see about {variety:.0%} as many "
-            'places as in a true shuffle, which can harm training. shuffle="global" or sw.Shuffle(per_visit=16) '
+            f'shuffle="once" has a poor variety here: {batches:,} batches in a row see about {variety:.0%} as many '
+            "places as in a true shuffle, which can harm training. shuffle=True or sw.Shuffle(per_visit=16) "
             "shuffle better and read more; `shardwin plan` compares them."
         )
 
@@ -117,11 +117,11 @@ def notice_few_lanes(planner: Planner, layout: Layout) -> None:
         log.warning(
             f"With this memory, batches of {planner.settings.batch_size} are drawn from only {layout.lanes} places "
             "of the corpus at a time. That is a poor variety, which can harm training. Raise memory, or use "
-            f'shuffle="global"{smaller}.'
+            f"shuffle=True{smaller}."
         )
 
 
 def _has_few_lanes(planner: Planner, layout: Layout) -> bool:
+    """The visits of a `Shuffle` shrink instead."""
     settings = planner.settings
-    few = settings.batch_size if settings.per_visit else min(_FEW_LANES, settings.batch_size)
-    return bool(settings.shuffle and layout.slots) and layout.lanes < few
+    return settings.shuffle == "once" and 0 < layout.lanes < min(_FEW_LANES, settings.batch_size)

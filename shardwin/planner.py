@@ -27,6 +27,7 @@ from shardwin.select.thinning import Thinning
 from shardwin.select.unbroken import earliest_starts, unbroken_rows
 from shardwin.select.window import Static, Values
 from shardwin.settings import Settings, Shuffle, ShuffleChoice, reads_once
+from shardwin.storage.local import LocalStorage
 from shardwin.tasks.runner import Runner
 
 _LEAST_MIXED_VISITS = 64
@@ -88,6 +89,11 @@ class Planner:
         self.quotas = self._quotas()
         self.windows = int(self.quotas.sum())
         self.layout()  # It raises if `memory` is too little.
+
+    @property
+    def is_in_bucket(self) -> bool:
+        """Whether any of the features must be requested from an object store."""
+        return any(not isinstance(each.features_storage, LocalStorage | None) for each in self.view.sources)
 
     def room(self) -> Ints:
         """The rows that each span has for a window, with its context and the padding."""

@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write and read them."""
+"""Sizes in bytes and lengths of time, as people write and read them."""
 
 import math
 import numbers
@@ -28,3 +28,10 @@ def format_bytes(size: float) -> str:
             step = 10 ** (len(str(int(size))) - 3)
             return f"{math.ceil(size / step) * step / 10**power:g}{unit}"
     return f"{math.ceil(size)}B"
+
+
+def format_duration(seconds: float) -> str:
+    for size, unit in ((86_400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{max(seconds, 0):.0f} s" if seconds >= 10 or seconds <= 0 else f"{seconds:.2g} s"

@@ -22,8 +22,11 @@ from shardwin.store.schema import Schema, TimeAxis, default_block_rows, default_
 SURVEYED_FILES = 16
 MAX_CHUNK_BYTES = 2**28
 
-# Raw chunks are read straight into the buffer; decoding must save this much to be worth its time.
-_WORTH_COMPRESSING = 1.5
+# A shuffled window costs whole compressed chunks. From a disk, decoding those takes far longer than it saves. From a
+# bucket it pays if the rows shrink by this much.
+_WORTH_COMPRESSING = 2
+# Compressed chunks are this many times smaller than raw ones, which are read in part.
+_SMALLER_IF_COMPRESSED = 4
 _SAMPLE_BYTES = 2**19
 
 
@@ -95,7 +98,7 @@ def count_labels(
     return total
 
 
-def choose_schema(samples: Sequence[SourceSample], options: Options) -> Schema:
+def choose_schema(samples: Sequence[SourceSample], options: Options, in_bucket: bool) -> Schema:
     """Without label sets. The columns are those of most samples, so that one odd file does not set them."""
     shapes = [(frozenset(map(name_key, s.columns)), len(s.targets), s.flags, not s.time) for s in samples]
     usual = Counter(shapes).most_common(1)[0][0]
@@ -108,16 +111,19 @@ def choose_schema(samples: Sequence[SourceSample], options: Options) -> Schema:
     first = alike[0]
     dtype = np.result_type(*(sample.dtype for sample in alike))
     row_bytes = dtype.itemsize * len(first.columns)
-    chunk_rows = options.chunk_rows or default_chunk_rows(row_bytes)
+    codec = options.codec
+    if codec == "auto":
+        codec = "lz4" if in_bucket and compressed_share(alike) * _WORTH_COMPRESSING <= 1 else "none"
+    usual_rows = default_chunk_rows(row_bytes) // (1 if codec == "none" else _SMALLER_IF_COMPRESSED)
+    chunk_rows = options.chunk_rows or max(usual_rows, 1)
     if chunk_rows * row_bytes > MAX_CHUNK_BYTES:
         raise ShardwinError(f"--chunk-rows is at most {MAX_CHUNK_BYTES // row_bytes} for rows this wide.")
-    pays = compressed_share(alike) * _WORTH_COMPRESSING <= 1
     return Schema(
         first.columns,
         dtype.name,
         chunk_rows,
         default_block_rows(chunk_rows),
-        ("lz4" if pays else "none") if options.codec == "auto" else options.codec,
+        codec,
         targets=first.targets,
         target_dtype=np.result_type(*(sample.target_dtype for sample in alike)).name,
         mask_shape={0: None, 1: ()}.get(first.flags, (first.flags,)),

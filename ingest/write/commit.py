@@ -27,6 +27,7 @@ from shardwin.ingest.write.joining import Ended, Joining, join_stored_series
 from shardwin.ingest.write.kept import carried, fields_but_labels, have_same_rows
 from shardwin.ingest.write.part import PartResult, PartTask
 from shardwin.storage.access import is_url
+from shardwin.storage.local import LocalStorage
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import DEFAULT_LABELS, MOMENTS, Schema, label_field
 from shardwin.store.write.writer import StoreWriter
@@ -197,7 +198,8 @@ class IngestRun:
             if not all(np.can_cast(sample.dtype, self._schema.dtype) for sample in samples.values()):
                 self._recall_dtype()
         else:
-            self._schema = survey.choose_schema(list(samples.values()), self.options)
+            in_bucket = not isinstance(self.store.storage, LocalStorage)
+            self._schema = survey.choose_schema(list(samples.values()), self.options, in_bucket)
         self._label_rows = sum((sample.labels for sample in samples.values()), Counter[Any]())
         self._numbering = self._numbering.extended(self._label_rows)
         self.report.columns = list(self._schema.columns)

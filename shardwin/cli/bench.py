@@ -9,8 +9,7 @@ from typing import Any
 from shardwin.cli.windows import add_dataset_flags, dataset_of, order_flag
 from shardwin.display import table_lines
 from shardwin.monitor.dashboard.start import dashboard
-from shardwin.monitor.dashboard.wording import format_duration
-from shardwin.units import format_bytes
+from shardwin.units import format_bytes, format_duration
 
 EXAMPLE = """\
 shardwin bench corpus.zarr
@@ -69,7 +68,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
 
     batches = f"{facts['batches_timed']:,} of {facts['batches']:,} batches of {facts['batch_size']:,} windows"
     yield f"Run       {batches} of {facts['window']:,} rows, to {facts['device']}, with no training"
-    yield f"Start     {_duration(facts['startup_seconds'])} to fill the buffer, reading {rate('startup_read')}"
+    yield f"Start     {format_duration(facts['startup_seconds'])} to fill the buffer, reading {rate('startup_read')}"
     yield f"Loader    {facts['windows_per_second']:,.0f} windows/s: cuts {rate('window')}, reads {rate('read')}"
     yield f"Memory    copies {rate('copy')}"
     if not facts["disk_past_page_cache"]:
@@ -79,30 +78,33 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"Disk      reads {rate('disk')}{cached}"
     how = "measured" if facts["epoch_finished"] else "estimated"
     later = "; later ones read nothing" * facts["resident"]
-    yield f"Epoch     {_duration(facts['epoch_seconds'])}, {how}, if training keeps up{later}"
+    yield f"Epoch     {format_duration(facts['epoch_seconds'])}, {how}, if training keeps up{later}"
     yield "Limit     " + (facts["verdict"].partition(": ")[2] or facts["verdict"])
     if "orders" in facts:
         yield from _order_lines(facts)
 
 
 def _order_lines(facts: dict[str, Any]) -> Iterator[str]:
-    yield f"Model     takes {facts['needed_windows_per_second']:,.0f} windows/s. The orders, from the best, give"
-    yield from table_lines(
-        [
+    if "step_seconds" in facts:
+        yield f"Model     takes {facts['needed_windows_per_second']:,.0f} windows/s"
+    yield "Orders    from the best shuffle; a variety below 1, over 32 batches, can train worse"
+    table = [["", "windows/s", "epoch", "requests", "variety", ""]]
+    for order in facts["orders"]:
+        table.append(
             [
                 order_flag(order["shuffle"]),
                 f"{order['windows_per_second']:,.0f}",
-                "keeps up" * order["keeps_up"],
+                format_duration(order["epoch_seconds"]),
+                f"{order['requests']:,}",
+                f"{order['variety']['32']:.2f}",
+                "keeps up" * order.get("keeps_up", False),
             ]
-            for order in facts["orders"]
-        ]
-    )
+        )
+    yield from table_lines(table)
+    if "step_seconds" not in facts:
+        return
     if facts["best_order"] is None:
         fastest = max(facts["orders"], key=lambda order: order["windows_per_second"])
         yield f"Order     none keeps up. The model waits least with {order_flag(fastest['shuffle'])}"
     else:
         yield f"Order     {order_flag(facts['best_order'])} is the best that keeps up"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds < 120 else format_duration(seconds)

@@ -35,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--dtype", help="of the features (default: the source's, and float32 for text)")
     group.add_argument("--chunk-rows", type=int, metavar="N", help="rows in a chunk (default: about 400 kB)")
     group.add_argument(
-        "--codec", default="auto", help="none, lz4, zstd, zstd-columns, or auto to choose from a sample"
+        "--codec",
+        default="auto",
+        help="none, lz4, zstd, zstd-columns, or auto: none, except in a bucket where lz4 pays",
     )
     group.add_argument("--replace", action="store_true", help="ingest again the sources that have changed")
     group.add_argument("--repair", action="store_true", help="ingest again the sources of damaged parts")

@@ -9,7 +9,7 @@ from typing import Any
 from shardwin.cli.windows import ITEMSIZES, add_dataset_flags, dataset_of, order_flag
 from shardwin.display import table_lines
 from shardwin.errors import printable
-from shardwin.units import format_bytes
+from shardwin.units import format_bytes, format_duration, parse_bytes
 
 EXAMPLE = """\
 shardwin plan corpus.zarr --window 512 --batch-size 256 --balance equal --memory 24GB
@@ -27,6 +27,13 @@ _COLUMNS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dataset_flags(parser)
+    group = parser.add_argument_group("your storage", "For the time that each order spends reading.")
+    group.add_argument(
+        "--read-rate", metavar="SIZE", help="in a second (default: 1GB, or 200MB from a bucket)"
+    )
+    group.add_argument(
+        "--request-rate", type=int, metavar="N", help="in a second (default: 50000, or 500 to a bucket)"
+    )
     parser.add_argument(
         "--plot",
         nargs="?",
@@ -45,7 +52,14 @@ def run(arguments: argparse.Namespace) -> None:
         check_plot("--plot", arguments.plot)
     corpus, keywords = dataset_of(arguments)
     settings = Settings.checked(**keywords, itemsize=ITEMSIZES[arguments.dtype])
-    plan = preview(corpus._view, settings, arguments.ranks, nan_chosen=arguments.nan is not None)
+    plan = preview(
+        corpus._view,
+        settings,
+        arguments.ranks,
+        nan_chosen=arguments.nan is not None,
+        read_rate=arguments.read_rate and parse_bytes("--read-rate", arguments.read_rate),
+        request_rate=arguments.request_rate,
+    )
     facts = plan.facts
     print(
         json.dumps(facts, indent=2) if arguments.json else "\n".join(map(printable, _lines(facts))),
@@ -69,9 +83,9 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     times = facts["bytes_to_read"] / facts["store_bytes"]
     yield f"Reads     about {format_bytes(facts['bytes_to_read'])}, {times:.2f} times the store, {when}"
     mixed = f"{memory['groups_mixed']:,} groups of {memory['group_rows']:,} rows are mixed at a time"
-    held = {False: "rows", "global": "none, since windows are read into their batch"}.get(
-        facts["shuffle"], mixed
-    )
+    held = mixed if memory["groups_mixed"] else "the coming batches, which windows are read into"
+    if not facts["shuffle"]:
+        held = "rows"
     if memory["resident"]:
         held = "all rows"
     uses = {
@@ -90,7 +104,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
 
 def _order_lines(facts: dict[str, Any]) -> Iterator[str]:
     yield "Orders    variety is the distinct places in a run of batches; a true shuffle has 1"
-    table = [["", "over 1 batch", "32", "1,024", "reads / store", ""]]
+    table = [["", "over 1 batch", "32", "1,024", "reads / store", "requests", "time", ""]]
     for order in facts["orders"]:
         variety = (f"{value:.2f}" for value in order["variety"].values())
         reads = f"{order['bytes_to_read'] / facts['store_bytes']:.2f}"
@@ -99,10 +113,16 @@ def _order_lines(facts: dict[str, Any]) -> Iterator[str]:
                 order_flag(order["shuffle"]),
                 *variety,
                 reads,
+                f"{order['requests']:,}",
+                format_duration(order["read_seconds"]),
                 "this plan" * (order["shuffle"] == facts["shuffle"]),
             ]
         )
     yield from table_lines(table)
+    yield (
+        f"    times are of reading at {format_bytes(facts['read_rate'])}/s and {facts['request_rate']:,} requests/s; "
+        "--read-rate and --request-rate take your own"
+    )
 
 
 def _class_lines(facts: dict[str, Any]) -> Iterator[str]:

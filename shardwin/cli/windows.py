@@ -19,7 +19,7 @@ from shardwin.settings import Shuffle, ShuffleChoice
 ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 _USUAL_WINDOW = 512
-_SHUFFLES: dict[str, ShuffleChoice] = {"global": "global", "true": True, "false": False}
+_SHUFFLES: dict[str, ShuffleChoice] = {"true": "global", "global": "global", "once": "once", "false": False}
 _LABEL_RULES = ("last", "first", "center", "max", "majority", "each")
 
 
@@ -72,7 +72,9 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> Any:
     group.add_argument("--drop-last", action="store_true", help="only full batches")
     order = group.add_mutually_exclusive_group()
     order.add_argument(
-        "--shuffle", metavar="ORDER", help="global, a true permutation; true (the default); or false"
+        "--shuffle",
+        metavar="ORDER",
+        help="true, a true permutation (the default); once, which reads each row once; or false",
     )
     order.add_argument("--per-visit", metavar="K", help="revisit each place, for K windows each time")
     order.add_argument("--no-shuffle", action="store_true", help="each window once, in order")
@@ -106,21 +108,19 @@ def dataset_of(arguments: argparse.Namespace) -> tuple[Corpus, dict[str, Any]]:
 
 def order_flag(shuffle: bool | str) -> str:
     """The flag for an order that `describe_shuffle` has named."""
-    if isinstance(shuffle, str) and shuffle != "global":
+    if isinstance(shuffle, str) and shuffle.endswith(" per visit"):
         return f"--per-visit {shuffle.split()[0]}"
-    return f"--shuffle {str(shuffle).lower()}"
+    return "--shuffle true" if shuffle == "global" else f"--shuffle {str(shuffle).lower()}"
 
 
 def _shuffle(arguments: argparse.Namespace) -> ShuffleChoice:
-    choices = (
-        "The choices are --shuffle global, --shuffle true, --shuffle false and --per-visit K, such as 16."
-    )
+    choices = "The choices are --shuffle true, --shuffle once, --shuffle false and --per-visit K, such as 16."
     if (text := arguments.per_visit) is not None:
         if not (text.isdecimal() and int(text)):
             raise ShardwinError(f"--per-visit must be a whole number of at least 1, not {text!r}. {choices}")
         return Shuffle(int(text))
     if arguments.shuffle is None:
-        return not arguments.no_shuffle
+        return False if arguments.no_shuffle else "global"
     if arguments.shuffle.lower() not in _SHUFFLES:
         raise ShardwinError(f"There is no --shuffle {arguments.shuffle!r}. {choices}")
     return _SHUFFLES[arguments.shuffle.lower()]

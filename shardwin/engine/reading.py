@@ -28,6 +28,9 @@ from shardwin.store.shards import ReadCost, ShardedArray
 REQUEST_GAP_BYTES = 2**20
 """A request to a bucket takes about as long as receiving so many unwanted bytes."""
 
+PAGE_CACHE_GAP_BYTES = 2**12
+"""The same for a file: GAP_BYTES in native/read.h."""
+
 _FILE_GAP_BYTES = 2**16
 _CACHED_SLAB_BYTES = 2**18
 """Rows from the page cache are checked and copied while this much of them stays in the processor's cache."""
@@ -89,7 +92,7 @@ class FieldReader:
     ) -> bool:
         checksums, learned, rules, slab_bytes = prepared
         tables = layer.extents, checksums, *wanted, *self._table.pieces, layer.paths, learned, rules
-        is_done, fetched, reading, checking, copying = kernels.engine.read(
+        is_done, *spent = kernels.engine.read(
             (*tables, *(blocks.table for blocks in outs)),
             scratch,
             layer.largest_unit,
@@ -99,7 +102,7 @@ class FieldReader:
             self._uncached_from,
             decoder_address(),
         )
-        cost.add(ReadCost(fetched, reading, checking, copying))
+        cost.add(ReadCost(*spent))
         return bool(is_done)
 
     def _read_in_python(self, layer: Layer, wanted: Ranges, outs: Sequence[Blocks], cost: ReadCost) -> None:
@@ -135,6 +138,7 @@ class FieldReader:
         begins, ends = wanted.bounds()
         reached = np.maximum.accumulate(ends)
         first, stop = int(begins[0]), int(reached[-1])
+        cost.requests += 1
         step = max(self._slab_bytes // array.spec.chunk_bytes, 1) * array.spec.chunk_rows
         cuts = (
             [first, *range(first - first % step + step, stop, step), stop]
@@ -216,6 +220,11 @@ def _split(wanted: Ranges, bounds: Ints) -> tuple[Ranges, Ints]:
     return Ranges(starts, wanted.slots[own], lows - starts, highs - starts), intervals
 
 
+def learned_bytes(stored_bytes: int, window_bytes: int, room: int) -> int:
+    """Return how far apart learned checksums lie, if `room` bytes must hold those of a whole store."""
+    return max(_LEAST_LEARNED_BYTES, window_bytes // 32, 4 * stored_bytes // max(room, 1))
+
+
 def _room_to_learn(extents: NDArray[Any], window_bytes: int, room: int) -> tuple[Ints, NDArray[np.uint32]]:
     """Return each extent's `Learned` (native/read.h), and memory for the checksums.
 
@@ -230,11 +239,10 @@ def _room_to_learn(extents: NDArray[Any], window_bytes: int, room: int) -> tuple
     units = own["unit_rows"]
     firsts = own["skip"] // units * units
     stops = -(-(own["skip"] + extents["row"][learning + 1] - own["row"]) // units) * units
-    apart = max(_LEAST_LEARNED_BYTES, window_bytes // 32, 4 * int((stops - firsts) @ own["pitch"]) // room)
+    apart = learned_bytes(int((stops - firsts) @ own["pitch"]), window_bytes, room)
     shapes, shape_of = np.unique(np.column_stack([units, own["pitch"]]), axis=0, return_inverse=True)
-    steps = np.array([_divisor_from(-(-apart // pitch), unit) for unit, pitch in shapes.tolist()])[
-        shape_of.ravel()
-    ]
+    steps = np.array([_divisor_from(-(-apart // pitch), unit) for unit, pitch in shapes.tolist()])
+    steps = steps[shape_of.ravel()]
     bounds = offsets(np.where(steps > 0, (stops - firsts) // np.maximum(steps, 1) + 1, 0))
     learned = np.zeros((len(extents), 2), np.int64)
     learned[learning] = np.column_stack([steps, bounds[:-1] - firsts // np.maximum(steps, 1)])

@@ -3,8 +3,11 @@
 `tests/benchmarks/advice.py` follows the advice, and times what it gains.
 """
 
-from shardwin.metrics.info import PassInfo
-from shardwin.units import format_bytes
+from collections.abc import Sequence
+
+from shardwin.metrics.counters import Figures
+from shardwin.metrics.info import CheaperOrder, PassInfo
+from shardwin.units import format_bytes, format_duration
 
 BOUNDS = {
     "memory": ("memory", "too little memory, which leaves room only for small reads and few batches ahead"),
@@ -28,10 +31,6 @@ BOUNDS = {
 _SLOW_DISK_BYTES_PER_SECOND = 400e6
 
 _CAUSES_OF_READING = ("disk", "object store", "decode", "convert", "index", "upload")
-_CHEAPER_ORDERS = {
-    "global": "read far less with shuffle=sw.Shuffle(per_visit=16)",
-    "revisits": "read less with a larger per_visit",
-}
 
 
 def advise(cause: str, info: PassInfo, route: str, bytes_per_second: float) -> str:
@@ -40,10 +39,34 @@ def advise(cause: str, info: PassInfo, route: str, bytes_per_second: float) -> s
         if not info.workers:
             return "The rows now stay in the buffer, so later epochs do not read them again."
         return "The rows fit in the buffer: keep them there with num_workers=0, or persistent_workers=True."
-    if info.order in _CHEAPER_ORDERS and cause in _CAUSES_OF_READING:
-        cheaper = _sentence([_CHEAPER_ORDERS[info.order], _more_memory(info)])
-        return f"{cheaper} `shardwin bench --step-seconds` names the best order that keeps up."
-    return _sentence(_remedies(info, route, bytes_per_second)[cause])
+    remedies = _remedies(info, route, bytes_per_second)[cause]
+    if info.direct and cause in _CAUSES_OF_READING:
+        # A smaller store gains little here, since single windows cost whole chunks of a compressed one.
+        raw = "ingest with --codec none" * (cause == "decode" and info.codec not in (None, "none"))
+        remedies = [raw, _more_memory(info), *([remedies[-1]] if cause != "index" else ["use more cores"])]
+    elif info.order == "revisits" and cause in _CAUSES_OF_READING:
+        remedies = ["read less with a larger per_visit", _more_memory(info)]
+    return _sentence(remedies)
+
+
+def compare_orders(
+    producers: Sequence[Figures], epoch_share: float, bytes_per_second: float, orders: Sequence[CheaperOrder]
+) -> str:
+    """Return what the orders that read less would gain and cost. The pass has made `epoch_share` of its batches."""
+    size = sum(figures.bytes_read for figures in producers) / epoch_share
+    requests = sum(figures.requests for figures in producers) / epoch_share
+    gains = [
+        f"shuffle={order.shuffle} would take about {format_duration(order.bytes / bytes_per_second)} and "
+        f"{order.requests:,} requests, at a variety of {order.variety:.2f}"
+        for order in orders
+        if order.bytes < size or order.requests < requests
+    ]
+    if not gains:
+        return ""
+    return (
+        f" At this rate, reading an epoch takes {format_duration(size / bytes_per_second)} and {requests:,.0f} "
+        f"requests; {'; '.join(gains)}. A variety below 1 can train worse, and `shardwin bench` measures each order."
+    )
 
 
 def _sentence(remedies: list[str]) -> str:
@@ -77,6 +100,8 @@ def _remedies(info: PassInfo, route: str, bytes_per_second: float) -> dict[str, 
         "batches": ['cut windows on the GPU with buffer="device"', halve_batches],
         "rows": ["raise batch_size: the GPU cuts the windows, and the time goes to launching that for each"],
     }
+    if info.direct:  # No buffer holds the rows, so none can move to a GPU.
+        gathering = {route: [halve_batches, "use more cores"]}
     return {
         "memory": [more_memory],
         "disk": [skip_groups, *smaller_store, "use a faster disk"],
@@ -89,7 +114,7 @@ def _remedies(info: PassInfo, route: str, bytes_per_second: float) -> dict[str, 
         "decode": [faster_codec * (info.codec not in (None, "none")), skip_groups, "use more cores"],
         "convert": [
             "ingest with the --dtype that you train in and leave normalize out",
-            'use buffer="device"',
+            "use more cores",
         ],
         "index": [more_memory, skip_groups, "use more cores"],
         "queue": [
@@ -99,7 +124,11 @@ def _remedies(info: PassInfo, route: str, bytes_per_second: float) -> dict[str, 
         ],
         "gather": gathering[route],
         "overhead": ["raise batch_size"],
-        "transfer": ['send each row once with buffer="device"', halve_batches],
+        "transfer": [
+            'send each row once with buffer="device"' * (not info.direct),
+            halve_batches,
+            'send each row once with buffer="device" and shuffle="once", which can train worse' * info.direct,
+        ],
         "upload": [skip_groups, store_halves, 'send only the windows with buffer="host", if few are kept'],
         "network": ["leave client= out, or pass that of sw.dashboard(), to read in this process"],
         "processes": ["use num_workers=0, which copies nothing"],

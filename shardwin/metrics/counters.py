@@ -43,6 +43,7 @@ class Figures:
     windows: int = 0
     class_windows: list[tuple[int, int]] = field(default_factory=list)
     bytes_read: int = 0
+    requests: int = 0
     bytes_transferred: int = 0
     buffer_fill: float = 0.0
     task_seconds: float = 0.0
@@ -120,9 +121,8 @@ class Counters:
         if error[0] is None:
             self._figures.seen = perf_counter()
             self._count_laps()
-        elif (
-            since is not None
-        ):  # The loader has failed, which ends the wait that `figures` has counted so far.
+        elif since is not None:
+            # The loader has failed, which ends the wait that `figures` has counted so far.
             self._figures.seen = perf_counter()
             if not (self._laps and self._laps.running):
                 self._figures.wait_seconds += self._figures.seen - since
@@ -144,6 +144,7 @@ class Counters:
     def add_read(self, cost: ReadCost, task_seconds: float, round_trip_seconds: float) -> None:
         with self._lock:
             self._figures.bytes_read += cost.bytes
+            self._figures.requests += cost.requests
             self._figures.read_seconds += cost.read_seconds
             self._figures.decode_seconds += cost.decode_seconds
             self._figures.placing_seconds += cost.copy_seconds

@@ -56,8 +56,19 @@ class PlanOutline:
 
 
 @dataclass(frozen=True)
+class CheaperOrder:
+    """A rough estimate of what one rank's epoch would read with `shuffle`, and its variety over 32 batches."""
+
+    shuffle: str
+    bytes: int
+    requests: int
+    variety: float
+
+
+@dataclass(frozen=True)
 class DatasetInfo:
-    """`outline` takes a look at the whole plan, so it is left to the dashboard's thread to call."""
+    """`outline` and `cheaper_orders` look at the whole plan, so they are called only when they are needed."""
 
     name: str
     outline: Callable[[PassInfo], PlanOutline]
+    cheaper_orders: Callable[[PassInfo], list[CheaperOrder]]

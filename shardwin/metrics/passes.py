@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from time import perf_counter
 from typing import Any
 
 from shardwin.metrics.broadcast import Broadcast, Sample
 from shardwin.metrics.counters import Counters, Figures
-from shardwin.metrics.info import DatasetInfo, PassInfo, PlanOutline
+from shardwin.metrics.info import CheaperOrder, DatasetInfo, PassInfo, PlanOutline
 from shardwin.metrics.report import PassRecord, make_report
 from shardwin.metrics.sample import make_sample
 from shardwin.processes import SharedDocument, rank_pid
@@ -27,6 +27,7 @@ class PassMetrics:
     def __init__(self, cluster: Cluster, classes: Sequence[ClassName], dataset: DatasetInfo) -> None:
         self._dataset = dataset
         self._outlines: dict[tuple[int, int], PlanOutline] = {}
+        self._cheaper: dict[int, list[CheaperOrder]] = {}
         self._cluster = cluster
         self._classes = classes
         self._document = SharedDocument({})
@@ -73,7 +74,16 @@ class PassMetrics:
             self._outlines[key] = self._dataset.outline(record.info)
         return make_sample(self._dataset.name, record, self._outlines.get(key))
 
+    def _cheaper_orders(self, info: PassInfo) -> list[CheaperOrder]:
+        if info.ranks not in self._cheaper:
+            self._cheaper[info.ranks] = self._dataset.cheaper_orders(info)
+        return self._cheaper[info.ranks]
+
     def _latest(self) -> PassRecord | None:
+        record = self._latest_figures()
+        return record and replace(record, cheaper_orders=self._cheaper_orders)
+
+    def _latest_figures(self) -> PassRecord | None:
         posted = self._latest_of_workers()
         if os.getpid() not in self._own:
             return posted

@@ -1,12 +1,12 @@
 """A pass's figures as one flat dict, which any logger takes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardwin.metrics.counters import Figures
-from shardwin.metrics.info import PassInfo
+from shardwin.metrics.info import CheaperOrder, PassInfo
 from shardwin.metrics.verdict import judge
 from shardwin.store.schema import ClassName
 
@@ -19,6 +19,7 @@ class PassRecord:
     classes: Sequence[ClassName]
     caller: Figures | None
     producers: Sequence[Figures]
+    cheaper_orders: Callable[[PassInfo], list[CheaperOrder]] = lambda _: []
 
     @property
     def began(self) -> float:
@@ -43,7 +44,7 @@ def report_without_classes(record: PassRecord) -> dict[str, Any]:
     batches = sum(figures.batches for figures in timed)
     windows = sum(figures.windows for figures in timed)
     bytes_read = sum(figures.bytes_read for figures in producers)
-    verdict = judge(info, record.caller, producers)
+    verdict = judge(info, record.caller, producers, record.cheaper_orders)
     return {
         "epoch": info.epoch,
         "rank": info.rank,
@@ -53,6 +54,7 @@ def report_without_classes(record: PassRecord) -> dict[str, Any]:
         "progress": (info.done + batches) / max(info.total_batches, 1),
         "windows": windows,
         "bytes_read": bytes_read,
+        "requests": sum(figures.requests for figures in producers),
         "bytes_transferred": sum(figures.bytes_transferred for figures in producers),
         "seconds": seconds,
         "windows_per_second": windows / seconds if seconds else 0.0,
@@ -61,18 +63,19 @@ def report_without_classes(record: PassRecord) -> dict[str, Any]:
         "wait_share": verdict.wait_share,
         "wait_seconds": sum(figures.wait_seconds for figures in timed) / len(timed),
         "startup_seconds": max(figures.startup_seconds for figures in timed),
-        **_stage_seconds(producers),
+        **_stage_seconds(info, producers),
         "bound": verdict.bound,
         "verdict": verdict.text,
     }
 
 
-def _stage_seconds(producers: Sequence[Figures]) -> dict[str, float]:
+def _stage_seconds(info: PassInfo, producers: Sequence[Figures]) -> dict[str, float]:
     seconds = dict.fromkeys(("read", "decode", "gather", "transfer", "transform"), 0.0)
     for figures in producers:
         seconds["read"] += figures.read_seconds
         seconds["decode"] += figures.decode_seconds
-        seconds["transfer" if figures.route == "rows" else "decode"] += figures.placing_seconds
+        placing = "transfer" if figures.route == "rows" else "gather" if info.direct else "decode"
+        seconds[placing] += figures.placing_seconds
         for stage in ("gather", "transfer", "transform"):
             seconds[stage] += figures.stage_seconds[stage]
     return {f"{stage}_seconds": value for stage, value in seconds.items()}

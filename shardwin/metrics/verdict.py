@@ -1,12 +1,12 @@
 """Whether training waits for the loader, for which stage, and what to change."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from shardwin.metrics.advice import BOUNDS, advise
+from shardwin.metrics.advice import BOUNDS, advise, compare_orders
 from shardwin.metrics.counters import Figures
-from shardwin.metrics.info import PassInfo
+from shardwin.metrics.info import CheaperOrder, PassInfo
 
 NOTICEABLE = 0.05
 """The share of its time that training must wait for the loader to count as holding it up."""
@@ -26,7 +26,12 @@ class Verdict:
     text: str
 
 
-def judge(info: PassInfo, caller: Figures | None, producers: Sequence[Figures]) -> Verdict:
+def judge(
+    info: PassInfo,
+    caller: Figures | None,
+    producers: Sequence[Figures],
+    cheaper_orders: Callable[[PassInfo], list[CheaperOrder]] = lambda _: [],
+) -> Verdict:
     """`producers` made the batches. `caller` timed the training loop, which a plain DataLoader's workers cannot."""
     timed = [figures for figures in ([caller] if caller else producers) if figures.batches]
     if not timed:
@@ -54,6 +59,9 @@ def judge(info: PassInfo, caller: Figures | None, producers: Sequence[Figures]) 
     bound, phrase = BOUNDS[cause]
     bytes_per_second = sum(figures.bytes_read / figures.seconds for figures in producers if figures.seconds)
     advice = advise(cause, info, producers[0].route, bytes_per_second)
+    if info.direct and cause in ("disk", "object store", "decode") and bytes_per_second:
+        epoch_share = sum(figures.batches for figures in producers) / info.total_batches
+        advice += compare_orders(producers, epoch_share, bytes_per_second, cheaper_orders(info))
     return Verdict(share, bound, f"{lead}: bound by {phrase}. {advice}")
 
 

@@ -11,10 +11,10 @@ import torch
 
 from shardwin.dataset import WindowDataset
 from shardwin.errors import ShardwinError
-from shardwin.monitor.comparison import orders_beside
+from shardwin.monitor.comparison import compare_orders
 from shardwin.monitor.first_epoch import FirstEpoch
 from shardwin.monitor.limits import avoids_page_cache, copy_rate, disk_rate
-from shardwin.monitor.reads import bytes_to_read
+from shardwin.monitor.reads import epoch_reads
 from shardwin.notices import log
 from shardwin.settings import ShuffleChoice, describe_shuffle
 
@@ -28,7 +28,8 @@ def bench(
 ) -> dict[str, Any]:
     """Run rank 0's first epoch for `seconds` after the buffer has filled. Each limit takes a tenth of that more.
 
-    `make` gives the dataset in an order. With a model's `step_seconds`, each of the other orders is run as long.
+    `make` gives the dataset in an order. Each of the other orders is run as long if a model's `step_seconds` are
+    given, or if storage holds the true permutation back.
     """
     for flag, value in (("--seconds", seconds), ("--step-seconds", step_seconds)):
         if value is not None and not 0 < value < math.inf:
@@ -52,27 +53,35 @@ def bench(
         "store_may_be_cached": snapshot.may_be_cached,
         "copy_bytes_per_second": copy_rate(seconds / 10),
     }
-    if step_seconds is None:
+    is_held_back = shuffle == "global" and facts["bound"] == "disk" and not snapshot.may_be_cached
+    if step_seconds is None and (facts["resident"] or not is_held_back):
         return facts
-    needed = planner.settings.batch_size / step_seconds
     orders = []
-    for other in orders_beside(shuffle or True):
-        if other == shuffle:
-            rate = facts["sustained_windows_per_second"]
-        elif planner.allows(other, ranks):
+    for figures in compare_orders(planner, ranks):
+        measured = facts
+        if figures.shuffle != shuffle:
             with _without_notices():
-                data = make(other)
-                rate = _epoch(data, _run(data, seconds), ranks, disk)["sustained_windows_per_second"]
-        else:
-            continue
+                data = make(figures.shuffle)
+                measured = _epoch(data, _run(data, seconds), ranks, disk)
         orders.append(
-            {"shuffle": describe_shuffle(other), "windows_per_second": rate, "keeps_up": rate >= needed}
+            {
+                "shuffle": describe_shuffle(figures.shuffle),
+                "windows_per_second": measured["sustained_windows_per_second"],
+                "epoch_seconds": measured["epoch_seconds"],
+                "requests": figures.requests,
+                "variety": figures.variety,
+            }
         )
+    if step_seconds is None:
+        return facts | {"orders": orders}
+    needed = planner.settings.batch_size / step_seconds
+    for order in orders:
+        order["keeps_up"] = order["windows_per_second"] >= needed
     return facts | {
         "step_seconds": step_seconds,
         "needed_windows_per_second": needed,
         "orders": orders,
-        "best_order": _best(orders, facts["resident"]),
+        "best_order": next((order["shuffle"] for order in orders if order["keeps_up"]), None),
     }
 
 
@@ -87,14 +96,6 @@ def _without_notices() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _best(orders: list[dict[str, Any]], resident: bool) -> bool | str | None:
-    """Of those that keep up. Where the corpus fits in memory, True is a true permutation too."""
-    names: list[bool | str] = [order["shuffle"] for order in orders if order["keeps_up"]]
-    if resident and True in names and "global" not in names:
-        return True
-    return names[0] if names else None
-
-
 def _epoch(data: WindowDataset, run: dict[str, Any], ranks: int, disk: float) -> dict[str, Any]:
     """The figures of a run, and what follows for the whole epoch from a disk that reads `disk` bytes a second."""
     planner = data._pipeline.planner
@@ -105,7 +106,7 @@ def _epoch(data: WindowDataset, run: dict[str, Any], ranks: int, disk: float) ->
     rest = (sample.windows - report["windows"]) / sustained
     # A short run lives partly on rows that were read ahead, so the epoch is also timed by what it has to read.
     if not finished and not sample.layout.resident and not planner.view.snapshot.may_be_cached:
-        to_read = bytes_to_read(sample) / ranks
+        to_read = epoch_reads(sample).bytes / ranks
         rest = max(rest, (to_read - report["bytes_read"]) / disk)
         sustained = min(sustained, sample.windows * disk / to_read)
     return {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwin.monitor.first_epoch import FirstEpoch
-from shardwin.monitor.reads import bytes_to_read
+from shardwin.monitor.reads import epoch_reads
 from shardwin.monitor.variety import BATCHES, distinct_shares
 from shardwin.planner import Planner
 from shardwin.settings import Shuffle, ShuffleChoice
@@ -20,6 +20,7 @@ class OrderFigures:
     shuffle: ShuffleChoice
     variety: dict[str, float]
     bytes_to_read: int
+    requests: int
 
 
 def orders_beside(own: ShuffleChoice) -> list[ShuffleChoice]:
@@ -41,7 +42,7 @@ def compare_orders(planner: Planner, ranks: int) -> list[OrderFigures]:
         variety = np.ones(len(BATCHES)) if sample.is_permutation else distinct_shares(sample) / ideal
         figures.append(
             OrderFigures(
-                shuffle, dict(zip(map(str, BATCHES), variety.tolist(), strict=True)), bytes_to_read(sample)
+                shuffle, dict(zip(map(str, BATCHES), variety.tolist(), strict=True)), *epoch_reads(sample)
             )
         )
     return figures

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, offsets
 from shardwin.monitor.first_epoch import FirstEpoch
-from shardwin.monitor.reads import bytes_to_read
+from shardwin.monitor.reads import epoch_reads
 from shardwin.order.base import Order, Visits
 from shardwin.order.epoch import Epoch
 from shardwin.planner import Planner
@@ -63,7 +63,7 @@ def forecast(planner: Planner, ranks: int = 1) -> Forecast:
     classes = _classes(epoch, draws, rng)
     along = [np.bincount(classes[s].ravel(), minlength=len(planner.strata)) / classes[s].size for s in stages]
     return Forecast(
-        bytes_to_read(sample),
+        epoch_reads(sample).bytes,
         float(mixing.mean()),
         _class_spread(classes, planner.quotas / planner.windows),
         np.array([(starts[stage].mean() + size / 2) / max(windows, size) for stage in stages]),

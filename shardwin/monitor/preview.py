@@ -17,6 +17,8 @@ from shardwin.units import format_bytes, parse_bytes
 POOR_MIXING = 0.7
 POOR_SPREAD = 1.5
 
+_DISK_RATES = 10**9, 50_000
+_BUCKET_RATES = 2 * 10**8, 500
 _MORE_MEMORY = (2, 4, 16, 64)
 
 
@@ -27,14 +29,31 @@ class Preview:
     facts: dict[str, Any]
 
 
-def preview(view: View, settings: Settings, ranks: int = 1, *, nan_chosen: bool = True) -> Preview:
-    """Without `nan_chosen`, nan="drop" only stands in for the default, so that such windows can be counted."""
+def preview(
+    view: View,
+    settings: Settings,
+    ranks: int = 1,
+    *,
+    nan_chosen: bool = True,
+    read_rate: int | None = None,
+    request_rate: int | None = None,
+) -> Preview:
+    """Without `nan_chosen`, nan="drop" only stands in for the default, so that such windows can be counted.
+
+    Times are those of storage that gives `read_rate` bytes and `request_rate` requests a second to all ranks together.
+    """
     ranks = whole_number("--ranks", ranks, 1)
     with Runner(view.snapshot.concurrency) as runner:
         planner = Planner(view, settings, runner)
         counts = planner.counts(runner)
         ahead = forecast(planner, ranks)
-        orders = [_order_facts(figures) for figures in compare_orders(planner, ranks)]
+        usual_read_rate, usual_request_rate = _BUCKET_RATES if planner.is_in_bucket else _DISK_RATES
+        read_rate = whole_number("--read-rate", usual_read_rate if read_rate is None else read_rate, 1)
+        request_rate = usual_request_rate if request_rate is None else request_rate
+        request_rate = whole_number("--request-rate", request_rate, 1)
+        orders = [
+            _order_facts(figures, read_rate, request_rate) for figures in compare_orders(planner, ranks)
+        ]
         warnings = [
             *surprises(planner),
             *_count_warnings(counts, nan_chosen),
@@ -59,13 +78,16 @@ def preview(view: View, settings: Settings, ranks: int = 1, *, nan_chosen: bool 
         "class_spread": ahead.class_spread,
         "variety": next(order["variety"] for order in orders if order["shuffle"] == shuffle),
         "orders": orders,
+        "read_rate": read_rate,
+        "request_rate": request_rate,
         "warnings": warnings,
     }
     return Preview(planner, ahead, facts)
 
 
-def _order_facts(figures: OrderFigures) -> dict[str, Any]:
-    return vars(figures) | {"shuffle": describe_shuffle(figures.shuffle)}
+def _order_facts(figures: OrderFigures, read_rate: int, request_rate: int) -> dict[str, Any]:
+    seconds = max(figures.bytes_to_read / read_rate, figures.requests / request_rate)
+    return vars(figures) | {"shuffle": describe_shuffle(figures.shuffle), "read_seconds": seconds}
 
 
 def _memory(planner: Planner) -> dict[str, Any]:

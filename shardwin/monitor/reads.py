@@ -1,68 +1,126 @@
-"""How many stored bytes an epoch will read, over all ranks."""
+"""How many stored bytes an epoch will read over all ranks, and in how many requests. A sample of it is located."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from shardwin.arithmetic import Ints, owners
+from shardwin.arithmetic import Ints, owners, ranges
+from shardwin.engine.copying import RAW
+from shardwin.engine.reading import PAGE_CACHE_GAP_BYTES, REQUEST_GAP_BYTES, learned_bytes
 from shardwin.monitor.first_epoch import FirstEpoch
-from shardwin.order.base import Visits
 from shardwin.planner import Planner
+from shardwin.read.lookahead import LookaheadSizes
+from shardwin.select.rule import Fetch
+from shardwin.settings import reads_once
+from shardwin.store.schema import FEATURES
 
 _SAMPLED_VISITS = 2048
 _SAMPLED_LONG_VISITS = 512
+_SAMPLED_RUNS = 32
+_RUN_WINDOWS = 128
+_LARGEST_REQUEST_BYTES = 2**27
 
 
-def bytes_to_read(sample: FirstEpoch) -> int:
-    planner = sample.planner
-    chunk_bytes = sum(_chunk_bytes(planner, fetch.field) for fetch in planner.rule.fetches(with_mask=False))
+class Reads(NamedTuple):
+    """A request is one read of a file, or one GET from a bucket."""
+
+    bytes: int
+    requests: int
+
+
+def epoch_reads(sample: FirstEpoch) -> Reads:
     if sample.layout.resident:
-        return round(
-            _resident_chunks(sample) * chunk_bytes * (sample.ranks if planner.settings.shuffle else 1)
-        )
-    if not sample.windows:
-        return 0
-    if sample.layout.whole_chunks:
-        visits = sample.order.visits(0, sample.windows)
-        which = np.unique(np.linspace(0, len(visits) - 1, _SAMPLED_LONG_VISITS).astype(np.int64))
-        return round(_bytes_of(sample, visits, which) / len(which) * len(visits) * sample.ranks)
-    # There may be too many to list, but the first are like any others.
-    visits = sample.order.visits(0, _SAMPLED_VISITS)
-    per_window = _bytes_of(sample, visits, np.arange(len(visits))) / int(visits.sizes.sum())
-    return round(per_window * sample.windows * sample.ranks)
+        total = _resident_reads(sample) * (sample.ranks if sample.planner.settings.shuffle else 1)
+    elif not sample.windows:
+        return Reads(0, 0)
+    else:
+        total = _lookahead_reads(sample) if sample.layout.direct else _visit_reads(sample)
+        total *= sample.ranks
+    return Reads(*np.ceil(total).astype(np.int64).tolist())
 
 
-def _resident_chunks(sample: FirstEpoch) -> float:
+def _resident_reads(sample: FirstEpoch) -> np.ndarray:
     planner = sample.planner
     groups = np.flatnonzero(np.diff(sample.epoch.first_draws))
-    begins, ends = planner.chunks_around(*planner.census.end_anchors(groups))
-    return 0.0 if planner.sizes.borrowed else min(float((ends - begins).sum()), planner.sizes.view_chunks)
+    begins, ends = planner.chunks_around(*sample.census.end_anchors(groups))
+    rows = min(int((ends - begins).sum()), planner.sizes.view_chunks) * planner.sizes.chunk_rows
+    size = rows * sum(_row_bytes(planner, field) for _, field in _fields(planner))
+    requests = max(len(begins), planner.sizes.parts, size / _LARGEST_REQUEST_BYTES)
+    return np.array([size, requests]) * (not planner.sizes.borrowed)
 
 
-def _bytes_of(sample: FirstEpoch, visits: Visits, which: Ints) -> float:
-    """Of some visits: the units that their windows lie in, and their labels."""
-    planner = sample.planner
-    snapshot = planner.view.snapshot
-    groups = visits.groups[which]
+def _visit_reads(sample: FirstEpoch) -> np.ndarray:
+    """Return one rank's reads in an order that has a buffer. Each visit reads for its own windows alone."""
+    if reads_once(sample.shuffle):
+        visits = sample.order.visits(0, sample.windows)
+        which = np.unique(np.linspace(0, len(visits) - 1, _SAMPLED_LONG_VISITS).astype(np.int64))
+        scale = len(visits) / len(which)
+    else:
+        # There may be too many to list, but the first are like any others.
+        visits = sample.order.visits(0, _SAMPLED_VISITS)
+        which = np.arange(len(visits))
+        scale = sample.windows / int(visits.sizes.sum())
     starts, label_bytes = sample.starts(visits.draws_of(which))
-    starts -= snapshot.part_starts[snapshot.part_at(starts + planner.rule.geometry.anchor)]
     own = owners(visits.sizes[which])
     starts = starts[np.lexsort((starts, own))]
+    reads = _reads_of(sample.planner, starts, np.diff(own, prepend=-1) == 0).sum(axis=1)
     # A visit reads its group's labels again, unless there has been room to keep them.
-    mixed = groups[planner.census.task_groups(groups).unknown]
-    total = label_bytes * len(mixed) / max(len(np.unique(mixed)), 1)
-    for fetch in planner.rule.fetches(with_mask=False):
-        unit = planner.sizes.chunk_rows
-        if not sample.layout.whole_chunks:
-            unit = min(snapshot.parts[0].unit_rows(fetch.field), unit)
-        begins = (starts + fetch.first) // unit
-        ends = (starts + fetch.last) // unit + 1
-        # A unit that the visit's previous window needs too is read once.
-        begins[1:] = np.where(own[1:] == own[:-1], np.maximum(begins[1:], ends[:-1]), begins[1:])
-        total += (
-            int((ends - begins).sum()) * unit / planner.sizes.chunk_rows * _chunk_bytes(planner, fetch.field)
-        )
-    return total
+    reads[0] += label_bytes * len(which) / len(np.unique(visits.groups[which]))
+    return np.asarray(reads * scale)
 
 
-def _chunk_bytes(planner: Planner, field: str) -> float:
-    """The mean, as stored."""
-    return sum(part.arrays[field].bytes for part in planner.view.snapshot.summaries) / planner.sizes.chunks
+def _lookahead_reads(sample: FirstEpoch) -> np.ndarray:
+    """Return one rank's reads in the true permutation, from some runs of neighbours in its largest round."""
+    planner = sample.planner
+    sizes = LookaheadSizes.of(planner, sample.layout)
+    count = min(sizes.round_bundles * sizes.bundle_batches * planner.settings.batch_size, sample.windows)
+    draws = np.sort(sample.draws(0, count))
+    firsts = np.linspace(0, max(count - _RUN_WINDOWS, 0), _SAMPLED_RUNS).astype(np.int64)
+    chosen = np.unique(ranges(firsts, np.full(_SAMPLED_RUNS, min(_RUN_WINDOWS, count))))
+    starts = sample.starts(draws[chosen])[0]
+    follows = np.diff(chosen, prepend=-2) == 1
+    starts = starts[np.lexsort((starts, np.cumsum(~follows)))]
+    counted = follows | (
+        chosen == 0
+    )  # The first of a later run may share a read with one that is not sampled.
+    reads = _reads_of(planner, starts, follows)[:, counted].mean(axis=1) * sample.windows
+    stored = sum(part.arrays[FEATURES].bytes for part in planner.view.snapshot.summaries)
+    if not sizes.in_bucket:
+        # Whole checksum units are read only the first time.
+        finer = learned_bytes(stored, sizes.window_bytes, sizes.checksum_bytes)
+        again = _reads_of(planner, starts, follows, finer)[:, counted].mean(axis=1) * sample.windows
+        if again[0] + stored < reads[0]:
+            reads = again + np.array([stored, 0])
+    return np.asarray(reads)
+
+
+def _reads_of(planner: Planner, starts: Ints, follows: np.ndarray, finest_bytes: int = 0) -> np.ndarray:
+    """Return the bytes and the requests that each window adds. One that `follows` is read with the one before."""
+    snapshot = planner.view.snapshot
+    parts = snapshot.part_at(starts + planner.rule.geometry.anchor)
+    starts = starts - snapshot.part_starts[parts]
+    follows = follows & (np.diff(parts, prepend=-1) == 0)
+    added = np.zeros((2, len(starts)))
+    for fetch, field in _fields(planner):
+        extent = planner.reader.table.layers(field)[0].extents[0]
+        row_bytes = _row_bytes(planner, field)
+        unit = max(int(extent["unit_rows"]), 1)
+        if finest_bytes and extent["kind"] == RAW:
+            unit = min(unit, -(-finest_bytes // int(extent["pitch"])))
+        gap = REQUEST_GAP_BYTES if planner.is_in_bucket else PAGE_CACHE_GAP_BYTES * (extent["kind"] == RAW)
+        begins = (starts + fetch.first) // unit * unit
+        ends = (starts + fetch.last) // unit * unit + unit
+        previous = np.roll(ends, 1)
+        shares = follows & ((begins - previous) * row_bytes <= gap)
+        added += [(ends - np.where(shares, previous, begins)) * row_bytes, ~shares]
+    return added
+
+
+def _fields(planner: Planner) -> list[tuple[Fetch, str]]:
+    return [(fetch, field) for fetch in planner.rule.fetches(with_mask=False) for field in fetch.fields]
+
+
+def _row_bytes(planner: Planner, field: str) -> float:
+    """Return the mean bytes of a row, as stored."""
+    stored = sum(part.arrays[field].bytes for part in planner.view.snapshot.summaries)
+    return stored / planner.sizes.chunks / planner.sizes.chunk_rows

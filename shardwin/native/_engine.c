@@ -93,7 +93,7 @@ static int64_t size_scratch(Read *r, const Py_buffer *b, int64_t unit_bytes) {
 /* read(arrays, scratch, unit_bytes, index_bytes, slab_bytes, most_segments, uncached_from, decompress)
  *
  * `arrays` are those of the enum above, with the blocks of each output at the end. `scratch(size)` gives page-aligned
- * memory. Returns (whether all went well, bytes fetched, and the seconds of reading, of checking and of copying). */
+ * memory. Returns whether all went well, and then the fields of a `ReadCost`. */
 static PyObject *read_ranges(PyObject *module, PyObject *args) {
     PyObject *tuple, *get_scratch, *memory = NULL, *result = NULL;
     long long unit_bytes, index_bytes, slab_bytes, most_segments, uncached_from, decompress;
@@ -134,7 +134,8 @@ static PyObject *read_ranges(PyObject *module, PyObject *args) {
             done = run_read(&r);
             finish_streaming();
             Py_END_ALLOW_THREADS
-            result = Py_BuildValue("NLddd", PyBool_FromLong(done), (long long)r.bytes, r.reading, r.checking, r.copying);
+            result = Py_BuildValue("NLdddL", PyBool_FromLong(done), (long long)r.bytes, r.reading, r.checking,
+                                   r.copying, (long long)r.requests);
         }
         PyBuffer_Release(&scratch);
     }

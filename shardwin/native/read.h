@@ -59,7 +59,7 @@ typedef struct {
     int64_t page_number, advised;
     uint32_t page[PAGE_ENTRIES + 1];
     /* The cost. */
-    int64_t bytes;
+    int64_t bytes, requests;
     double clock, reading, checking, copying;
 } Read;
 
@@ -290,6 +290,7 @@ static int read_units(Read *r, const Extent *e, const Segment *s, const Segment 
         if (!bytes && r->may_ask) read_ahead(r, e, s, end, done);
         if (!bytes && !(bytes = fetch(r, t.offset, t.size))) return 0;
         int is_timed = t.size > 4 * GAP_BYTES || number % 16 == 8;
+        r->requests++;
         all_bytes += t.size;
         timed_bytes += is_timed * t.size;
         if (!look_up_ends(r, e, &t)) return 0;
@@ -326,6 +327,7 @@ static const char *read_chunk(Read *r, const Extent *e, int64_t chunk) {
                            table_entry(r, e, e->first_entry + chunk + 1, &after)))
         return NULL;
     r->bytes += size;
+    r->requests++;
     charge(r, &r->reading);
     if (!ends_in_checksum(0, bytes, size) || (e->table >= 0 && crc32c(before, bytes + size - 4, 4) != after)) return NULL;
     if (e->kind == RAW) return size == decoded + 4 ? bytes : NULL;

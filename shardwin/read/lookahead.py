@@ -31,7 +31,6 @@ from shardwin.read.feed import Windows
 from shardwin.read.reader import Reader
 from shardwin.resume.batches import Bundle, WorkerBatches
 from shardwin.select.locate import Locator
-from shardwin.storage.local import LocalStorage
 from shardwin.store.schema import FEATURES
 from shardwin.store.shards import ReadCost
 
@@ -99,8 +98,7 @@ class LookaheadSizes:
         if layout.resident:
             return found
         windows = bundle_batches * sizes.batch_size
-        sources = planner.view.sources
-        in_bucket = any(not isinstance(each.features_storage, LocalStorage | None) for each in sources)
+        in_bucket = planner.is_in_bucket
         # What one read takes in: the window, and any other that begins this close to it.
         shared = window_bytes + (REQUEST_GAP_BYTES if in_bucket else sizes.chunk_rows * sizes.raw_row_bytes)
         if 10 * found.round_bundles * windows * shared < stored:

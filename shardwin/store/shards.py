@@ -30,15 +30,20 @@ FOREIGN = "has sound chunks, but not those that were written there"
 
 @dataclass
 class ReadCost:
-    """Stored bytes fetched, and the seconds spent fetching them, checking and decoding them, and copying them."""
+    """Stored bytes fetched, and the seconds spent fetching them, checking and decoding them, and copying them.
+
+    Each of the `requests` is one read of rows from a file or a bucket. Indexes and checksum tables are not counted.
+    """
 
     bytes: int = 0
     read_seconds: float = 0.0
     decode_seconds: float = 0.0
     copy_seconds: float = 0.0
+    requests: int = 0
 
     def add(self, other: "ReadCost") -> None:
         self.bytes += other.bytes
+        self.requests += other.requests
         self.read_seconds += other.read_seconds
         self.decode_seconds += other.decode_seconds
         self.copy_seconds += other.copy_seconds

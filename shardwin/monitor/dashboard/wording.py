@@ -2,7 +2,7 @@
 
 from shardwin.metrics.broadcast import Sample
 from shardwin.monitor.dashboard.history import StatusRow, pause_seconds
-from shardwin.units import format_bytes
+from shardwin.units import format_bytes, format_duration
 
 _SILENT_SECONDS = 3
 
@@ -96,13 +96,6 @@ def _reads_in_words(sample: Sample) -> str:
 def format_share(share: float) -> str:
     """A rare class never reads as 0%."""
     return f"{_three_digits(100 * share)}%"
-
-
-def format_duration(seconds: float) -> str:
-    for size, unit in ((86_400, "days"), (3600, "h"), (60, "min")):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.1f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
 
 
 def _three_digits(number: float) -> str:
