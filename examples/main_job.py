@@ -76,7 +76,7 @@ def main(folder):
     corpus = sw.open(folder / "corpus.zarr")
     training, validation = corpus.split(0.75, 0.25, by="series")
     options = {"batch_size": 256, "normalize": training.stats(), "memory": MEMORY}
-    data = sw.WindowDataset(training, WINDOW, balance="equal", shuffle="global", **options)
+    data = sw.WindowDataset(training, WINDOW, balance="equal", **options)
     counts = data.counts()
     print(f"\nWindows by class: {counts.available}. Each epoch takes {counts.kept}, within {MEMORY}.")
 

@@ -354,6 +354,10 @@ class Pipeline:
         options = ReadOptions(reader_bytes // threads // 2)
         if ahead and layout.direct:
             options = replace(options, window_bytes=ahead.window_bytes, checksum_bytes=ahead.checksum_bytes)
+        elif (
+            layout.slots
+        ):  # These orders are chosen to save bytes, so their visits do not read what lies between.
+            options = replace(options, request_gap_bytes=2**14)
         outputs = OutputReader(planner.reader, spec.fetches, spec.cuts(), options, route.buffer is not None)
         resident = ResidentRows(planner, route.buffer, spec.with_times) if layout.resident else None
         return _Memory(

@@ -146,20 +146,22 @@ class Planner:
         """Return the order of a new epoch. Visits shrink where the buffer mixes fewer of them than a batch has windows.
 
         A batch takes its windows from the `lanes` visits that are open, and from one more for each that ends. Visits
-        are made so short that this comes to a batch's size. A visit of one window is the true permutation.
+        are made so short that this comes to a batch's size. If the windows of such a visit are too few to share their
+        rows, it saves nothing, and the true permutation takes its place.
         """
         shuffle = self.settings.shuffle
         if not isinstance(shuffle, Shuffle):
             return shuffle
         try:
-            lanes = lay_out(self.sizes, self.settings, self.windows, workers).lanes
+            layout = lay_out(self.sizes, self.settings, self.windows, workers)
         except ShardwinError:
-            lanes = 0
+            return "global"
         wanted = max(self.settings.batch_size, _LEAST_MIXED_VISITS)
-        per_visit = (
-            shuffle.per_visit if lanes >= wanted else min(wanted // (wanted - lanes), shuffle.per_visit)
-        )
-        return Shuffle(per_visit) if per_visit > 1 else "global"
+        if layout.lanes >= wanted or wanted // (wanted - layout.lanes) >= shuffle.per_visit:
+            return shuffle if shuffle.per_visit > 1 else "global"
+        per_visit = wanted // (wanted - layout.lanes)
+        saves_reads = per_visit * self.sizes.reach > 2 * self.sizes.slot_rows(layout.group_chunks)
+        return Shuffle(per_visit) if saves_reads else "global"
 
     def shares(self, ranks: int) -> Shares:
         """Of a whole epoch."""

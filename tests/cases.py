@@ -80,10 +80,10 @@ CASES = {
     "plain": plain,
     "scaled": scaled,
     "forecasting": forecasting,
-    "global": in_order(plain, "global"),
-    "scaled, global": in_order(scaled, "global"),
+    "once": in_order(plain, "once"),
+    "scaled, once": in_order(scaled, "once"),
     "several": several,
-    "several, global": in_order(several, "global"),
+    "several, once": in_order(several, "once"),
     "revisits": in_order(plain, sw.Shuffle(per_visit=4)),
 }
 

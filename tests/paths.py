@@ -5,7 +5,7 @@ import torch
 import shardwin as sw
 from tests.stores import write_store
 
-PATHS = ("rolling", "resident", "arrays")
+PATHS = ("direct", "rolling", "resident", "arrays")
 
 
 def corpus_on(path, folder, x, labels=None, targets=None):
@@ -17,9 +17,10 @@ def corpus_on(path, folder, x, labels=None, targets=None):
 
 def dataset_on(path, corpus, window, batch_size=16, **options):
     """The rolling buffer needs a corpus of a few thousand rows, or it would fit."""
-    memory = corpus.rows * 20 if path == "rolling" else "100MB"
-    data = sw.WindowDataset(corpus, window, batch_size, memory=memory, **options)
-    assert data._pipeline.planner.layout().resident == (path != "rolling")
+    memory = {"rolling": corpus.rows * 20, "direct": corpus.rows * 30}.get(path, "100MB")
+    shuffle = "once" if path == "rolling" else True
+    data = sw.WindowDataset(corpus, window, batch_size, memory=memory, **{"shuffle": shuffle} | options)
+    assert data._pipeline.planner.layout().resident == (path in ("resident", "arrays"))
     return data
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import shardwin as sw
+from shardwin.engine.reading import FieldReader
 from shardwin.order.budget import lay_out
-from shardwin.parts.bulk import read_each
 from shardwin.resume import state
 from shardwin.select import anchors, unbroken
 from shardwin.units import parse_bytes
@@ -47,7 +47,7 @@ def test_a_gap_at_every_row_is_refused_within_the_budget(gappy):
         sw.WindowDataset(gappy, sw.Window(4, max_gap=0.5), 32, memory="4MB")
 
 
-@pytest.mark.parametrize("shuffle", [True, "global", sw.Shuffle(8)])
+@pytest.mark.parametrize("shuffle", ["once", True, sw.Shuffle(8)])
 def test_too_many_gaps_name_a_minimum_that_is_enough(gappy, shuffle):
     window = sw.Window(4, max_gap=2)
     with within(6e6), pytest.raises(sw.ShardwinError, match="list the series, gaps") as caught:
@@ -62,7 +62,12 @@ def test_too_many_gaps_name_a_minimum_that_is_enough(gappy, shuffle):
 
 def test_some_gaps_are_paid_for_without_changing_the_order(gappy):
     planner = sw.WindowDataset(
-        gappy.select(stop=150_000), sw.Window(4, max_gap=2), 32, memory="3.3MB", dtype="float64"
+        gappy.select(stop=150_000),
+        sw.Window(4, max_gap=2),
+        32,
+        memory="3.3MB",
+        dtype="float64",
+        shuffle="once",
     )
     planner = planner._pipeline.planner
     free = lay_out(replace(planner.sizes, list_bytes=0), planner.settings, planner.windows, 1)
@@ -71,7 +76,7 @@ def test_some_gaps_are_paid_for_without_changing_the_order(gappy):
     assert paid.slots < free.slots and paid.plan_bytes - free.plan_bytes > 250_000
 
 
-@pytest.mark.parametrize("shuffle", [True, "global", sw.Shuffle(8)])
+@pytest.mark.parametrize("shuffle", ["once", True, sw.Shuffle(8)])
 def test_a_burst_may_be_repeated_very_often(tmp_path, shuffle):
     labels = np.zeros(200_000, np.int32)
     labels[100_000:100_500] = 1
@@ -111,12 +116,16 @@ def test_the_labels_of_long_windows_are_read_a_few_times_only(tmp_path, monkeypa
     corpus = sw.open(write_store(tmp_path, [positions(0, len(labels), 1)], [labels], **LAYOUT))
     rows = []
 
-    def noting(wanted, cost):
-        rows.extend(each.stop - each.start for each in wanted)
-        return read_each(wanted, cost)
+    read = FieldReader.read
 
-    monkeypatch.setattr("shardwin.select.classify.read_each", noting)
-    data = sw.WindowDataset(corpus, sw.Window(100_000, target=sw.Label("majority")), 2, memory="13MB")
+    def noting(self, wanted, *rest):
+        rows.append(int(np.subtract(*wanted.bounds()[::-1]).sum()))
+        read(self, wanted, *rest)
+
+    monkeypatch.setattr(FieldReader, "read", noting)
+    data = sw.WindowDataset(
+        corpus, sw.Window(100_000, target=sw.Label("majority")), 2, memory="13MB", shuffle="once"
+    )
     assert data._pipeline.planner.census.groups.rows < 20_000 and len(labels) < sum(rows) < 3 * len(labels)
     running = np.pad(np.eye(3, dtype=int)[labels].cumsum(0), ((1, 0), (0, 0)))
     majority = 2 - (running[100_000:] - running[:-100_000])[:, ::-1].argmax(1)
@@ -128,11 +137,11 @@ def test_a_forked_child_does_not_hold_the_buffer_and_fills_its_own(gappy):
     data = sw.WindowDataset(gappy.select(stop=10_000), 4, 64)
     first = next(iter(data))
     (table,) = data._pipeline._latest[os.getpid()][0].route.buffer._tables.values()
-    assert table.numpy().any()
+    assert table.any()
     if not (child := os.fork()):
         right = False
         try:
-            right = not table.numpy().any() and np.array_equal(next(iter(data)).numpy(), first.numpy())
+            right = not table.any() and np.array_equal(next(iter(data)).numpy(), first.numpy())
         finally:
             os._exit(0 if right else 1)
-    assert os.waitpid(child, 0)[1] == 0 and table.numpy().any()
+    assert os.waitpid(child, 0)[1] == 0 and table.any()

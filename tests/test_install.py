@@ -16,7 +16,7 @@ assert all(module.__file__.startswith(sys.argv[1]) for module in (sw, sw.ingest,
 np.save("a.npy", np.c_[np.arange(100.0), np.arange(100) % 2])
 subprocess.run([sys.argv[1] + "/bin/shardwin", "ingest", "a.npy", "-o", "s.zarr", "--label", "-1"], check=True)
 x, y = next(iter(sw.WindowDataset(sw.open("s.zarr"), 4, 2, shuffle=False)))
-print(x[1, :, 0].tolist(), y.tolist(), bool(kernels.gather and kernels.find))
+print(x[1, :, 0].tolist(), y.tolist(), bool(kernels.engine))
 """
 
 

@@ -42,7 +42,7 @@ def test_a_state_knows_its_offset(saved, loaded):
 
 def test_arrays_are_not_told_to_ingest(tmp_path, caplog):
     x = np.memmap(tmp_path / "x", np.float32, "w+", shape=(200_000, 16))
-    next(iter(sw.WindowDataset(sw.from_arrays(x), 8, 64, memory="3MB")))
+    next(iter(sw.WindowDataset(sw.from_arrays(x), 8, 64, memory="3MB", shuffle="once")))
     assert "Raise memory" in caplog.text and "ingest" not in caplog.text
 
 

@@ -10,8 +10,6 @@ import pytest
 from torch.utils.data import DataLoader
 
 import shardwin as sw
-from shardwin.batch.direct import DirectBuffer
-from shardwin.device import routes
 from shardwin.device.transfer import map_tensors
 from shardwin.units import parse_bytes
 from tests.cases import same
@@ -20,7 +18,9 @@ from tests.device.test_cuda_model import consume
 from tests.oracle import Series, all_windows, assert_batches, keys_of, target_rows
 from tests.stores import positions, write_store
 
-ORDERS = [False, True, "global", sw.Shuffle(3)]
+pytestmark = pytest.mark.usefixtures("whole_visits")
+
+ORDERS = [False, "once", True, sw.Shuffle(3)]
 
 
 def pick(rng, *choices):
@@ -169,15 +169,15 @@ def enough_memory(make, memory, workers=1):
 
 @pytest.mark.parametrize("seed", range(170))
 def test_an_epoch_equals_naive_slicing(tmp_path, monkeypatch, seed):
-    for name in ("find", "read", "gather") if seed % 4 == 0 else ():
-        monkeypatch.setattr(f"shardwin.kernels.{name}", None)
+    if seed % 4 == 0:
+        monkeypatch.setattr("shardwin.kernels.engine", None)
     rng = np.random.default_rng(seed)
     data, corpus, stored = draw_corpus(rng, tmp_path)
     view, context = draw_view(rng, corpus)
     view = view.select(columns=pick(rng, None, None, ["c2", "c0"]))
     by = draw_strata(rng, stored)
     window, normalize = draw_window(rng, corpus, stored, by), draw_stats(rng, corpus)
-    shuffle = pick(rng, False, True, True, "global", sw.Shuffle(pick(rng, 1, 3, 16)))
+    shuffle = pick(rng, False, "once", "once", True, True, sw.Shuffle(pick(rng, 1, 3, 16)))
     expected, spoilt = all_windows(data, view, window, by, context, normalize)
     if not expected or (spoilt and window.nan == "error"):
         with pytest.raises(
@@ -283,10 +283,8 @@ def test_a_random_offset_serves_true_windows_of_another_grid_in_each_epoch(tmp_p
     assert len(grids) == (3 if shuffle else 1)
 
 
-@pytest.mark.parametrize("room", [0, 2000, 10**6])
 @pytest.mark.parametrize("ahead", [1, -3])
-def test_the_global_order_reads_outputs_apart_from_x_if_there_is_room(tmp_path, monkeypatch, room, ahead):
-    monkeypatch.setattr(routes, "DirectBuffer", lambda spec, windows, _: DirectBuffer(spec, windows, room))
+def test_outputs_beyond_the_window_are_read_with_it(tmp_path, ahead):
     rng = np.random.default_rng(3)
     data = [draw_series(rng, i, [0, 0, 1], False) for i in range(12)]
     corpus = corpus_of(rng, data, tmp_path)
@@ -305,5 +303,3 @@ def test_the_global_order_reads_outputs_apart_from_x_if_there_is_room(tmp_path, 
     expected, _ = all_windows(data, corpus, window)
     assert sorted(keys_of(batches)) == sorted(expected)
     assert_batches(batches, expected)
-    ((memory, _),) = dataset._pipeline._latest.values()
-    assert [fetch.field for fetch in memory.route.buffer.fetches].count("features") == 1 + (room == 10**6)

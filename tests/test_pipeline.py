@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import shardwin as sw
-from shardwin.parts.bulk import read_each_into
+from shardwin.engine.reading import FieldReader
 from tests.stores import bursts, positions, write_store
 
 MEMORY = "12MB"
@@ -49,11 +49,12 @@ KEEPERS = {
 }
 
 
+@pytest.mark.parametrize("shuffle", [True, "once"])
 @pytest.mark.parametrize("how", KEEPERS)
-def test_a_batch_never_changes_while_any_view_of_it_lives(store, how):
+def test_a_batch_never_changes_while_any_view_of_it_lives(store, how, shuffle):
     keep, see = KEEPERS[how]
     kept, addresses = [], []
-    for number, (x, _) in enumerate(rolling(store)):
+    for number, (x, _) in enumerate(rolling(store, shuffle=shuffle)):
         addresses.append(x.data_ptr())
         if number % 9 == 0:
             kept.append((keep(x), see(keep(x)).clone()))
@@ -72,8 +73,9 @@ def test_changing_a_batch_changes_nothing_else(batch_size):
     np.testing.assert_array_equal(x, positions(0, 300))
 
 
-def test_no_way_out_of_a_pass_leaves_a_thread(store):
-    data = rolling(store)
+@pytest.mark.parametrize("shuffle", [True, "once"])
+def test_no_way_out_of_a_pass_leaves_a_thread(store, shuffle):
+    data = rolling(store, shuffle=shuffle)
     for _ in data:
         assert our_threads()
         break
@@ -95,7 +97,7 @@ def test_close_frees_the_buffer_and_a_pass_can_go_on(store):
     data, expected = rolling(store), [y for _, y in rolling(store)]
     batches = iter(data)
     got = [next(batches)[1]]
-    buffer = weakref.ref(data._pipeline._latest[os.getpid()][0].route.buffer)
+    buffer = weakref.ref(data._pipeline._latest[os.getpid()][0].route.allocator)
     data.close()
     assert buffer() is None and not our_threads()
     other = iter(data)
@@ -112,7 +114,7 @@ def test_it_runs_under_inference_mode(store):
 
 
 @pytest.mark.parametrize(
-    ("memory", "shuffle"), [(MEMORY, True), ("1GB", True), (MEMORY, "global"), (MEMORY, sw.Shuffle(4))]
+    ("memory", "shuffle"), [(MEMORY, "once"), ("1GB", True), (MEMORY, True), (MEMORY, sw.Shuffle(4))]
 )
 @pytest.mark.parametrize("damage", ["flip", "cut", "delete"])
 def test_damage_reaches_the_training_loop(tmp_path, damage, memory, shuffle):
@@ -127,18 +129,27 @@ def test_damage_reaches_the_training_loop(tmp_path, damage, memory, shuffle):
     assert not our_threads()
 
 
-def test_groups_without_a_kept_window_are_not_read(tmp_path, monkeypatch):
+@pytest.mark.parametrize("shuffle", [True, "once"])
+def test_groups_without_a_kept_window_are_not_read(tmp_path, monkeypatch, shuffle):
     labels = np.zeros(40_000, np.int32)
     labels[[9000, 31_000]] = 1
     corpus = sw.open(write_store(tmp_path, [positions(0, 40_000)], [labels]))
     chunks = []
 
-    def noting(wanted, *rest):
-        chunks.extend(chunk for rows in wanted for chunk in range(rows.start // 16, rows.stop // 16))
-        read_each_into(wanted, *rest)
+    read = FieldReader.read
 
-    monkeypatch.setattr("shardwin.read.destination.read_each_into", noting)
-    ((_, y),) = sw.WindowDataset(corpus, 20, 8, balance=sw.Balance(keep={0: 0}), memory="400kB")
+    def noting(self, wanted, *rest):
+        if self.copier.cuts[0].width == 3:
+            begins, ends = wanted.bounds()
+            chunks.extend(
+                chunk for a, b in zip(begins, ends, strict=True) for chunk in range(a // 16, -(-b // 16))
+            )
+        read(self, wanted, *rest)
+
+    monkeypatch.setattr(FieldReader, "read", noting)
+    ((_, y),) = sw.WindowDataset(
+        corpus, 20, 8, balance=sw.Balance(keep={0: 0}), memory="400kB", shuffle=shuffle
+    )
     assert y.tolist() == [1, 1] and sorted(chunks) == [561, 562, 1936, 1937]
 
 
@@ -170,7 +181,9 @@ def test_ctrl_c_ends_the_process(store):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("shuffle", "least"), [("True", 125e6), ("sw.Shuffle(16)", 125e6), ("'global'", 0)])
+@pytest.mark.parametrize(
+    ("shuffle", "least"), [("'once'", 125e6), ("sw.Shuffle(16)", 125e6), ("True", 125e6)]
+)
 def test_memory_is_level_and_within_the_budget(tmp_path, shuffle, least):
     x = np.ones((50_000, 256), np.float32)
     write_store(

@@ -32,7 +32,7 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Ranges:
+class LabelRanges:
     """Those of one file. `axis` is None for row numbers. Unless they are `of_this_file`, some are for all files."""
 
     ranges: tuple[Range, ...]
@@ -54,7 +54,7 @@ class SourceFile:
     size: int
     modified: int
     labels_path: str | None = None
-    ranges: Ranges | None = None
+    ranges: LabelRanges | None = None
 
 
 def describe(path: str, name: str, rank: tuple[int, ...], options: Options) -> SourceFile:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing
-from shardwin.ingest.discover.files import Ranges, SourceFile, digest_of, exists
+from shardwin.ingest.discover.files import LabelRanges, SourceFile, digest_of, exists
 from shardwin.ingest.labels.classes import Labels, class_name
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources import open_table
@@ -40,7 +40,7 @@ class RangeLabels:
     """Without ranges, all rows have the background label."""
 
     def __init__(self, source: SourceFile, options: Options, axis: TimeAxis | None) -> None:
-        self._ranges = source.ranges or Ranges((), None)
+        self._ranges = source.ranges or LabelRanges((), None)
         self._background = _background(options)
         self._unused = set(self._ranges.ranges if self._ranges.of_this_file else ())
         self._numbered = bool(options.series_from) and options.series is not None

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwin.errors import ShardwinError, listing, printable
-from shardwin.ingest.discover.files import Range, Ranges, SourceFile
+from shardwin.ingest.discover.files import LabelRanges, Range, SourceFile
 from shardwin.ingest.labels.classes import class_name
 from shardwin.ingest.options import Options
 from shardwin.ingest.report import Messages
@@ -63,7 +63,8 @@ def with_ranges(
         messages.note(f"--label-ranges also names {len(unknown)} other files: {listing(unknown, 4)}.")
     own = "" not in by_file or len(sources) + others == 1
     return [
-        replace(s, ranges=Ranges(tuple(some), axis, own)) for s, some in zip(sources, ranges, strict=True)
+        replace(s, ranges=LabelRanges(tuple(some), axis, own))
+        for s, some in zip(sources, ranges, strict=True)
     ]
 
 

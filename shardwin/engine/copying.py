@@ -170,7 +170,7 @@ def in_memory(rows: NDArray[Any]) -> tuple[int, ...]:
     """Return the extent of an array of two axes, as if it came first and had the first format."""
     pitch, step = rows.strides
     kind = MEMORY if is_native(rows.dtype) else PYTHON
-    return 0, kind, 0, rows.ctypes.data, pitch, step, step, *(0,) * (len(EXTENT) - 7)
+    return 0, kind, 0, rows.ctypes.data, pitch, step, step, *(0,) * (len(_EXTENT_FIELDS.split()) - 7)
 
 
 def _columns(cut: Cut, stored: Format) -> tuple[Ints, Ints, Ints]:

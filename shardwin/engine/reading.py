@@ -45,12 +45,14 @@ class ReadOptions:
     """One read may use about `memory` bytes for itself.
 
     `window_bytes` is given where single windows are read again and again. The page cache is then used as long as it
-    can keep the rare classes, and up to `checksum_bytes` hold checksums that are finer than the store's.
+    can keep the rare classes, and up to `checksum_bytes` hold checksums that are finer than the store's. Ranges
+    that are up to `request_gap_bytes` apart share one request to a bucket.
     """
 
     memory: int = 2**24
     window_bytes: int = 0
     checksum_bytes: int = 0
+    request_gap_bytes: int = REQUEST_GAP_BYTES
 
 
 class FieldReader:
@@ -61,6 +63,7 @@ class FieldReader:
         self.copier = Copier(cuts)
         self._slab_bytes = min(max(options.memory // 3, 2**12), _LARGEST_SLAB_BYTES)
         self._most_segments = min(max(options.memory // 3 // _SEGMENT_BYTES, 64), 2**18)
+        self._request_gap_bytes = options.request_gap_bytes
         self._uncached_from = 2 if options.window_bytes else 1
         wanted = [column for cut in cuts for column in cut.columns]
         layers = [
@@ -73,7 +76,7 @@ class FieldReader:
     def read(self, wanted: Ranges, outs: Sequence[Blocks], cost: ReadCost) -> None:
         """Fill the blocks of each cut, or raise an error that names what is damaged."""
         for layer, prepared in self._layers:
-            if prepared is None or not self._read_compiled(layer, prepared, wanted, outs, cost):
+            if not (kernels.engine and prepared and self._read_compiled(layer, prepared, wanted, outs, cost)):
                 self._read_in_python(layer, wanted, outs, cost)
 
     def _prepare(self, layer: Layer, options: ReadOptions, layers: int) -> tuple[Any, ...] | None:
@@ -109,7 +112,7 @@ class FieldReader:
         segments, extents = _segments(self._table, layer, wanted)
         begins, ends = segments.bounds()
         reached = np.maximum.accumulate(ends)
-        gaps = np.where(layer.extents["kind"] == PYTHON, REQUEST_GAP_BYTES, _FILE_GAP_BYTES)
+        gaps = np.where(layer.extents["kind"] == PYTHON, self._request_gap_bytes, _FILE_GAP_BYTES)
         gap_rows = (gaps // np.maximum(layer.extents["pitch"], 1))[extents]
         apart = (np.diff(extents) != 0) | (begins[1:] - reached[:-1] > gap_rows[1:])
         for first, stop in pairwise(
@@ -117,6 +120,11 @@ class FieldReader:
         ):
             extent = extents[first]
             source = layer.sources[extent]
+            if (
+                isinstance(source, ShardedArray)
+                and 0 < layer.extents["uncached"][extent] < self._uncached_from
+            ):
+                source = replace(source, once=False)
             stored = replace(layer.formats[layer.extents["format"][extent]], offsets=())
             own = segments.take(slice(first, stop))
             own = own._replace(starts=own.starts - layer.origins[extent])

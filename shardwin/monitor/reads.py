@@ -46,7 +46,7 @@ def _resident_reads(sample: FirstEpoch) -> np.ndarray:
     rows = min(int((ends - begins).sum()), planner.sizes.view_chunks) * planner.sizes.chunk_rows
     size = rows * sum(_row_bytes(planner, field) for _, field in _fields(planner))
     requests = max(len(begins), planner.sizes.parts, size / _LARGEST_REQUEST_BYTES)
-    return np.array([size, requests]) * (not planner.sizes.borrowed)
+    return np.zeros(2) if planner.sizes.borrowed else np.array([size, requests])
 
 
 def _visit_reads(sample: FirstEpoch) -> np.ndarray:
@@ -63,7 +63,12 @@ def _visit_reads(sample: FirstEpoch) -> np.ndarray:
     starts, label_bytes = sample.starts(visits.draws_of(which))
     own = owners(visits.sizes[which])
     starts = starts[np.lexsort((starts, own))]
-    reads = _reads_of(sample.planner, starts, np.diff(own, prepend=-1) == 0).sum(axis=1)
+    follows = np.diff(own, prepend=-1) == 0
+    added = _reads_of(sample.planner, starts, follows)
+    if not sample.shuffle:
+        # In corpus order, the visits of one task are neighbours, and share the rows in which they overlap.
+        added[:, ~follows] /= max(sample.layout.slots // sample.planner.view.snapshot.concurrency, 1)
+    reads = added.sum(axis=1)
     # A visit reads its group's labels again, unless there has been room to keep them.
     reads[0] += label_bytes * len(which) / len(np.unique(visits.groups[which]))
     return np.asarray(reads * scale)

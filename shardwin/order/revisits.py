@@ -21,7 +21,7 @@ _OPEN_STEPS = 16
 
 
 @dataclass(frozen=True)
-class _Blocks:
+class _OpenVisits:
     """Some whole blocks: `visits` from number `first` on, the step at which each opens, and the draws before them."""
 
     first: int
@@ -102,14 +102,14 @@ class Revisits(Order):
         ends = np.stack([visits.starts + given, visits.starts + visits.sizes, blocks.on_line, blocks.on_line])
         return [ends, self._own.between(blocks.before + int(visits.sizes.sum()), self._own.total).table]
 
-    def _windows(self, start: int, count: int) -> tuple[_Blocks, Ints, Ints]:
+    def _windows(self, start: int, count: int) -> tuple[_OpenVisits, Ints, Ints]:
         more = count // (self._block * self.largest_visit)
         blocks, step = self._step_at(start, more)
         visits, turns = self._in_steps(blocks, step, step + 1 + more)
         skipped = start - self._drawn_before(blocks, step)
         return blocks, visits[skipped:], turns[skipped:]
 
-    def _step_at(self, position: int, more: int = 0) -> tuple[_Blocks, int]:
+    def _step_at(self, position: int, more: int = 0) -> tuple[_OpenVisits, int]:
         """The step that holds a position, with the blocks that are open in it and in `more` steps after it."""
         # The draw at this place of the line is in an open visit or a later one, and has come when that one ends.
         earliest = self._own.visit_at(position) // self._block
@@ -119,10 +119,10 @@ class Revisits(Order):
             steps, position, key=lambda s: self._drawn_before(blocks, s)
         )
 
-    def _blocks(self, first: int, stop: int) -> _Blocks:
+    def _blocks(self, first: int, stop: int) -> _OpenVisits:
         first = max(first, 0) * self._block
         visits, on_line, before = self._own.visits(first, stop * self._block)
-        return _Blocks(
+        return _OpenVisits(
             first, visits, on_line, (first + np.arange(len(on_line))) // self._block, int(before[0])
         )
 
@@ -134,15 +134,15 @@ class Revisits(Order):
             [self._drawn_before(blocks, number + self._steps) for number in numbers.tolist()], repeats
         )
 
-    def _given(self, blocks: _Blocks, step: int) -> Ints:
+    def _given(self, blocks: _OpenVisits, step: int) -> Ints:
         """How many windows each visit has given before a step."""
         moment = np.clip(step - blocks.opens, 0, self._steps) * (MOMENTS // self._steps)
         return items_before(self._key, blocks.visits.starts, moment, blocks.visits.sizes)
 
-    def _drawn_before(self, blocks: _Blocks, step: int) -> int:
+    def _drawn_before(self, blocks: _OpenVisits, step: int) -> int:
         return blocks.before + int(self._given(blocks, step).sum())
 
-    def _in_steps(self, blocks: _Blocks, first: int, stop: int) -> tuple[Ints, Ints]:
+    def _in_steps(self, blocks: _OpenVisits, first: int, stop: int) -> tuple[Ints, Ints]:
         """The windows of these steps in their order: each one's place among the blocks' visits, and its turn."""
         given = self._given(blocks, first)
         counts = self._given(blocks, stop) - given

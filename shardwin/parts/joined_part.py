@@ -25,7 +25,7 @@ class StoredRows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pieces:
+class JoinedPieces:
     """Piece i is the joined rows from `starts[i]` to `starts[i + 1]`, which lie in one of the `stored` parts.
 
     It begins there at `rows[i]`, counted through all of them end to end. A store of daily bars has a piece for each
@@ -37,7 +37,7 @@ class Pieces:
     rows: Ints
 
     @classmethod
-    def listed(cls, pieces: Sequence[StoredRows]) -> "Pieces":
+    def listed(cls, pieces: Sequence[StoredRows]) -> "JoinedPieces":
         stored = list({id(piece.part): piece.part for piece in pieces}.values())
         origins = dict(zip(map(id, stored), offsets(np.array([part.rows for part in stored])), strict=False))
         table = np.array([(origins[id(part)] + start, stop - start) for part, start, stop in pieces])
@@ -52,11 +52,15 @@ class JoinedPart:
     """The `pieces` from `first` to `stop`. Its chunks and blocks count from its own first row."""
 
     def __init__(
-        self, schema: Schema, pieces: Pieces | Sequence[StoredRows], first: int = 0, stop: int | None = None
+        self,
+        schema: Schema,
+        pieces: JoinedPieces | Sequence[StoredRows],
+        first: int = 0,
+        stop: int | None = None,
     ) -> None:
         self._schema = schema
         self.pieces = (
-            pieces if isinstance(pieces, Pieces) else Pieces.listed(pieces)
+            pieces if isinstance(pieces, JoinedPieces) else JoinedPieces.listed(pieces)
         )  # Released pickles list them.
         self.first = first
         self.stop = len(self.pieces.rows) if stop is None else stop
@@ -67,7 +71,7 @@ class JoinedPart:
         pieces = self.pieces
         starts = pieces.starts[self.first : self.stop + 1]
         return JoinedPart(
-            self._schema, Pieces(pieces.stored, starts - starts[0], pieces.rows[self.first : self.stop])
+            self._schema, JoinedPieces(pieces.stored, starts - starts[0], pieces.rows[self.first : self.stop])
         )
 
     def read(self, field: str, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.arithmetic import Ints, offsets, ranges, sums_by
-from shardwin.parts.joined_part import JoinedPart, Pieces
+from shardwin.parts.joined_part import JoinedPart, JoinedPieces
 from shardwin.parts.part import Part
 from shardwin.store.checksum import crc32c
 from shardwin.store.index import ArrayRecord, LabelIndex, PartIndex, class_runs, time_steps
@@ -64,7 +64,7 @@ class Joins:
         self._bounds = np.searchsorted(self._series[self._order], self._first_series)
         shifts = self._first_block[:-1] * schema.block_rows - part_starts[:-1]
         rows = (offsets(self._rows)[:-1])[self._order]  # Stored parts are their pieces end to end.
-        pieces = Pieces(stored, offsets(self._rows[self._order]), rows)
+        pieces = JoinedPieces(stored, offsets(self._rows[self._order]), rows)
         self._padded = np.empty_like(self._rows)
         self._padded[self._order] = pieces.starts[:-1] + np.repeat(shifts, np.diff(self._bounds))
         self.parts = [JoinedPart(schema, pieces, *bounds) for bounds in pairwise(self._bounds.tolist())]

@@ -10,6 +10,7 @@ The first round is one batch, so that it comes at once, and each is twice as lar
 memory. One is read while the other is handed over.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -60,7 +61,7 @@ A pool still names a job for a moment after its end, which must not keep those b
 class LookaheadSizes:
     """How a layout's room is spent. Up to `bundles` of `bundle_batches` each are being filled or wait.
 
-    `is_dense` says that the windows of a round lie so close together that they share requests to a bucket.
+    A round of `dense_from` windows has one for each stretch of the store that a single read takes in.
     """
 
     bundle_batches: int
@@ -69,7 +70,7 @@ class LookaheadSizes:
     label_bytes: int
     checksum_bytes: int = 0
     in_bucket: bool = False
-    is_dense: bool = False
+    dense_from: float = 1.0
 
     @property
     def round_bundles(self) -> int:
@@ -105,7 +106,7 @@ class LookaheadSizes:
             # Even the largest round would share few reads, so it need only keep the disk busy.
             enough = max(_SPARSE_ROUND_BYTES // bundle, -(-_SPARSE_ROUND_WINDOWS // windows))
             found = replace(found, bundles=min(bundles, 2 * enough))
-        return replace(found, in_bucket=in_bucket, is_dense=found.round_bundles * windows * shared > stored)
+        return replace(found, in_bucket=in_bucket, dense_from=stored / shared)
 
 
 class WindowSource(Protocol):
@@ -143,7 +144,9 @@ class StoredWindows:
         if reader.cached:
             wanted = min(reader.tasks_at_once - is_ahead, size // LEAST_TASK_BYTES)
         elif self._sizes.in_bucket:
-            wanted = windows // _WINDOWS_PER_STREAM if self._sizes.is_dense else windows
+            # A window needs a request of its own if no other lies close before it.
+            requests = windows * math.exp(-windows / self._sizes.dense_from)
+            wanted = max(windows // _WINDOWS_PER_STREAM, math.ceil(requests))
         else:
             wanted = windows // _LEAST_TASK_WINDOWS
         return min(max(min(wanted, reader.tasks_at_once), -(-size // reader.task_bytes), 1), windows)

@@ -161,7 +161,8 @@ class Locator:
         places = circles.first + ranges(np.zeros_like(cells), counted[1])
         repeats = circles.draws_before(places + 1) - circles.draws_before(places)
         order = (on_circle if thinning.in_time_order else chunks).argsort(kind="stable")
-        return on_circle[order[np.searchsorted(offsets(repeats[order]), draws, "right") - 1]]
+        drawn: Ints = on_circle[order[np.searchsorted(offsets(repeats[order]), draws, "right") - 1]]
+        return drawn
 
 
 def _miscounted() -> ShardwinError:

@@ -53,7 +53,8 @@ class ObjectStream:
     def _open(self, offset: int) -> None:
         def get(store: Any) -> Iterator[Any]:
             answer = store.get(self.path, options={"range": (offset, self._end)})
-            return iter(answer.stream(min_chunk_size=_PIECE_BYTES))
+            pieces: Iterator[Any] = iter(answer.stream(min_chunk_size=_PIECE_BYTES))
+            return pieces
 
         self._held.clear()
         self._received = offset

@@ -108,7 +108,9 @@ class ShardedArray:
             out = self.spec.empty(high - low)
             if self._read_units(low, high, out.data.cast("B"), cost):
                 return out[start - low : stop - low]
-        out = self.spec.empty((last - first) * size)
+        memory = np.empty((last - first) * self.spec.chunk_bytes + PAGE, np.uint8)
+        aligned = memory[-memory.ctypes.data % PAGE :][: len(memory) - PAGE]  # For direct I/O.
+        out = aligned.view(self.spec.dtype).reshape(-1, *self.spec.row_shape)
         self.read_chunks(first, last, out, cost)
         return out[start - first * size : stop - first * size]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardwin as sw
-from shardwin.batch.outputs import Conversion
+from shardwin.engine.reading import FieldReader
 from tests.paths import PATHS, corpus_on, dataset_on, one_pass
 
 ROWS = 3000
@@ -148,17 +148,16 @@ def test_a_masked_nan_is_zero_after_scaling():
 @pytest.mark.parametrize(("path", "most"), [("rolling", 5), ("resident", 1.01)])
 def test_rows_are_scaled_and_not_windows(tmp_path, monkeypatch, path, most):
     """Over two epochs. By the window it would be 64 times the rows. Rolling groups overlap."""
-    corpus, rows, convert = (
-        corpus_on(path, tmp_path, [noise(8).astype(np.float32)] * 4),
-        [],
-        Conversion.__call__,
-    )
+    corpus = corpus_on(path, tmp_path, [noise(8).astype(np.float32)] * 4)
+    rows = []
+    read = FieldReader.read
 
-    def counting(self, raw, out):
-        rows.append(raw.numel() // raw.shape[-1])
-        convert(self, raw, out)
+    def counting(self, wanted, *rest):
+        if self.copier.cuts[0].scale is not None:
+            rows.append(int(np.subtract(*wanted.bounds()[::-1]).sum()))
+        read(self, wanted, *rest)
 
-    monkeypatch.setattr(Conversion, "__call__", counting)
+    monkeypatch.setattr(FieldReader, "read", counting)
     data = dataset_on(path, corpus, 32, normalize=corpus.stats())
     assert len(one_pass(data)) == len(one_pass(data)) == 4 * (ROWS - 31)
     assert corpus.rows <= sum(rows) <= most * corpus.rows

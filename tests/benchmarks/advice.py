@@ -146,7 +146,7 @@ def slow_disk():
         time.sleep(max(done_at - time.perf_counter(), 0))
         return count
 
-    with mock.patch("shardwin.kernels.read", None), mock.patch.object(LocalStorage, "read_into", throttled):
+    with mock.patch("shardwin.kernels.engine", None), mock.patch.object(LocalStorage, "read_into", throttled):
         yield
 
 

@@ -1,4 +1,4 @@
-"""The reference work where no loader can keep more than a quarter of the corpus in the page cache.
+"""Wide and narrow windows where no loader can keep more than a quarter of the corpus in the page cache.
 
 Another process holds all other RAM, so the machine must have no swap and nothing else to do. Each figure comes with
 the bytes that the device read for a window, which show that the limit held.
@@ -14,24 +14,21 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-import shardwin as sw
 from tests.benchmarks.peers import PEERS
-from tests.benchmarks.throughput import limits
 from tests.benchmarks.work import WORKLOADS, in_new_process, set_cache
 
-WORK = WORKLOADS["reference"]
-WINDOW_BYTES = WORK.window * WORK.columns * 4
 PROCESS_BYTES = 450_000_000
 """What a Python with torch and one batch takes."""
 
+GIGABYTES = {"reference": 4.0, "narrow": 3.0}
 ROUNDS = 3
-TRIAL_SECONDS = 2
-SAMPLE_SECONDS = 5
-SHUFFLES = {"shuffle=True": True, "16 per visit": sw.Shuffle(per_visit=16), "global": "global"}
+TRIAL_SECONDS = 1
+SAMPLE_SECONDS = 3
 RIVALS = list(PEERS)[1:5]
 
 
@@ -72,10 +69,10 @@ def device_bytes():
     )
 
 
-def timed(folder, peer, setting, seconds):
+def timed(work, folder, peer, setting, seconds):
     """Windows per second, and the device's bytes for each. A sample leaves out its first second; an epoch nothing."""
-    files = WORK.files(folder)
-    _, batches = PEERS[peer][0](WORK, files, WORK.windows(files), setting)
+    files = work.files(folder)
+    _, batches = PEERS[peer][0](work, files, work.windows(files), setting)
     read = device_bytes()
     began = time.perf_counter()
     marks = [(began, 0)]
@@ -87,15 +84,15 @@ def timed(folder, peer, setting, seconds):
     return (marks[-1][1] - first[1]) / (marks[-1][0] - first[0]), (device_bytes() - read) / marks[-1][1]
 
 
-def random_limit(path, threads):
+def random_limit(path, threads, window_bytes):
     """Windows per second of direct reads at random, which are neither checked nor copied."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
-    pages = (path.stat().st_size - WINDOW_BYTES) // 4096 - 1
+    pages = (path.stat().st_size - window_bytes) // 4096 - 1
     began = time.perf_counter()
 
     def read(number):
         rng = np.random.default_rng([number, time.time_ns()])
-        block = mmap.mmap(-1, WINDOW_BYTES + 4096)
+        block = mmap.mmap(-1, -(-window_bytes // 4096) * 4096 + 4096)
         count = 0
         while time.perf_counter() < began + TRIAL_SECONDS:
             os.preadv(descriptor, [block], int(rng.integers(pages)) * 4096)
@@ -108,44 +105,39 @@ def random_limit(path, threads):
     return count / (time.perf_counter() - began)
 
 
-def run_all(folder):
+def run_all(work, folder):
     """In a new process, which is the one that `PROCESS_BYTES` are for. The loaders take turns."""
     logging.getLogger("shardwin").setLevel(logging.ERROR)
-    memory = WORK.memory * 4 // 5
-    loaders = {
-        f"shardwin, {name}": (
-            "shardwin",
-            {"shuffle": shuffle, "memory": memory},
-            SAMPLE_SECONDS * (name == "global"),
-        )
-        for name, shuffle in SHUFFLES.items()
-    }
+    memory = work.memory * 4 // 5
+    loaders = {"shardwin": ("shardwin", {"memory": memory}, SAMPLE_SECONDS)}
+    window_bytes = work.window * work.columns * 4
     for peer in RIVALS:
-        best = max(PEERS[peer][1], key=lambda setting: timed(folder, peer, setting, TRIAL_SECONDS)[0])
+        best = max(PEERS[peer][1], key=lambda setting: timed(work, folder, peer, setting, TRIAL_SECONDS)[0])
         loaders[f"{peer}, {best}"] = peer, best, SAMPLE_SECONDS
-    path = WORK.files(folder).joined()
-    threads = max((4, 16, 64), key=lambda count: random_limit(path, count))
+    path = work.files(folder).joined()
+    threads = max((4, 16, 64), key=lambda count: random_limit(path, count, window_bytes))
     runs = {name: [] for name in loaders}
     random = []
     for _ in range(ROUNDS):
         for name, loader in loaders.items():
-            runs[name].append(timed(folder, *loader))
-        random.append(random_limit(path, threads))
+            runs[name].append(timed(work, folder, *loader))
+        random.append(random_limit(path, threads, window_bytes))
     figures = {}
     for name, own in runs.items():
         rates, read = zip(*own, strict=True)
         figures[name] = {
             "windows/s": round(statistics.median(rates)),
             "range": [round(min(rates)), round(max(rates))],
-            "device kB / window": round(statistics.median(read) / 1e3),
+            "device kB / window": round(statistics.median(read) / 1e3, 1),
         }
     return figures | {f"Random reads on {threads} threads": round(statistics.median(random))}
 
 
 def measure(folder):
-    files = WORK.files(folder)
-    WORK.windows(files)
-    set_cache([files.store(), files.joined()], warm=False)
-    with leaving(WORK.memory + PROCESS_BYTES):
-        yield from in_new_process(run_all, folder).items()
-    yield "The limits", limits(folder)
+    for name in ("reference", "narrow"):
+        work = replace(WORKLOADS[name], gigabytes=GIGABYTES[name])
+        files = work.files(folder)
+        work.windows(files)
+        set_cache([files.store(), files.joined()], warm=False)
+        with leaving(work.memory + PROCESS_BYTES):
+            yield name, in_new_process(run_all, work, folder)

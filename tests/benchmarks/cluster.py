@@ -14,7 +14,7 @@ import numpy as np
 from distributed import Client, LocalCluster
 
 import shardwin as sw
-from shardwin.read.destination import RemoteRows
+from shardwin.read.reader import Reader
 from tests.benchmarks.corpora import bursty_labels, features
 from tests.stores import write_store
 
@@ -39,10 +39,15 @@ def store(folder, codec, gigabytes):
 
 def epoch(data):
     """Wall seconds, this process's CPU seconds, and bytes of rows received."""
-    received, write = [], RemoteRows.write_to
-    with mock.patch.object(
-        RemoteRows, "write_to", lambda p, at: (received.append(p.values.nbytes), write(p, at))
-    ):
+    received = []
+    read = Reader._read_remotely
+
+    def counting(*args):
+        rows = read(*args)
+        received.append(rows.nbytes)
+        return rows
+
+    with mock.patch.object(Reader, "_read_remotely", counting):
         began, cpu = time.perf_counter(), time.process_time()
         for _ in data:
             pass

@@ -7,16 +7,34 @@ import logging
 import os
 import statistics
 import time
+from functools import partial
 
 import shardwin as sw
-from tests.benchmarks.beyond_cache import SHUFFLES, random_limit
+from shardwin import kernels
+from tests.benchmarks.beyond_cache import random_limit
 from tests.benchmarks.corpora import Files
 from tests.benchmarks.scale import repeat_store, resident_bytes, scratch_in
 from tests.benchmarks.work import files_in, in_new_process, rate, set_cache
 
+SHUFFLES = {"the default": True, "16 per visit": sw.Shuffle(per_visit=16), "once": "once"}
 ROUNDS = 3
-SETTLING_SECONDS = 5
-SAMPLE_SECONDS = 15
+SETTLING_SECONDS = 3
+SAMPLE_SECONDS = 6
+
+
+def count_compiled_seconds():
+    """Return a list that gets the CPU seconds of each later call of the compiled engine."""
+    seconds = []
+
+    def timed(function, *args):
+        began = time.thread_time()
+        result = function(*args)
+        seconds.append(time.thread_time() - began)
+        return result
+
+    for name in ("read", "locate", "pack", "permute"):
+        setattr(kernels.engine, name, partial(timed, getattr(kernels.engine, name)))
+    return seconds
 
 
 def sample(path, shuffle):
@@ -28,9 +46,16 @@ def sample(path, shuffle):
     next(batches)
     first = time.perf_counter() - began
     rate(lambda: batches, SETTLING_SECONDS)
+    compiled = count_compiled_seconds()
+    cpu, began = time.process_time(), time.perf_counter()
+    speed = rate(lambda: batches, SAMPLE_SECONDS)
+    python = time.process_time() - cpu - sum(compiled)
     return {
         "first batch s": first,
-        "windows/s": rate(lambda: batches, SAMPLE_SECONDS),
+        "windows/s": speed,
+        "CPU microseconds outside the engine's C / window": 1e6
+        * python
+        / (speed * (time.perf_counter() - began)),
         "peak MB": (resident_bytes("VmHWM") - before) / 1e6,
     }
 
@@ -47,7 +72,7 @@ def measure(folder):
             for name, shuffle in SHUFFLES.items():
                 set_cache([one, path / "index"], warm=False)
                 runs[name].append(in_new_process(sample, path, shuffle))
-            limits.append(max(random_limit(shard, threads) for threads in (4, 16, 64)))
+            limits.append(max(random_limit(shard, threads, 512 * 800) for threads in (4, 16, 64)))
         for name, own in runs.items():
             yield name, {key: round(statistics.median(run[key] for run in own), 1) for key in own[0]}
         yield "Random reads", round(statistics.median(limits))

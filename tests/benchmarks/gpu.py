@@ -28,12 +28,12 @@ def loaders(work):
     resident = {"buffer": "device", "memory": 8 * work.memory}
     return {
         "Rows route, resident": resident,
-        "Rows route, resident, global": resident | {"shuffle": "global"},
-        "Rows route": {"buffer": "device"},
+        "Rows route, resident, once": resident | {"shuffle": "once"},
+        "Rows route": {"buffer": "device", "shuffle": "once"},
         "Rows route, 8 per visit": {"buffer": "device", "shuffle": REVISITS},
-        "Batches route": {"buffer": "host"},
+        "Batches route": {"buffer": "host", "shuffle": "once"},
         "Batches route, 8 per visit": {"buffer": "host", "shuffle": REVISITS},
-        "Batches route, global": {"buffer": "host", "shuffle": "global"},
+        "The default": {},
     }
 
 

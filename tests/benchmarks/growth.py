@@ -6,12 +6,15 @@ peak memory. Where `memory` is too little, it runs with the minimum that the err
 
 import re
 import statistics
+import tempfile
 import time
 from itertools import islice
 
 import numpy as np
+import pyarrow.parquet
 
 import shardwin as sw
+from shardwin.ingest import ingest
 from shardwin.units import parse_bytes
 from tests.benchmarks.scale import resident_bytes, scratch_in
 from tests.benchmarks.work import in_new_process
@@ -60,20 +63,38 @@ def window(path, length):
     return {"window": sw.Window(length, target=sw.Label("majority")), "batch_size": 2, "memory": 200_000_000}
 
 
-CASES = {gaps: 100_000, series: 20_000, classes: 1000, repeats: 4000, columns: 10_000, window: 100_000}
+def daily_bars(path, days):
+    """A joined store with one row for each of 5,000 ids in each file."""
+    with tempfile.TemporaryDirectory() as raw:
+        ids = pyarrow.array([f"id{number}" for number in range(5000)])
+        for day in range(days):
+            columns = {"id": ids, "time": np.full(5000, day), "close": np.ones(5000, np.float32)}
+            pyarrow.parquet.write_table(pyarrow.table(columns), f"{raw}/{day}.parquet")
+        ingest(raw, path, series="id", time="time", join_series=True, quiet=True)
+    return {"window": sw.Window(30, max_gap=5), "memory": 20_000 * 5 * days}
+
+
+CASES = {
+    daily_bars: 250,
+    gaps: 100_000,
+    series: 20_000,
+    classes: 1000,
+    repeats: 4000,
+    columns: 10_000,
+    window: 100_000,
+}
 
 
 def start(path, options):
     """In a new process."""
     options = {"batch_size": 256} | options
     list(sw.WindowDataset(sw.from_arrays(column(5000)), 4, 256, memory="1MB"))  # Libraries load their code.
-    corpus = sw.open(path)
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")
     before = resident_bytes()
     began = time.perf_counter()
     try:
-        assert sum(1 for _ in islice(sw.WindowDataset(corpus, **options), 20)) == 20
+        assert sum(1 for _ in islice(sw.WindowDataset(sw.open(path), **options), 20)) == 20
         minimum = None
     except sw.ShardwinError as error:
         minimum = parse_bytes("memory", re.search(r"minimum is (\S+),", str(error))[1])

@@ -101,7 +101,7 @@ def measure(folder, gigabytes, repeats, layout):
         return rate(lambda: data, seconds=2)
 
     for warm in (True, False):
-        for shuffle in (True, "global"):
+        for shuffle in (True, "once"):
             sides = {
                 name: partial(windows_per_second, store, shuffle, warm) for name, store in stores.items()
             }

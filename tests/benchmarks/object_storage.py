@@ -33,20 +33,20 @@ CASES = {
 }
 """The proxy's delay, the share of requests that go wrong, and how they do."""
 
-ORDERS = {"true": True, "global": "global", "8": sw.Shuffle(per_visit=8)}
+ORDERS = {"true": True, "once": "once", "8": sw.Shuffle(per_visit=8)}
 
 
-def reference_store(folder, gigabytes, series=8):
-    """200 float32 features of noise, with 3% of the rows in bursts of two rare classes."""
+def reference_store(folder, gigabytes, columns, series=8):
+    """Float32 features of noise, with 3% of the rows in bursts of two rare classes."""
     from shardwin.ingest import ingest
     from tests.stores import bursts
 
-    store, rows = folder / f"store-{gigabytes}", int(gigabytes * 1e9 / 800 / series)
+    store, rows = folder / f"store-{gigabytes}-{columns}", int(gigabytes * 1e9 / 4 / columns / series)
     if not store.exists():
         with tempfile.TemporaryDirectory(dir=folder) as raw:
             for number in range(series):
                 rng = np.random.default_rng(number)
-                x, y = rng.standard_normal((rows, 200), np.float32), bursts(rng, rows, length=275)
+                x, y = rng.standard_normal((rows, columns), np.float32), bursts(rng, rows, length=275)
                 np.savez(f"{raw}/{number}.npz", x=x, y=y)
             ingest(raw, store, features="x", label="y", quiet=True)
     return store
@@ -108,7 +108,7 @@ def measure(case, store, url, endpoint, arguments):
         corpus = sw.open(store) if case == "local" else sw.open(url, storage_options=options, **caching)
         balance = sw.Balance(keep=dict.fromkeys(range(3), arguments.keep)) if arguments.keep else "equal"
         settings = {"balance": balance, "memory": arguments.memory, "shuffle": ORDERS[arguments.shuffle]}
-        with closing(sw.WindowDataset(corpus, 512, 256, **settings)) as data:
+        with closing(sw.WindowDataset(corpus, arguments.window, 256, **settings)) as data:
             timed_epoch(data, 0)  # It fills the caches and touches the buffer's pages.
             counts()
             return [timed_epoch(data, 1 + number) for number in range(arguments.epochs)], counts()
@@ -118,6 +118,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--gigabytes", type=float, default=2.0)
+    parser.add_argument("--columns", type=int, default=200)
+    parser.add_argument("--window", type=int, default=512)
     parser.add_argument("--memory", default="1.5GB")
     parser.add_argument(
         "--keep", type=float, help='the share of windows to keep, in place of balance="equal"'
@@ -127,7 +129,7 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    store = reference_store(arguments.folder, arguments.gigabytes)
+    store = reference_store(arguments.folder, arguments.gigabytes, arguments.columns)
     for name in s3_server.foreign_variables():
         del os.environ[name]
     with tempfile.TemporaryDirectory(dir=arguments.folder) as data, s3_server.seaweedfs(data) as endpoint:
@@ -147,6 +149,7 @@ def main():
                 )
             if counts:
                 line += f"; {counts[0]} requests, {counts[1]} faults, up to {counts[2]} delayed at once"
+                line += f", {sum(epoch.windows for epoch in epochs) / counts[0]:.1f} windows a request"
                 line += f", {counts[3] / len(epochs) / 1e9:.2f} GB an epoch"
             print(line, flush=True)
         assert len(digests) == 1, "the batches differ"

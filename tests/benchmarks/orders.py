@@ -10,7 +10,6 @@ import shardwin as sw
 from shardwin.monitor.comparison import compare_orders
 from shardwin.monitor.first_epoch import FirstEpoch
 from shardwin.settings import describe_shuffle
-from shardwin.tasks.runner import Runner
 from tests.benchmarks.corpora import bursty_labels
 from tests.benchmarks.work import WORKLOADS, in_new_process, rate, set_cache
 
@@ -50,8 +49,7 @@ def epoch(folder, shuffle):
 
 def measure(folder):
     planner = WORK.dataset(WORK.files(folder), shuffle="global")._pipeline.planner
-    with Runner(4) as runner:
-        orders = compare_orders(planner, 1, runner)
+    orders = compare_orders(planner, 1)
     rounds = [[in_new_process(epoch, folder, order.shuffle) for order in orders] for _ in range(ROUNDS)]
     for order, runs in zip(orders, zip(*rounds, strict=True), strict=True):
         speeds, reads, crowded = zip(*runs, strict=True)
@@ -77,7 +75,7 @@ def draw(folder):
     shuffles = {
         "shuffle=True": True,
         "sw.Shuffle(per_visit=16)": sw.Shuffle(16),
-        'shuffle="global"': "global",
+        'shuffle="once"': "once",
     }
     for axes, (name, shuffle) in zip(figure.subplots(1, 3, sharey=True), shuffles.items(), strict=True):
         window = sw.Window(256, nan="keep")

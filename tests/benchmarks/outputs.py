@@ -50,7 +50,7 @@ def outputs(folder):
         },
     }
     set_cache([store], warm=True)
-    for shuffle in (True, "global"):
+    for shuffle in (True, "once"):
         rates = {name: [] for name in targets}
         for _ in range(ROUNDS):
             for name, target in targets.items():

@@ -69,7 +69,7 @@ def rows_route_saving(folder):
     work = Work("rows-route", gigabytes=0.6, batch=32, balance=None)
     with pytest.MonkeyPatch.context() as patch:
         model = Model("side").install(patch)
-        data, finished = work.dataset(work.files(folder), device="cuda", buffer="device"), 0
+        data, finished = work.dataset(work.files(folder), device="cuda", buffer="device", shuffle="once"), 0
         for x, y in data:
             finished += x.nbytes + y.nbytes
             model.finish()

@@ -47,8 +47,8 @@ def start_up(path, window, whole_epoch):
     make, before, began = sw.WindowDataset, resident_bytes(), time.perf_counter()
     data = make(sw.open(path), window, 256, balance="equal")
     planner = data._pipeline.planner
-    segment = segment_for(planner.settings, planner.layout(), 1, 1)
-    make_order(planner.epoch(0, planner.census), [segment], 0, 0, 0)
+    segment = segment_for(planner.settings, "global", planner.layout(), 1, 1)
+    make_order(planner.epoch(0, planner.census, "global"), [segment], 0, 0, 0)
     figures = {
         "open and plan s": time.perf_counter() - began,
         "peak MB": (resident_bytes("VmHWM") - before) / 1e6,

@@ -29,7 +29,7 @@ def forecast_for(labels, memory):
     with tempfile.NamedTemporaryFile() as file, Runner(2) as runner:
         x = np.memmap(file.name, np.float32, "w+", shape=(len(labels[0]), 200))
         corpus = sw.from_arrays([x] * len(labels), labels)
-        settings = Settings.checked(sw.Window(512, nan="keep"), 256, "equal", memory=memory)
+        settings = Settings.checked(sw.Window(512, nan="keep"), 256, "equal", "once", memory=memory)
         result = forecast(Planner(corpus._view, settings, runner))
         return result, result.bytes_to_read / (corpus.rows * 800)
 

@@ -19,6 +19,8 @@ from tests.cases import CASES, RESIDENT, ROLLING, dataset, make_corpora, same, s
 from tests.device.stream_model import Model
 from tests.stores import positions
 
+pytestmark = pytest.mark.usefixtures("whole_visits")
+
 SCHEDULES = ["lazy", "side", "caller", 1, 2]
 
 
@@ -45,11 +47,11 @@ def consume(model, loader, streams=1, keep=False, epochs=1):
     return seen
 
 
-def route_agrees(monkeypatch, corpora, schedule, buffer, streams=1):
+def route_agrees(monkeypatch, corpora, schedule, buffer, streams=1, case="once"):
     model = Model(schedule).install(monkeypatch)
-    data = dataset("plain", corpora["store"], ROLLING, device="cuda", buffer=buffer)
+    data = dataset(case, corpora["store"], ROLLING, device="cuda", buffer=buffer)
     try:
-        return same(consume(model, data, streams), list(dataset("plain", corpora["store"], ROLLING)))
+        return same(consume(model, data, streams), list(dataset(case, corpora["store"], ROLLING)))
     except IndexError:  # A gather ran before its indices had arrived.
         return False
 
@@ -80,8 +82,9 @@ def test_single_windows_and_abandoned_passes(monkeypatch, corpora, buffer):
 
 
 @pytest.mark.parametrize("buffer", ["device", "host"])
-def test_with_all_waits_no_schedule_does_harm(monkeypatch, corpora, buffer):
-    assert all(route_agrees(monkeypatch, corpora, schedule, buffer, 3) for schedule in SCHEDULES)
+@pytest.mark.parametrize("case", ["plain", "once"])
+def test_with_all_waits_no_schedule_does_harm(monkeypatch, corpora, buffer, case):
+    assert all(route_agrees(monkeypatch, corpora, schedule, buffer, 3, case) for schedule in SCHEDULES)
 
 
 @pytest.mark.parametrize(
@@ -103,8 +106,8 @@ def test_each_wait_of_the_routes_is_needed(monkeypatch, corpora, owner, wait, bu
 def freed_buffer_is_left_alone(monkeypatch, corpora, streams):
     """Close in mid-pass, and put the buffer's memory to other use at once."""
     model = Model("lazy").install(monkeypatch)
-    expected = list(islice(dataset("plain", corpora["store"], ROLLING), 6))
-    data = dataset("plain", corpora["store"], ROLLING, device="cuda", buffer="device")
+    expected = list(islice(dataset("once", corpora["store"], ROLLING), 6))
+    data = dataset("once", corpora["store"], ROLLING, device="cuda", buffer="device")
     batches, other = iter(data), model.new_stream(side=False)
     seen = [map_tensors(model.fetch, next(batches))]
     with model.on(other) if streams > 1 else nullcontext():
@@ -190,14 +193,19 @@ def test_later_passes_and_prefetchers_reuse_the_memory_of_the_first(monkeypatch)
     assert taken[0] == taken[1] == taken[2] > 0
 
 
-def test_a_cast_on_the_gpu_changes_only_the_bits_of_nans(monkeypatch, corpora):
+def test_the_default_order_reads_straight_into_pinned_memory(monkeypatch, corpora):
     model = Model().install(monkeypatch)
-    window = sw.Window(1, nan="keep", target=None)
-    options = {"shuffle": False, "dtype": torch.float16}
-    (cpu,) = sw.WindowDataset(corpora["store"], window, 4096, **options)
-    (gpu,) = consume(model, sw.WindowDataset(corpora["store"], window, 4096, device="cuda", **options))
-    assert cpu.isnan().any() and torch.equal(gpu.view(torch.int16) != cpu.view(torch.int16), cpu.isnan())
-    assert same(gpu, cpu) and not same(gpu.nan_to_num(), cpu)
+    sent = []
+    send = CudaTransfer.send
+
+    def noting(transfer, batch, **options):
+        sent.append(model.is_pinned(batch["x"]))
+        return send(transfer, batch, **options)
+
+    monkeypatch.setattr(CudaTransfer, "send", noting)
+    data = dataset("plain", corpora["store"], ROLLING, device="cuda")
+    assert consume(model, data) and sent and all(sent)
+    assert data._pipeline.planner.layout().direct
 
 
 def test_copies_that_lag_do_not_pile_up_pinned_memory(monkeypatch):
@@ -258,4 +266,6 @@ def test_what_cannot_work_says_what_to_do(monkeypatch, corpora):
         next(iter(DataLoader(data, batch_size=None, num_workers=1, multiprocessing_context="fork")))
     arrays = sw.from_arrays(positions(0, 10_000, 200))
     with pytest.raises(sw.ShardwinError, match=r"would copy 8\.2MB of your arrays"):
-        next(iter(sw.WindowDataset(arrays, 4, 8, memory="4MB", device="cuda", buffer="device")))
+        next(
+            iter(sw.WindowDataset(arrays, 4, 8, memory="4MB", shuffle="once", device="cuda", buffer="device"))
+        )

@@ -117,7 +117,7 @@ def test_a_cuda_graph_can_be_captured_in_mid_pass(corpora, buffer):
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("case", ["plain", "global", "revisits", "several"])
+@pytest.mark.parametrize("case", ["plain", "once", "revisits", "several"])
 def test_the_rows_route_never_synchronises(corpora, case):
     batches = iter(dataset(case, corpora["store"], RESIDENT, device="cuda", buffer="device"))
     next(batches)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import time
 from collections import Counter
 from dataclasses import replace
@@ -14,8 +15,8 @@ from torch.utils.data import DataLoader
 
 import shardwin as sw
 from shardwin.batch.gather import Gatherer
-from shardwin.batch.outputs import Conversion
 from shardwin.device.transfer import Transfer
+from shardwin.engine.copying import Copier
 from shardwin.metrics.counters import Figures
 from shardwin.metrics.info import PassInfo
 from shardwin.metrics.verdict import judge
@@ -28,7 +29,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning"),
 ]
 
-ROLLING = "400kB"
+ROLLING = {"memory": "400kB", "shuffle": "once"}
 
 
 def slow(monkeypatch, owner, name, seconds):
@@ -59,7 +60,7 @@ def after(data, batches, step=0.0):
 
 @pytest.mark.usefixtures("plain_reader")
 def test_figures_are_those_of_the_pass_and_plain(corpus, monkeypatch, capsys):
-    data = sw.WindowDataset(corpus, 16, 64, balance="equal", memory=ROLLING)
+    data = sw.WindowDataset(corpus, 16, 64, balance="equal", **ROLLING)
     assert data.report(quiet=True)["bound"] == "unknown"
     list(data)
     fetched, read_into = [], LocalStorage.read_into
@@ -126,10 +127,27 @@ def test_workers_are_included(corpus, kind):
 
 @pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk(corpus, monkeypatch):
-    data = sw.WindowDataset(corpus, 16, 64, balance=sw.Balance(keep={0: 0.9}), memory=ROLLING)
+    data = sw.WindowDataset(corpus, 16, 64, balance=sw.Balance(keep={0: 0.9}), **ROLLING)
     slow(monkeypatch, LocalStorage, "read_into", 0.05)
     report = after(data, 60)
     assert report["bound"] == "disk" and "read_fraction" in report["verdict"]
+
+
+@pytest.mark.usefixtures("plain_reader")
+def test_a_slow_disk_under_the_true_permutation_gets_the_figures_of_the_cheaper_orders(corpus, monkeypatch):
+    def epoch(shuffle):
+        data = sw.WindowDataset(corpus, 16, 64, balance="equal", memory="600kB", shuffle=shuffle)
+        assert sum(1 for _ in data) == len(data)
+        return data.report(quiet=True)
+
+    once = epoch("once")
+    slow(monkeypatch, LocalStorage, "read_into", 0.005)
+    report = epoch(True)
+    assert report["bound"] == "disk" and f"and {report['requests']:,} requests" in report["verdict"]
+    requests, variety = re.search(
+        r'"once" would .* and (\S+) requests, at a variety of (\S+)\.', report["verdict"]
+    ).groups()
+    assert 0.3 < int(requests.replace(",", "")) / once["requests"] < 3 and float(variety) <= 1
 
 
 @pytest.mark.usefixtures("plain_reader")
@@ -144,29 +162,30 @@ def test_a_slow_disk_under_a_corpus_that_stays_in_memory(corpus, monkeypatch):
 @pytest.mark.usefixtures("plain_reader")
 def test_slow_decoding(tmp_path, monkeypatch):
     path = write_store(tmp_path / "s", [positions(0, 24_000, 8)], chunk_rows=128, codec="zstd")
-    data = sw.WindowDataset(sw.open(path), 16, 64, memory=ROLLING)
+    data = sw.WindowDataset(sw.open(path), 16, 64, **ROLLING)
     slow(monkeypatch, shards, "decode", 0.03)
     report = after(data, 60)
     assert report["bound"] == "decoding" and "--codec lz4" in report["verdict"]
 
 
+@pytest.mark.usefixtures("plain_reader")
 def test_slow_conversion(corpus, monkeypatch):
-    data = sw.WindowDataset(corpus, 16, 64, memory=ROLLING, dtype=torch.float64)
-    slow(monkeypatch, Conversion, "__call__", 0.08)
+    data = sw.WindowDataset(corpus, 16, 64, **ROLLING, dtype=torch.float64)
+    slow(monkeypatch, Copier, "copy", 0.08)
     report = after(data, 60)
     assert report["bound"] == "decoding" and "--dtype" in report["verdict"]
 
 
 def test_slow_gathering(corpus, monkeypatch):
     slow(monkeypatch, Gatherer, "_gather", 0.03)
-    report = after(sw.WindowDataset(corpus, 16, 64, memory=ROLLING, device="meta"), 40)
+    report = after(sw.WindowDataset(corpus, 16, 64, **ROLLING, device="meta"), 40)
     assert report["bound"] == "gathering" and 'buffer="device"' in report["verdict"]
     assert report["gather_seconds"] > 40 * 0.03
 
 
 def test_a_slow_transfer(corpus, monkeypatch):
     slow(monkeypatch, Transfer, "send", 0.03)
-    report = after(sw.WindowDataset(corpus, 16, 64, memory=ROLLING, device="meta"), 40)
+    report = after(sw.WindowDataset(corpus, 16, 64, **ROLLING, device="meta"), 40)
     assert report["bound"] == "transfer" and "dtype=" in report["verdict"]
     assert report["transfer_seconds"] > 40 * 0.03 and report["bytes_transferred"] >= 40 * 64 * 16 * 8 * 4
 
@@ -178,19 +197,19 @@ def test_a_slow_transform(corpus):
 
 def test_slow_training_hides_a_slow_stage(corpus, monkeypatch):
     slow(monkeypatch, Gatherer, "_gather", 0.02)
-    report = after(sw.WindowDataset(corpus, 16, 16, memory="2MB"), 10, step=0.15)
+    report = after(sw.WindowDataset(corpus, 16, 16, memory="2MB", shuffle="once"), 10, step=0.15)
     assert report["bound"] == "nothing" and report["wait_share"] < 0.05
 
 
 def test_no_verdict_while_the_buffer_fills(corpus):
-    report = after(sw.WindowDataset(corpus, 16, 2, memory=ROLLING), 1)
+    report = after(sw.WindowDataset(corpus, 16, 2, **ROLLING), 1)
     assert report["bound"] == "unknown" and "filling" in report["verdict"]
 
 
 @pytest.mark.parametrize("led", [False, True])
 @pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk_in_workers(corpus, monkeypatch, led):
-    data = sw.WindowDataset(corpus, 16, 64, memory="800kB")
+    data = sw.WindowDataset(corpus, 16, 64, memory="800kB", shuffle="once")
     slow(monkeypatch, LocalStorage, "read_into", 0.12)
     options = {"num_workers": 2, "multiprocessing_context": "fork"}
     report = after(data.loader(**options) if led else DataLoader(data, batch_size=None, **options), 70)

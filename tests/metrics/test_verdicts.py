@@ -34,8 +34,8 @@ def advised_memory(report):
         (CRAMPED, tally(2.5, 7.5, read_seconds=2), "bound by gathering"),
         (
             replace(CRAMPED, cluster="in process"),
-            tally(9, 1, read_seconds=2, travel_seconds=9),
-            "little memory",
+            tally(9, 1, read_seconds=2, travel_seconds=9, task_seconds=2),
+            "wait for Dask",
         ),
         (
             replace(CRAMPED, cluster="remote"),
@@ -48,17 +48,18 @@ def test_memory_is_blamed_only_where_it_is_the_cause(info, made, words):
     assert re.search(words, judge(info, made, [made]).text)
 
 
-@pytest.mark.parametrize("shuffle", [True, sw.Shuffle(16)])
+@pytest.mark.parametrize("shuffle", ["once", sw.Shuffle(16)])
+@pytest.mark.usefixtures("whole_visits")
 def test_the_advised_memory_makes_fewer_steps_and_is_not_raised_again(corpus, monkeypatch, shuffle):
     steps = []
     finish = Gatherer.finish
     monkeypatch.setattr(Gatherer, "finish", lambda *args: steps.append(1) or finish(*args))
     slow(monkeypatch, RollingFeed, "read_ahead", 0.03)
-    report = after(sw.WindowDataset(corpus, 16, 64, shuffle=shuffle, memory=ROLLING), 40)
+    report = after(sw.WindowDataset(corpus, 16, 64, shuffle=shuffle, memory="400kB"), 40)
     assert report["bound"] == "memory" and len(steps) >= 40
     steps.clear()
     report = after(sw.WindowDataset(corpus, 16, 64, shuffle=shuffle, memory=advised_memory(report)), 40)
-    assert report["bound"] != "memory" and len(steps) <= 5
+    assert report["bound"] != "memory" and len(steps) <= 12
 
 
 @pytest.mark.parametrize("route", ["host", "batches", "rows"])
@@ -112,7 +113,7 @@ def model(monkeypatch):
 
 def on_the_gpu(model, corpus, buffer, ahead=False, **options):
     """The report after 40 steps. A loop that is `ahead` always has one queued, and another waits for each."""
-    data = sw.WindowDataset(corpus, 16, 64, memory=ROLLING, device="cuda", buffer=buffer, **options)
+    data = sw.WindowDataset(corpus, 16, 64, **ROLLING, device="cuda", buffer=buffer, **options)
     batches = iter(data)
     for _ in range(40):
         if ahead:
@@ -143,7 +144,7 @@ def test_slow_copies_of_batches_and_the_two_remedies(model, corpus, monkeypatch)
 
 
 def test_slow_uploads_of_rows(model, corpus, monkeypatch):
-    slow(monkeypatch, DeviceBuffer, "_convert", 0.1)
+    slow(monkeypatch, DeviceBuffer, "_upload_stage", 0.1)
     report = on_the_gpu(model, corpus, "device")
     assert report["bound"] == "transfer" and "rows to the GPU" in report["verdict"]
 

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import time
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -13,9 +14,10 @@ import shardwin as sw
 from shardwin.cli import main
 from shardwin.monitor import variety
 from shardwin.storage.local import LocalStorage
+from tests.oracle import keys_of
 from tests.stores import bursts, positions, write_store
 
-SHUFFLES = {"global": "global", "8 per visit": sw.Shuffle(8), "32 per visit": sw.Shuffle(32), True: True}
+SHUFFLES = {"global": "global", "8 per visit": sw.Shuffle(8), "32 per visit": sw.Shuffle(32), "once": "once"}
 FLAGS = ["--window", "32", "--batch-size", "8", "--balance", "equal", "--memory", "2MB"]
 
 
@@ -66,12 +68,12 @@ def test_the_plan_gives_the_variety_and_the_reads_of_each_order(
     monkeypatch.setattr(variety, "_SLAB_WINDOWS", 3000 if sampled > 1000 else 1000)
     facts = facts_of(capsys, "plan", store, "--per-visit", 8)
     orders = {order["shuffle"]: order for order in facts["orders"]}
-    assert list(orders) == ["global", "8 per visit", "16 per visit", "32 per visit", True]
+    assert list(orders) == ["global", "8 per visit", "16 per visit", "32 per visit", "once"]
     assert facts["shuffle"] == "8 per visit" and facts["variety"] == orders["8 per visit"]["variety"]
     for name, (counted, bytes_read) in delivered.items():
         assert orders[name]["variety"] == pytest.approx(counted, abs=0.07), name
         assert orders[name]["bytes_to_read"] == pytest.approx(bytes_read, rel=0.15), name
-    assert delivered[True][0]["1024"] < 0.8 < delivered["8 per visit"][0]["1024"]
+    assert delivered["once"][0]["1024"] < 0.8 < delivered["8 per visit"][0]["1024"]
 
 
 def test_the_plan_of_an_ordered_pass_has_its_variety_too(capsys, store):
@@ -87,16 +89,22 @@ def notices(caplog, store, **options):
     return [record.getMessage() for record in caplog.records]
 
 
-def test_the_default_order_says_once_when_its_variety_is_poor(caplog, capsys, store):
-    (line,) = notices(caplog, store, balance=None)
+def test_reading_once_warns_when_its_variety_is_poor(caplog, capsys, store):
+    (line,) = notices(caplog, store, balance=None, shuffle="once")
     said = re.search(r"([\d,]+) batches in a row see about (\d+)%", line)
-    assert main(["plan", str(store), *FLAGS[:4], *FLAGS[6:], "--json"]) == 0
+    assert main(["plan", str(store), *FLAGS[:4], *FLAGS[6:], "--shuffle", "once", "--json"]) == 0
     planned = json.loads(capsys.readouterr().out)["variety"][said[1].replace(",", "")]
-    assert int(said[2]) / 100 == pytest.approx(planned, abs=0.05) and 'shuffle="global"' in line
+    assert int(said[2]) / 100 == pytest.approx(planned, abs=0.05) and "shuffle=True" in line
 
 
 @pytest.mark.parametrize(
-    "options", [{"memory": "1GB"}, {"shuffle": "global"}, {"shuffle": sw.Shuffle(8)}, {"shuffle": False}]
+    "options",
+    [
+        {"memory": "1GB", "shuffle": "once"},
+        {"shuffle": "global"},
+        {"shuffle": sw.Shuffle(8)},
+        {"shuffle": False},
+    ],
 )
 def test_other_orders_and_a_corpus_that_fits_say_nothing(caplog, store, options):
     assert not notices(caplog, store, balance=None, **options)
@@ -104,7 +112,7 @@ def test_other_orders_and_a_corpus_that_fits_say_nothing(caplog, store, options)
 
 def test_windows_that_do_not_overlap_have_a_good_variety(caplog, store):
     with caplog.at_level(logging.INFO, "shardwin"):
-        data = sw.WindowDataset(sw.open(store), sw.Window(32, stride=32), 8, memory="2MB")
+        data = sw.WindowDataset(sw.open(store), sw.Window(32, stride=32), 8, memory="2MB", shuffle="once")
     assert not caplog.records and not data._pipeline.planner.layout().resident
 
 
@@ -117,7 +125,6 @@ def test_bench_names_the_best_order_that_keeps_up(capsys, store, step, best):
 
 @pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk_cannot_feed_the_global_order_and_the_verdict_says_what_can(capsys, monkeypatch, store):
-    """Four threads that each take 10 ms a read give the global order at most 400 windows/s."""
     read_into = LocalStorage.read_into
     monkeypatch.setattr(LocalStorage, "read_into", lambda *a, **k: time.sleep(0.01) or read_into(*a, **k))
     words = [
@@ -129,15 +136,34 @@ def test_a_slow_disk_cannot_feed_the_global_order_and_the_verdict_says_what_can(
         "--seconds",
         "0.2",
         "--step-seconds",
-        "0.016",
+        "0.006",
     ]
     assert main(words) == 0
     out = capsys.readouterr().out
-    assert re.search(r"--shuffle global +\d+\n", out) and "--shuffle global is the best" not in out
-    assert "bound by the disk. Read far less with shuffle=sw.Shuffle" in out
+    assert re.search(r"--shuffle true +\d+ .* 1.00\n", out) and "--shuffle true is the best" not in out
+    assert re.search('bound by the disk.*shuffle="once" would take', out)
 
 
-def test_revisits_with_fewer_lanes_than_a_batch_has_windows_say_so(caplog, store):
-    data = sw.WindowDataset(sw.open(store), 32, 64, shuffle=sw.Shuffle(8), memory="1.2MB")
-    next(iter(data))
-    assert 24 < data._pipeline.planner.layout().lanes < 64 and "Raise memory" in caplog.text
+def test_visits_shrink_with_memory_and_keep_the_variety_of_a_batch(store):
+    found = []
+    for memory in np.geomspace(3e6, 6e5, 25).astype(int).tolist():
+        data = sw.WindowDataset(sw.open(store), 32, 64, shuffle=sw.Shuffle(32), memory=memory, info=True)
+        places = [info.series * 10**6 + info.start // 128 for _, _, info in islice(data, 40)]
+        assert np.mean([len(some.unique()) for some in places[10:]]) > 0.6 * 64
+        order = data.state_dict()["order"]
+        found.append(1 if order == "global" else int(order.split()[0]))
+    assert found == sorted(found, reverse=True) and (found[0], found[-1]) == (32, 1)
+
+
+def test_a_resumed_epoch_keeps_its_visits_whatever_memory_is_now(store):
+    roomy, cramped = (
+        dataset(store, shuffle=sw.Shuffle(32), memory=memory, info=True) for memory in ("3MB", "800kB")
+    )
+    for first, second in ((roomy, cramped), (cramped, roomy)):
+        first.set_epoch(0)
+        batches = iter(first)
+        next(batches)
+        state = first.state_dict()
+        rest = sorted(keys_of(batches))
+        second.load_state_dict(state)
+        assert sorted(keys_of(second)) == rest

@@ -50,7 +50,7 @@ def flawed(tmp_path_factory):
             16,
             {"balance": sw.Balance({0: 4, 1: 1, 2: 0}), "drop_last": True},
         ),
-        ("--balance equal --shuffle global", 16, {"balance": "equal", "shuffle": "global"}),
+        ("--balance equal --shuffle once", 16, {"balance": "equal", "shuffle": "once"}),
         ("--balance equal --per-visit 5", 16, {"balance": "equal", "shuffle": sw.Shuffle(5)}),
         ("--keep 0=0.1 --ranks 3", 16, {"balance": sw.Balance(keep={0: 0.1}), "rank": 0, "world_size": 3}),
         (
@@ -68,6 +68,8 @@ def test_the_plan_is_what_the_dataset_delivers(run, store, corpus, flags, window
     batches = list(data)
     assert facts["batches"] == len(batches)
     assert facts["bytes_to_read"] / facts["ranks"] == pytest.approx(data.report()["bytes_read"], rel=0.15)
+    (own,) = (order for order in facts["orders"] if order["shuffle"] == facts["shuffle"])
+    assert 0.3 < own["requests"] / facts["ranks"] / data.report()["requests"] < 3
     if facts["ranks"] == 1:
         counts = Counter(label for _, y in batches for label in y.tolist())
         assert facts["windows"] == counts.total()
@@ -108,19 +110,19 @@ def test_it_needs_neither_features_nor_torch(store, tmp_path):
 def test_a_poor_shuffle_gets_a_remedy_that_works(run, tmp_path):
     labels = [np.full(60_000, i % 2, np.int32) for i in range(10)]
     path = write_store(tmp_path / "s", [positions(0, 60_000, 4)] * 10, labels, chunk_rows=4096, codec="none")
-    flags = ["--window", 16, "--json"]
+    flags = ["--window", 16, "--json", "--shuffle", "once"]
     poor, err = run("plan", path, *flags, "--memory", "1.6MB")
     assert poor["mixing"] < 0.7 and "Mixing is poor" in err
     enough = poor["warnings"][0].split("--memory ")[1].split()[0]
     good, err = run("plan", path, *flags, "--memory", enough)
     assert good["mixing"] > 0.7 and not good["warnings"] and not err
-    assert not run("plan", path, *flags, "--memory", "1.6MB", "--no-shuffle")[1]
+    assert not run("plan", path, *flags[:3], "--memory", "1.6MB", "--no-shuffle")[1]
 
 
 def test_a_poor_class_spread_is_named(run, tmp_path):
     labels = [np.full(60_000, i % 3, np.int32) for i in range(9)]
     path = write_store(tmp_path / "s", [positions(0, 60_000, 4)] * 9, labels, chunk_rows=4096, codec="none")
-    facts, err = run("plan", path, "--window", 16, "--memory", "1.6MB", "--json")
+    facts, err = run("plan", path, "--window", 16, "--memory", "1.6MB", "--shuffle", "once", "--json")
     assert facts["class_spread"] > 1.5 and "The class spread is poor" in err
 
 
@@ -170,8 +172,8 @@ def test_labels_stay_text_in_the_picture(run, flawed, tmp_path, target):
         ("plan --target max --steps 2", "go with --target values"),
         ("plan --plot plan.txt", "ends in .png"),
         ("plan --plot /nowhere/plan.png", "Cannot write"),
-        ("plan --shuffle fully", "--shuffle global, --shuffle true, --shuffle false and --per-visit K"),
-        ("plan --per-visit 0", "--shuffle global, --shuffle true, --shuffle false and --per-visit K"),
+        ("plan --shuffle fully", "--shuffle true, --shuffle once, --shuffle false and --per-visit K"),
+        ("plan --per-visit 0", "--shuffle true, --shuffle once, --shuffle false and --per-visit K"),
         ("plan --per-visit 2.5", "a whole number"),
         ("bench --step-seconds 0", "above 0"),
         ("bench --seconds 0", "above 0"),
@@ -200,7 +202,20 @@ def test_bench_of_a_whole_epoch(run, store):
 def test_bench_estimates_the_rest_of_an_epoch(run, store, monkeypatch):
     gather = Gatherer._gather
     monkeypatch.setattr(Gatherer, "_gather", lambda *args: time.sleep(0.03) or gather(*args))
-    words = ["bench", store, "--window", 16, "--batch-size", 64, "--memory", "400kB", "--seconds", 0.5]
+    words = [
+        "bench",
+        store,
+        "--window",
+        16,
+        "--batch-size",
+        64,
+        "--memory",
+        "400kB",
+        "--seconds",
+        0.5,
+        "--shuffle",
+        "once",
+    ]
     facts, _ = run(*words, "--json")
     assert not facts["epoch_finished"] and facts["bound"] == "gathering"
     assert facts["epoch_seconds"] > 0.8 * 0.03 * facts["batches"]
@@ -231,6 +246,9 @@ def test_the_disk_limit_is_that_of_the_storage(run, store, monkeypatch):
 
 def test_plan_and_bench_of_an_object_store(run, store, s3):
     url, options = s3.upload(store), ["--storage-options", json.dumps(s3.options)]
-    assert run("plan", url, *options, "--json") == run("plan", store, "--json")
+    rates = ["--read-rate", "10kB", "--request-rate", 1000]
+    facts, _ = run("plan", url, *options, *rates, "--json")
+    assert facts == run("plan", store, *rates, "--json")[0]
+    assert facts["orders"][0]["read_seconds"] == facts["bytes_to_read"] / 10_000
     facts, _ = run("bench", url, *options, "--window", 16, "--seconds", 0.2, "--json")
     assert facts["disk_bytes_per_second"] > 0 and not facts["store_may_be_cached"]

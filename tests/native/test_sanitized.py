@@ -25,7 +25,7 @@ for path in Path(sys.argv[1]).glob("*.so"):
     spec.loader.exec_module(sys.modules[spec.name])
 from shardwin import kernels
 
-modules = kernels.find, kernels.read, kernels.gather, kernels.moments
+modules = kernels.engine, kernels.moments
 assert all(module.__file__.startswith(sys.argv[1]) for module in modules)
 sys.exit(pytest.main(sys.argv[2:]))
 """

@@ -17,7 +17,7 @@ def up_to(bits):
     return st.floats(1, bits).map(lambda power: int(2**power))
 
 
-@pytest.mark.parametrize("shuffle", [True, "global", Shuffle(16)])
+@pytest.mark.parametrize("shuffle", ["once", True, Shuffle(16)])
 @settings(max_examples=25)
 @given(
     up_to(10),

@@ -90,7 +90,7 @@ def test_each_rank_reads_about_its_share(tmp_path):
     corpus = sw.open(small_store(tmp_path, [40_000] * 4))
 
     def read(**place):
-        data = dataset(corpus, 256, 4, memory="8MB", **place)
+        data = dataset(corpus, 256, 4, memory="8MB", shuffle="once", **place)
         counts = sum(np.bincount(y, minlength=3) for _, y, _ in data)
         return data.report(quiet=True)["bytes_read"], counts / counts.sum()
 

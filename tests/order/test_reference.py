@@ -26,7 +26,9 @@ def test_16_per_visit_reads_at_most_three_times_the_corpus(tmp_path):
     assert data.report(quiet=True)["bytes_read"] / (300_000 * 800) < 3
 
 
-@pytest.mark.parametrize(("shuffle", "crowded"), [(sw.Shuffle(per_visit=16), False), (True, True)])
+@pytest.mark.parametrize(
+    ("shuffle", "crowded"), [(sw.Shuffle(per_visit=16), False), (True, False), ("once", True)]
+)
 def test_a_burst_is_spread_over_the_epoch(tmp_path, shuffle, crowded):
     """A burst is crowded if half of its windows come within one tenth of the epoch."""
     labels = bursty_labels(np.random.default_rng(0), 10_000_000)

@@ -24,10 +24,13 @@ def distinct_blocks(blocks):
 
 
 @pytest.mark.parametrize("kind", ["bursts", "sorted", "one file"])
-def test_batches_are_mixed_from_the_first_to_the_last(tmp_path, kind):
+@pytest.mark.parametrize("shuffle", [True, "once"])
+def test_batches_are_mixed_from_the_first_to_the_last(tmp_path, kind, shuffle):
     x, labels = [np.zeros((ROWS, 8), np.float32)] * SERIES, np.split(labels_for(kind), SERIES)
     corpus = sw.open(write_store(tmp_path, x, labels, chunk_rows=512, chunks_per_shard=1024))
-    data = sw.WindowDataset(corpus, 64, BATCH, balance="equal", memory="10MB", info=True, drop_last=True)
+    data = sw.WindowDataset(
+        corpus, 64, BATCH, balance="equal", memory="10MB", shuffle=shuffle, info=True, drop_last=True
+    )
     found = [
         (y.numpy().copy(), (info.series * 100 + (info.start + 63) // 8192).numpy()) for _, y, info in data
     ]
@@ -50,7 +53,7 @@ def test_the_forecast_tells_a_poor_shuffle_and_the_bytes_to_read(tmp_path):
     )
     corpus = sw.open(write_store(tmp_path, [x], [labels], chunk_rows=256, chunks_per_shard=1024))
     for memory, poor in (("2MB", True), ("10MB", False), ("1GB", False)):
-        data = sw.WindowDataset(corpus, 16, 128, balance="equal", memory=memory)
+        data = sw.WindowDataset(corpus, 16, 128, balance="equal", memory=memory, shuffle="once")
         predicted = forecast(data._pipeline.planner)
         assert sum(len(y) for _, y in data) == sum(data.counts().kept)
         assert predicted.bytes_to_read == pytest.approx(data.report()["bytes_read"], rel=0.15)
@@ -61,7 +64,7 @@ def test_very_few_lanes_are_logged(tmp_path, caplog):
     corpus = sw.open(write_store(tmp_path, [np.zeros((100_000, 8), np.float32)], chunk_rows=1024))
     for memory, warned in (("1MB", True), ("4MB", False), ("1GB", False)):
         caplog.clear()
-        next(iter(sw.WindowDataset(corpus, 4, 64, memory=memory)))
+        next(iter(sw.WindowDataset(corpus, 4, 64, memory=memory, shuffle="once")))
         assert ("Raise memory" in caplog.text) == warned
 
 
@@ -69,5 +72,5 @@ def test_a_class_of_a_few_groups_is_spread_over_the_epoch(tmp_path):
     labels = np.zeros(200_000, np.int32)
     labels[:4000] = 1
     corpus = sw.open(write_store(tmp_path, [np.zeros((200_000, 8), np.float32)], [labels], chunk_rows=64))
-    y = np.concatenate([y for _, y in sw.WindowDataset(corpus, 1, 256, memory="700kB")])
+    y = np.concatenate([y for _, y in sw.WindowDataset(corpus, 1, 256, memory="700kB", shuffle="once")])
     assert all(fifth.any() for fifth in np.array_split(y, 5))

@@ -28,5 +28,6 @@ def digests(shuffle):
 
 
 @pytest.mark.parametrize("name", SHUFFLES)
+@pytest.mark.usefixtures("whole_visits")
 def test_an_order_stays_as_it_is(name):
     assert digests(SHUFFLES[name]) == DIGESTS[name]

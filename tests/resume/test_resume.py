@@ -15,7 +15,10 @@ from tests.oracle import keys_of
 from tests.runs import RESIDENT, ROLLING, dataset, jitter, plain, small_store, windows
 from tests.stores import bursts, positions, write_store
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+    pytest.mark.usefixtures("whole_visits"),
+]
 
 SEEDS = int(os.environ.get("SHARDWIN_SEEDS", 6))
 
@@ -24,7 +27,7 @@ def pick(rng, *choices):
     return choices[rng.integers(len(choices))]
 
 
-ORDERS = pytest.mark.parametrize("order", [True, "global", sw.Shuffle(5)], ids=str)
+ORDERS = pytest.mark.parametrize("order", ["once", True, sw.Shuffle(5)], ids=str)
 
 
 def draw_rules(rng, folder, order=True):
@@ -151,7 +154,10 @@ def store(tmp_path_factory):
 
 
 def test_the_memories_of_these_tests_are_on_both_sides_of_fitting(store):
-    lanes = [run(dataset(store, memory=memory), 1)[1]["legs"][0]["lanes"] for memory in (ROLLING, RESIDENT)]
+    lanes = [
+        run(dataset(store, memory=memory, shuffle="once"), 1)[1]["legs"][0]["lanes"]
+        for memory in (ROLLING, RESIDENT)
+    ]
     assert lanes[0] > 1 and lanes[1] == 0
 
 
@@ -179,7 +185,7 @@ def test_arrays_resume_and_other_arrays_are_refused():
 def test_resume_jumps(tmp_path, change):
     """The first batch needs one filling of the buffer at most, however late in the epoch it is."""
     corpus = sw.open(small_store(tmp_path, [60_000] * 4, 16))
-    make = partial(dataset, corpus, batch_size=256, window=4, balance=None, memory="1MB")
+    make = partial(dataset, corpus, batch_size=256, window=4, balance=None, memory="1MB", shuffle="once")
     data = make()
     states = [data.state_dict() for _ in data]
     for state in (states[len(states) // 100], states[len(states) // 2], states[-len(states) // 100]):

@@ -45,7 +45,7 @@ def resumed(data, state):
         ({"balance": None}, "balance was"),
         ({"balance": sw.Balance("equal", read_fraction=0.5)}, "read_fraction was 1.0 and is 0.5"),
         ({"seed": 1}, "seed was 0 and is 1"),
-        ({"shuffle": False}, "shuffle was True and is False"),
+        ({"shuffle": False}, "shuffle was 'global' and is False"),
     ],
 )
 def test_other_rules_are_refused_by_name_and_change_nothing(corpus, change, named):
@@ -89,8 +89,8 @@ def test_what_is_not_a_state_is_refused(corpus, spoil):
 
 
 def test_a_newer_format_is_refused(corpus):
-    with pytest.raises(sw.ShardwinError, match=r"format 2.*Upgrade"):
-        dataset(corpus).load_state_dict(dataset(corpus).state_dict() | {"shardwin_state": 2})
+    with pytest.raises(sw.ShardwinError, match=r"format 99.*Upgrade"):
+        dataset(corpus).load_state_dict(dataset(corpus).state_dict() | {"shardwin_state": 99})
 
 
 def test_a_rest_that_the_ranks_cannot_share_names_drop_last(corpus):

@@ -147,7 +147,7 @@ def test_read_fraction_reads_the_rare_groups_and_a_tenth_of_the_rest(tmp_path):
     corpus = sw.open(write_store(tmp_path, [positions(0, len(labels), 32)], [labels], chunk_rows=128))
 
     def read(fraction):
-        data = dataset(corpus, sw.Balance({0: 4, 1: 1}, read_fraction=fraction), "3MB", 128)
+        data = dataset(corpus, sw.Balance({0: 4, 1: 1}, read_fraction=fraction), "3MB", 128, shuffle="once")
         _, y, info = one_pass(data)
         lasts = (info.start + LENGTH - 1).numpy()
         assert y.tolist() == labels[lasts].tolist() and len(set(lasts)) == len(y)
@@ -201,7 +201,7 @@ def test_a_corpus_that_fits_is_read_once_and_truly_permuted(corpus, classes):
 def test_thinned_epochs_of_a_corpus_that_fits_read_nothing_twice(corpus):
     whole = dataset(corpus, None)
     one_pass(whole)
-    data, read = dataset(corpus, sw.Balance(keep={0: 0.01}, read_fraction=0.3)), []
+    data, read = dataset(corpus, sw.Balance(keep={0: 0.01}, read_fraction=0.3), shuffle="once"), []
     for _ in range(20):
         x, _, info = one_pass(data)
         assert torch.equal(x[:, 0, 0], (info.series * 100_000 + info.start).float())

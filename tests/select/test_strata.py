@@ -10,8 +10,8 @@ import torch
 
 import shardwin as sw
 from shardwin.cli import main
+from shardwin.engine.reading import RowReader
 from shardwin.select.balance import quotas
-from shardwin.select.row_classes import BinClasses
 from tests.stores import positions, write_store
 
 ROWS = np.arange(100)
@@ -66,8 +66,8 @@ def test_bins_look_at_the_first_row_that_is_predicted(ahead, steps, first):
 
 def test_only_blocks_that_straddle_an_edge_are_read_for_bins(tmp_path, monkeypatch):
     corpus = sw.open(write_store(tmp_path, [positions(0, 20_000, 1)]))
-    read, rows = BinClasses.read, []
-    monkeypatch.setattr(BinClasses, "read", lambda *args: rows.append(args[4] - args[3]) or read(*args))
+    read, rows = RowReader.read_into, []
+    monkeypatch.setattr(RowReader, "read_into", lambda *args: rows.append(len(args[1])) or read(*args))
     assert make(corpus=corpus, by=sw.Bins("c0", [7000])).counts().available == [7000, 13_000]
     assert 0 < sum(rows) < 2000
 

@@ -72,9 +72,9 @@ def test_a_scan_is_dask_tasks_that_run_once_and_read_no_features(tmp_path, monke
         write_store(tmp_path, [positions(0, 6000, 8)], [bursts(rng, 6000)], [times], chunk_rows=64)
     )
 
-    def counting(self, name, *arguments):
+    def counting(self, name, *arguments, **options):
         tasks[name] += 1
-        return run(self, name, *arguments)
+        return run(self, name, *arguments, **options)
 
     monkeypatch.setattr(Runner, "run", counting)
     (features,) = tmp_path.rglob("features")

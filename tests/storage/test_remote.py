@@ -26,13 +26,14 @@ def rows(request):
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
+        {"shuffle": "once"},
         {"memory": "1GB", "balance": "equal"},
         {"shuffle": "global", "balance": "equal"},
         {"shuffle": sw.Shuffle(per_visit=8), "balance": "equal"},
     ],
     ids=["rolling", "resident", "global", "revisits"],
 )
+@pytest.mark.usefixtures("whole_visits")
 def test_batches_are_those_of_the_local_store(s3, s3_twins, codec, settings):
     folder, url = s3_twins[codec]
     remote, local = sw.open(url, storage_options=s3.options), sw.open(folder)
@@ -43,11 +44,14 @@ def test_batches_are_those_of_the_local_store(s3, s3_twins, codec, settings):
     )
 
 
-@pytest.mark.parametrize(("delay", "share"), [(0.05, 0.01), (0, 0.2)])
-def test_batches_are_identical_through_a_slow_and_faulty_proxy(s3, s3_twins, delay, share):
+@pytest.mark.parametrize(("delay", "share"), [(0.05, 0.03), (0, 0.2)])
+@pytest.mark.parametrize("shuffle", [True, "once"])
+def test_batches_are_identical_through_a_slow_and_faulty_proxy(s3, s3_twins, delay, share, shuffle):
     folder, url = s3_twins["none"]
     s3.delay, s3.fault = delay, at_random(share, seed=31)
-    assert epoch(sw.open(url, storage_options=s3.options)) == epoch(sw.open(folder))
+    assert epoch(sw.open(url, storage_options=s3.options), shuffle=shuffle) == epoch(
+        sw.open(folder), shuffle=shuffle
+    )
     assert s3.faults and (delay or set(s3.faults) == set(FAULTS))
 
 
@@ -69,7 +73,9 @@ def test_many_reads_are_in_flight_and_concurrency_limits_them(s3, tmp_path):
     s3.delay, peaks = 0.05, []
     for options in ({"concurrency": 2}, {}):
         corpus = sw.open(url, storage_options=s3.options | options)
-        data = sw.WindowDataset(corpus, sw.Window(16, stride=512, target=None), 8, memory="100MB")
+        data = sw.WindowDataset(
+            corpus, sw.Window(16, stride=512, target=None), 8, memory="100MB", shuffle="once"
+        )
         s3.most_in_flight = 0
         list(itertools.islice(data, 1))
         data.close()
@@ -79,7 +85,7 @@ def test_many_reads_are_in_flight_and_concurrency_limits_them(s3, tmp_path):
 
 
 def test_the_global_order_has_many_windows_in_flight(s3, tmp_path):
-    url = s3.upload(write_store(tmp_path, [np.zeros((2**15, 128), np.float32)], chunks_per_shard=2048))
+    url = s3.upload(write_store(tmp_path, [np.zeros((2**17, 128), np.float32)], chunks_per_shard=4096))
     corpus = sw.open(url, storage_options=s3.options)
     together = threading.Barrier(9, timeout=60)
     arrivals = itertools.count()
@@ -89,10 +95,21 @@ def test_the_global_order_has_many_windows_in_flight(s3, tmp_path):
             together.wait()
 
     s3.fault = hold_the_first_nine
-    with sw.WindowDataset(corpus, sw.Window(16, target=None), 16, memory="14MB", shuffle="global") as data:
+    with sw.WindowDataset(corpus, sw.Window(16, target=None), 16, memory="24MB") as data:
         next(iter(data))
     assert len({request.range for request in [r for r in s3.requests if rows(r)][:9]}) == 9
     assert not together.broken
+
+
+def test_narrow_windows_share_requests(s3, tmp_path):
+    x = positions(0, 1_000_000, 8)
+    url = s3.upload(write_store(tmp_path, [x], chunk_rows=4096, chunks_per_shard=1024, codec="none"))
+    corpus = sw.open(url, storage_options=s3.options)
+    s3.requests.clear()
+    batches = list(sw.WindowDataset(corpus, sw.Window(64, stride=100), 64, memory=x.nbytes // 10))
+    got = np.concatenate(batches)
+    np.testing.assert_array_equal(got, x[got[:, :1, 0].astype(int) + np.arange(64)])
+    assert len(got) == 10_000 and len(s3.requests) < len(got) / 50
 
 
 def test_an_unanswered_read_is_sent_again_without_waiting_for_its_time_out(s3, s3_twins):

@@ -50,10 +50,12 @@ def test_a_later_run_reads_nothing_but_the_manifest_and_the_index(s3, s3_twins, 
 
 def test_a_cache_of_half_the_corpus_serves_half_of_every_epoch(s3, s3_twins, cached, tmp_path):
     folder, url = s3_twins["none"]
-    epoch(sw.open(url, storage_options=s3.options))
+    epoch(sw.open(url, storage_options=s3.options), shuffle="once")
     uncached, half = feature_bytes(s3), 48_000 * 128 // 2
     for number in range(3):
-        assert epoch(cached(url, half), number) == epoch(sw.open(folder), number)
+        assert epoch(cached(url, half), number, shuffle="once") == epoch(
+            sw.open(folder), number, shuffle="once"
+        )
         assert 0.9 * half < disk_bytes(tmp_path) <= half
         assert feature_bytes(s3) < 0.62 * uncached or number == 0
 

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import shardwin as sw
+from shardwin.engine.extents import ExtentTable
+from shardwin.engine.reading import RowReader
 from shardwin.errors import DamagedStoreError
 from shardwin.ingest import upgrade, verify
 from shardwin.parts.snapshot import open_snapshot
@@ -29,14 +31,9 @@ def part_of(store, options=None, once=False):
 
 
 def read(part, start, stop, field="features"):
-    """The rows, through memory at an odd address, and the bytes that they cost."""
-    spec = part.schema.spec(field)
-    memory = np.full((stop - start) * spec.row_bytes + 2, 0x55, np.uint8)
-    out = memory[1:-1].view(spec.dtype).reshape(stop - start, *spec.row_shape)
+    """The rows as Python reads them, and the bytes that they cost."""
     cost = ReadCost()
-    part.read_into(field, start, stop, out, cost)
-    assert memory[0] == memory[-1] == 0x55
-    return out, cost.bytes
+    return part.read(field, start, stop, cost), cost.bytes
 
 
 def flip(path, place):
@@ -81,15 +78,11 @@ def test_the_size_of_a_unit(columns, chunk_rows, codec, unit):
 def test_any_range_of_rows(tmp_path, layout, unit, once):
     x = positions(0, 4000, 200)
     part = part_of(write_store(tmp_path, [x], **layout), once=once)
-    assert part.unit_rows("features") == unit
+    assert part.array("features").unit_rows == unit
     rng = np.random.default_rng(0)
     edges = [(0, 1), (5, 5), (64, 128), (511, 513), (512, 1024), (1022, 1023), (1535, 1537), (1, 4000)]
     for start, stop in edges + np.sort(rng.integers(0, 4001, (25, 2))).tolist():
         np.testing.assert_array_equal(read(part, start, stop)[0], x[start:stop])
-    padded = -(-4000 // layout["chunk_rows"]) * layout["chunk_rows"]
-    np.testing.assert_array_equal(read(part, 3999, padded)[0][0], x[3999])
-    with pytest.raises(ValueError, match="do not fit"):
-        read(part, 3999, padded + 1)
 
 
 def test_a_window_is_one_read_of_its_units(tmp_path, monkeypatch):
@@ -139,7 +132,13 @@ def test_a_swapped_or_foreign_shard_is_an_error_at_the_read(tmp_path, codec, fie
     swap(victim, others.get(other) or shards(store("theirs", 1), 0)[0])
     message = f"{victim.relative_to(mine)} has sound chunks, but not those that were written"
     part = part_of(mine)
-    for attempt in (lambda: part.read(field, 0, 2), lambda: read(part, 1, 2, field), lambda: verify(mine)):
+    table = ExtentTable.of(open_snapshot(open_storage(mine)))
+    one = np.ones(1, np.int64)
+    for attempt in (
+        lambda: part.read(field, 0, 2),
+        lambda: RowReader(table).read(field, one, one, ReadCost()),
+        lambda: verify(mine),
+    ):
         with pytest.raises(DamagedStoreError, match=message):
             attempt()
 

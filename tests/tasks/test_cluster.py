@@ -17,13 +17,16 @@ from distributed import Client
 import shardwin as sw
 from shardwin.cli import main
 from shardwin.ingest import ingest
-from shardwin.read.destination import RemoteRows
+from shardwin.read.reader import Reader
 from shardwin.tasks.runner import Runner
 from tests.ingest.helpers import assert_same, contents
 from tests.runs import RESIDENT, ROLLING, dataset, plain, small_store
 from tests.stores import bursts, positions, write_store
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+    pytest.mark.usefixtures("whole_visits"),
+]
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -100,10 +103,15 @@ def store(tmp_path_factory):
 @pytest.fixture
 def landed(monkeypatch):
     """The values that came back from the workers."""
-    values, write = [], RemoteRows.write_to
-    monkeypatch.setattr(
-        RemoteRows, "write_to", lambda self, at: (values.append(self.values), write(self, at))
-    )
+    values = []
+    read = Reader._read_remotely
+
+    def noting(self, field, *rest):
+        rows = read(self, field, *rest)
+        values.extend([rows] * (field == "features"))
+        return rows
+
+    monkeypatch.setattr(Reader, "_read_remotely", noting)
     return values
 
 
@@ -114,7 +122,7 @@ def landed(monkeypatch):
         {"window": sw.Window(5, target=sw.Label("each"), max_gap=5, nan="mask"), "dtype": torch.float16},
         {"window": sw.Window(6, stride=40, target=sw.Label("max", 3), nan="drop"), "shuffle": False},
         {"window": sw.Window(4, dilation=3, stride=9, target=sw.Values(["c9", "t1"], ahead=2), nan="keep")},
-        {"window": sw.Window(5, stride=3, target=sw.Label("each"), nan="mask"), "shuffle": "global"},
+        {"window": sw.Window(5, stride=3, target=sw.Label("each"), nan="mask"), "shuffle": "once"},
         {"window": sw.Window(5, stride=3, nan="drop"), "shuffle": sw.Shuffle(per_visit=4)},
     ],
 )
@@ -159,7 +167,7 @@ def test_workers_need_no_torch_and_hold_nothing_afterwards(client, store):
     assert len(plain(data)) == len(data) and plain(data, 2)
     eventually(lambda: not any(client.has_what().values()) and not any(client.processing().values()))
     assert all("torch" not in names for names in worker_modules(client))
-    assert any("shardwin.read.tasks" in names for names in worker_modules(client))
+    assert any("shardwin.read.reader" in names for names in worker_modules(client))
 
 
 def test_dataloader_workers_reach_the_cluster(client, store):

@@ -26,11 +26,11 @@ STUDENT_95 = 2.776  # For the mean of five differences.
 PERMUTATION = "NumPy permutation"
 POOLED = "Pooled files"
 SHUFFLES = {
-    '`"global"`': "global",
+    "`True`": True,
     "8 per visit": sw.Shuffle(8),
     "16 per visit": sw.Shuffle(16),
     "32 per visit": sw.Shuffle(32),
-    "`True`": True,
+    '`"once"`': "once",
 }
 
 

@@ -11,6 +11,8 @@ import pytest
 import torch
 import zarr
 
+import shardwin as sw
+from shardwin.ingest import ingest
 from tests.ingest.helpers import ingested, refusal, write
 
 pytestmark = pytest.mark.usefixtures("small_batches")
@@ -215,11 +217,15 @@ def test_zarr_that_would_unpickle_or_is_not_there(tmp_path, out):
     assert "claims shape" in refusal(tmp_path / "b.zarr", out)
 
 
-def test_the_codec_is_chosen_from_a_sample(tmp_path, monkeypatch):
-    monkeypatch.undo()
+def test_only_rows_that_shrink_well_in_a_bucket_are_compressed_unasked(tmp_path, monkeypatch, s3):
     noise = np.random.default_rng(1).normal(size=(4000, 20)).astype(np.float32)
     assert ingested(write(tmp_path / "a.npy", noise), tmp_path / "a").schema.codec == "none"
-    assert ingested(write(tmp_path / "b.npy", noise.round()), tmp_path / "b").schema.codec == "lz4"
+    assert ingested(write(tmp_path / "b.npy", np.zeros_like(noise)), tmp_path / "b").schema.codec == "none"
+    for name, codec, chunk_rows in (("a", "none", 4096), ("b", "lz4", 1024)):
+        url = f"{s3.upload(tmp_path / name)}-again"
+        ingest(tmp_path / f"{name}.npy", url, storage_options=s3.options, quiet=True)
+        schema = sw.open(url, storage_options=s3.options)._view.snapshot.schema
+        assert (schema.codec, schema.chunk_rows) == (codec, chunk_rows)
     chosen = ingested(tmp_path / "a.npy", tmp_path / "c", codec="zstd", chunk_rows=100)
     assert (chosen.schema.codec, chosen.schema.chunk_rows) == ("zstd", 100)
     np.testing.assert_array_equal(chosen.x, noise)

@@ -1,0 +1,79 @@
+"""The compiled way from a position in an epoch to a row, against the same in NumPy."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardwin as sw
+from shardwin import kernels
+from shardwin.order.bijection import Bijection
+from shardwin.planner import Planner
+from shardwin.select.locate import KnownClasses, Locator
+from shardwin.settings import Settings
+from shardwin.store.shards import ReadCost
+from shardwin.tasks.runner import Runner
+
+pytestmark = pytest.mark.skipif(not kernels.engine, reason="the engine is not compiled")
+
+
+def case(seed):
+    """Return the labels of some series, a locator of an epoch of their windows, and some of its draws."""
+    rng = np.random.default_rng(seed)
+    classes = int(rng.choice([2, 3, 300]))
+    run = int(rng.choice([1, 9, 700]))
+    labels = [
+        rng.integers(classes, size=rows).repeat(run)[:rows] * 1.0 for rows in rng.integers(20, 12_000, 3)
+    ]
+    for own in labels:
+        own[rng.random(len(own)) < rng.choice([0, 0.01])] = np.nan
+    labels[0][:15] = [0] * 5 + [1] * 10
+    corpus = sw.from_arrays([np.zeros((len(own), 1), np.float32) for own in labels], labels)
+    keep = {0: rng.choice([0.3, 1, 2.5]), 1: rng.choice([0.5, 1])}
+    balance = sw.Balance(keep=keep, read_fraction=rng.choice([1, 0.5])) if seed % 5 else None
+    window = sw.Window(3, stride=int(rng.choice([1, 2])))
+    shuffle = "once" if seed % 2 else "global"
+    with Runner(1) as runner:
+        planner = Planner(corpus._view, Settings.checked(window, 8, balance, shuffle, seed), runner)
+    epoch = planner.epoch(seed % 7, planner.census, shuffle)
+    known = KnownClasses(planner.census, int(rng.choice([0, 3000, 2**20])))
+    draws = rng.permutation(planner.windows)[: rng.choice([1, 50, 9999])]
+    return np.concatenate(labels), Locator(known, epoch.thinning, epoch.first_draws, 2**16), draws
+
+
+@given(st.integers(0, 2**64 - 1), st.sampled_from([4097, 70_001, 5 * 10**9, 2**49 + 7]))
+def test_the_permutation_is_that_of_numpy(key, size):
+    places = np.random.default_rng(key).integers(size, size=100)
+    moved = Bijection(key, size)(places)
+    with mock.patch.object(kernels, "engine", None):
+        np.testing.assert_array_equal(moved, Bijection(key, size)(places))
+
+
+@settings(max_examples=100)
+@given(st.integers(0, 2**32))
+def test_it_finds_the_windows_that_numpy_does_and_their_labels(seed):
+    labels, locator, draws = case(seed)
+    with mock.patch.object(kernels, "engine", None):
+        expected = locator.find(draws, ReadCost())
+    for _ in range(2):  # The second time, it has kept what classes there was room for.
+        starts, classes = locator.find(draws, ReadCost())
+        np.testing.assert_array_equal((starts, classes), expected)
+    np.testing.assert_array_equal(np.unique(labels[~np.isnan(labels)])[classes], labels[starts + 2])
+
+
+@pytest.mark.parametrize("engine", [kernels.engine, None], ids=["compiled", "numpy"])
+@pytest.mark.parametrize("label", [-1, 1, 254, 50_000])
+def test_a_label_that_differs_from_the_count_is_an_error(monkeypatch, engine, label):
+    monkeypatch.setattr(kernels, "engine", engine)
+    for seed in range(10):
+        _, locator, _ = case(seed)
+
+        def classify(scan, cost, truly=locator.classify):
+            classes = truly(scan, cost).copy()
+            classes[0] = label
+            return classes
+
+        with pytest.raises(sw.ShardwinError, match="differ from those that were counted"):
+            Locator(**vars(locator) | {"classify": classify}).find(np.arange(1), ReadCost())
