@@ -331,4 +331,6 @@ class Planner:
     def _list_bytes(self, runs: int, columns: int) -> int:
         """Padding and a moving grid keep more for each run."""
         longer = self.rule.geometry.padding or self.rule.window.offset == "random"
-        return list_bytes(runs * (2 if longer else 1), columns)
+        joined_stores = [source for source in self.view.sources if source.schema.joined]
+        pieces = sum(len(index.series_rows) for store in joined_stores for index in store.indexes)
+        return list_bytes(runs * (2 if longer else 1), columns, pieces)

@@ -10,13 +10,18 @@ from shardwin.units import format_bytes
 
 _MEMORY_FOR_FIXED_GROUPS = 500_000_000
 _BYTES_PER_RUN = 40
+_BYTES_PER_PIECE = 80
 _BYTES_PER_COLUMN = 128
 _FREE_LIST_BYTES = 2**17
 
 
-def list_bytes(runs: int, columns: int) -> int:
-    """For the lists of columns, and of runs of anchors: each series and each gap begins one. Short ones are free."""
-    return max(runs * _BYTES_PER_RUN + columns * _BYTES_PER_COLUMN - _FREE_LIST_BYTES, 0)
+def list_bytes(runs: int, columns: int, pieces: int) -> int:
+    """For the lists of columns, of the pieces of joined series, and of runs of anchors. Short ones are free.
+
+    Each series and each gap begins a run.
+    """
+    lists = runs * _BYTES_PER_RUN + columns * _BYTES_PER_COLUMN + pieces * _BYTES_PER_PIECE
+    return max(lists - _FREE_LIST_BYTES, 0)
 
 
 def group_length(sizes: Sizes, settings: Settings, memory: int) -> int:
@@ -52,7 +57,7 @@ def lay_out(
     while not attempt(least):
         least += step
     shared = f", shared by {workers} workers," if workers > 1 else ""
-    lists = f" Of that, {format_bytes(sizes.list_bytes * workers)} list the series, gaps and columns."
+    lists = f" Of that, {format_bytes(sizes.list_bytes * workers)} list the series, gaps, joins and columns."
     raise ShardwinError(
         f"memory={format_bytes(settings.memory)}{shared} is too little for these windows: the minimum is "
         f"{format_bytes(least)}, and more shuffles better. Raise memory, or lower batch_size"

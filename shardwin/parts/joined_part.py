@@ -59,9 +59,8 @@ class JoinedPart:
         stop: int | None = None,
     ) -> None:
         self._schema = schema
-        self.pieces = (
-            pieces if isinstance(pieces, JoinedPieces) else JoinedPieces.listed(pieces)
-        )  # Released pickles list them.
+        # Released pickles hold a list.
+        self.pieces = pieces if isinstance(pieces, JoinedPieces) else JoinedPieces.listed(pieces)
         self.first = first
         self.stop = len(self.pieces.rows) if stop is None else stop
         self.rows = int(self.pieces.starts[self.stop] - self.pieces.starts[first])

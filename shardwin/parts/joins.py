@@ -6,7 +6,7 @@ becomes the other. A *padded row* counts through all joined parts, as if each en
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ _SLAB_ROWS = 2**20
 
 
 class _Overlaps(NamedTuple):
-    """Stretches of stored rows. Each has `rows` rows of one `piece`, after one `cut` and in one joined `cell`."""
+    """Ranges of a stored part. Each has `rows` rows of one `piece`, after one `cut` and in one joined `cell`."""
 
     piece: Ints
     cut: Ints
@@ -47,27 +47,45 @@ class Joins:
         names = (name for index in indexes for name in names_as_read(index, joined=True))
         self._series = np.fromiter((numbers.setdefault(name, len(numbers)) for name in names), np.int32)
         self._names = list(numbers)
-        self._rows = np.concatenate([index.series_rows for index in indexes])
-        self._series_rows = sums_by(self._series, self._rows, len(numbers))
-        counts = np.array([len(index.series_rows) for index in indexes])
-        self._first_piece = offsets(counts)
-        self._owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        self._starts = np.concatenate([offsets(index.series_rows)[:-1] for index in indexes])
+        self._first_piece = offsets(np.array([len(index.series_rows) for index in indexes]))
+        # There may be a piece for every row, so what can be is worked out for one stored part at a time.
+        self._series_rows = np.zeros(len(numbers), np.int64)
+        for own, index in self._pieces_by_part():
+            np.add.at(self._series_rows, self._series[own], index.series_rows)
 
         series_starts = offsets(self._series_rows)
         sizes = series_starts[:-1] * schema.spec(FEATURES).row_bytes // PART_BYTES
         self._first_series = np.append(np.flatnonzero(np.diff(sizes, prepend=-1)), len(numbers))
         part_starts = series_starts[self._first_series]
         self._first_block = offsets(-(-np.diff(part_starts) // schema.block_rows))
-
-        self._order = np.argsort(self._series, kind="stable")
-        self._bounds = np.searchsorted(self._series[self._order], self._first_series)
         shifts = self._first_block[:-1] * schema.block_rows - part_starts[:-1]
-        rows = (offsets(self._rows)[:-1])[self._order]  # Stored parts are their pieces end to end.
-        pieces = JoinedPieces(stored, offsets(self._rows[self._order]), rows)
-        self._padded = np.empty_like(self._rows)
-        self._padded[self._order] = pieces.starts[:-1] + np.repeat(shifts, np.diff(self._bounds))
-        self.parts = [JoinedPart(schema, pieces, *bounds) for bounds in pairwise(self._bounds.tolist())]
+        shifts = np.repeat(shifts, np.diff(self._first_series))
+
+        # A counting sort of the pieces by their series. These two say where each series goes on.
+        next_piece = offsets(np.bincount(self._series, minlength=len(numbers)))
+        next_row = series_starts.copy()
+        self._bounds = next_piece[self._first_series]
+        self._owner = np.empty(len(self._series), np.int32)
+        """The stored part of each piece, in the order of the joined ones."""
+        self._padded = np.empty(len(self._series), np.int64)
+        starts = np.full(len(self._series) + 1, series_starts[-1])
+        rows = np.empty(len(self._series), np.int64)
+        stored_row = 0
+        for number, (own, index) in enumerate(self._pieces_by_part()):
+            order = self._series[own].argsort(kind="stable")
+            series = self._series[own][order]
+            heads = np.searchsorted(series, series)
+            rows_before = offsets(index.series_rows[order])[:-1]
+            joined = next_piece[series] + np.arange(len(series)) - heads
+            starts[joined] = next_row[series] + rows_before - rows_before[heads]
+            rows[joined] = stored_row + offsets(index.series_rows)[order]
+            self._owner[joined] = number
+            self._padded[own][order] = starts[joined] + shifts[series]
+            np.add.at(next_piece, series, 1)
+            np.add.at(next_row, series, index.series_rows[order])
+            stored_row += index.rows
+        self._pieces = JoinedPieces(stored, starts, rows)
+        self.parts = [JoinedPart(schema, self._pieces, *bounds) for bounds in pairwise(self._bounds.tolist())]
 
     def summaries(self) -> list["JoinedSummary"]:
         return [
@@ -87,9 +105,9 @@ class Joins:
                 [record.bytes / part.rows for record, part in zip(records, self._stored, strict=True)]
             )
             for own, (first, stop) in zip(found, pairwise(self._bounds), strict=True):
-                pieces = self._order[first:stop]
-                size = round(float(row_bytes[self._owner[pieces]] @ self._rows[pieces]))
-                own[field] = ArrayRecord("", size, crc32c(digests[self._owner[pieces]].tobytes()))
+                owners = self._owner[first:stop]
+                size = round(float(row_bytes[owners] @ np.diff(self._pieces.starts[first : stop + 1])))
+                own[field] = ArrayRecord("", size, crc32c(digests[owners].tobytes()))
         return found
 
     @cached_property
@@ -114,40 +132,52 @@ class Joins:
         """For each joined part. They are bounds: no time lies outside them, and no step is longer."""
         size = self._schema.block_rows
         dtype = self._schema.spec(TIME).dtype
-        ends = np.concatenate(
-            [index.series_times for index in self._indexes if index.series_times is not None]
-        )
+        all_ends = [index.series_times for index in self._indexes if index.series_times is not None]
         times = np.empty((self._first_block[-1], 3), dtype)
-        times[:] = ends[:, 1].max(), ends[:, 0].min(), 0
-        for number, index in enumerate(self._indexes):
+        times[:] = max(ends[:, 1].max() for ends in all_ends), min(ends[:, 0].min() for ends in all_ends), 0
+        latest = np.zeros(len(self._names), dtype)
+        has_begun = np.zeros(len(self._names), bool)
+        for number, ((own, index), ends) in enumerate(zip(self._pieces_by_part(), all_ends, strict=True)):
             piece, block, cell, _ = self._overlaps(number, np.arange(0, index.rows, size), index.rows, size)
             np.minimum.at(times[:, 0], cell, np.maximum(index.times[block, 0], ends[piece, 0]))
             np.maximum.at(times[:, 1], cell, np.minimum(index.times[block, 1], ends[piece, 1]))
             np.maximum.at(times[:, 2], cell, index.times[block, 2])
-        # Between the last time of one piece and the first of the next.
-        steps = time_steps(ends[self._order, :2].reshape(-1), 0)[::2]
-        goes_on = np.diff(self._series[self._order], prepend=-1) == 0
-        np.maximum.at(times[:, 2], self._padded[self._order[goes_on]] // size, steps[goes_on])
+            # The steps from the last time of one piece to the first of the next in its series.
+            order = self._series[own].argsort(kind="stable")
+            series = self._series[own][order]
+            follows = np.diff(series, prepend=-1) == 0
+            before = np.where(follows, np.roll(ends[order, 1], 1), latest[series])
+            steps = time_steps(np.column_stack([before, ends[order, 0]]).ravel(), 0)[1::2]
+            goes_on = follows | has_begun[series]
+            np.maximum.at(times[:, 2], self._padded[own][order[goes_on]] // size, steps[goes_on])
+            is_last = np.append(~follows[1:], True)
+            latest[series[is_last]] = ends[order[is_last], 1]
+            has_begun[series] = True
         return np.split(times, self._first_block[1:-1])
 
     def finite_columns(self, number: int) -> NDArray[np.bool_]:
         """The values that are finite throughout the stored parts of a joined one."""
-        owned = np.unique(self._owner[self._order[self._bounds[number] : self._bounds[number + 1]]])
+        owned = np.unique(self._owner[self._bounds[number] : self._bounds[number + 1]])
         return np.asarray(np.all([self._indexes[i].finite_columns for i in owned], axis=0))
+
+    def _pieces_by_part(self) -> Iterator[tuple[slice, PartIndex]]:
+        """Yield the numbers of each stored part's pieces, with its index."""
+        return zip(starmap(slice, pairwise(self._first_piece.tolist())), self._indexes, strict=True)
 
     def _overlaps(self, number: int, cuts: Ints, stop: int, size: int) -> _Overlaps:
         """The rows of a stored part from its first cut to `stop`, cut also at its pieces and at cells of `size`."""
         own = slice(*self._first_piece[number : number + 2])
-        starts = self._starts[own]
+        rows = self._indexes[number].series_rows
+        starts = offsets(rows)[:-1]
         shifts = self._padded[own] - starts
         begins = np.clip(starts, cuts[0], stop)
-        ends = np.clip(starts + self._rows[own], cuts[0], stop)
+        ends = np.clip(starts + rows, cuts[0], stop)
         firsts = begins + -(begins + shifts) % size
         grid = ranges(firsts, np.maximum(-(-(ends - firsts) // size), 0), size)
         edges = np.unique(np.concatenate([cuts, begins[begins < stop], grid]))
         piece = np.searchsorted(starts, edges, "right") - 1
         cut = np.searchsorted(cuts, edges, "right") - 1
-        return _Overlaps(own.start + piece, cut, (edges + shifts[piece]) // size, np.diff(edges, append=stop))
+        return _Overlaps(piece, cut, (edges + shifts[piece]) // size, np.diff(edges, append=stop))
 
     def _label_indexes(self, name: str) -> list[LabelIndex]:
         backgrounds = np.array([index.labels[name].background for index in self._indexes]) - UNLABELED

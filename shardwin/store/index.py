@@ -1,5 +1,7 @@
 """What is known of each part without reading it, and how that is summed up from its rows."""
 
+import json
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
@@ -66,6 +68,23 @@ class ColumnIndex:
     name: str
     moments: Moments
     nonfinite_chunks: NDArray[np.int64]
+
+
+class PackedNames(Sequence[str]):
+    """Names that are kept compressed, and unpacked at each use. A store of daily bars has one for every row."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._count = len(names)
+        self._packed = zlib.compress(json.dumps(names).encode(), 1)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(json.loads(zlib.decompress(self._packed)))
+
+    def __getitem__(self, which: Any) -> Any:
+        return list(self)[which]
 
 
 @dataclass(frozen=True)

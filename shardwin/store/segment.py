@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.store.checksum import crc32c
-from shardwin.store.index import ArrayRecord, ColumnIndex, LabelIndex, PartIndex
+from shardwin.store.index import ArrayRecord, ColumnIndex, LabelIndex, PackedNames, PartIndex
 from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, UNLABELED, Schema, column_field, moments_field
 
+_PACKED_FROM = 2000
 _ARRAY_PATH = re.compile(r"parts/[\w-]+/[\w-]+", re.ASCII)
 _ZIP_HEADER = struct.Struct("<14xI8xHH")
 """Of a member: its CRC-32, and the sizes of the two fields between the header and its data."""
@@ -64,7 +65,8 @@ def record_of(part: PartIndex) -> dict[str, Any]:
 def decode_segment(data: bytes, schema: Schema) -> Iterator[PartIndex]:
     """Raises ValueError, KeyError, TypeError or the like where the content makes no sense."""
     with np.load(io.BytesIO(data), allow_pickle=False) as file:
-        tables = {name: file[name] for name in file.files}
+        records = json.loads(str(file["records"].data, "utf-8"), object_hook=_with_packed_names)
+        tables = {name: file[name] for name in file.files if name != "records"}
     used = dict.fromkeys(tables, 0)
 
     def take(name: str, count: int) -> NDArray[Any]:
@@ -74,7 +76,7 @@ def decode_segment(data: bytes, schema: Schema) -> Iterator[PartIndex]:
             raise ValueError(f"the table {name} is too short")
         return some
 
-    for record in json.loads(tables["records"].tobytes()):
+    for record in records:
         runs = {name: take("runs", count) for name, count in record.get("runs", {}).items()}
         part = PartIndex(
             order=tuple(record["order"]),
@@ -97,6 +99,16 @@ def decode_segment(data: bytes, schema: Schema) -> Iterator[PartIndex]:
         )
         _check(part, schema)
         yield part
+
+
+def _with_packed_names(fields: dict[str, Any]) -> dict[str, Any]:
+    """Check the names in a part's record, and pack a long list of them before the next record is parsed."""
+    if "order" in fields and "arrays" in fields:
+        if not all(type(name) is str for name in fields["series"]):
+            raise ValueError("a series' name is of the wrong type")
+        if fields.get("series_times") and len(fields["series"]) >= _PACKED_FROM:
+            fields["series"] = PackedNames(fields["series"])
+    return fields
 
 
 def is_whole(file: bytes) -> bool:
@@ -134,8 +146,8 @@ def _check(part: PartIndex, schema: Schema) -> None:
         raise ValueError("an array's path leads outside parts/")
     if (part.series_rows < 0).any() or part.moments.shape != (5, schema.value_count):
         raise ValueError("a part's tables do not fit the manifest")
-    if not all(type(n) is int for n in part.order) or not all(type(n) is str for n in part.series_names):
-        raise ValueError("a part's order or a series' name is of the wrong type")
+    if not all(type(n) is int for n in part.order):
+        raise ValueError("a part's order is of the wrong type")
     chunks, blocks = -(-part.rows // schema.chunk_rows), -(-part.rows // schema.block_rows)
     if len(part.times) != (blocks if schema.time else 0) or not _within(part.nonfinite_chunks, 0, chunks):
         raise ValueError("a part's tables do not fit its rows")

@@ -40,9 +40,10 @@ def ids_in(part: PartIndex) -> Iterator[tuple[Mapping[str, Any], str]]:
     """For each of its series: the record of its source, and its id. Either is empty where there is none."""
     if not part.sources:
         yield from (({}, "") for _ in part.series_names)
+    names = list(part.series_names)
     for source, places in zip(part.sources, part.source_series().values(), strict=True):
         text = ""
-        for name in part.series_names[places.start : places.stop]:
+        for name in names[places.start : places.stop]:
             rest = name.removeprefix(source["name"])
             # Where time stepped back, a series goes on as "name@row".
             begun, _, row = rest.rpartition("@")

@@ -71,7 +71,7 @@ def daily_bars(path, days):
             columns = {"id": ids, "time": np.full(5000, day), "close": np.ones(5000, np.float32)}
             pyarrow.parquet.write_table(pyarrow.table(columns), f"{raw}/{day}.parquet")
         ingest(raw, path, series="id", time="time", join_series=True, quiet=True)
-    return {"window": sw.Window(30, max_gap=5), "memory": 20_000 * 5 * days}
+    return {"window": sw.Window(30, max_gap=5), "memory": 300_000_000 + 400_000 * days}
 
 
 CASES = {

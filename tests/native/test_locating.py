@@ -60,7 +60,7 @@ def test_it_finds_the_windows_that_numpy_does_and_their_labels(seed):
     for _ in range(2):  # The second time, it has kept what classes there was room for.
         starts, classes = locator.find(draws, ReadCost())
         np.testing.assert_array_equal((starts, classes), expected)
-    np.testing.assert_array_equal(np.unique(labels[~np.isnan(labels)])[classes], labels[starts + 2])
+    np.testing.assert_array_equal(np.array(locator.known.census.strata.names)[classes], labels[starts + 2])
 
 
 @pytest.mark.parametrize("engine", [kernels.engine, None], ids=["compiled", "numpy"])
