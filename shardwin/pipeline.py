@@ -357,7 +357,7 @@ class Pipeline:
         elif (
             layout.slots
         ):  # These orders are chosen to save bytes, so their visits do not read what lies between.
-            options = replace(options, request_gap_bytes=2**14)
+            options = replace(options, request_gap_bytes=0)
         outputs = OutputReader(planner.reader, spec.fetches, spec.cuts(), options, route.buffer is not None)
         resident = ResidentRows(planner, route.buffer, spec.with_times) if layout.resident else None
         return _Memory(

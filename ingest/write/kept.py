@@ -27,6 +27,7 @@ class OldPart:
 
     def __init__(self, storage: Storage, schema: Schema, index: PartIndex) -> None:
         self._index = index
+        self._names = list(index.series_names)
         self._schema = schema
         self._rows = StoredPart(storage, schema, index.arrays, index.rows)
         self._starts = [0, *accumulate(index.series_rows.tolist())]
@@ -41,7 +42,7 @@ class OldPart:
         row_bytes = schema.spec(FEATURES).row_bytes
         step = schema.chunk_rows * max(_COPY_BYTES // schema.spec(FEATURES).chunk_bytes, 1)
         for place, (start, stop) in zip(series, self.spans(series), strict=True):
-            writer.begin_series(self._index.series_names[place])
+            writer.begin_series(self._names[place])
             for first in range(start, stop, step):
                 last = min(first + step, stop)
                 progress.advance((last - first) * row_bytes)

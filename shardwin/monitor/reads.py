@@ -67,7 +67,7 @@ def _visit_reads(sample: FirstEpoch) -> np.ndarray:
     added = _reads_of(sample.planner, starts, follows)
     if not sample.shuffle:
         # In corpus order, the visits of one task are neighbours, and share the rows in which they overlap.
-        added[:, ~follows] /= max(sample.layout.slots // sample.planner.view.snapshot.concurrency, 1)
+        added[0, ~follows] /= max(sample.layout.slots // sample.planner.view.snapshot.concurrency, 1)
     reads = added.sum(axis=1)
     # A visit reads its group's labels again, unless there has been room to keep them.
     reads[0] += label_bytes * len(which) / len(np.unique(visits.groups[which]))
