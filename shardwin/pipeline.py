@@ -34,7 +34,7 @@ from shardwin.engine.reading import ReadOptions
 from shardwin.errors import ShardwinError
 from shardwin.metrics.counters import Counters
 from shardwin.notices import notice_few_lanes
-from shardwin.order.base import Order
+from shardwin.order.base import Order, SingleDraws
 from shardwin.order.choice import make_order
 from shardwin.order.layout import Layout
 from shardwin.planner import Planner
@@ -165,7 +165,8 @@ class _Stages:
                 return tensors, {name: as_array(tensors[name]) for name in spec.outputs}
 
             time_dtype = spec.rule.schema.spec(TIME).dtype if spec.with_times else None
-            lookahead = Lookahead(order, source, memory.ahead, allocate, time_dtype, self._counters)
+            least = 1 if isinstance(order, SingleDraws) else layout.lookahead
+            lookahead = Lookahead(order, source, memory.ahead, allocate, time_dtype, self._counters, least)
             yield from starmap(partial(self._finish, gatherer), lookahead.bundles(self._batches, self._first))
             return
         assert route.buffer is not None

@@ -83,6 +83,11 @@ class Counters:
         self._ahead: deque[Ints] = deque()
         self._classified = 0
 
+    @property
+    def wait_seconds(self) -> float:
+        """How long the caller has waited for the batches that it has got."""
+        return self._figures.wait_seconds
+
     def begin_wait(self) -> None:
         """The caller asks for a batch. The first it has asked for since these counters were made."""
         if self._waiting_since is None:

@@ -193,8 +193,8 @@ static PyObject *locate_draws(PyObject *module, PyObject *args) {
     return PyErr_Occurred() ? NULL : PyLong_FromLongLong(left);
 }
 
-/* pack((packed, offsets, classes, sizes)) -> the words of `packed` in use. It and `classes` are of int32. Each of
- * `sizes` is the anchors of a group, which are packed from `offsets[group]` on. */
+/* pack((packed, offsets, classes, sizes)) -> the words of `packed` in use, or 0 if it is too small. It and `classes` are
+ * of int32. Each of `sizes` is the anchors of a group, which are packed from `offsets[group]` on. */
 static PyObject *pack_groups(PyObject *module, PyObject *tuple) {
     Arrays arrays = {0};
     if (!borrow(&arrays, tuple, 4, 2)) return release(&arrays), NULL;
@@ -203,12 +203,13 @@ static PyObject *pack_groups(PyObject *module, PyObject *tuple) {
     int64_t anchors = 0, used = 1, *offsets = b[1].buf;
     int fits = b[1].len == b[3].len;
     for (int64_t group = 0; fits && group < groups; anchors += sizes[group++]) fits = sizes[group] > 0 && sizes[group] < 1 << 30;
-    if (require(fits && b[2].len / 4 == anchors && b[0].len / 4 >= 1 + groups + 2 * anchors)) {
+    if (require(fits && b[2].len / 4 == anchors)) {
         const int32_t *classes = b[2].buf;
         Py_BEGIN_ALLOW_THREADS
-        for (int64_t group = 0; group < groups; classes += sizes[group++]) {
+        for (int64_t group = 0; used && group < groups; classes += sizes[group++]) {
             offsets[group] = used;
-            used += pack_classes((int32_t *)b[0].buf + used, classes, (int32_t)sizes[group]);
+            int64_t words = pack_classes((int32_t *)b[0].buf + used, b[0].len / 4 - used, classes, (int32_t)sizes[group]);
+            used = words ? used + words : 0;
         }
         Py_END_ALLOW_THREADS
     }

@@ -52,19 +52,21 @@ typedef struct {
     int32_t begin, label;
 } Run;
 
-/* Pack the classes of `count` anchors, and return the words that they took: at most 1 + 2 * count. */
-static int64_t pack_classes(int32_t *out, const int32_t *classes, int32_t count) {
+/* Pack the classes of `count` anchors, and return the words that they took, or 0 if `room` words are too few. */
+static int64_t pack_classes(int32_t *out, int64_t room, const int32_t *classes, int32_t count) {
     int32_t runs = 1, highest = classes[0];
     for (int32_t i = 1; i < count; i++) {
         runs += classes[i] != classes[i - 1];
         highest = classes[i] > highest ? classes[i] : highest;
     }
     if (highest < UNUSABLE && runs > count / ANCHORS_PER_RUN) {
+        if (1 + ceil_div(count, 4) > room) return 0;
         uint8_t *bytes = (uint8_t *)(out + 1);
         for (int32_t i = 0; i < count; i++) bytes[i] = classes[i] < 0 ? UNUSABLE : classes[i];
         out[0] = 0;
         return 1 + ceil_div(count, 4);
     }
+    if (1 + 2 * (int64_t)runs > room) return 0;
     Run *run = (Run *)(out + 1);
     for (int32_t i = 0; i < count; i++) {
         /* Most runs are long, so look for their ends many anchors at a time. */

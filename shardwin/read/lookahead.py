@@ -14,9 +14,10 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice, pairwise
+from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
@@ -42,9 +43,12 @@ _BUNDLES_IN_MEMORY = 8
 _MOST_BUNDLE_BATCHES = 256
 _RESIDENT_BYTES = 2**26
 _SPARSE_ROUND_BYTES = 2**28
-_SPARSE_ROUND_WINDOWS = 1024
+_SPARSE_ROUND_WINDOWS = 4096
+_LARGE_WINDOW_BYTES = 2**17
+_TASKS_FOR_LARGE_WINDOWS = 6
 _LEAST_TASK_WINDOWS = 16
 _WINDOWS_PER_STREAM = 256
+_AHEAD_WAIT_SHARE = 0.05
 _STREAMING_FROM_BYTES = 2**22
 
 Allocate = Callable[[int], tuple[Any, Mapping[str, Any]]]
@@ -103,7 +107,7 @@ class LookaheadSizes:
         # What one read takes in: the window, and any other that begins this close to it.
         shared = window_bytes + (REQUEST_GAP_BYTES if in_bucket else sizes.chunk_rows * sizes.raw_row_bytes)
         if 10 * found.round_bundles * windows * shared < stored:
-            # Even the largest round would share few reads, so it need only keep the disk busy.
+            # Even the largest round would share few reads, so it need only be large enough to spread its fixed cost.
             enough = max(_SPARSE_ROUND_BYTES // bundle, -(-_SPARSE_ROUND_WINDOWS // windows))
             found = replace(found, bundles=min(bundles, 2 * enough))
         return replace(found, in_bucket=in_bucket, dense_from=stored / shared)
@@ -149,7 +153,10 @@ class StoredWindows:
             wanted = max(windows // _WINDOWS_PER_STREAM, math.ceil(requests))
         else:
             wanted = windows // _LEAST_TASK_WINDOWS
-        return min(max(min(wanted, reader.tasks_at_once), -(-size // reader.task_bytes), 1), windows)
+            if self._sizes.window_bytes >= _LARGE_WINDOW_BYTES:
+                # Two rounds of these keep a disk busy, and each further task costs a millisecond of Python.
+                wanted = min(wanted, _TASKS_FOR_LARGE_WINDOWS)
+        return min(max(min(wanted, reader.tasks_at_once), size // (4 * reader.task_bytes), 1), windows)
 
     def _read(self, draws: Ints, slots: Ints, windows: Windows, outs: Outputs, cost: ReadCost) -> None:
         """The job of one task. It writes only to its own slots."""
@@ -179,29 +186,37 @@ class Lookahead:
     allocate: Allocate
     time_dtype: str | None
     counters: Counters
+    least_draws: int
+    """Working out an order has a fixed cost, so it is done for at least so many windows at a time."""
+    _waits: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=4))
+    _known: tuple[int, Ints] = field(default_factory=lambda: (0, np.empty(0, np.int64)))
 
     def bundles(self, batches: WorkerBatches, first: int) -> Iterator[tuple[Bundle, Any, Windows]]:
         """Yield the batches from number `first` on, a bundle at a time, with their memory and their windows."""
         planned = self._plan(batches, first)
         upcoming = next(planned, None)
         rounds: deque[_Round] = deque()
-        is_ahead = False
         while upcoming or rounds:
             held = sum(len(each.bundles) for each in rounds)
             if upcoming and len(rounds) < 2 and held + len(upcoming) <= self.sizes.bundles:
-                rounds.append(self._start(upcoming, is_ahead))
+                rounds.append(self._start(upcoming, self._is_ahead()))
                 upcoming = next(planned, None)
                 continue
             jobs = rounds[0].jobs
-            if jobs:
-                # Only a finished round behind this one shows that reads have had to wait for the caller.
-                is_ahead = all(job.done() for each in rounds for job in each.jobs)
             while jobs:
                 self.source.wait(jobs.pop(0))
             if not batches.layout.resident:
                 self.counters.buffer_fill = len(rounds[0].bundles) / self.sizes.round_bundles
             # No name here may hold a bundle, or its memory could not be recycled while this frame waits.
             yield (rounds[0] if len(rounds[0].bundles) > 1 else rounds.popleft()).bundles.popleft()
+
+    def _is_ahead(self) -> bool:
+        """Whether the caller has hardly waited since one of the last few rounds began."""
+        self._waits.append((perf_counter(), self.counters.wait_seconds))
+        (then, waited_then), (now, waited) = self._waits[0], self._waits[-1]
+        return len(self._waits) == self._waits.maxlen and waited - waited_then < _AHEAD_WAIT_SHARE * (
+            now - then
+        )
 
     def _plan(self, batches: WorkerBatches, first: int) -> Iterator[list[Bundle]]:
         """Yield the bundles of each round."""
@@ -236,6 +251,8 @@ class Lookahead:
                 spans.append([start, stop])
         for start, stop in spans:
             while start < stop:
-                draws = self.order.draws(start, stop - start)[: stop - start]
+                if start >= self._known[0] + len(self._known[1]):
+                    self._known = start, self.order.draws(start, max(stop - start, self.least_draws))
+                draws = self._known[1][start - self._known[0] : stop - self._known[0]]
                 start += len(draws)
                 yield draws

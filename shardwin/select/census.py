@@ -24,7 +24,7 @@ from shardwin.tasks.runner import Runner
 
 _SCAN_ROWS = (2**13, 2**22)
 _SCAN_BYTES_PER_ROW = 192
-_PLAIN_SCAN_BYTES_PER_ROW = 16
+_PLAIN_SCAN_BYTES_PER_ROW = 6
 
 
 class Census:
@@ -108,8 +108,7 @@ class Census:
     def slabs(self, groups: Ints, memory: int) -> Iterator[Ints]:
         """Yield rising `groups` in runs whose scan takes about `memory`."""
         rule = self.rule
-        is_plain = all(each.rows.count == 1 and isinstance(each, LabelClasses) for each in rule.row_classes)
-        is_plain &= len(rule.row_classes) <= 1 and self.strata.of_series is None and not self._near.any()
+        is_plain = self._needs_only_anchor_labels and len(self.strata) < 255
         rows = int(
             np.clip(memory // (_PLAIN_SCAN_BYTES_PER_ROW if is_plain else _SCAN_BYTES_PER_ROW), *_SCAN_ROWS)
         )
@@ -119,6 +118,14 @@ class Census:
         costs = np.minimum(np.diff(groups, prepend=groups[:1] - 1) * size, size + reach)
         slabs = (np.cumsum(costs) - costs) // max(rows - size, reach, 1)
         return iter(np.split(groups, np.flatnonzero(np.diff(slabs)) + 1) if len(groups) else ())
+
+    @cached_property
+    def _needs_only_anchor_labels(self) -> bool:
+        """Whether a window's class is the label of one row, which takes a scan far less memory."""
+        kinds = self.rule.row_classes
+        if len(kinds) > 1 or self.strata.of_series is not None or self._near.any():
+            return False
+        return all(each.rows.count == 1 and isinstance(each, LabelClasses) for each in kinds)
 
     def _count(self, anchors: Anchors, runner: Runner, at_anchor: bool) -> Cells:
         bounds = self.groups.bounds

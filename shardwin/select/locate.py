@@ -88,9 +88,13 @@ class Locator:
         scan = self.known.census.scan(groups)
         found = self.classify(scan, cost)
         if kernels.engine:
-            packed = np.empty(1 + len(groups) + 2 * len(found), np.int32)
+            has_byte_classes = len(self.known.census.strata) < 255
+            words = len(found) // 4 if has_byte_classes else 2 * len(found)
+            packed = np.empty(1 + 3 * len(groups) + words, np.int32)
             starts = np.empty_like(groups)
             packed = packed[: kernels.engine.pack((packed, starts, found, scan.sizes))]
+            if not len(packed):
+                raise _miscounted()
             self._search(draws, rows, classes, groups, starts, packed)
             self.known.offer(groups, starts, packed)
             return

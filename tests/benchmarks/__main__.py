@@ -27,6 +27,7 @@ SUITES = {
     "narrow": throughput.narrow,
     "workloads": throughput.other_workloads,
     "overlap": lambda folder: overlap.measure(folder).items(),
+    "rows-route": lambda folder: [("batch bytes / bytes sent", overlap.rows_route_saving(folder))],
     "orders": orders.measure,
     "outputs": outputs.measure,
     "shuffle": lambda folder: shuffle_quality.measure().items(),

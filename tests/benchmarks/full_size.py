@@ -45,8 +45,9 @@ def sample(path, shuffle):
     batches = iter(data)
     next(batches)
     first = time.perf_counter() - began
-    rate(lambda: batches, SETTLING_SECONDS)
     compiled = count_compiled_seconds()
+    rate(lambda: batches, SETTLING_SECONDS)
+    compiled.clear()
     cpu, began = time.process_time(), time.perf_counter()
     speed = rate(lambda: batches, SAMPLE_SECONDS)
     python = time.process_time() - cpu - sum(compiled)

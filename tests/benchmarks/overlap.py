@@ -1,6 +1,7 @@
 """What the loader costs a training loop: the slowing of a pure-Python step, and the time spent waiting."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from tests.device.stream_model import Model
 WARM_UP = 20
 FED_STEPS = 24
 TRAILING_STEPS = 12
-TURNS = 8
+TURNS = 4
 STEP_LOOPS = 500_000
 """About 20 ms."""
 
@@ -64,6 +65,16 @@ def beside_python(batches):
     return step, slowing, slowing - running, waiting
 
 
+def bare_copies(size):
+    """The least that any loader costs: a thread that copies `size` bytes for each batch, in one call."""
+    source, out = np.ones((2, size), np.uint8)
+    with ThreadPoolExecutor(1) as pool:
+        while True:
+            copy = pool.submit(np.copyto, out, source)
+            yield None
+            copy.result()
+
+
 def rows_route_saving(folder):
     """The bytes of an epoch's batches over those that the rows route sends, on the model of streams."""
     work = Work("rows-route", gigabytes=0.6, batch=32, balance=None)
@@ -82,18 +93,20 @@ def measure(folder):
     set_cache([files.store()], warm=True)
     with work.dataset(files) as data:
         need = work.batch / rate(lambda: data)
-        rounds = np.zeros((5, 4))
-        for epoch in range(5):
+        rounds = np.zeros((3, 4))
+        bare = np.zeros((3, 4))
+        for epoch in range(3):
+            bare[epoch] = beside_python(bare_copies(work.batch * work.window * work.columns * 4))
             rounds[epoch] = beside_python(iter(data))
             data.set_epoch(epoch + 1)
         stepping, waiting = loop(iter(data), lambda: time.sleep(2 * need), len(data) - WARM_UP)
     return {
         "loader ms per batch": need * 1e3,
         "python step ms": np.median(rounds[:, 0]) * 1e3,
-        "python step slowed by, in five rounds": sorted(rounds[:, 1].round(3).tolist()),
+        "python step slowed by, in three rounds": sorted(rounds[:, 1].round(3).tolist()),
         "that is ms per batch": np.median(rounds[:, 0] * rounds[:, 1]) * 1e3,
+        "ms per batch beside a bare copy of its bytes": np.median(bare[:, 0] * bare[:, 1]) * 1e3,
         "of that, not running": np.median(rounds[:, 2]),
         "share waiting beside the python step": np.median(rounds[:, 3]),
         "share waiting beside an idle step twice the loader's time": waiting / (stepping + waiting),
-        "batch bytes / bytes sent by the rows route": rows_route_saving(folder),
     }
