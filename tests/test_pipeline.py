@@ -15,6 +15,7 @@ import torch
 
 import shardwin as sw
 from shardwin.engine.reading import FieldReader
+from shardwin.read.reader import Reader
 from tests.stores import bursts, positions, write_store
 
 MEMORY = "12MB"
@@ -200,3 +201,22 @@ print(*(held("RssAnon") - before for _ in range(3) for _ in data))
         levels = np.array(process.communicate(timeout=200)[0].split(), float)
     _, second, third = np.array_split(levels, 3)  # In the first, the threads' malloc arenas still grow.
     assert least < levels.max() < 1.15 * 250e6 and np.median(third) < np.median(second) + 15e6
+
+
+def test_only_the_common_class_of_a_store_beyond_the_page_cache_is_read_past_it(tmp_path, monkeypatch):
+    x = positions(0, 40_000, 256)
+    labels = bursts(np.random.default_rng(0), len(x), (0.01,))
+    write_store(tmp_path, [x], [labels], chunk_rows=256)
+    for module in ("parts.snapshot", "read.lookahead"):
+        monkeypatch.setattr(f"shardwin.{module}.outgrows_page_cache", lambda size: size > x.nbytes / 4)
+    classes = {True: set(), False: set()}
+    read = Reader.read_windows
+
+    def noting(self, starts, slots, outs, cost, cold):
+        classes[cold].update(labels[starts + 127].tolist())
+        read(self, starts, slots, outs, cost, cold)
+
+    monkeypatch.setattr(Reader, "read_windows", noting)
+    for got, _ in sw.WindowDataset(sw.open(tmp_path), 128, 8, balance="equal", memory="12MB"):
+        np.testing.assert_array_equal(got, x[got[:, :1, 0].long().numpy() + np.arange(128)])
+    assert classes == {True: {0}, False: {1}}

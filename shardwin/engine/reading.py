@@ -73,10 +73,15 @@ class FieldReader:
         ]
         self._layers = [(layer, self._prepare(layer, options, len(layers))) for layer in layers]
 
-    def read(self, wanted: Ranges, outs: Sequence[Blocks], cost: ReadCost) -> None:
-        """Fill the blocks of each cut, or raise an error that names what is damaged."""
+    def read(self, wanted: Ranges, outs: Sequence[Blocks], cost: ReadCost, cold: bool = False) -> None:
+        """Fill the blocks of each cut, or raise an error that names what is damaged.
+
+        `cold` rows will not be wanted again soon, and go past the page cache if that cannot keep the whole store.
+        """
         for layer, prepared in self._layers:
-            if not (kernels.engine and prepared and self._read_compiled(layer, prepared, wanted, outs, cost)):
+            if not (
+                kernels.engine and prepared and self._read_compiled(layer, prepared, wanted, outs, cost, cold)
+            ):
                 self._read_in_python(layer, wanted, outs, cost)
 
     def _prepare(self, layer: Layer, options: ReadOptions, layers: int) -> tuple[Any, ...] | None:
@@ -91,7 +96,13 @@ class FieldReader:
         return checksums, learned, rules, slab_bytes
 
     def _read_compiled(
-        self, layer: Layer, prepared: tuple[Any, ...], wanted: Ranges, outs: Sequence[Blocks], cost: ReadCost
+        self,
+        layer: Layer,
+        prepared: tuple[Any, ...],
+        wanted: Ranges,
+        outs: Sequence[Blocks],
+        cost: ReadCost,
+        cold: bool,
     ) -> bool:
         checksums, learned, rules, slab_bytes = prepared
         tables = layer.extents, checksums, *wanted, *self._table.pieces, layer.paths, learned, rules
@@ -100,9 +111,9 @@ class FieldReader:
             scratch,
             layer.largest_unit,
             layer.largest_index,
-            slab_bytes,
+            self._slab_bytes if cold else slab_bytes,
             self._most_segments,
-            self._uncached_from,
+            1 if cold else self._uncached_from,
             decoder_address(),
         )
         cost.add(ReadCost(*spent))

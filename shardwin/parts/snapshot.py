@@ -28,7 +28,7 @@ from shardwin.store.manifest import Manifest, read_version
 from shardwin.store.schema import LabelSet, Schema, column_field
 from shardwin.store.series import Metadata as Metadata
 
-_HOT_SHARE = 0.1
+HOT_SHARE = 0.1
 """About the rows that the windows of rare classes span."""
 
 
@@ -146,7 +146,7 @@ def snapshot_of(storage: Storage, manifest: Manifest, indexes: Sequence[PartInde
     schema = manifest.schema
     size = sum(index.bytes for index in indexes)
     once = outgrows_page_cache(size)
-    hot_rows_fit = not outgrows_page_cache(int(size * _HOT_SHARE))
+    hot_rows_fit = not outgrows_page_cache(int(size * HOT_SHARE))
     stored = [
         StoredPart(
             storage, schema, index.arrays, index.rows, listing(index.series_names, 3), once, hot_rows_fit

@@ -28,11 +28,13 @@ from shardwin.engine.reading import REQUEST_GAP_BYTES
 from shardwin.metrics.counters import Counters
 from shardwin.order.base import Order
 from shardwin.order.layout import Layout
+from shardwin.parts.snapshot import HOT_SHARE
 from shardwin.planner import Planner
 from shardwin.read.feed import Windows
 from shardwin.read.reader import Reader
 from shardwin.resume.batches import Bundle, WorkerBatches
 from shardwin.select.locate import Locator
+from shardwin.storage.page_cache import outgrows_page_cache
 from shardwin.store.schema import FEATURES
 from shardwin.store.shards import ReadCost
 
@@ -65,7 +67,8 @@ A pool still names a job for a moment after its end, which must not keep those b
 class LookaheadSizes:
     """How a layout's room is spent. Up to `bundles` of `bundle_batches` each are being filled or wait.
 
-    A round of `dense_from` windows has one for each stretch of the store that a single read takes in.
+    A round of `dense_from` windows has one for each stretch of the store that a single read takes in. The
+    windows of `cold_classes` are read past the page cache, to leave it to the rare classes.
     """
 
     bundle_batches: int
@@ -75,6 +78,7 @@ class LookaheadSizes:
     checksum_bytes: int = 0
     in_bucket: bool = False
     dense_from: float = 1.0
+    cold_classes: tuple[int, ...] = ()
 
     @property
     def round_bundles(self) -> int:
@@ -110,7 +114,20 @@ class LookaheadSizes:
             # Even the largest round would share few reads, so it need only be large enough to spread its fixed cost.
             enough = max(_SPARSE_ROUND_BYTES // bundle, -(-_SPARSE_ROUND_WINDOWS // windows))
             found = replace(found, bundles=min(bundles, 2 * enough))
+        if window_bytes >= _LARGE_WINDOW_BYTES and not in_bucket and outgrows_page_cache(stored // 2):
+            found = replace(found, cold_classes=_common_classes(planner))
         return replace(found, in_bucket=in_bucket, dense_from=stored / shared)
+
+
+def _common_classes(planner: Planner) -> tuple[int, ...]:
+    """Return the classes that fill the corpus, if rare ones that fill little of it make up much of an epoch."""
+    by_size = planner.available.argsort()
+    is_rare = planner.available[by_size].cumsum() <= HOT_SHARE * planner.available.sum()
+    return (
+        tuple(by_size[~is_rare].tolist())
+        if 4 * planner.quotas[by_size[is_rare]].sum() > planner.windows
+        else ()
+    )
 
 
 class WindowSource(Protocol):
@@ -162,7 +179,14 @@ class StoredWindows:
         """The job of one task. It writes only to its own slots."""
         starts, windows.classes[slots] = self._locator.find_rising(draws[slots], cost)
         windows.corpus_starts[slots] = starts
-        self._reader.read_windows(starts, slots, outs.pop(), cost)
+        blocks = outs.pop()
+        if self._sizes.cold_classes:
+            is_cold = np.isin(windows.classes[slots], self._sizes.cold_classes)
+            for own, cold in ((is_cold, True), (~is_cold, False)):
+                if own.any():
+                    self._reader.read_windows(starts[own], slots[own], blocks, cost, cold)
+        else:
+            self._reader.read_windows(starts, slots, blocks, cost, cold=False)
         if windows.times is not None:
             last_row = self._locator.known.census.rule.geometry.x.last
             windows.times[slots] = self._reader.read_times(starts + last_row, cost)

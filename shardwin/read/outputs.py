@@ -56,10 +56,11 @@ class OutputReader:
         outs: Mapping[str, Blocks],
         cost: ReadCost,
         remote: RemoteRead | None = None,
+        cold: bool = False,
     ) -> None:
         """Put all outputs of the windows that start at these corpus rows into their slots."""
         for fetch in self.fetches:
-            self.read(fetch, Ranges.of(starts, slots, fetch.first, fetch.last + 1), outs, cost, remote)
+            self.read(fetch, Ranges.of(starts, slots, fetch.first, fetch.last + 1), outs, cost, remote, cold)
 
     def read(
         self,
@@ -68,12 +69,13 @@ class OutputReader:
         outs: Mapping[str, Blocks],
         cost: ReadCost,
         remote: RemoteRead | None = None,
+        cold: bool = False,
     ) -> None:
         """Put some ranges of one fetch into its outputs."""
         for field, names, reader in self._fields[fetch]:
             blocks = [outs[name] for name in names]
             if remote is None:
-                reader.read(wanted, blocks, cost)
+                reader.read(wanted, blocks, cost, cold)
             else:
                 self._read_remotely(field, reader.copier, wanted, blocks, cost, remote)
 

@@ -91,10 +91,12 @@ class Reader:
             return classify(scan, cost)
         return np.repeat(*self._run_task(partial(_class_runs, scan.detached())))
 
-    def read_windows(self, starts: Ints, slots: Ints, outs: Mapping[str, Blocks], cost: ReadCost) -> None:
+    def read_windows(
+        self, starts: Ints, slots: Ints, outs: Mapping[str, Blocks], cost: ReadCost, cold: bool
+    ) -> None:
         """In a job: put the windows that start at these corpus rows into their slots of some batches."""
         self._outputs.read_windows(
-            starts, slots, outs, cost, self._read_remotely if self.runner.remote else None
+            starts, slots, outs, cost, self._read_remotely if self.runner.remote else None, cold
         )
 
     def read_rows(self, fetch: Fetch, wanted: Ranges, destination: Destination, cost: ReadCost) -> None:

@@ -25,7 +25,7 @@ from tests.benchmarks.work import WORKLOADS, in_new_process, set_cache
 PROCESS_BYTES = 450_000_000
 """What a Python with torch and one batch takes."""
 
-GIGABYTES = {"reference": 4.0, "narrow": 3.0}
+GIGABYTES = {"reference": 3.2, "narrow": 2.0}
 ROUNDS = 3
 TRIAL_SECONDS = 1
 SAMPLE_SECONDS = 3
