@@ -19,7 +19,7 @@ SLOPES = np.array([n for n in range(2**20 + 1, 2**20 + 1200, 2) if (n % np.arang
 
 
 def key_of(*words: int | str) -> int:
-    """A 64-bit key in which the words are mixed, so that (seed 1, epoch 0) is unlike (seed 0, epoch 1)."""
+    """Return a 64-bit key in which the words are mixed, so that (seed 1, epoch 0) is unlike (seed 0, epoch 1)."""
     key = 0
     for word in words:
         number = int.from_bytes(word.encode()) if isinstance(word, str) else word
@@ -54,7 +54,7 @@ def unhashed(key: int, hashes: Hashes) -> Ints:
 
 
 def shuffled_within(key: int, numbers: Ints, sets: Ints) -> Ints:
-    """The order that sorts by `sets`, which are below 2**17, and inside each by the hashes of `numbers`."""
+    """Return the order that sorts by `sets`, which are below 2**17, and inside each by the hashes of `numbers`."""
     keys = hashed(key, numbers) >> np.uint64(17)
     keys |= sets.astype(np.uint64) << np.uint64(47)
     order = keys.argsort()
@@ -63,14 +63,14 @@ def shuffled_within(key: int, numbers: Ints, sets: Ints) -> Ints:
     return np.lexsort((hashed(key, numbers), sets)) if (ordered[1:] == ordered[:-1]).any() else order
 
 
-def permuted(keys: Hashes, places: Ints, sizes: Ints) -> Ints:
-    """Where each place goes in the permutation of range(size) that its key picks. Sizes are at most 2**20.
+def permuted(keys: Hashes, indexes: Ints, sizes: Ints) -> Ints:
+    """Return where each index goes in the permutation of range(size) that its key picks. Sizes are at most 2**20.
 
-    A random line with a prime slope spreads the places. Then three rounds pair each with a mirror image, and
+    A random line with a prime slope spreads the indexes. Then three rounds pair each with a mirror image, and
     swap the pair or not, which breaks up the line's regular steps.
     """
     bits = (keys >> np.uint64(1)).view(np.int64)
-    moved: Ints = (places * SLOPES[bits & 63] + (bits >> 6 & 2**31 - 1)) % sizes
+    moved: Ints = (indexes * SLOPES[bits & 63] + (bits >> 6 & 2**31 - 1)) % sizes
     for shift in (11, 24, 37):
         mirrored = ((bits >> shift) - moved) % sizes
         swap = (np.maximum(moved, mirrored) + (bits >> shift)) * 0x2545F491 % 2**31
@@ -79,7 +79,7 @@ def permuted(keys: Hashes, places: Ints, sizes: Ints) -> Ints:
 
 
 def scaled(a: Ints, b: Ints, plus: Ints, divisor: Ints) -> Ints:
-    """(a * b + plus) // divisor, exact where a * b overflows, for figures below 2**52.
+    """Return (a * b + plus) // divisor exactly, also where a * b overflows, for figures below 2**52.
 
     Floats give a quotient that is close. Its remainder is small, so wrapping integers get that right.
     """
@@ -89,14 +89,14 @@ def scaled(a: Ints, b: Ints, plus: Ints, divisor: Ints) -> Ints:
 
 
 def offsets(counts: NDArray[Any]) -> Ints:
-    """Where each of some runs starts when they are laid end to end, and then the total."""
+    """Return where each of some runs starts when they are laid end to end, and then the total."""
     starts = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=starts[1:])
     return starts
 
 
 def ranges(starts: Ints, counts: Ints, step: int = 1) -> Ints:
-    """`counts[i]` numbers from `starts[i]` on, for each i in turn."""
+    """Return `counts[i]` numbers from `starts[i]` on, for each i in turn."""
     bounds = offsets(counts)
     numbers = np.arange(0, bounds[-1] * step, step)
     numbers += np.repeat(starts - bounds[:-1] * step, counts)
@@ -104,7 +104,7 @@ def ranges(starts: Ints, counts: Ints, step: int = 1) -> Ints:
 
 
 def owners(counts: Ints) -> Ints:
-    """For runs laid end to end, the run of each item."""
+    """Return the run of each item, when runs of these lengths are laid end to end: [2, 1] gives [0, 0, 1]."""
     return np.repeat(np.arange(len(counts)), counts)
 
 
@@ -115,7 +115,7 @@ def sums_by(keys: NDArray[Any], counts: NDArray[Any], size: int) -> Ints:
 
 
 def joined(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-    """The union of ranges whose starts and stops both rise, as ranges that do not touch."""
+    """Return the union of ranges whose starts and stops both rise, as ranges that do not touch."""
     if not len(starts):
         return starts, stops
     apart = starts[1:] > stops[:-1]
@@ -123,7 +123,10 @@ def joined(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
 
 
 def sums_by_pair(major: NDArray[Any], minor: NDArray[Any], counts: NDArray[Any]) -> tuple[Ints, Ints, Ints]:
-    """The distinct pairs in rising order, with the sum of each one's counts. Those that sum to 0 are left out."""
+    """Return the distinct pairs in rising order, with the sum of each one's counts.
+
+    Those that sum to 0 are left out.
+    """
     if not len(counts):
         return np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.int64)
     least_major = int(major.min())

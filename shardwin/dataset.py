@@ -140,7 +140,7 @@ class WindowDataset(IterableDataset[Any]):
         self._metrics = PassMetrics(cluster, self._pipeline.planner.strata.names, described)
 
     def __len__(self) -> int:
-        """The batches that this rank gets in a whole epoch."""
+        """Return the batches that this rank gets in a whole epoch."""
         rank, ranks = self._rank()
         planner = self._pipeline_at(self._tracker.start()).planner
         length = planner.shares(ranks).batches(rank)
@@ -176,7 +176,9 @@ class WindowDataset(IterableDataset[Any]):
         self._tracker.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed over, as plain JSON. In lockstep it is the same on all ranks.
+        """Return the position after the last batch handed over, as plain JSON.
+
+        In lockstep it is the same on all ranks.
 
         Example:
             >>> data = sw.WindowDataset(sw.open("corpus.zarr"), window=64, batch_size=32)
@@ -216,7 +218,7 @@ class WindowDataset(IterableDataset[Any]):
             frameworks.warn_if_lightning_cuts_short(self._batches(0, 1, position, 0), len(self))
 
     def loader(self, **options: Any) -> WindowLoader:
-        """A `DataLoader` of this dataset that has `set_epoch`, `state_dict` and `load_state_dict`.
+        """Return a `DataLoader` of this dataset that has `set_epoch`, `state_dict` and `load_state_dict`.
 
         Args:
             **options: Those of a `DataLoader`, such as `num_workers`; but not `batch_size` or `in_order`.
@@ -231,7 +233,7 @@ class WindowDataset(IterableDataset[Any]):
             return pipeline.planner.in_epoch(self.epoch, runner).counts(runner)
 
     def lookup(self, series: Any, start: int) -> Any:
-        """One window, without a batch axis, on the CPU and without `transform`. It need not be a kept one.
+        """Return one window, without a batch axis, on the CPU and without `transform`. It need not be a kept one.
 
         Args:
             series: Its series, by name or as `info.series` numbers it.
@@ -265,7 +267,7 @@ class WindowDataset(IterableDataset[Any]):
         return torch.add(logits, torch.from_numpy(shifts).to(logits.dtype).to(logits.device))
 
     def report(self, *, quiet: bool = False) -> dict[str, Any]:
-        """This rank's figures of the current or the last pass, workers included, as a flat dict of numbers.
+        """Return this rank's figures of the current or the last pass, workers included, as a flat dict of numbers.
 
         Two values are text: "bound", and the "verdict", which says whether training waited and what would help.
 
@@ -312,7 +314,10 @@ class WindowDataset(IterableDataset[Any]):
         return self._worker_tracker
 
     def _rank(self) -> tuple[int, int]:
-        """Never cached: the dataset may be made, and measured, before the process group is."""
+        """Return the rank and the world size.
+
+        They are never cached, since the process group may start after the dataset.
+        """
         if self._given_rank:
             return self._given_rank
         if get_worker_info() and self._parent_rank and self._parent_rank[0] == rank_pid():
@@ -320,12 +325,16 @@ class WindowDataset(IterableDataset[Any]):
         return detect_rank()
 
     def _pipeline_at(self, position: Position) -> Pipeline:
-        """A persistent worker learns that a state of another version was loaded only from its position."""
+        """Return the pipeline for the position's version of the store.
+
+        A persistent worker learns only from its position that a state of another version was loaded.
+        """
         self._switch(self._pipeline.at_version(position.version))
         return self._pipeline
 
     def _pipeline_like(self, saved: dict[str, Any], version: int | None) -> Pipeline:
-        """The pipeline with the `saved` identity: this one, or else one on the state's `version` of the store.
+        """Return the pipeline that has the `saved` identity: this one, or else one on the state's `version` of the
+        store.
 
         The same data may have another version number, as when it was ingested again on another machine.
         """
@@ -353,7 +362,10 @@ class WindowDataset(IterableDataset[Any]):
         return WorkerBatches(self._pipeline_at(position).planner, position, worker_id)
 
     def _serve(self) -> Generator[Any]:
-        """A pass in this process, which is a rank's or a worker's. It begins at its first batch."""
+        """Yield the batches of a pass in this process, which is a rank's or a worker's.
+
+        The pass begins at its first batch.
+        """
         tracker = self._tracker
         worker = get_worker_info()
         plan = (
@@ -373,7 +385,7 @@ class WindowDataset(IterableDataset[Any]):
                 yield from self._pipeline.run(current, counters)
 
     def _lead(self, group: str, workers: int, start: Callable[[], Iterator[Any]]) -> Generator[Any]:
-        """The pass of a `WindowLoader` with workers, counted here as its batches are handed over."""
+        """Yield the batches of a `WindowLoader` with workers, and count them here as they are handed over."""
         with (
             self._rank_tracker.begin(partial(self._batches, 0, workers), group) as current,
             self._metrics.record(describe_pass(current.batches, self._pipeline.cluster, True)) as counters,

@@ -8,8 +8,7 @@ import numpy as np
 from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError
 from shardwin.metrics.info import CheaperOrder, DatasetInfo, PassInfo, PlanOutline
-from shardwin.order.budget import lay_out
-from shardwin.order.layout import Layout
+from shardwin.order.layout import Layout, lay_out
 from shardwin.order.variety import variety_of_lanes
 from shardwin.planner import Planner
 from shardwin.read.lookahead import LookaheadSizes
@@ -75,7 +74,7 @@ def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) ->
 
 
 def _rows_in_words(view: View) -> str:
-    """The same for a view that is made again. Views without a common row differ at least in their first."""
+    """Return a name for the view that is the same when it is made again, and differs between views with no common row."""
     snapshot = view.snapshot
     store = snapshot.storage.url.rstrip("/").rpartition("/")[2] if snapshot.storage else view.origin
     share = view.spans.lengths.sum() / snapshot.part_starts[-1]
@@ -133,7 +132,10 @@ def _outline(planner: Planner, info: PassInfo) -> PlanOutline:
 
 
 def _variety(planner: Planner, info: PassInfo, batches: int, shuffle: ShuffleChoice) -> float:
-    """From counts alone. To count it, as `shardwin plan` does, would take seconds of training's CPU time."""
+    """Estimate the variety from counts alone.
+
+    To count it, as `shardwin plan` does, would take seconds from training.
+    """
     if info.order in ("global", "permutation"):
         return 1.0
     settings = planner.settings

@@ -57,7 +57,7 @@ def notice_on_making(planner: Planner) -> None:
 
 
 def notice_numbers_of_stats(planner: Planner, normalize: Stats | None) -> None:
-    """For a dataset with `info`. It scales by name, but `Stats.invert` is mostly given numbers."""
+    """Warn if `info.series` numbers the series otherwise than the statistics, whose `invert` is mostly given numbers."""
     targets = [target.normalize for target in planner.rule.targets.values() if isinstance(target, Values)]
     for stats in (normalize, *targets):
         if stats and stats.series and (others := _numbered_otherwise(planner, stats.series)):
@@ -69,7 +69,7 @@ def notice_numbers_of_stats(planner: Planner, normalize: Stats | None) -> None:
 
 
 def notice_numbers_of_version(planner: Planner, given: Planner) -> None:
-    """For a dataset with `info`, which a state has moved from the version that it was `given`."""
+    """Warn if a state has moved a dataset to a version that numbers the series otherwise than the one it was `given`."""
     numbers = {name: number for number, name in enumerate(given.view.snapshot.series_names)}
     if others := _numbered_otherwise(planner, numbers):
         version = planner.view.snapshot.version
@@ -80,7 +80,7 @@ def notice_numbers_of_version(planner: Planner, given: Planner) -> None:
 
 
 def _numbered_otherwise(planner: Planner, numbers: Mapping[str, int]) -> str:
-    """The view's series that have not these numbers, as after `remove`."""
+    """List the view's series that do not have these numbers, as after `remove`."""
     names = planner.view.snapshot.series_names
     served = planner.view.spans.distinct_series.tolist()
     return listing((names[number] for number in served if numbers.get(names[number]) != number), 3)
@@ -105,23 +105,23 @@ def _notice_poor_variety(planner: Planner) -> None:
     if variety < _POOR_VARIETY:
         log.warning(
             f'shuffle="once" has a poor variety here: {batches:,} batches in a row see about {variety:.0%} as many '
-            "places as in a true shuffle, which can harm training. shuffle=True or sw.Shuffle(per_visit=16) "
+            "neighbourhoods as a true shuffle, which can harm training. shuffle=True or sw.Shuffle(per_visit=16) "
             "shuffle better and read more; `shardwin plan` compares them."
         )
 
 
 def notice_few_lanes(planner: Planner, layout: Layout) -> None:
-    """For the layout of a pass, which depends on its workers."""
+    """Warn if the layout of a pass, which depends on its workers, mixes too few groups."""
     if _has_few_lanes(planner, layout):
         smaller = ", or ingest with a smaller --chunk-rows" if planner.view.snapshot.storage else ""
         log.warning(
-            f"With this memory, batches of {planner.settings.batch_size} are drawn from only {layout.lanes} places "
+            f"With this memory, batches of {planner.settings.batch_size} are drawn from only {layout.lanes} groups "
             "of the corpus at a time. That is a poor variety, which can harm training. Raise memory, or use "
             f"shuffle=True{smaller}."
         )
 
 
 def _has_few_lanes(planner: Planner, layout: Layout) -> bool:
-    """The visits of a `Shuffle` shrink instead."""
+    """Whether `shuffle="once"` mixes too few groups. The visits of a `Shuffle` shrink instead."""
     settings = planner.settings
     return settings.shuffle == "once" and 0 < layout.lanes < min(_FEW_LANES, settings.batch_size)

@@ -136,7 +136,10 @@ class _Stages:
         return ahead
 
     def _bundles(self, reader: Reader, helpers: Helpers | None, size: int) -> Iterator[Any]:
-        """No name here may hold a bundle, or its memory could not be recycled while this frame waits."""
+        """Yield the bundles of the pass.
+
+        No name here may hold a bundle, or its memory could not be recycled while this frame waits.
+        """
         spec = self._pipeline.spec
         memory = self._memory
         layout = memory.layout
@@ -221,7 +224,7 @@ class _Stages:
         return sent
 
     def _let_go(self) -> None:
-        """A pass that was left half-way still holds its stages, and must not hold the buffer with them."""
+        """Drop the buffer, which a pass that was left half-way would otherwise keep alive through its stages."""
         self._ready = chain()
         del self._memory, self._pipeline
 
@@ -259,7 +262,7 @@ class Pipeline:
         return identity(self.planner)
 
     def at_version(self, version: int | None) -> "Pipeline":
-        """This pipeline, or one that makes the same view on another version of the store."""
+        """Return this pipeline, or one that makes the same view on another version of the store."""
         view = self.planner.view
         if version is None or view.snapshot.version in (None, version):
             return self
@@ -269,7 +272,7 @@ class Pipeline:
             raise ShardwinError(f"The state is of version {version} of a store, and here: {error}") from error
 
     def run(self, current: Pass, counters: Counters) -> Generator[Any]:
-        """The batches of a pass, which is told of each just before it is yielded."""
+        """Yield the batches of a pass, which is told of each just before it is yielded."""
         cuda.refuse_worker(self._options.device)
         batches = current.batches
         turn = self._turns.setdefault(os.getpid(), threading.Lock())
@@ -373,7 +376,7 @@ class Pipeline:
 
 
 def _next_unless_closed(stages: _Stages) -> list[Any]:
-    """The next batch in a list, which is empty if another thread has closed the dataset meanwhile."""
+    """Return the next batch in a list, which is empty if another thread has closed the dataset meanwhile."""
     try:
         return [next(stages)]
     except Exception:
@@ -391,7 +394,7 @@ def _notice_refills(refills: int) -> None:
 
 
 def _generator(batches: WorkerBatches, number: int, device: torch.device) -> torch.Generator:
-    """For the transform of one batch. A resumed run gets the same."""
+    """Return the generator for the transform of one batch. A resumed run gets the same one."""
     words = (
         batches.planner.settings.seed,
         batches.position.epoch,
@@ -407,6 +410,6 @@ def _set_up_thread() -> None:
 
 
 def _gather_threads(workers: int) -> int:
-    """A few threads already copy as fast as memory can."""
+    """Return how many threads should copy windows. A few already copy as fast as memory can."""
     cores = core_count()
     return max(min(cores, max(cores // 2, 2), 8) // workers, 1)

@@ -12,9 +12,8 @@ from shardwin.corpus.view import View
 from shardwin.engine.extents import ExtentTable
 from shardwin.engine.reading import RowReader
 from shardwin.errors import ShardwinError
-from shardwin.order.budget import group_length, lay_out, list_bytes
 from shardwin.order.epoch import Epoch
-from shardwin.order.layout import Layout, Sizes
+from shardwin.order.layout import Layout, Sizes, group_length, lay_out, list_bytes
 from shardwin.order.shares import Shares
 from shardwin.parts.array_part import ArrayPart
 from shardwin.select.anchors import Anchors
@@ -51,7 +50,9 @@ class WindowCounts:
 
 
 class Planner:
-    """Of the `available` windows of each class an epoch draws `quotas`, which are `windows` in all.
+    """Plans the epochs of a dataset.
+
+    Each class has `available` windows, of which an epoch draws `quotas`: `windows` in all.
 
     `chunk_starts` has each part's first chunk, when the chunks of all parts are numbered in a row. `anchors` are
     those of the first epoch. They differ from the `grid`, and from those of other epochs, only with a random offset.
@@ -96,14 +97,17 @@ class Planner:
         return any(not isinstance(each.features_storage, LocalStorage | None) for each in self.view.sources)
 
     def room(self) -> Ints:
-        """The rows that each span has for a window, with its context and the padding."""
+        """Return the rows that each span has for a window, with its context and the padding."""
         spans = self.view.spans
         return (spans.stops - earliest_starts(spans.starts, spans.floors, self.rule.geometry)) * (
             spans.lengths > 0
         )
 
     def in_epoch(self, number: int, runner: Runner) -> "Planner":
-        """A random offset moves the windows, which are then counted again. Their number and the layout stay."""
+        """Return the planner of a later epoch.
+
+        A random offset moves the windows, which are then counted again. Their number and the layout stay.
+        """
         if self.grid.slack is None or not self.settings.shuffle or not number:
             return self
         if self._later is None or self._later[0] != number:
@@ -118,7 +122,7 @@ class Planner:
         return self._later[1]
 
     def chunks_around(self, firsts: Ints, lasts: Ints) -> tuple[Ints, Ints]:
-        """The ranges of chunks that windows need whose anchors lie in some rising ranges of corpus rows."""
+        """Return the ranges of chunks that windows need whose anchors lie in some rising ranges of corpus rows."""
         geometry = self.rule.geometry
         size = self.rule.schema.chunk_rows
         parts = self.view.snapshot.part_at(firsts)
@@ -127,14 +131,17 @@ class Planner:
         return joined(begins, (lasts + shifts + geometry.after) // size + 1)
 
     def chunks_in_use(self) -> tuple[Ints, Ints]:
-        """The ranges of chunks that any window needs."""
+        """Return the ranges of chunks that any window needs."""
         found = [self.chunks_around(firsts, lasts) for _, firsts, lasts in self.grid.slabs()]
         return joined(*map(np.concatenate, zip(*found, strict=True)))
 
     def layout(
         self, workers: int = 1, group_chunks: int | None = None, shuffle: ShuffleChoice | None = None
     ) -> Layout:
-        """`group_chunks` and `shuffle` are those that a resumed epoch began with."""
+        """Return how each of `workers` spends its memory.
+
+        `group_chunks` and `shuffle` are those that a resumed epoch began with.
+        """
         settings = replace(
             self.settings, shuffle=self.fitted_shuffle(workers) if shuffle is None else shuffle
         )
@@ -164,14 +171,14 @@ class Planner:
         return Shuffle(per_visit) if saves_reads else "global"
 
     def shares(self, ranks: int) -> Shares:
-        """Of a whole epoch."""
+        """Return how the ranks share a whole epoch."""
         shares = Shares(self.windows, ranks, self.settings.batch_size, self.settings.drop_last)
         if self.settings.shuffle:
             shares.require_even()
         return shares
 
     def census_with(self, group_chunks: int, runner: Runner) -> Census:
-        """A resumed epoch is finished in the groups that it began with, whatever `memory` is now."""
+        """Return the census in groups of that length. A resumed epoch is finished in the groups that it began with."""
         if group_chunks == self.census.groups.chunks:
             return self.census
         if group_chunks != self._resumed_census.groups.chunks:
@@ -187,7 +194,7 @@ class Planner:
         return self.shares(ranks).even
 
     def with_shuffle(self, shuffle: ShuffleChoice) -> "Planner":
-        """The same windows in another shuffled order that it `allows`."""
+        """Return the same windows in another shuffled order that it `allows`."""
         other = copy(self)
         other.settings = replace(self.settings, shuffle=shuffle)
         return other
@@ -320,7 +327,9 @@ class Planner:
         )
 
     def _itemsize(self, name: str) -> int:
-        """Of an output in the buffer. Values that are scaled by series wait there with all their digits."""
+        """Return the bytes of one value of an output in the buffer, where values that are scaled by series keep all
+        digits.
+        """
         target = self.rule.outputs[name].target
         if target is None:
             return self.settings.itemsize if name == "x" else 1

@@ -59,7 +59,7 @@ class Prefetcher:
         self.close()
 
     def state_dict(self) -> Any:
-        """The loader's state as it was after the last batch that was taken from here."""
+        """Return the loader's state as it was after the last batch that was taken from here."""
         return deepcopy(self._stateful().state_dict() if self._state is None else self._state)
 
     def load_state_dict(self, state: Any) -> None:
@@ -113,7 +113,7 @@ class _Source:
         self._pass: Pass | None = None
 
     def items(self) -> Iterator[tuple[Any, Any, int | None]]:
-        """In the thread: each batch on its way, the loader's state after it, and its number in the dataset."""
+        """Yield each batch on its way to the device, the loader's state after it, and its number in the dataset."""
         stateful = hasattr(self._loader, "state_dict")
         try:
             for batch in self._batches:

@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Shuffle:
-    """An order that comes back to each place of the corpus all through the epoch, for a few windows each time.
+    """An order that comes back to each stretch of the corpus all through the epoch, for a few windows each time.
 
     It trains much like a true permutation, for a fraction of the reads. `shardwin plan` compares the orders.
 
     Args:
-        per_visit: The most windows that one read of a place gives. Fewer shuffle better, and read more. Where
-            `memory` holds too few places to mix a batch well, visits shrink, down to single windows.
+        per_visit: The most windows that one read of a stretch gives. Fewer shuffle better, and read more. Where
+            `memory` holds too few stretches to mix a batch well, visits shrink, down to single windows.
 
     Example:
         >>> data = sw.WindowDataset(sw.open("corpus.zarr"), 64, 32, shuffle=sw.Shuffle(per_visit=16))

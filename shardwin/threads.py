@@ -40,13 +40,13 @@ def adopt_thread(closed: threading.Event | None = None) -> None:
 
 
 def closed_event() -> threading.Event | None:
-    """The one that abandons this thread's work, for the threads that it starts."""
+    """Return the event that abandons this thread's work, for the threads that it starts."""
     return getattr(_local, "closed", None)
 
 
 @contextmanager
 def abandoned_by(closed: threading.Event) -> Iterator[None]:
-    """In the block, this thread's work is abandoned once `closed` is set, unless it has such an event."""
+    """Abandon this thread's work in the block once `closed` is set, unless the thread has such an event already."""
     before = getattr(_local, "closed", None)
     _local.closed = before or closed
     try:
@@ -56,7 +56,10 @@ def abandoned_by(closed: threading.Event) -> Iterator[None]:
 
 
 def raise_if_abandoned() -> None:
-    """For work that may wait long, as for a server, so that a `close` does not have to."""
+    """Raise if this thread's work has been abandoned.
+
+    Work that may wait long calls this, so that `close` need not wait.
+    """
     if (closed := getattr(_local, "closed", None)) is not None and closed.is_set():
         raise CancelledError
 
@@ -81,7 +84,7 @@ class Closer:
             self.now()
 
     def now(self) -> None:
-        """For a caller that is sure not to be one of the threads. A forked child has none of them."""
+        """Close in this thread, which must not be one of those that are joined. In a forked child this does nothing."""
         if os.getpid() == self._pid:
             with self._lock:
                 if self._close is not None:
@@ -100,5 +103,5 @@ def closing_at_exit(close: Callable[[], object]) -> Iterator[None]:
 
 
 def core_count() -> int:
-    """The cores that this process may use."""
+    """Return the cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

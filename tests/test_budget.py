@@ -13,7 +13,7 @@ import pytest
 
 import shardwin as sw
 from shardwin.engine.reading import FieldReader
-from shardwin.order.budget import lay_out
+from shardwin.order.layout import lay_out
 from shardwin.resume import state
 from shardwin.select import anchors, unbroken
 from shardwin.units import parse_bytes
@@ -60,20 +60,14 @@ def test_too_many_gaps_name_a_minimum_that_is_enough(gappy, shuffle):
     assert (counts.available, counts.lost_to_gaps, counts.lost_to_edges) == ([1_400_000], [599_997], [3])
 
 
-def test_some_gaps_are_paid_for_without_changing_the_order(gappy):
+def test_the_list_of_gaps_is_paid_for_out_of_the_buffer(gappy):
+    options = {"memory": "3.3MB", "dtype": "float64", "shuffle": "once"}
     planner = sw.WindowDataset(
-        gappy.select(stop=150_000),
-        sw.Window(4, max_gap=2),
-        32,
-        memory="3.3MB",
-        dtype="float64",
-        shuffle="once",
-    )
-    planner = planner._pipeline.planner
+        gappy.select(stop=150_000), sw.Window(4, max_gap=2), 32, **options
+    )._pipeline.planner
     free = lay_out(replace(planner.sizes, list_bytes=0), planner.settings, planner.windows, 1)
     paid = planner.layout()
-    assert (paid.lanes, paid.group_chunks) == (free.lanes, free.group_chunks)
-    assert paid.slots < free.slots and paid.plan_bytes - free.plan_bytes > 250_000
+    assert paid.buffer_bytes < free.buffer_bytes and paid.plan_bytes - free.plan_bytes > 250_000
 
 
 @pytest.mark.parametrize("shuffle", ["once", True, sw.Shuffle(8)])

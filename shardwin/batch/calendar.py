@@ -61,16 +61,16 @@ class Calendar:
             else self.offsets
         )
         days = (seconds // _DAY - self.first_day).clamp_(0, self.dates.shape[1] - 1)
-        for place, field in enumerate(self.fields):
+        for index, field in enumerate(self.fields):
             if field in _OF_THE_DAY:
                 length, count = _OF_THE_DAY[field]
-                out[..., place] = seconds // length % count
+                out[..., index] = seconds // length % count
             else:
-                out[..., place] = self.dates[place][days]
+                out[..., index] = self.dates[index][days]
 
 
 def _changes(zone: datetime.tzinfo, midnights: list[int]) -> tuple[list[int], list[int]]:
-    """No zone changes its offset twice within a day."""
+    """Return the seconds at which the zone's offset changes, and its offsets. No zone changes twice within a day."""
     epoch = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
     def offset(second: int) -> int:

@@ -9,7 +9,7 @@ from shardwin.store.schema import MAX_CLASSES
 
 
 def scale(values: torch.Tensor, terms: torch.Tensor) -> None:
-    """`terms` has on its second axis the mean in two terms, and the std."""
+    """Scale `values` in place. The second axis of `terms` has the mean in two terms, and the std."""
     values.sub_(terms[:, 0]).sub_(terms[:, 1]).div_(terms[:, 2])
 
 
@@ -31,12 +31,12 @@ def pad(values: torch.Tensor, padding: torch.Tensor, blank: int) -> None:
 
 
 def highest(labels: torch.Tensor, out: torch.Tensor) -> None:
-    """From (windows, rows, 1) to (windows, 1, 1), like `commonest`."""
+    """Reduce labels of (windows, rows, 1) to each window's highest, as (windows, 1, 1)."""
     out.copy_(labels.amax(1, keepdim=True))
 
 
 def commonest(labels: torch.Tensor, out: torch.Tensor) -> None:
-    """Of the labelled rows. A tie goes to the higher class."""
+    """Reduce labels to the commonest among each window's labelled rows. A tie goes to the higher class."""
     rising = labels[..., 0].sort().values
     counts = torch.searchsorted(rising, rising, right=True) - torch.searchsorted(rising, rising)
     scores = (counts * MAX_CLASSES + rising) * (rising >= 0)

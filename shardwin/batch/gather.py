@@ -39,7 +39,7 @@ class Allocator(Protocol):
     def empty(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
-        """A small array as a tensor that `apply` can take."""
+        """Return a small array as a tensor that `apply` can take."""
 
     def apply(self, function: Callable[..., object], *tensors: torch.Tensor) -> None:
         """Run an operation that touches only `tensors`, whose first axes count the same windows."""
@@ -47,7 +47,7 @@ class Allocator(Protocol):
 
 @dataclass(frozen=True)
 class Helpers:
-    """`count` threads that share large gathers, when `wanted`. Else their cores are left to the training step."""
+    """The `count` threads that share large gathers when `wanted`. At other times their cores are left to training."""
 
     pool: Executor
     count: int
@@ -55,7 +55,7 @@ class Helpers:
 
 
 class Gatherer:
-    """For each bundle: `allocate`, `gather` until it is full, and `finish`.
+    """Makes bundles of batches. For each, call `allocate`, then `gather` until it is full, and then `finish`.
 
     Without `rows`, the windows have been read into the bundle, and `gather` does only what is left to do with them.
     """
@@ -124,7 +124,7 @@ class Gatherer:
         self._counters.spent("gather", began)
 
     def finish(self, bundle: dict[str, torch.Tensor], gathered: Sequence[Windows]) -> dict[str, Any]:
-        """The bundle's tensors in their final shapes, and small NumPy arrays for what needs no rows."""
+        """Return the bundle's tensors in their final shapes, and small NumPy arrays for what needs no rows."""
         spec = self._spec
         done: dict[str, Any] = {}
         for name, (source, shape) in self._finals.items():
@@ -141,7 +141,7 @@ class Gatherer:
             return done
         starts = np.concatenate([windows.corpus_starts for windows in gathered])
         series = self._series_of(starts)
-        done |= {name: table[spec.series_places[series]] for name, table in spec.statics.items()}
+        done |= {name: table[spec.series_indexes[series]] for name, table in spec.statics.items()}
         if spec.info:
             done["series"] = series
             done["start"] = starts - self._planner.view.snapshot.series_starts[series]
@@ -162,7 +162,7 @@ class Gatherer:
         for name, calendar in self._calendars.items():
             apply(calendar, out[name], out[name + _FINAL])
         for name, table in spec.series_scales.items():
-            terms = table[spec.series_places[self._series_of(windows.corpus_starts)]]
+            terms = table[spec.series_indexes[self._series_of(windows.corpus_starts)]]
             apply(finishing.scale, out[name], self._allocator.upload(terms))
         for name in spec.rule.masked:
             stored = [out["mask"]] if name == "x" and "mask" in out else []
@@ -175,7 +175,7 @@ class Gatherer:
             apply(step, out[name], out[name + _FINAL])
 
     def _pad(self, padding: Ints, out: dict[str, torch.Tensor]) -> None:
-        """The gather has put there whatever lay before the real rows."""
+        """Blank the padding of each window, where the gather has put whatever lay before the real rows."""
         for name, output in self._spec.outputs.items():
             if not (absent := self._in_padding(padding, name)).any():
                 continue
@@ -186,17 +186,17 @@ class Gatherer:
                     self._allocator.apply(partial(finishing.pad, blank=blank), out[each], flags)
 
     def _series_of(self, starts: Ints) -> Ints:
-        """A padded window begins before its series does."""
+        """Return the series of each window. A padded window begins before its series does."""
         return np.asarray(self._planner.view.snapshot.series_at(starts + self._spec.rule.geometry.padding))
 
     def _padding_of(self, starts: Ints) -> Ints:
-        """The rows of each window before its real ones, if that is above 0."""
+        """Return the rows of each window before its real ones, if that is above 0."""
         grid = self._planner.grid
         if grid.floors is None:
             return np.zeros_like(starts)
         return grid.floors[grid.run_at(starts + self._spec.rule.geometry.anchor)] - starts
 
     def _in_padding(self, padding: Ints, name: str) -> NDArray[np.bool_]:
-        """(windows, rows of the output)."""
+        """Return which rows of an output are padding, as (windows, rows)."""
         rows = self._spec.outputs[name].rows
         return np.arange(rows.first, rows.last + 1, rows.step) < padding[:, None]

@@ -14,7 +14,10 @@ VALID = ".valid"
 
 
 class Info(NamedTuple):
-    """`series` counts in the whole store and `start` in that series; `weight` is 1 / expected draws."""
+    """Where each window of a batch comes from.
+
+    `series` counts in the whole store and `start` in that series; `weight` is 1 / expected draws.
+    """
 
     series: Tensor
     start: Tensor
@@ -22,7 +25,7 @@ class Info(NamedTuple):
 
 
 class TimedInfo(NamedTuple):
-    """`time` is that of the window's last row."""
+    """An `Info` of a corpus with times. `time` is that of the window's last row."""
 
     series: Tensor
     start: Tensor
@@ -54,14 +57,14 @@ _INFOS: dict[tuple[bool, bool], Any] = {
 
 
 class MaskedValues(NamedTuple):
-    """Of `Values(nan="mask")`. `mask` is False where `values` has 0 in place of a NaN, or padding."""
+    """The target of `Values(nan="mask")`. `mask` is False where `values` has 0 for a NaN or for padding."""
 
     values: Tensor
     mask: Tensor
 
 
 def assemble(rule: WindowRule, tensors: Mapping[str, Tensor]) -> Any:
-    """`x` alone, or a tuple of `x` and whichever of `y` and the info there are."""
+    """Return `x` alone, or a tuple of `x` and whichever of `y` and the info there are."""
     items: list[Any] = [tensors["x"]]
     for name in rule.targets:
         valid = tensors.get(name + VALID)

@@ -56,7 +56,7 @@ def _numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
-    """A NumPy view. NumPy has no bfloat16, so that comes as int16."""
+    """Return a NumPy view. NumPy has no bfloat16, so that comes as int16."""
     return (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
@@ -72,7 +72,10 @@ class _BlockOwner:
 
 
 class Recycler:
-    """Gives out tensors of at most `size` bytes. New memory costs more to touch than a batch does to fill."""
+    """A pool of memory for tensors of at most `size` bytes.
+
+    New memory costs more to touch than a batch does to fill.
+    """
 
     def __init__(self, size: int, spares: int) -> None:
         self._size = size
@@ -123,7 +126,7 @@ class HostAllocator:
         return torch.from_numpy(array)
 
     def apply(self, function: Callable[..., object], *tensors: torch.Tensor) -> None:
-        """In slabs, so that temporaries stay small and in the cache."""
+        """Run the function on a slab of windows at a time, so that its temporaries stay small and in the cache."""
         step = max(_SLAB_BYTES // tensors[0][0].nbytes, 1)
         for first in range(0, len(tensors[0]), step):
             function(*(tensor[first : first + step] for tensor in tensors))
@@ -135,7 +138,7 @@ def _give_back(recycler: "weakref.ref[Recycler]", block: NDArray[np.uint8]) -> N
 
 
 def separate(whole: Any, cuts: list[int] | None) -> list[torch.Tensor]:
-    """A host tensor or array between `cuts`, or row by row, as tensors that each have a storage of their own.
+    """Split a host tensor or array at `cuts`, or row by row, into tensors that each have a storage of their own.
 
     A torch view would carry the whole storage along when it is saved or sent from a worker.
     """

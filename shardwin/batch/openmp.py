@@ -15,7 +15,7 @@ _local = threading.local()
 
 
 def single_threaded() -> None:
-    """For the rest of this thread's life. It leaves the main thread alone."""
+    """Limit OpenMP to one thread for the rest of this thread's life. The main thread is left alone."""
     if not getattr(_local, "done", False) and threading.current_thread() is not threading.main_thread():
         _local.done = True
         torch.get_num_threads()  # The first call in a thread sets its count, and must not come after ours.

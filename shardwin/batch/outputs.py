@@ -27,7 +27,7 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
-    """A torch dtype for one that may be NumPy's, or a name."""
+    """Return a torch dtype for one that may be NumPy's, or a name."""
     if isinstance(dtype, torch.dtype):
         return dtype
     try:
@@ -50,7 +50,7 @@ class OutputSpec:
     """The outputs that a dataset gathers: their dtypes, and how each is made.
 
     `dtypes` are those of the buffer and the gather, and `final_dtypes` those of a batch. The `series_scales` of an
-    output have a row for each series in view, at its `series_places`. So have the tables of `statics`.
+    output have a row for each series in view, at its `series_indexes`. So have the tables of `statics`.
     """
 
     def __init__(self, view: View, rule: WindowRule, dtype: torch.dtype, normalize: Any, info: bool) -> None:
@@ -69,8 +69,8 @@ class OutputSpec:
         self.with_times = info and rule.schema.time is not None
         self.outputs = {name: out for name, out in rule.outputs.items() if info or name != "mask"}
         series = view.spans.distinct_series
-        self.series_places = np.zeros(len(view.snapshot.series_names), np.int64)
-        self.series_places[series] = np.arange(len(series))
+        self.series_indexes = np.zeros(len(view.snapshot.series_names), np.int64)
+        self.series_indexes[series] = np.arange(len(series))
         values = torch.float64 if dtype == torch.float64 else torch.float32
         self.statics = {
             name: _static_table(view, target).astype(_scaled_in(values, ()))
@@ -119,12 +119,15 @@ class OutputSpec:
         return self.rule.window.layout == "channels" and output.target is None and not output.flat
 
     def gathered_shape(self, name: str) -> tuple[int, int]:
-        """Of one window as it is gathered."""
+        """Return the shape of one window of an output as it is gathered."""
         shape = self.outputs[name].rows.count, self.width(name)
         return shape[::-1] if self.transposed(name) else shape
 
     def final_shape(self, name: str) -> tuple[int, ...]:
-        """It holds the gathered values in the same order, unless they are labels that make one class."""
+        """Return the shape of one window of an output in a batch.
+
+        The values stay in the gathered order, unless they are labels that are reduced to one class.
+        """
         output = self.outputs[name]
         target = output.target
         (rows, width) = self.gathered_shape(name)
@@ -169,11 +172,12 @@ class OutputSpec:
         if name in self._scales:
             stored = self.rule.schema.spec(column_map.field).dtype
             scale = in_terms(
-                self._scales[name][:, list(column_map.places)], _scaled_in(self.dtypes[name], [stored])
+                self._scales[name][:, list(column_map.output_columns)],
+                _scaled_in(self.dtypes[name], [stored]),
             )
         return Cut(
             column_map.columns,
-            column_map.places,
+            column_map.output_columns,
             self.width(name),
             str(self.dtypes[name]).removeprefix("torch."),
             **vars(output.rows),
@@ -194,7 +198,7 @@ def _check_dtype(dtype: torch.dtype, stored: str, scaled: bool) -> None:
 
 
 def _scaled_in(dtype: torch.dtype, stored: Iterable[str]) -> str:
-    """The dtype in which stored values are scaled for a batch of `dtype`."""
+    """Return the dtype in which stored values are scaled for a batch of `dtype`."""
     narrow = dtype != torch.float64 and all(np.can_cast(each, "float32") for each in stored)
     return "float32" if narrow else "float64"
 

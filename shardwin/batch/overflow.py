@@ -17,7 +17,10 @@ from shardwin.store.moments import Moments
 def refuse_overflow(
     view: View, rule: WindowRule, name: str, dtype: torch.dtype, scale: NDArray[np.float64] | None
 ) -> None:
-    """`scale` is the mean and the std of the output's columns, for all series in view or for each."""
+    """Raise if a finite value of an output would become infinite in `dtype`.
+
+    `scale` is the mean and the std of the output's columns, for all series in view or for each.
+    """
     schema = rule.schema
     output = rule.outputs[name]
     mean, std = (0.0, 1.0) if scale is None else scale
@@ -42,7 +45,7 @@ def refuse_overflow(
 
 
 def _closer_moments(view: View, rule: WindowRule, by_series: bool) -> Iterator[Moments]:
-    """The whole store's range is in its index. Only if that is too wide is the view's worked out."""
+    """Yield the moments of the whole store, which are in its index, and then the view's own, which take reading."""
     yield view_moments(view.snapshot, Spans.whole(view.snapshot))
     spans = view.spans.with_context(rule.geometry.reach)
     yield (series_moments if by_series else view_moments)(view.snapshot, spans)

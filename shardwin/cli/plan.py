@@ -103,7 +103,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def _order_lines(facts: dict[str, Any]) -> Iterator[str]:
-    yield "Orders    variety is the distinct places in a run of batches; a true shuffle has 1"
+    yield "Orders    variety is the distinct neighbourhoods in a run of batches; a true shuffle has 1"
     table = [["", "over 1 batch", "32", "1,024", "reads / store", "requests", "time", ""]]
     for order in facts["orders"]:
         variety = (f"{value:.2f}" for value in order["variety"].values())

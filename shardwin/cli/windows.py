@@ -76,7 +76,9 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> Any:
         metavar="ORDER",
         help="true, a true permutation (the default); once, which reads each row once; or false",
     )
-    order.add_argument("--per-visit", metavar="K", help="revisit each place, for K windows each time")
+    order.add_argument(
+        "--per-visit", metavar="K", help="revisit each group of chunks, for K windows each time"
+    )
     order.add_argument("--no-shuffle", action="store_true", help="each window once, in order")
     return group
 

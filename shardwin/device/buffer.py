@@ -37,7 +37,10 @@ def table_bytes(spec: OutputSpec, rows: int) -> int:
 
 
 class DeviceBuffer:
-    """It is also the allocator of its batches. Each of `stages` staging blocks holds `stage_rows` of each output."""
+    """A buffer on the GPU, which also allocates its batches.
+
+    Each of its `stages` staging blocks holds `stage_rows` rows of each output.
+    """
 
     def __init__(self, gpu: Gpu, spec: OutputSpec, rows: int, stage_rows: int, stages: int) -> None:
         self._gpu = gpu
@@ -88,7 +91,10 @@ class DeviceBuffer:
         self._gpu.launch(function, *tensors)
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
-        """A small array, on the current stream. From pageable memory the copy would wait for the stream."""
+        """Copy a small array on the current stream, through pinned memory.
+
+        From pageable memory the copy would block.
+        """
         dtype = torch_dtype(array.dtype)
         staged = self._gpu.pinned(array.shape, dtype)
         out = self._gpu.empty(array.shape, dtype)
@@ -98,11 +104,11 @@ class DeviceBuffer:
         return out
 
     def settle(self) -> None:
-        """After the read threads of a pass have stopped: let no upload outlast it."""
+        """Wait for all uploads. Call this after the read threads of a pass have stopped."""
         self._gpu.mark(self._side).synchronize()
 
     def stage(self, upload: "_Upload", outputs: Sequence[str], wanted: Ranges, read: ReadInto) -> None:
-        """In a read thread: `Destination.fill`. The ranges are laid end to end, and cut into staging blocks."""
+        """Do `Destination.fill` in a read thread. The ranges are laid end to end, and cut into staging blocks."""
         self._gpu.adopt()
         bounds = offsets(wanted.stops)
         for first in range(0, bounds[-1], self._stage_rows):

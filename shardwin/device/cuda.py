@@ -26,7 +26,10 @@ class Gpu:
         return stream(self.device)
 
     def side_stream(self, purpose: str) -> Any:
-        """The same for good: torch keeps freed memory by stream, so each new one would strand that of the last."""
+        """Return the side stream for a purpose, which is always the same one.
+
+        torch keeps freed memory by stream, so each new stream would strand the memory of the last.
+        """
         if purpose not in self._side_streams:
             self._side_streams.setdefault(purpose, self.new_stream())
         return self._side_streams[purpose]
@@ -40,17 +43,20 @@ class Gpu:
         torch.cuda.set_device(self.device)
 
     def mark(self, stream: Any) -> Any:
-        """An event after all that is queued on `stream`. A thread that waits for it sleeps."""
+        """Record an event after all that is queued on `stream`. A thread that waits for the event sleeps."""
         event: Any = torch.cuda.Event
         return stream.record_event(event(blocking=True))
 
     def stamp(self, stream: Any) -> Any:
-        """An event that notes when `stream` has come that far."""
+        """Record an event that notes when `stream` has come that far."""
         event: Any = torch.cuda.Event
         return stream.record_event(event(enable_timing=True))
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Once freed, the memory is reused at once on the current stream, unless `share` says to wait."""
+        """Allocate device memory.
+
+        Once freed, the memory is reused at once on the current stream, unless `share` says to wait.
+        """
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def share(self, tensor: torch.Tensor, stream: Any) -> None:
@@ -61,7 +67,10 @@ class Gpu:
         return tensor.device == self.device
 
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Once freed, the memory is not reused before the copies from it have run: torch sees to that."""
+        """Allocate pinned host memory.
+
+        Once freed, the memory is not reused before the copies from it have run: torch sees to that.
+        """
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:

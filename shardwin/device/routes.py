@@ -51,10 +51,10 @@ class Route:
         return 0
 
     def prepare(self) -> None:
-        """Called by the thread that gathers, before each bundle and the reads for it."""
+        """Prepare for a bundle and its reads. The thread that gathers calls this."""
 
     def send(self, bundle: dict[str, Any], cuts: list[int]) -> Any:
-        """In the thread that gathers. The bundle's batches lie between `cuts`."""
+        """Send a bundle whose batches lie between `cuts` on its way. The thread that gathers calls this."""
         columns = [separate(whole, None if self.single else cuts) for whole in bundle.values()]
         return [
             assemble(self.rule, dict(zip(bundle, tensors, strict=True)))
@@ -62,13 +62,13 @@ class Route:
         ]
 
     def receive(self, sent: Any) -> Iterator[Any]:
-        """In the caller's thread. No batch is held once it has been handed over."""
+        """Yield the batches of a sent bundle in the caller's thread. None is held once it has been handed over."""
         sent.reverse()
         while sent:
             yield sent.pop()
 
     def settle(self) -> None:
-        """Called when the threads of a pass have stopped."""
+        """Wait for what is under way. Call this when the threads of a pass have stopped."""
 
 
 class BatchesRoute(Route):
@@ -94,7 +94,7 @@ class BatchesRoute(Route):
         return self._transfer.send(tensors, ours=True), cuts
 
     def receive(self, sent: Any) -> Iterator[Any]:
-        """Each batch is received on the stream that is current when it is taken."""
+        """Yield the batches, each received on the stream that is current when it is taken."""
         bundle, cuts = sent
         for begin, end in pairwise(cuts):
             which = begin if self.single else slice(begin, end)

@@ -11,7 +11,7 @@ from shardwin.device import cuda
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
-    """`batch` with `function` applied to the tensors in its tuples, named tuples, lists and dicts."""
+    """Return `batch` with `function` applied to the tensors in its tuples, named tuples, lists and dicts."""
     if isinstance(batch, torch.Tensor):
         return function(batch)
     if isinstance(batch, PackedSequence):  # Its batch_sizes must stay on the CPU.
@@ -43,7 +43,10 @@ class Transfer:
         """Call in the sending thread first."""
 
     def send(self, batch: Any, *, ours: bool = False) -> Any:
-        """`ours` promises that nothing will write to the batch's memory while a tensor still holds it."""
+        """Start to move a batch to the device.
+
+        `ours` promises that nothing will write to the batch's memory while a tensor still holds it.
+        """
         return map_tensors(self._move, batch)
 
     def receive(self, sent: Any) -> Any:

@@ -41,13 +41,13 @@ _SEGMENTS_AT_ONCE = 1024
 class Cut:
     """How one output is cut from the rows of one field.
 
-    The field's `columns` go to `places` among the output's `width` columns. The output has `count` rows, `step`
+    The field's `columns` go to `output_columns` among the output's `width` columns. The output has `count` rows, `step`
     apart, from `first` rows after a range's start. `scale` has three rows: the mean in two terms, so that float32
     keeps the digits of a large one, and the std. A negative label becomes `unlabeled`, unless that is 0.
     """
 
     columns: tuple[int, ...]
-    places: tuple[int, ...]
+    output_columns: tuple[int, ...]
     width: int
     dtype: str
     first: int = 0
@@ -176,7 +176,7 @@ def in_memory(rows: NDArray[Any]) -> tuple[int, ...]:
 def _columns(cut: Cut, stored: Format) -> tuple[Ints, Ints, Ints]:
     """Return the cut's columns that the format has, by place: their indexes in the cut, stored columns and places."""
     sources = np.array(stored.sources)[list(cut.columns)]
-    places = np.array(cut.places)
+    places = np.array(cut.output_columns)
     own = np.flatnonzero(sources >= 0)
     own = own[places[own].argsort()]
     return own, sources[own], places[own]

@@ -99,7 +99,7 @@ class ExtentTable:
         return cls(snapshot.schema, snapshot.parts, snapshot.part_starts[:-1])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The tables hold addresses, which mean nothing in another process."""
+        """Pickle only the parts, since the tables hold addresses that mean nothing in another process."""
         return ExtentTable, (self.schema, self._parts, self._origins)
 
     def among(self, starts: Ints, stops: Ints) -> "ExtentTable":

@@ -34,7 +34,7 @@ _CAUSES_OF_READING = ("disk", "object store", "decode", "convert", "index", "upl
 
 
 def advise(cause: str, info: PassInfo, route: str, bytes_per_second: float) -> str:
-    """The pass has read at `bytes_per_second`."""
+    """Return the advice for a cause of waiting, in a pass that has read at `bytes_per_second`."""
     if info.resident and cause in (*_CAUSES_OF_READING, "queue", "network"):
         if not info.workers:
             return "The rows now stay in the buffer, so later epochs do not read them again."
@@ -80,7 +80,7 @@ def _more_memory(info: PassInfo) -> str:
 
 
 def _remedies(info: PassInfo, route: str, bytes_per_second: float) -> dict[str, list[str]]:
-    """By cause, from the easiest. One that does not apply is empty."""
+    """Return the remedies for each cause, from the easiest. One that does not apply is empty."""
     more_memory = _more_memory(info)
     skip_groups = "read less with Balance(..., read_fraction=0.25)" * info.can_skip_groups
     store_halves = "ingest with --dtype float16" * (info.stored_itemsize > 2)

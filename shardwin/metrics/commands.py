@@ -37,7 +37,10 @@ class CommandMetrics:
 
     @contextmanager
     def shown_on(self, client: Any) -> Iterator[None]:
-        """For the length of the command. A client that has closed is left for the tasks to complain of."""
+        """Show the command on the client's dashboard during the block.
+
+        A client that has closed is left for the tasks to complain of.
+        """
         watched = self._sizes and client is not None and client.status == "running"
         with Broadcast(Cluster(client), self._sample).during_pass() if watched else nullcontext():
             try:
@@ -48,18 +51,18 @@ class CommandMetrics:
             finally:
                 self._ended = perf_counter()
 
-    def task_ended(self, place: int, failures: Iterable[str]) -> None:
+    def task_ended(self, index: int, failures: Iterable[str]) -> None:
         self._tasks_left -= 1
-        self._done += self._counts[place]
-        self._ended_bytes += self._sizes[place]
+        self._done += self._counts[index]
+        self._ended_bytes += self._sizes[index]
         for failure in failures:
             self._failed += 1
             if len(self._failures) < _FAILURES_SHOWN:
                 self._failures.append(shortened(failure))
 
     def tasks_running(self, done: Iterable[tuple[int, float]]) -> None:
-        """The place of each, and the bytes that it has done."""
-        self.bytes = self._ended_bytes + sum(min(int(size), self._sizes[place]) for place, size in done)
+        """Note the progress of the running tasks, given the index of each and the bytes that it has done."""
+        self.bytes = self._ended_bytes + sum(min(int(size), self._sizes[index]) for index, size in done)
 
     def _sample(self) -> Sample:
         ended = self._ended

@@ -89,18 +89,18 @@ class Counters:
         return self._figures.wait_seconds
 
     def begin_wait(self) -> None:
-        """The caller asks for a batch. The first it has asked for since these counters were made."""
+        """Note that the caller asks for a batch. The wait for the first began when these counters were made."""
         if self._waiting_since is None:
             self._waiting_since = perf_counter()
             self._begin_laps()
 
     def before_kernels(self) -> None:
-        """This thread is about to queue work on the device, which must not pass for waiting."""
+        """Note that this thread is about to queue work on the device, which must not pass for waiting."""
         if laps := self._laps:
             laps.cut(perf_counter())
 
     def end_wait(self, windows: int) -> None:
-        """The caller gets a batch."""
+        """Note that the caller gets a batch."""
         figures = self._figures
         since = self._waiting_since
         assert since is not None
@@ -121,7 +121,10 @@ class Counters:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        """A caller that finished came back after its last batch. One that left did so at no known time."""
+        """End the pass.
+
+        A caller that finished came back after its last batch. One that left did so at no known time.
+        """
         since = self._waiting_since
         if error[0] is None:
             self._figures.seen = perf_counter()
@@ -137,7 +140,7 @@ class Counters:
         self._laps = None
 
     def spent(self, stage: str, began: float) -> None:
-        """A stage has just ended. No wait ends inside a stage of the batch that is waited for."""
+        """Note that a stage has just ended. No wait ends inside a stage of the batch that is waited for."""
         now = perf_counter()
         since = self._waiting_since
         self._figures.stage_seconds[stage] += now - began
@@ -157,13 +160,13 @@ class Counters:
             self._figures.travel_seconds += round_trip_seconds - task_seconds
 
     def add_gathered(self, classes: Ints) -> None:
-        """The classes of the next windows. They count once the caller has them."""
+        """Note the classes of the next windows. They are counted once the caller has the windows."""
         with self._lock:
             self._settle()
             self._ahead.append(classes.astype(np.int32))  # A copy, since the caller may get them as its y.
 
     def restart(self, route: str, clock: DeviceClock | None = None) -> None:
-        """The stages start anew. Windows that were gathered and not handed over will be gathered again."""
+        """Note that the stages start anew. Windows that were gathered and not handed over will be gathered again."""
         self.route = route
         if clock and not self._laps:
             self._laps = Laps(clock)
@@ -173,7 +176,7 @@ class Counters:
             self._ahead.clear()
 
     def figures(self) -> Figures:
-        """A copy, for any thread. A wait that is going on counts so far, unless it began on a busy device."""
+        """Return a copy, for any thread. A wait that is going on counts so far, unless it began on a busy device."""
         now = perf_counter()  # First, so that these figures never seem newer than those of the pass's end.
         with self._lock:
             figures = deepcopy(self._figures)

@@ -6,7 +6,7 @@ _MOST_CHARACTERS = 300
 
 
 def failure_text(error: BaseException | None) -> str:
-    """In one short line. It is empty for no error, and for a generator that its caller has closed."""
+    """Return an error as one short line. That is empty for no error, and for a generator that its caller has closed."""
     if error is None or isinstance(error, GeneratorExit):
         return ""
     words = " ".join(str(error).split())
@@ -14,12 +14,12 @@ def failure_text(error: BaseException | None) -> str:
 
 
 def shortened(text: str) -> str:
-    """Also escaped, since Dask cannot send a file name that is not valid Unicode."""
+    """Return the text shortened and escaped, since Dask cannot send a file name that is not valid Unicode."""
     return printable(text if len(text) <= _MOST_CHARACTERS else text[: _MOST_CHARACTERS - 1] + "…")
 
 
 def state_of(error: str, finished: bool, ended: bool) -> str:
-    """What has `ended` without having `finished` was "stopped" by its caller."""
+    """Return the word for the state of a pass. One that has `ended` without having `finished` was "stopped"."""
     if error:
         return "failed"
     if finished:

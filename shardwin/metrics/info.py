@@ -67,7 +67,10 @@ class CheaperOrder:
 
 @dataclass(frozen=True)
 class DatasetInfo:
-    """`outline` and `cheaper_orders` look at the whole plan, so they are called only when they are needed."""
+    """What the report and the dashboard know of a dataset.
+
+    `outline` and `cheaper_orders` look at the whole plan, so they are called only when they are needed.
+    """
 
     name: str
     outline: Callable[[PassInfo], PlanOutline]

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 
 class DeviceClock(Protocol):
-    """Of the queue that the calling thread's work goes to."""
+    """A clock in the device queue that the calling thread's work goes to."""
 
     def busy(self) -> bool: ...
 
@@ -21,12 +21,15 @@ class DeviceClock(Protocol):
         """Queue a note of the time."""
 
     def seconds_between(self, first: Any, second: Any) -> float | None:
-        """None until the device has reached both stamps."""
+        """Return the time between two stamps, or None until the device has reached both."""
 
 
 @dataclass
 class Lap:
-    """`seconds` are the host's, and `waits` their parts by stage. A `startup` lap is before the buffer is full."""
+    """One part of a wait.
+
+    `seconds` are the host's, and `waits` their parts by stage. A `startup` lap is before the buffer is full.
+    """
 
     began: float
     waits: dict[str, float]
@@ -46,7 +49,7 @@ class Laps:
         self.running: Lap | None = None
 
     def begin(self, began: float, waits: dict[str, float], startup: bool) -> None:
-        """A device without work waits as long as the host, and needs no laps."""
+        """Begin a lap if the device is busy. A device without work waits as long as the host, and needs no laps."""
         self._thread = threading.get_ident()
         self.running = Lap(began, waits, startup, self._clock.stamp()) if self._clock.busy() else None
 
@@ -64,7 +67,7 @@ class Laps:
             self.running = None
 
     def reached(self) -> Iterator[tuple[Lap, float]]:
-        """Each lap that the device has passed, once, with the share of it that held the device up."""
+        """Yield each lap that the device has passed, once, with the share of it that held the device up."""
         while self._ended:
             lap = self._ended[0]
             seconds = self._clock.seconds_between(lap.first, lap.second)

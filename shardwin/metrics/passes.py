@@ -22,7 +22,10 @@ _NO_PASS = PassInfo(0, 0, 0, 0, 0, False, None, None)
 
 
 class PassMetrics:
-    """Each rank's workers post their figures in a shared document, by pass."""
+    """Keeps the figures of a dataset's latest pass.
+
+    Each rank's workers post their figures in a shared document, by pass.
+    """
 
     def __init__(self, cluster: Cluster, classes: Sequence[ClassName], dataset: DatasetInfo) -> None:
         self._dataset = dataset
@@ -43,7 +46,7 @@ class PassMetrics:
 
     @contextmanager
     def record(self, info: PassInfo) -> Iterator[Counters]:
-        """For a pass in the rank's own process, whether or not workers make its batches."""
+        """Record a pass in the rank's own process, whether or not workers make its batches."""
         counters = Counters(min(info.startup_batches * max(info.workers, 1), info.total_batches - info.done))
         self._own[os.getpid()] = info, counters
         with self._broadcast.during_pass(), counters:

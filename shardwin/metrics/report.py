@@ -82,7 +82,7 @@ def _stage_seconds(info: PassInfo, producers: Sequence[Figures]) -> dict[str, fl
 
 
 def class_counts(record: PassRecord) -> Counter[int]:
-    """The windows that have been handed over, by class id."""
+    """Return the windows that have been handed over, by class id."""
     counts: Counter[int] = Counter()
     for figures in record.producers if record.classes else ():
         counts.update(dict(figures.class_windows))
@@ -94,7 +94,7 @@ def label_text(label: object) -> str:
 
 
 def _class_mix(record: PassRecord) -> dict[str, float]:
-    """Of the classes that have come so far."""
+    """Return the count and the share of each class that has come so far."""
     counts = class_counts(record)
     named = {label_text(record.classes[number]): counts[number] for number in sorted(counts)}
     total = counts.total()

@@ -7,7 +7,7 @@ from shardwin.metrics.report import PassRecord, class_counts, label_text, report
 
 
 def make_sample(name: str, record: PassRecord, outline: PlanOutline | None) -> Sample:
-    """There is no `outline` before the first batch."""
+    """Return what the dashboard is told of a pass. There is no `outline` before the first batch."""
     info = record.info
     report = report_without_classes(record)
     error = next((figures.error for figures in [*record.producers, *record.timed] if figures.error), "")

@@ -32,7 +32,10 @@ def judge(
     producers: Sequence[Figures],
     cheaper_orders: Callable[[PassInfo], list[CheaperOrder]] = lambda _: [],
 ) -> Verdict:
-    """`producers` made the batches. `caller` timed the training loop, which a plain DataLoader's workers cannot."""
+    """Return whether training waits, and why.
+
+    `producers` made the batches. `caller` timed the training loop, which a plain DataLoader's workers cannot.
+    """
     timed = [figures for figures in ([caller] if caller else producers) if figures.batches]
     if not timed:
         return Verdict(0.0, "unknown", "No batch has been handed over yet.")
@@ -108,7 +111,7 @@ def _lacks_room_to_read(info: PassInfo, figures: Figures) -> bool:
 
 
 def _read_cause(info: PassInfo, producers: Sequence[Figures]) -> str:
-    """Where the read tasks spent most of their time."""
+    """Return where the read tasks spent most of their time."""
     read, decode, placing, task, travel = (
         sum(getattr(figures, f"{name}_seconds") for figures in producers)
         for name in ("read", "decode", "placing", "task", "travel")

@@ -87,7 +87,7 @@ def bench(
 
 @contextmanager
 def _without_notices() -> Iterator[None]:
-    """They would only repeat those of the order that was asked for."""
+    """Silence the warnings of datasets, which would only repeat those of the order that was asked for."""
     level = log.level
     log.setLevel(logging.ERROR)
     try:
@@ -97,7 +97,7 @@ def _without_notices() -> Iterator[None]:
 
 
 def _epoch(data: WindowDataset, run: dict[str, Any], ranks: int, disk: float) -> dict[str, Any]:
-    """The figures of a run, and what follows for the whole epoch from a disk that reads `disk` bytes a second."""
+    """Return the figures of a run, and what follows for the whole epoch from a disk that reads `disk` bytes a second."""
     planner = data._pipeline.planner
     report = run.pop("report")
     sample = FirstEpoch(planner, ranks)
@@ -122,7 +122,10 @@ def _epoch(data: WindowDataset, run: dict[str, Any], ranks: int, disk: float) ->
 
 
 def _run(data: WindowDataset, seconds: float) -> dict[str, Any]:
-    """The rates leave out the time in which the buffer fills, unless the epoch ends with it."""
+    """Time the dataset's batches.
+
+    The rates leave out the time in which the buffer fills, unless the epoch ends with it.
+    """
     device = data._options.device
     began = started = perf_counter()
     first = data.report(quiet=True)
@@ -157,7 +160,7 @@ def _run(data: WindowDataset, seconds: float) -> dict[str, Any]:
 
 
 def _synchronized(device: torch.device) -> float:
-    """The time at which the device has done all that was asked of it."""
+    """Return the time at which the device has done all that was asked of it."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return perf_counter()

@@ -15,7 +15,7 @@ _PER_VISIT = (8, 16, 32)
 
 @dataclass(frozen=True)
 class OrderFigures:
-    """`variety` is by the number of batches, as text."""
+    """How well one order shuffles, and what it reads. `variety` is by the number of batches, as text."""
 
     shuffle: ShuffleChoice
     variety: dict[str, float]
@@ -24,14 +24,14 @@ class OrderFigures:
 
 
 def orders_beside(own: ShuffleChoice) -> list[ShuffleChoice]:
-    """The usual ones and `own`, from the best shuffle to the cheapest."""
+    """Return the usual orders and `own`, from the best shuffle to the cheapest."""
     per_visit = {*_PER_VISIT, own.per_visit} if isinstance(own, Shuffle) else _PER_VISIT
     shuffled: list[ShuffleChoice] = ["global", *map(Shuffle, sorted(per_visit)), "once"]
     return shuffled if own else [*shuffled, False]
 
 
 def compare_orders(planner: Planner, ranks: int) -> list[OrderFigures]:
-    """It leaves out those that `memory` is too little for, or that cannot be shared among the ranks."""
+    """Return the figures of each order that `memory` allows and that the ranks can share."""
     own = planner.settings.shuffle
     ideal = distinct_shares(FirstEpoch(planner, ranks).permuted())
     figures = []

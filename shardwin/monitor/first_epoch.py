@@ -39,14 +39,14 @@ class FirstEpoch:
         return make_order(self.epoch, [self._segment], 0, 0, 0)
 
     def permuted(self) -> "FirstEpoch":
-        """The same windows in a true permutation."""
+        """Return the same windows in a true permutation."""
         other = copy(self)
         other.epoch = Epoch(self.epoch.thinning, self.census.groups, key=0)
         other.order = make_order(other.epoch, [replace(self._segment, order="global")], 0, 0, 0)
         return other
 
     def draws(self, start: int, count: int) -> Ints:
-        """Exactly `count`, from the position `start` on."""
+        """Return exactly `count` draws from the position `start` on."""
         found = []
         while count:
             found.append(self.order.draws(start, count)[:count])
@@ -55,13 +55,13 @@ class FirstEpoch:
         return np.concatenate(found)
 
     def starts(self, draws: Ints) -> tuple[Ints, int]:
-        """The corpus row at which the window of each draw begins, and the bytes of labels that were read."""
+        """Return the corpus row at which the window of each draw begins, and the bytes of labels that were read."""
         starts, _, read = self.find(draws)
         return starts, read
 
     def find(self, draws: Ints) -> tuple[Ints, Ints, int]:
-        """As `starts`, with each window's class after its start."""
-        distinct, places = np.unique(draws, return_inverse=True)
+        """Return the start row and the class of each draw's window, and the bytes of labels that were read."""
+        distinct, indexes = np.unique(draws, return_inverse=True)
         locator = Locator(
             KnownClasses(self.census, 0), self.epoch.thinning, self.epoch.first_draws, _TASK_MEMORY
         )
@@ -72,5 +72,5 @@ class FirstEpoch:
                 runner.submit("shardwin-scan", locator.find_rising, *each)
                 for each in zip(tasks, costs, strict=True)
             ]
-            starts, classes = np.hstack([future.result() for future in futures])[:, places]
+            starts, classes = np.hstack([future.result() for future in futures])[:, indexes]
         return starts, classes, sum(cost.bytes for cost in costs)

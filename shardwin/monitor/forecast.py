@@ -21,7 +21,7 @@ _STAGES = 32
 
 @dataclass(frozen=True)
 class Forecast:
-    """From a sample of rank 0's batches, spread evenly over the epoch.
+    """A forecast of the first epoch, from a sample of rank 0's batches that is spread evenly over it.
 
     `mixing` is the mean number of distinct 8,192-row blocks in a batch, over that of a true permutation.
     `class_spread` is the deviation of a class's share between batches over the binomial one, for the worst of
@@ -39,7 +39,10 @@ class Forecast:
 
 
 def forecast(planner: Planner, ranks: int = 1) -> Forecast:
-    """The order knows each window's group. Its class and its place in the group are drawn to fit the counts."""
+    """Forecast the first epoch without reading labels.
+
+    The order gives each window's group. Its class and its row within the group are drawn to fit the counts.
+    """
     sample = FirstEpoch(planner, ranks)
     epoch = sample.epoch
     rng = np.random.default_rng(0)
@@ -75,7 +78,7 @@ def forecast(planner: Planner, ranks: int = 1) -> Forecast:
 def _batch(
     epoch: Epoch, order: Order, visits: Visits, start: int, size: int, rng: np.random.Generator
 ) -> Ints:
-    """The numbers of the draws that a batch might hold."""
+    """Return the numbers of the draws that a batch might hold."""
     numbers, turns = (some[:size] for some in order.windows(start, size + 2 * order.open_visits))
     groups = visits.groups[numbers]
     inside = (

@@ -70,13 +70,16 @@ def copy_rate(seconds: float) -> float:
 
 
 def _files(snapshot: Snapshot) -> list[tuple[Storage, str, int]]:
-    """Some of `Snapshot.feature_files`, from all over the store."""
+    """Return a sample of `Snapshot.feature_files` from all over the store."""
     files = list(snapshot.feature_files())
     return files[:: -(-len(files) // _MOST_FILES)]
 
 
 def _rate(jobs: list[Callable[[], int]], seconds: float) -> float:
-    """Each job is repeated in a thread of its own, and returns the bytes that it moved."""
+    """Return the bytes that the jobs move in a second.
+
+    Each job is repeated in a thread of its own, and returns the bytes that it moved.
+    """
 
     def repeat(job: Callable[[], int]) -> int:
         moved = job()

@@ -19,7 +19,7 @@ _SHOWN_CLASSES = 9
 
 
 def check_plot(flag: str, path: str) -> None:
-    """Before the work that the picture shows, which can take a while."""
+    """Raise unless a picture can be saved at `path`. Call this before the work that the picture shows."""
     require(flag, "plot", "matplotlib")
     if Path(path).suffix.lower() not in FORMATS:
         raise ShardwinError(f"{flag} takes a file that ends in {', '.join(FORMATS)}, not {path!r}.")
@@ -33,7 +33,7 @@ def save_figure(figure: Any, flag: str, path: str) -> None:
 
 
 def draw(preview: Preview) -> Any:
-    """Without pyplot, which would pick a backend and keep the figure."""
+    """Draw a preview. pyplot is not used, since it would pick a backend and keep the figure."""
     from matplotlib.figure import Figure
 
     planner = preview.planner
@@ -66,25 +66,25 @@ def draw(preview: Preview) -> Any:
 def _compare(variety: Any, reads: Any, facts: dict[str, Any]) -> None:
     orders = facts["orders"]
     names = [str(order["shuffle"]).replace(" per ", "\nper ") for order in orders]
-    places = np.arange(len(orders))
+    indexes = np.arange(len(orders))
     for number, batches in enumerate(facts["variety"]):
         heights = [order["variety"][batches] for order in orders]
         variety.bar(
-            places + (number - 1) * 0.27, heights, 0.27, label=batches, color=str(0.75 - 0.3 * number)
+            indexes + (number - 1) * 0.27, heights, 0.27, label=batches, color=str(0.75 - 0.3 * number)
         )
     variety.axhline(1, color="gray", linestyle=":")
     variety.set_ylim(0, 1.4)
     variety.legend(ncols=3, frameon=False, loc="upper right", borderaxespad=0)
     variety.set_title("Variety over 1, 32 and 1,024 batches (1 is a true shuffle)", loc="left")
-    variety.set_xticks(places, names)
+    variety.set_xticks(indexes, names)
     bars = reads.barh(
-        places, [order["bytes_to_read"] / facts["store_bytes"] for order in orders], color="gray"
+        indexes, [order["bytes_to_read"] / facts["store_bytes"] for order in orders], color="gray"
     )
     reads.bar_label(bars, fmt="%.1f", padding=2)
     reads.margins(x=0.2)
     reads.invert_yaxis()
     reads.set_title("Reads (times the store)", loc="left")
-    reads.set_yticks(places, [str(order["shuffle"]) for order in orders])
+    reads.set_yticks(indexes, [str(order["shuffle"]) for order in orders])
 
 
 def labels_along(planner: Planner, lots: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
@@ -110,7 +110,7 @@ def labels_along(planner: Planner, lots: NDArray[np.int64]) -> tuple[NDArray[np.
 
 
 def strata_along(planner: Planner, lots: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """As `labels_along`, for stretches of whole groups and the shares of their windows."""
+    """Return as `labels_along`, for stretches of whole groups and the shares of their windows."""
     cells = planner.census.cells
     bounds = planner.census.groups.bounds
     step = -(-len(bounds) // _BINS)
@@ -121,7 +121,7 @@ def strata_along(planner: Planner, lots: NDArray[np.int64]) -> tuple[NDArray[np.
 
 
 def _lots(planner: Planner) -> tuple[NDArray[np.int64], list[str]]:
-    """Each class id's lot, and the lots' names. The commonest classes have their own, and the rest share one."""
+    """Return each class id's lot, and the lots' names. The commonest classes have their own, and the rest share one."""
     classes = planner.strata.names
     order = np.argsort(-planner.available, kind="stable")
     shown = np.sort(order[: min(_SHOWN_CLASSES, np.count_nonzero(planner.available))])
@@ -132,7 +132,10 @@ def _lots(planner: Planner) -> tuple[NDArray[np.int64], list[str]]:
 
 
 def _stack(axes: Any, edges: NDArray[Any], shares: NDArray[Any], title: str, unit: str) -> list[Any]:
-    """The rarest class lies at the bottom, and the axis ends early if that is all that would show the rare ones."""
+    """Draw shares as stacked areas.
+
+    The rarest class lies at the bottom, and the axis ends early if that is all that would show the rare ones.
+    """
     order = np.argsort(shares.sum(axis=0), kind="stable")
     floor = np.zeros(len(shares))
     areas = {}

@@ -38,7 +38,9 @@ def preview(
     read_rate: int | None = None,
     request_rate: int | None = None,
 ) -> Preview:
-    """Without `nan_chosen`, nan="drop" only stands in for the default, so that such windows can be counted.
+    """Return what the first epoch will be like.
+
+    Without `nan_chosen`, nan="drop" only stands in for the default, so that such windows can be counted.
 
     Times are those of storage that gives `read_rate` bytes and `request_rate` requests a second to all ranks together.
     """
@@ -125,7 +127,7 @@ def _shuffle_warnings(planner: Planner, ahead: Forecast, ranks: int, runner: Run
     remedy = _more_memory(planner, ranks, runner)
     if ahead.mixing < POOR_MIXING:
         yield (
-            f"Mixing is poor: a batch comes from {ahead.mixing:.0%} as many places as in a true shuffle. {remedy}"
+            f"Mixing is poor: a batch comes from {ahead.mixing:.0%} as many neighbourhoods as a true shuffle. {remedy}"
         )
     if ahead.class_spread > POOR_SPREAD:
         yield (
@@ -139,7 +141,7 @@ def _is_good(ahead: Forecast) -> bool:
 
 
 def _more_memory(planner: Planner, ranks: int, runner: Runner) -> str:
-    """A size that has been tried, where there is one."""
+    """Return advice that names a `memory` with which the shuffle has been found to be good, if there is one."""
     halve = " --dtype float16 fits twice the rows into the same memory." * (planner.settings.itemsize == 4)
     for factor in _MORE_MEMORY:
         size = format_bytes(planner.settings.memory * factor)

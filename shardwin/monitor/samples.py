@@ -22,7 +22,7 @@ MOST_CLASSES = 12
 
 @dataclass(frozen=True)
 class SampledWindow:
-    """`x` is (rows, columns)."""
+    """One window of a sample. `x` is (rows, columns)."""
 
     series: str
     start: int
@@ -32,7 +32,10 @@ class SampledWindow:
 
 @dataclass(frozen=True)
 class ClassSample:
-    """`label` is that of a class or a stratum, and None without any. An epoch has `kept` windows of it."""
+    """The sampled windows of one class.
+
+    `label` is that of a class or a stratum, and None without any. An epoch has `kept` windows of it.
+    """
 
     label: Any
     kept: int
@@ -42,7 +45,7 @@ class ClassSample:
 def sample_classes(
     corpus: Corpus, keywords: dict[str, Any], count: int, wanted: Sequence[str] | None
 ) -> tuple[list[ClassSample], int]:
-    """Up to `count` windows of each wanted class, by default of the rarest; and how many classes are left out.
+    """Return up to `count` windows of each wanted class, by default of the rarest, and how many classes are left out.
 
     `keywords` are those of the dataset. Only the sampled windows are read.
     """
@@ -82,7 +85,7 @@ def sample_classes(
 def draw_samples(
     samples: list[ClassSample], left_out: int, window: Window, names: list[str], shown: list[int]
 ) -> Any:
-    """A row for each class. `names` are those of the columns of `x`, of which the `shown` ones are drawn."""
+    """Draw a row of panels for each class. `names` are the columns of `x`, of which the `shown` ones are drawn."""
     from matplotlib.figure import Figure
 
     across = max(len(sample.windows) for sample in samples)

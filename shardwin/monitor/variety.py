@@ -1,9 +1,9 @@
-"""*Variety* over n batches: the distinct places in n batches in a row, over the same for a true permutation.
+"""*Variety* over n batches: the distinct neighbourhoods in n batches in a row, over the same for a true permutation.
 
-A window's *place* is its series and `start // (the rows that it spans)`. Windows that share one are much alike.
+A window's *neighbourhood* is its series and `start // (the rows that it spans)`. Windows that share one are much alike.
 
-Only some windows of a long epoch are looked up. If a window's place comes m times in a run of batches, the mean of
-1 / m over a sample of windows is the share of distinct places.
+Only some windows of a long epoch are looked up. If a window's neighbourhood comes m times in a run of batches, the mean of
+1 / m over a sample of windows is the share of distinct neighbourhoods.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ Choice = Callable[[Ints, Ints], NDArray[np.bool_]]
 
 
 def distinct_shares(sample: FirstEpoch) -> NDArray[np.float64]:
-    """For each of BATCHES, the distinct places in so many batches, as a share of their windows."""
+    """Return the distinct neighbourhoods in each number of BATCHES, as a share of their windows."""
     size = sample.planner.settings.batch_size
     length = min(size * BATCHES[-1], sample.windows)
     if not length:
@@ -44,7 +44,7 @@ def distinct_shares(sample: FirstEpoch) -> NDArray[np.float64]:
 
 
 def _in_stretch(sample: FirstEpoch, start: int, length: int, step: int) -> list[float]:
-    """Every `step`-th window is sampled. Those that may share its place are in its own group or a near one."""
+    """Every `step`-th window is sampled. Those that may share its neighbourhood are in its own group or a near one."""
     planner = sample.planner
     snapshot = planner.view.snapshot
     span = planner.rule.geometry.x.last + 1
@@ -62,19 +62,21 @@ def _in_stretch(sample: FirstEpoch, start: int, length: int, step: int) -> list[
     first_rows = (
         rows - (rows - snapshot.series_starts[snapshot.series_at(rows + planner.rule.geometry.anchor)]) % span
     )
-    places = np.unique(first_rows, return_inverse=True)[1]
+    neighbourhoods = np.unique(first_rows, return_inverse=True)[1]
     shares = []
     for batches in BATCHES:
         run = min(batches * planner.settings.batch_size, length)
         runs = (positions - start) // run
-        _, which, repeats = np.unique(places * BATCHES[-1] + runs, return_inverse=True, return_counts=True)
+        _, which, repeats = np.unique(
+            neighbourhoods * BATCHES[-1] + runs, return_inverse=True, return_counts=True
+        )
         in_whole_run = runs < length // run
         shares.append(float(np.mean(1 / repeats[which[is_sampled(positions) & in_whole_run]])))
     return shares
 
 
 def _chosen(order: Order, start: int, length: int, choose: Choice) -> tuple[Ints, Ints]:
-    """The positions and the draws of the chosen windows of a stretch."""
+    """Return the positions and the draws of the chosen windows of a stretch."""
     found = []
     for positions, numbers, turns in _slabs(order, start, start + length):
         first = int(numbers.min())

@@ -1,7 +1,8 @@
 """The interface of every order.
 
-An epoch's *draws* are its kept windows, a repeated one once for each time. They are numbered in corpus order.
-An order gives one worker a sequence of them, and a *position* counts in that sequence.
+An epoch's *draws* are its kept windows, with a repeated window counted once for each time. They are numbered in corpus
+order. An order gives one worker a sequence of those numbers, and a *position* is an index into that sequence. If the
+sequence is [7, 2, 9], then position 1 has draw 2, and plan/locate.py finds the row at which its window starts.
 """
 
 from abc import ABC, abstractmethod
@@ -51,17 +52,17 @@ class Order(ABC):
 
     @abstractmethod
     def visits(self, first: int, count: int) -> Visits:
-        """What to read: `count` visits from number `first` on, or as many as there are."""
+        """Return `count` visits from number `first` on, or as many as there are."""
 
     @abstractmethod
     def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
-        """What comes from position `start` on: each window's visit, and its turn in that visit.
+        """Return the visit of each window from position `start` on, and the window's index within that visit.
 
         It covers about `count` positions, and at least one.
         """
 
     def draws(self, start: int, count: int) -> Ints:
-        """The numbers of the draws at the positions that `windows` covers."""
+        """Return the numbers of the draws at the positions that `windows` covers."""
         numbers, turns = self.windows(start, count)
         first = int(numbers.min())
         visits = self.visits(first, int(numbers.max()) + 1 - first)
@@ -78,7 +79,7 @@ class SingleDraws(Order):
 
     @abstractmethod
     def draws(self, start: int, count: int) -> Ints:
-        """Exactly `count`, or as many as there are."""
+        """Return exactly `count` draws from position `start` on, or as many as there are."""
 
     def visits(self, first: int, count: int) -> Visits:
         start = self._position + first

@@ -46,7 +46,7 @@ def segment_for(
 def make_order(
     epoch: Epoch, segments: Sequence[EpochSegment], rank: int, worker: int, position: int
 ) -> Order:
-    """One worker's order in the last of `segments`, from `position` on. The others are finished."""
+    """Return one worker's order in the last of `segments`, from `position` on. The others are finished."""
     *earlier, last = segments
     left = _whole(epoch, last.order)
     for segment in earlier:
@@ -56,7 +56,7 @@ def make_order(
 
 
 def _whole(epoch: Epoch, name: OrderName) -> Tail | Stretches | Remainder:
-    """All draws, in the form in which that order says what is left."""
+    """Return all draws of the epoch, in the form in which the named order records what is left."""
     if name == "revisits":
         assert epoch.per_visit is not None
         return Stretches(Timetable(epoch, epoch.per_visit))

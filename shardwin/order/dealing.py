@@ -1,4 +1,7 @@
-"""Dealing an epoch's groups to ranks and workers, so that each gets the same mix of classes."""
+"""Stratified dealing of an epoch's groups to ranks and workers, so that each gets the same mix of classes.
+
+If 90 draws lie in groups of class 0 and 30 in groups of class 1, each of three ranks gets 30 and 10.
+"""
 
 import numpy as np
 
@@ -9,7 +12,7 @@ _DECKS = 12
 
 
 def dealt(line: Pieces, kinds: Ints, bounds: Ints, key: int) -> Pieces:
-    """A random order in which the stretches between `bounds` hold equal shares of each kind of group.
+    """Return a random order in which the stretches between `bounds` hold equal shares of each kind of group.
 
     The groups of a kind make a *deck*, which is cut to the window. Each deck costs a stretch one more piece to
     read, so the rarest kinds share the last deck, in which they are only interleaved.
@@ -28,7 +31,7 @@ def dealt(line: Pieces, kinds: Ints, bounds: Ints, key: int) -> Pieces:
 
 
 def _interleaved(line: Pieces, kinds: Ints, key: int) -> Pieces:
-    """A random order of whole groups in which any stretch of the line has the same mix of kinds."""
+    """Return a random order of whole groups in which any stretch of the line has the same mix of kinds."""
     kinds = kinds[line.groups]
     order = shuffled_within(key, line.groups, kinds)
     line = line.take(order)

@@ -45,5 +45,5 @@ class EpochSegment:
     done: int = 0
 
     def shares(self, draws: int) -> Shares:
-        """Of the `draws` that were left when the segment began."""
+        """Return how ranks share the `draws` that were left when this segment began."""
         return Shares(draws, self.ranks, self.batch_size, self.drop_last)

@@ -41,14 +41,14 @@ class GlobalShuffle(SingleDraws):
 
     def draws(self, start: int, count: int) -> Ints:
         segment = self._segment
-        places = np.arange(start, min(start + count, self.length))
+        indexes = np.arange(start, min(start + count, self.length))
         if segment.workers > 1:
-            own, inside = np.divmod(places, segment.batch_size)
+            own, inside = np.divmod(indexes, segment.batch_size)
             batches = own * segment.workers + self._worker
-            places = inside + np.where(
+            indexes = inside + np.where(
                 batches == self._last_batch, self._last_start, batches * segment.batch_size
             )
-        return self._bijection(self._first + places * segment.ranks)
+        return self._bijection(self._first + indexes * segment.ranks)
 
     @staticmethod
     def left_after(left: Tail, segment: EpochSegment) -> Tail:

@@ -1,9 +1,13 @@
-"""`shuffle="once"` for a corpus that does not fit in memory: each group is visited once, and mixed with others.
+"""`shuffle="once"` for a corpus that does not fit in memory: each group is read once, and interleaved with others.
 
-A worker's line is cut into *lanes* of equal length. Each *round* takes the next window of every lane, in a new
-random order. So the buffer holds one piece of a group for each lane, and a group stays in proportion to its
-draws, which makes repeats within a batch as rare as the memory allows. The first and the last round are like
-any other.
+A worker's groups are laid end to end on a *line*, which is cut into *lanes* of equal length. Each *round* takes the
+next window of every lane, in a new random order. With groups A, B and C of 5, 1 and 2 draws, and two lanes:
+
+    lane 0   A A A A        rounds: AA, then BA, AC and CA, each pair in random order
+    lane 1   A B C C
+
+The buffer holds one *piece* of a group for each lane. A group stays in proportion to its draws, which makes two
+windows of one group in a batch as rare as the memory allows. The first and the last round are like any other.
 """
 
 from collections.abc import Iterator
@@ -21,7 +25,7 @@ _LANES_FOR_A_CLASS = 4
 
 
 class Lanes(Order):
-    """Each piece is a visit."""
+    """The order of `shuffle="once"` beyond memory. Each piece of a lane is one visit."""
 
     def __init__(self, left: Remainder, segment: EpochSegment, rank: int, worker: int, position: int) -> None:
         sequence = rank * segment.workers + worker
@@ -64,7 +68,7 @@ class Lanes(Order):
 
 
 def schedules(left: Remainder, segment: EpochSegment, sequences: range) -> Iterator["Schedule"]:
-    """Those of some workers, which are numbered rank after rank."""
+    """Yield the schedules of the workers in `sequences`. Workers are numbered rank after rank."""
     assert left.key is not None
     main_classes, mixed = _main_classes(left.epoch)
     bounds = offsets(segment.shares(left.total).worker_windows(segment.workers))
@@ -82,7 +86,7 @@ def schedules(left: Remainder, segment: EpochSegment, sequences: range) -> Itera
 
 
 def _main_classes(epoch: Epoch) -> tuple[Ints, Ints]:
-    """By group, the class that it gives most draws of, and whether over a fifth of them are of others."""
+    """Return each group's commonest class among its draws, and whether over a fifth of its draws are of other classes."""
     cells = epoch.thinning.cells
     sizes = np.diff(epoch.first_draws)
     best = np.zeros_like(sizes)
@@ -91,7 +95,7 @@ def _main_classes(epoch: Epoch) -> tuple[Ints, Ints]:
 
 
 def _by_class(line: Pieces, main_classes: Ints, lanes: int, key: int) -> Pieces:
-    """A random order, except that each large class lies together, and so has its own lanes all the time.
+    """Return a random order, except that each large class lies together, and so has its own lanes all the time.
 
     A small class would fill only part of a lane, which is part of the epoch. It is strewn in the largest.
     """
@@ -117,18 +121,18 @@ class Schedule:
         self.first_rounds = self._starts - self._lane_starts[self._lane_of]
 
     def rounds(self, first: int, stop: int) -> tuple[Ints, Ints]:
-        """For each window of these rounds in turn, its piece, and how many that piece gave before."""
+        """Return the piece of each window in these rounds, and how many windows that piece gave before it."""
         count = min(stop * self.lanes, self._windows) - first * self.lanes
-        # Lane by lane the places rise, which makes the search quick.
-        places = self._lane_starts[:-1, None] + np.arange(first, stop)
-        pieces = np.searchsorted(self._starts, places, "right") - 1
+        # Lane by lane the indexes rise, which makes the search quick.
+        indexes = self._lane_starts[:-1, None] + np.arange(first, stop)
+        pieces = np.searchsorted(self._starts, indexes, "right") - 1
         lanes = self._lane_orders(first, stop).ravel()[:count]
         cells = lanes * (stop - first) + np.arange(count) // self.lanes
         pieces = pieces.ravel()[cells]
-        return pieces, places.ravel()[cells] - self._starts[pieces]
+        return pieces, indexes.ravel()[cells] - self._starts[pieces]
 
     def pending(self, position: int) -> Ints:
-        """The pieces that have windows at `position` or later, in the order in which they are needed."""
+        """Return the pieces that have windows at `position` or later, in the order in which they are needed."""
         first = position // self.lanes
         pending = np.flatnonzero(self.taken(position) < self.pieces.sizes)
         needed = np.maximum(self.first_rounds[pending], first) * self.lanes
@@ -136,7 +140,7 @@ class Schedule:
         return pending[order]
 
     def taken(self, position: int) -> Ints:
-        """How many windows each piece has given before `position`."""
+        """Return how many windows each piece has given before `position`."""
         whole, rest = divmod(position, self.lanes)
         given = whole + (self._turns(whole) < rest)
         taken: Ints = np.clip(given[self._lane_of] - self.first_rounds, 0, self.pieces.sizes)
@@ -146,7 +150,7 @@ class Schedule:
         return self._lane_orders(round_, round_ + 1).ravel().argsort()
 
     def _lane_orders(self, first: int, stop: int) -> Ints:
-        """(rounds, lanes): the lanes of each round in their order. Those that have run out come last."""
+        """Return the order of the lanes in each round, as (rounds, lanes). Lanes that have run out come last."""
         positions = np.arange(first * self.lanes, stop * self.lanes)
         keys = (hashed(self._key, positions) >> np.uint64(22)).view(np.int64)
         keys[max(self._windows - first * self.lanes, 0) :] = 2**42

@@ -38,7 +38,10 @@ class Permutation(SingleDraws):
 
 
 def _sorted_hashes(left: Remainder, key: int) -> Hashes:
-    """A hash can be turned back into its draw, so no list of draws is needed beside them."""
+    """Return the sorted hashes of all remaining draws.
+
+    The hash is invertible, so no list of draws is needed beside it.
+    """
     hashes = np.empty(left.total, np.uint64)
     done = 0
     for _, draws in _slabs(left):
@@ -49,6 +52,6 @@ def _sorted_hashes(left: Remainder, key: int) -> Hashes:
 
 
 def _slabs(left: Remainder) -> Iterator[tuple[Ints, Ints]]:
-    """The draws that are left, with their groups, a few at a time so that temporary arrays stay small."""
+    """Yield the draws that are left, with their groups, a few at a time so that temporary arrays stay small."""
     for pieces in left.line().split(np.append(np.arange(0, left.total, _SLAB_DRAWS), left.total)):
         yield np.repeat(pieces.groups, pieces.sizes), left.draws_of(pieces, shuffled=False)

@@ -25,23 +25,23 @@ class Pieces:
     def take(self, which: Ints | slice) -> "Pieces":
         return Pieces(self.groups[which], self.lows[which], self.sizes[which])
 
-    def cut(self, places: Ints) -> "Pieces":
-        """The same line, with a new piece beginning at each of `places` on it."""
+    def cut(self, positions: Ints) -> "Pieces":
+        """Return the same line, with a new piece beginning at each of `positions` on it."""
         bounds = offsets(self.sizes)
-        places = np.unique(places)
-        after = np.searchsorted(bounds, places)
-        inside = bounds[after] != places
-        cuts = np.insert(bounds, after[inside], places[inside])
+        positions = np.unique(positions)
+        after = np.searchsorted(bounds, positions)
+        inside = bounds[after] != positions
+        cuts = np.insert(bounds, after[inside], positions[inside])
         old = np.insert(np.arange(len(self)), after[inside], after[inside] - 1)
         return Pieces(self.groups[old], self.lows[old] + cuts[:-1] - bounds[old], np.diff(cuts))
 
     def at_most(self, size: int) -> "Pieces":
-        """The same line in pieces that a slot's index can hold. Only repeated windows make longer ones."""
+        """Return the same line in pieces that a slot's index can hold. Only repeated windows make longer ones."""
         extra = (self.sizes - 1) // size
         return self.cut(ranges(offsets(self.sizes)[:-1] + size, extra, size)) if extra.any() else self
 
-    def split(self, places: Ints) -> list["Pieces"]:
-        """The stretches of the line between rising `places`."""
-        line = self.cut(places)
-        cuts = np.searchsorted(offsets(line.sizes), places).tolist()
+    def split(self, positions: Ints) -> list["Pieces"]:
+        """Return the stretches of the line between rising `positions`."""
+        line = self.cut(positions)
+        cuts = np.searchsorted(offsets(line.sizes), positions).tolist()
         return [line.take(slice(begin, end)) for begin, end in itertools.pairwise(cuts)]

@@ -1,7 +1,8 @@
-"""What is left of an epoch after a restart with other settings.
+"""What is left of an epoch after a restart with other ranks, workers, batch size or memory.
 
-Every segment hands out the draws of a piece in the order of their hashes. So what it took is a count for each
-piece, and the next segment plans on the counts that remain.
+Every segment hands out the draws of a piece in the order of their hashes. So what it took is one count for each piece.
+If a piece has the draws 10 to 14, whose hashes order them 12, 10, 14, 11, 13, then a count of 2 leaves 11, 13 and 14.
+The next segment plans on the counts that remain.
 """
 
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ class Taken:
     counts: Ints
 
     def of(self, groups: Ints) -> "Taken":
-        """For some groups, which are then named by their place in `groups`."""
+        """Return the entries of some groups, which are renumbered by their index in `groups`."""
         first = np.searchsorted(self.pieces.groups, groups)
         sizes = np.searchsorted(self.pieces.groups, groups, "right") - first
         which = ranges(first, sizes)
@@ -44,19 +45,21 @@ class Remainder:
         return Remainder(self.epoch, (*self._earlier, taken))
 
     def line(self) -> Pieces:
-        """The groups that have draws left, whole and in corpus order."""
+        """Return the groups that have draws left, whole and in corpus order."""
         groups = np.flatnonzero(self.sizes)
         return Pieces(groups, np.zeros_like(groups), self.sizes[groups])
 
     def draws_of(self, pieces: Pieces, *, shuffled: bool = True) -> Ints:
-        """The numbers of each piece's draws: in the order in which this segment hands them out, or in time order."""
+        """Return the numbers of each piece's draws: in the order in which this segment hands them out, or in time
+        order.
+        """
         firsts = self.epoch.first_draws
         key = self.key if shuffled else None
-        draws = firsts[pieces.groups].repeat(pieces.sizes) + self._places(pieces)
+        draws = firsts[pieces.groups].repeat(pieces.sizes) + self._indexes(pieces)
         return draws if key is None else draws[shuffled_within(key, draws, owners(pieces.sizes))]
 
-    def _places(self, pieces: Pieces) -> Ints:
-        """Where the pieces' draws are among all of their groups', in time order."""
+    def _indexes(self, pieces: Pieces) -> Ints:
+        """Return where the pieces' draws are among all of their groups', in time order."""
         if not self._earlier:
             return ranges(pieces.lows, pieces.sizes)
         firsts = self.epoch.first_draws[pieces.groups]
@@ -70,11 +73,11 @@ class Remainder:
         return draws[ranges(offsets(sizes)[:-1] + pieces.lows, pieces.sizes)] - firsts.repeat(pieces.sizes)
 
     def _key(self, segment: int) -> int | None:
-        """Of the hashes by which a segment orders draws."""
+        """Return the key of the hashes by which a segment orders its draws, or None in corpus order."""
         return None if self.epoch.key is None else key_of("draws", self.epoch.key, segment)
 
 
 def _in_turn(pieces: Pieces, draws: Ints, sizes: Ints, key: int | None) -> Ints:
-    """Places in `draws`, which holds `sizes` of them for each group, of each piece's draws in their order."""
-    places = ranges(offsets(sizes)[pieces.groups] + pieces.lows, pieces.sizes)
-    return places if key is None else places[shuffled_within(key, draws[places], owners(pieces.sizes))]
+    """indexes in `draws`, which holds `sizes` of them for each group, of each piece's draws in their order."""
+    indexes = ranges(offsets(sizes)[pieces.groups] + pieces.lows, pieces.sizes)
+    return indexes if key is None else indexes[shuffled_within(key, draws[indexes], owners(pieces.sizes))]

@@ -1,8 +1,10 @@
-"""`Shuffle(per_visit=k)`: places are come back to all through the epoch, for a few windows each time.
+"""`Shuffle(per_visit=k)`: each group is read again and again through the epoch, for a few windows each time.
 
-Each worker takes one share of the timetable's line, and mixes its visits in the buffer. Time goes in *steps*. At
-each step one *block* of visits opens and the oldest ends, and a visit's windows are spread over the steps for which
-it is open. So what comes at any position follows from the visits around it alone.
+Each worker takes one share of the timetable's line, and mixes its visits in the buffer as in a sliding window. Time
+goes in *steps*. At each step one *block* of visits opens and the oldest block ends, and a visit's windows are spread
+over the steps for which it is open. With 8 lanes there are 2 steps and blocks of 4 visits: visits 0 to 3 give half of
+their windows in step 0, and the rest in step 1, mixed with the first half of visits 4 to 7. So what comes at any
+position follows from the visits around it alone.
 """
 
 import bisect
@@ -32,7 +34,7 @@ class _OpenVisits:
 
 
 class Revisits(Order):
-    """It mixes up to `segment.lanes` visits at a time."""
+    """The order of `Shuffle(per_visit=k)`, which mixes up to `segment.lanes` visits at a time."""
 
     def __init__(self, left: Stretches, segment: EpochSegment, rank: int, worker: int, position: int) -> None:
         sequence = rank * segment.workers + worker
@@ -55,11 +57,11 @@ class Revisits(Order):
         def draws_of(which: Ints | slice) -> Ints:
             sizes = visits.sizes[which]
             return self._timetable.draws(
-                np.repeat(visits.places[which], sizes), ranges(visits.lows[which], sizes)
+                np.repeat(visits.sites[which], sizes), ranges(visits.lows[which], sizes)
             )
 
         return Visits(
-            self._timetable.groups[visits.places],
+            self._timetable.groups[visits.sites],
             visits.sizes,
             partial(self._ends, first, len(visits.sizes)),
             draws_of,
@@ -71,7 +73,7 @@ class Revisits(Order):
 
     def draws(self, start: int, count: int) -> Ints:
         blocks, visits, turns = self._windows(start, count)
-        return self._timetable.draws(blocks.visits.places[visits], blocks.visits.lows[visits] + turns)
+        return self._timetable.draws(blocks.visits.sites[visits], blocks.visits.lows[visits] + turns)
 
     @staticmethod
     def left_after(left: Stretches, segment: EpochSegment) -> Stretches:
@@ -89,7 +91,7 @@ class Revisits(Order):
         return max(self._step_at(self._position)[1] - self._steps + 1, 0) * self._block
 
     def _rest(self) -> list[Ints]:
-        """The stretches that come at its position or later: the ends of the open visits, and all after them."""
+        """Return the stretches that come at its position or later: the ends of the open visits, and all after them."""
         if self._position >= self._own.total:
             return []
         blocks, step = self._step_at(self._position)
@@ -110,8 +112,8 @@ class Revisits(Order):
         return blocks, visits[skipped:], turns[skipped:]
 
     def _step_at(self, position: int, more: int = 0) -> tuple[_OpenVisits, int]:
-        """The step that holds a position, with the blocks that are open in it and in `more` steps after it."""
-        # The draw at this place of the line is in an open visit or a later one, and has come when that one ends.
+        """Return the step that holds a position, with the blocks that are open in it and in `more` steps after it."""
+        # The draw at this position of the line is in an open visit or a later one, and has come when that one ends.
         earliest = self._own.visit_at(position) // self._block
         blocks = self._blocks(earliest - self._steps, earliest + self._steps + more)
         steps = range(earliest + 1, earliest + self._steps)
@@ -127,7 +129,7 @@ class Revisits(Order):
         )
 
     def _ends(self, first: int, count: int) -> Ints:
-        """The position by which each of some visits has ended, together with its block."""
+        """Return the position by which each of some visits has ended, together with its block."""
         numbers, repeats = np.unique((first + np.arange(count)) // self._block, return_counts=True)
         blocks = self._blocks(int(numbers[0]), int(numbers[-1]) + self._steps)
         return np.repeat(
@@ -135,7 +137,7 @@ class Revisits(Order):
         )
 
     def _given(self, blocks: _OpenVisits, step: int) -> Ints:
-        """How many windows each visit has given before a step."""
+        """Return how many windows each visit has given before a step."""
         moment = np.clip(step - blocks.opens, 0, self._steps) * (MOMENTS // self._steps)
         return items_before(self._key, blocks.visits.starts, moment, blocks.visits.sizes)
 
@@ -143,7 +145,7 @@ class Revisits(Order):
         return blocks.before + int(self._given(blocks, step).sum())
 
     def _in_steps(self, blocks: _OpenVisits, first: int, stop: int) -> tuple[Ints, Ints]:
-        """The windows of these steps in their order: each one's place among the blocks' visits, and its turn."""
+        """Return the windows of these steps in their order: each one's index among the blocks' visits, and its turn."""
         given = self._given(blocks, first)
         counts = self._given(blocks, stop) - given
         visits = owners(counts)

@@ -9,7 +9,7 @@ from shardwin.order.remainder import Remainder, Taken
 
 
 class Sequential(Order):
-    """It visits each group once."""
+    """The order of `shuffle=False`, which visits each group once and in turn."""
 
     def __init__(self, left: Remainder, segment: EpochSegment, rank: int, worker: int, position: int) -> None:
         shares = segment.shares(left.total)
@@ -38,6 +38,6 @@ class Sequential(Order):
         starts = np.array([shares.rank_start(rank) for rank in range(segment.ranks)])
         stops = starts + [shares.batch_start(rank, segment.done) for rank in range(segment.ranks)]
         pieces = left.line().cut(starts)
-        places = offsets(pieces.sizes)[:-1]
-        ranks = np.searchsorted(starts, places, "right") - 1
-        return left.without(Taken(pieces, np.clip(stops[ranks] - places, 0, pieces.sizes)))
+        piece_starts = offsets(pieces.sizes)[:-1]
+        ranks = np.searchsorted(starts, piece_starts, "right") - 1
+        return left.without(Taken(pieces, np.clip(stops[ranks] - piece_starts, 0, pieces.sizes)))

@@ -1,4 +1,8 @@
-"""How an epoch's windows fall into ranks, batches and workers."""
+"""How an epoch's windows are divided among ranks, batches and workers.
+
+Every rank gets the same number of batches, and none is empty. With 9 windows, 2 ranks and batches of 4, the ranks have
+5 and 4 windows. Batches of 4 + 1 and of 4 would leave the second rank waiting, so they are 2 + 3 and 2 + 2.
+"""
 
 from dataclasses import dataclass
 
@@ -35,7 +39,7 @@ class Shares:
         return self.windows // self.ranks + (rank < self.windows % self.ranks)
 
     def rank_start(self, rank: int) -> int:
-        """The windows of the ranks before."""
+        """Return the windows of the ranks before."""
         if self.drop_last:
             return rank * self.rank_windows(0)
         return rank * (self.windows // self.ranks) + min(rank, self.windows % self.ranks)
@@ -44,7 +48,7 @@ class Shares:
         return self._most if self.even else -(-self.rank_windows(rank) // self.batch_size)
 
     def batch_start(self, rank: int, batch: int) -> int:
-        """The rank's windows before a batch; all of them from its last batch on."""
+        """Return the rank's windows before a batch; all of them from its last batch on."""
         if batch >= self.batches(rank):
             return self.rank_windows(rank)
         start = batch * self.batch_size
@@ -52,7 +56,7 @@ class Shares:
         return start - self.batch_size // 2 if self.even and start == self.windows // self.ranks else start
 
     def worker_start(self, rank: int, workers: int, worker: int, batch: int) -> int:
-        """The windows in one worker's batches before `batch`."""
+        """Return the windows in one worker's batches before `batch`."""
         count = self.batches(rank)
         own = range(worker, min(batch, count), workers)
         closing = [j for j in (count - 2, count - 1) if j in own]
@@ -60,12 +64,12 @@ class Shares:
         return (len(own) - len(closing)) * self.batch_size + sum(sizes)
 
     def worker_windows(self, workers: int) -> Ints:
-        """The windows of each worker, rank after rank."""
+        """Return the windows of each worker, rank after rank."""
         ids = np.ndindex(self.ranks, workers)
         return np.array([self.worker_start(rank, workers, worker, self._most) for rank, worker in ids])
 
     def taken(self, batch: int) -> int:
-        """The windows of all ranks before a batch."""
+        """Return the windows of all ranks before a batch."""
         return sum(self.batch_start(rank, batch) for rank in range(self.ranks))
 
     @property

@@ -9,7 +9,9 @@ from shardwin.order.timetable import LineVisits, Timetable
 
 
 class Stretches:
-    """`table` has a column for each: its start and stop on the line, and the numbers of its first and last visit.
+    """Some ranges of a timetable's line.
+
+    `table` has a column for each: its start and stop on the line, and the numbers of its first and last visit.
 
     Laid end to end they have `total` draws, in `visit_count` visits. A visit at an edge counts with what is inside.
     """
@@ -32,7 +34,7 @@ class Stretches:
         return int(self._visits[-1])
 
     def between(self, start: int, stop: int) -> "Stretches":
-        """Its draws from number `start` to `stop`."""
+        """Return the ranges that hold this set's draws from number `start` to `stop`."""
         if start >= stop:
             return Stretches(self.timetable, self.table[:, :0], self.segments)
         first, begin = self._locate(start)
@@ -46,12 +48,12 @@ class Stretches:
         return Stretches(self.timetable, table, self.segments)
 
     def visit_at(self, position: int) -> int:
-        """The number, among its own, of the visit that holds its draw number `position`."""
+        """Return the number of the visit that holds the draw at `position`. Both count within these ranges."""
         stretch, on_line = self._locate(position)
         return int(self._visits[stretch] - self.table[2, stretch]) + self.timetable.visit_at(on_line)
 
     def visits(self, first: int, stop: int) -> tuple[LineVisits, Ints, Ints]:
-        """Its visits from number `first` to `stop`; their numbers on the line; and its draws before each."""
+        """Return the visits from number `first` to `stop`, their numbers on the whole line, and the draws before each."""
         numbers = np.arange(max(first, 0), min(stop, self.visit_count))
         stretch = np.searchsorted(self._visits, numbers, "right") - 1
         begin, end, first_visit, _ = self.table[:, stretch]
@@ -59,10 +61,10 @@ class Stretches:
         whole = self.timetable.take(on_line)
         starts = np.maximum(whole.starts, begin)
         sizes = np.minimum(whole.starts + whole.sizes, end) - starts
-        inside = LineVisits(whole.places, whole.lows + starts - whole.starts, sizes, starts)
+        inside = LineVisits(whole.sites, whole.lows + starts - whole.starts, sizes, starts)
         return inside, on_line, self._positions[stretch] + starts - begin
 
     def _locate(self, position: int) -> tuple[int, int]:
-        """The stretch that holds its draw number `position`, and where that is on the line."""
+        """Return the range that holds the draw at `position`, and that draw's position on the whole line."""
         stretch = int(np.searchsorted(self._positions, position, "right")) - 1
         return stretch, int(self.table[0, stretch] + position - self._positions[stretch])

@@ -1,10 +1,12 @@
-"""When in an epoch each place is visited.
+"""When in an epoch each group is visited, for `Shuffle(per_visit=k)`.
 
-A *place* is a group. Its draws are dealt at random into as few visits as `per_visit` allows, and visit j of m comes
-at a random moment of the j-th m-th of the epoch. So every place is come back to evenly, from start to end.
+A group's draws are dealt at random into as few visits as `per_visit` allows, and these are timed by jittered sampling:
+visit j of m comes at a random moment within the j-th m-th of the epoch. With k = 16, a group of 40 draws has visits of
+13, 13 and 14 draws, one in each third. A group with over a million draws is first cut into several *sites*, and every
+other group is one site.
 
-The visits of all places, in that order and laid end to end, make the epoch's *line*. There may be too many to
-list. But how many a place has before any moment follows from a formula, so any slab of the line can be worked out.
+The visits of all sites, in the order of their moments and laid end to end, make the epoch's *line*. There may be too
+many to list. But a formula gives how many a site has before any moment, so any slab of the line can be worked out.
 """
 
 from dataclasses import dataclass
@@ -18,17 +20,20 @@ from shardwin.order.remainder import Remainder
 MOMENTS = 2**32
 """A stretch of time is counted in so many steps."""
 
-_LARGEST_PLACE = 2**20
+_LARGEST_SITE = 2**20
 _SLABS_KEPT = 2
 
 
 def moments(key: int, firsts: Ints, items: Ints, counts: Ints) -> Ints:
-    """When each item comes: number i of `counts` at random in the i-th share of the time. It is hashed as first + i."""
+    """Return the moment at which each item comes, by jittered sampling.
+
+    Item i of `counts` comes at a random moment within the i-th share of the time, which the hash of first + i picks.
+    """
     return (items * MOMENTS + _jitter(key, firsts + items)) // counts
 
 
 def items_before(key: int, firsts: Ints, moment: Ints | int, counts: Ints) -> Ints:
-    """How many of `counts` items have their `moments` before `moment`, which is from 0 to MOMENTS."""
+    """Return how many of `counts` items have their `moments` before `moment`, which is from 0 to MOMENTS."""
     share = counts * moment
     whole = share >> 32
     return np.asarray(whole + (_jitter(key, firsts + whole) < share & MOMENTS - 1))
@@ -40,9 +45,9 @@ def _jitter(key: int, numbers: Ints) -> Ints:
 
 @dataclass(frozen=True)
 class LineVisits:
-    """Visit i lies on the line from `starts[i]`. It has `sizes[i]` of its place's shuffled draws, from `lows[i]`."""
+    """Visit i lies on the line from `starts[i]`. It has `sizes[i]` of its site's shuffled draws, from `lows[i]`."""
 
-    places: Ints
+    sites: Ints
     lows: Ints
     sizes: Ints
     starts: Ints
@@ -54,27 +59,27 @@ class Timetable:
         self.key = epoch.key
         self._when = key_of("visits", epoch.key)
         self._deal = key_of("places", epoch.key)
-        # Only a group whose windows are repeated very often is more than one place.
-        places = Remainder(epoch).line().at_most(_LARGEST_PLACE)
-        self.groups = places.groups
-        self._first_draws = epoch.first_draws[places.groups] + places.lows
-        self._draws = places.sizes
-        self._visits = -(-places.sizes // min(per_visit, _LARGEST_PLACE))
+        # Only a group whose windows are repeated very often is more than one site.
+        sites = Remainder(epoch).line().at_most(_LARGEST_SITE)
+        self.groups = sites.groups
+        self._first_draws = epoch.first_draws[sites.groups] + sites.lows
+        self._draws = sites.sizes
+        self._visits = -(-sites.sizes // min(per_visit, _LARGEST_SITE))
         self.length = int(epoch.first_draws[-1])
         self.count = int(self._visits.sum())
-        self.largest_visit = min(per_visit, int(places.sizes.max()))
-        # Each slab takes a pass over all places, so it holds a good part as many visits. This changes no order.
-        self._slab_count = -(-self.count // max(len(places) // 4, 256))
+        self.largest_visit = min(per_visit, int(sites.sizes.max()))
+        # Each slab takes a pass over all sites, so it holds a good part as many visits. This changes no order.
+        self._slab_count = -(-self.count // max(len(sites) // 4, 256))
         self._slab_starts = {0: (0, 0), self._slab_count: (self.count, self.length)}
         self._slabs: dict[int, Ints] = {}
 
     def visit_at(self, position: int) -> int:
-        """The number of the visit that holds a position of the line."""
+        """Return the number of the visit that holds a position of the line."""
         slab = self._find_slab(position, 1)
         return self._slab_start(slab)[0] + int(np.searchsorted(self._slab(slab)[3], position, "right")) - 1
 
     def take(self, numbers: Ints) -> LineVisits:
-        """The visits with these rising numbers."""
+        """Return the visits with these rising numbers."""
         tables = [np.empty((4, 0), np.int64)]
         while len(numbers):
             slab = self._find_slab(int(numbers[0]), 0)
@@ -82,13 +87,16 @@ class Timetable:
             tables.append(self._slab(slab)[:, inside - self._slab_start(slab)[0]])
         return LineVisits(*np.hstack(tables))
 
-    def draws(self, places: Ints, shuffled: Ints) -> Ints:
-        """The numbers of some draws, each given by its place and its turn among that place's."""
-        firsts = self._first_draws[places]
-        return firsts + permuted(hashed(self._deal, firsts), shuffled, self._draws[places])
+    def draws(self, sites: Ints, shuffled: Ints) -> Ints:
+        """Return the numbers of some draws, each given by its site and its turn among that site's."""
+        firsts = self._first_draws[sites]
+        return firsts + permuted(hashed(self._deal, firsts), shuffled, self._draws[sites])
 
     def _find_slab(self, value: int, axis: int) -> int:
-        """The slab that holds a visit (axis 0) or a position (1). Slabs are nearly equal, so a guess is close."""
+        """Return the slab that holds a visit (axis 0) or a position (1).
+
+        Slabs are nearly equal, so a guess is close.
+        """
         slab = value * self._slab_count // (self.count, self.length)[axis]
         while self._slab_start(slab)[axis] > value:
             slab -= 1
@@ -97,7 +105,7 @@ class Timetable:
         return slab
 
     def _slab_start(self, slab: int) -> tuple[int, int]:
-        """The visits and the draws before it."""
+        """Return the visits and the draws before it."""
         if slab not in self._slab_starts:
             if len(self._slab_starts) > 256:
                 self._slab_starts = {each: self._slab_starts[each] for each in (0, self._slab_count)}
@@ -109,19 +117,19 @@ class Timetable:
         return items_before(self._when, self._first_draws, slab * MOMENTS // self._slab_count, self._visits)
 
     def _slab(self, slab: int) -> Ints:
-        """The fields of `LineVisits`, as rows."""
+        """Return the visits of one slab as a table with a row for each field of `LineVisits`."""
         table = self._slabs.pop(slab, None)
         if table is None:
             first = self._visits_before(slab)
             counts = self._visits_before(slab + 1) - first
-            places = owners(counts)
+            sites = owners(counts)
             items = ranges(first, counts)
-            order = moments(self._when, self._first_draws[places], items, self._visits[places]).argsort(
+            order = moments(self._when, self._first_draws[sites], items, self._visits[sites]).argsort(
                 kind="stable"
             )
-            places = places[order]
-            lows, highs = (items[order] + np.array([[0], [1]])) * self._draws[places] // self._visits[places]
+            sites = sites[order]
+            lows, highs = (items[order] + np.array([[0], [1]])) * self._draws[sites] // self._visits[sites]
             starts = self._slab_start(slab)[1] + offsets(highs - lows)[:-1]
-            table = np.stack([places, lows, highs - lows, starts])
+            table = np.stack([sites, lows, highs - lows, starts])
         self._slabs = dict([*self._slabs.items(), (slab, table)][-_SLABS_KEPT:])
         return table

@@ -11,22 +11,25 @@ _SAMPLED_CELLS = 2**16
 def variety_of_lanes(
     cells: Cells,
     quotas: Ints,
-    windows_per_place: float,
+    windows_per_neighbourhood: float,
     lanes: int,
     run: int,
     per_visit: int | None = None,
     ranks: int = 1,
 ) -> float:
-    """Over `run` windows in a row of one rank. The windows of a class in a group are taken to be neighbours."""
+    """Estimate the variety of `run` consecutive windows on one rank.
+
+    The windows of one class in a group are assumed to be neighbours.
+    """
     total = int(quotas.sum())
     run = min(run, max(total // ranks, 1))
     shares = quotas / np.maximum(cells.by_class(len(quotas)), 1)
     step = -(-len(cells.groups) // _SAMPLED_CELLS)
     cells = cells.take((cells.groups % step == cells.groups[0] % step) & (quotas > 0)[cells.classes])
     draws = cells.counts * shares[cells.classes]
-    places = np.minimum(draws, (cells.counts - 1) / windows_per_place + 1)
-    repeats = draws / places
-    ideal = places * (1 - (1 - run / total) ** repeats)
+    neighbourhoods = np.minimum(draws, (cells.counts - 1) / windows_per_neighbourhood + 1)
+    repeats = draws / neighbourhoods
+    ideal = neighbourhoods * (1 - (1 - run / total) ** repeats)
 
     # A lane gives `turns` draws to the run, and stays with a visit for `stay`. As the run slides past the visit,
     # the share of the group's draws that lie in both rises to `most`, stays there, and falls again.
@@ -40,5 +43,5 @@ def variety_of_lanes(
     on_slope = 1 - (1 - (1 - most) ** (repeats + 1)) / ((repeats + 1) * most)
     on_top = 1 - (1 - most) ** repeats
     sliding = 2 * np.minimum(turns, stay) * on_slope + np.abs(stay - turns) * on_top
-    found = np.minimum(visits * places * sliding * min(lanes, run) / total, ideal)
+    found = np.minimum(visits * neighbourhoods * sliding * min(lanes, run) / total, ideal)
     return float(found.sum() / ideal.sum()) if len(draws) else 1.0

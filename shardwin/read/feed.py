@@ -37,7 +37,7 @@ class Feed(Protocol):
         """Start what reads there is room for, and return."""
 
     def wait_for(self, start: int, stop: int) -> Windows:
-        """The windows from `start` on, once their rows are in: up to `stop`, and at least one."""
+        """Return the windows from `start` on, once their rows are in: up to `stop`, and at least one."""
 
 
 class HostRows(Protocol):

@@ -176,7 +176,7 @@ class StoredWindows:
         return min(max(min(wanted, reader.tasks_at_once), size // (4 * reader.task_bytes), 1), windows)
 
     def _read(self, draws: Ints, slots: Ints, windows: Windows, outs: Outputs, cost: ReadCost) -> None:
-        """The job of one task. It writes only to its own slots."""
+        """Locate some draws and read their windows. This is the job of one task, and writes only to its own slots."""
         starts, windows.classes[slots] = self._locator.find_rising(draws[slots], cost)
         windows.corpus_starts[slots] = starts
         blocks = outs.pop()
@@ -194,7 +194,7 @@ class StoredWindows:
 
 @dataclass(frozen=True)
 class _Round:
-    """Its `bundles` that have not been handed over, each with its memory and its windows, which `jobs` fill in."""
+    """The `bundles` of a round that have not been handed over, each with its memory and its windows, which `jobs` fill."""
 
     bundles: deque[tuple[Bundle, Any, Windows]]
     jobs: list[Future[None]]

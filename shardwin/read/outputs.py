@@ -88,7 +88,7 @@ class OutputReader:
         cost: ReadCost,
         remote: RemoteRead,
     ) -> None:
-        """A task sends each wanted row once, with only the wanted columns, and no more than fits in memory."""
+        """Read through tasks on a cluster, which send each wanted row and column once, and no more than fits in memory."""
         table = self.rows.table
         dtype = table.schema.spec(field).dtype
         columns = sorted({column for cut in copier.cuts for column in cut.columns})

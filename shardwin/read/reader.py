@@ -39,13 +39,13 @@ class Destination(Protocol):
 
 
 class Buffer(Protocol):
-    """Only the thread that gathers calls these."""
+    """Memory for rows, in RAM or on a GPU. Only the thread that gathers calls these methods."""
 
     def destination(self) -> Destination:
-        """For one read task. The rows that it overwrites are those that all gathers so far may have used."""
+        """Return the destination of one read task, which may overwrite rows that the gathers so far have used."""
 
     def arrive(self, destination: Any) -> None:
-        """The task has ended, and later gathers may use its rows."""
+        """Note that a read task has ended, so that later gathers may use its rows."""
 
 
 @dataclass
@@ -58,7 +58,7 @@ class TaskResult:
 
 
 class Reader:
-    """Its threads share `memory`, which is what they may use beside the buffer.
+    """Starts read jobs, and does their reads. Its threads share `memory`, which they may use beside the buffer.
 
     Reads that are `cached` wait for no device, so more of them at once than there are cores would only be smaller.
     """
@@ -86,7 +86,7 @@ class Reader:
         self.counters.spent("starved", began)
 
     def classify(self, scan: Scan, cost: ReadCost) -> NDArray[np.int32]:
-        """In a job: return the class of each window of the scan."""
+        """Return the class of each window of the scan. Jobs call this and the three methods below."""
         if not self.runner.remote:
             return classify(scan, cost)
         return np.repeat(*self._run_task(partial(_class_runs, scan.detached())))
@@ -94,13 +94,13 @@ class Reader:
     def read_windows(
         self, starts: Ints, slots: Ints, outs: Mapping[str, Blocks], cost: ReadCost, cold: bool
     ) -> None:
-        """In a job: put the windows that start at these corpus rows into their slots of some batches."""
+        """Put the windows that start at these corpus rows into their slots of some batches."""
         self._outputs.read_windows(
             starts, slots, outs, cost, self._read_remotely if self.runner.remote else None, cold
         )
 
     def read_rows(self, fetch: Fetch, wanted: Ranges, destination: Destination, cost: ReadCost) -> None:
-        """In a job: put ranges of corpus rows into a buffer. The time that it takes itself counts as copying."""
+        """Put ranges of corpus rows into a buffer. The time that the buffer takes itself counts as copying."""
         remote = self._read_remotely if self.runner.remote else None
 
         def read(some: Ranges, outs: Mapping[str, Blocks]) -> None:
@@ -113,7 +113,7 @@ class Reader:
         cost.copy_seconds += perf_counter() - began
 
     def read_times(self, rows: Ints, cost: ReadCost) -> NDArray[Any]:
-        """In a job: return the time of each corpus row."""
+        """Return the time of each corpus row."""
         if self.runner.remote:
             return self._read_remotely(TIME, rows, np.ones_like(rows), (0,))[:, 0]
         return self._outputs.rows.read(TIME, rows, np.ones_like(rows), cost)[:, 0]

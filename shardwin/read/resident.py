@@ -49,8 +49,8 @@ class ResidentRows:
         for runs, rows, _ in anchors.slabs() if buffer is not None else ():
             parts = snapshot.part_at(rows)
             chunks, inside = np.divmod(rows - snapshot.part_starts[parts], schema.chunk_rows)
-            places = np.searchsorted(self._chunks, planner.chunk_starts[parts] + chunks)
-            self.shifts[runs] = places * schema.chunk_rows + inside - rows
+            chunk_indexes = np.searchsorted(self._chunks, planner.chunk_starts[parts] + chunks)
+            self.shifts[runs] = chunk_indexes * schema.chunk_rows + inside - rows
 
     def load_rows(self, census: Census, groups: Ints, reader: Reader) -> None:
         """Have the rows of the windows of `groups` in the buffer."""
@@ -59,12 +59,13 @@ class ResidentRows:
             return
         sizes = self._planner.sizes
         begins, ends = np.searchsorted(self._chunks, self._planner.chunks_around(*census.end_anchors(groups)))
-        places = ranges(begins, ends - begins)
-        places = places[~self._loaded[places]]
+        chunk_indexes = ranges(begins, ends - begins)
+        chunk_indexes = chunk_indexes[~self._loaded[chunk_indexes]]
         chunk_bytes = sizes.raw_row_bytes * sizes.chunk_rows
-        step = max(min(reader.task_bytes // chunk_bytes, -(-len(places) // reader.runner.threads)), 1)
+        step = max(min(reader.task_bytes // chunk_bytes, -(-len(chunk_indexes) // reader.runner.threads)), 1)
         tasks = [
-            (places[start : start + step], buffer.destination()) for start in range(0, len(places), step)
+            (chunk_indexes[start : start + step], buffer.destination())
+            for start in range(0, len(chunk_indexes), step)
         ]
         reads = [reader.start(partial(self._read_rows, reader, *task)) for task in tasks]
         for (some, destination), read in zip(tasks, reads, strict=True):
@@ -89,18 +90,22 @@ class ResidentRows:
         _run_all(reader, (partial(read, first) for first in range(0, anchors.total, step)))
         self._timed = anchors
 
-    def _read_rows(self, reader: Reader, places: Ints, destination: Destination, cost: ReadCost) -> None:
+    def _read_rows(
+        self, reader: Reader, chunk_indexes: Ints, destination: Destination, cost: ReadCost
+    ) -> None:
         planner = self._planner
         part_starts = planner.view.snapshot.part_starts
         size = planner.sizes.chunk_rows
-        chunks = self._chunks[places]
+        chunks = self._chunks[chunk_indexes]
         parts = np.searchsorted(planner.chunk_starts, chunks, "right") - 1
         heads = np.flatnonzero((np.diff(chunks, prepend=-2) != 1) | (np.diff(parts, prepend=-1) != 0))
         parts = parts[heads]
         starts = part_starts[parts] + (chunks[heads] - planner.chunk_starts[parts]) * size
         counts = np.minimum(np.diff(heads, append=len(chunks)) * size, part_starts[parts + 1] - starts)
         for fetch in reader.fetches:
-            reader.read_rows(fetch, Ranges.of(starts, places[heads] * size, 0, counts), destination, cost)
+            reader.read_rows(
+                fetch, Ranges.of(starts, chunk_indexes[heads] * size, 0, counts), destination, cost
+            )
 
 
 class ResidentFeed:
@@ -120,7 +125,7 @@ class ResidentFeed:
         self._known = range(0)
 
     def read_ahead(self, position: int) -> None:
-        """All rows are in."""
+        """Do nothing, since all rows have been read."""
 
     def wait_for(self, start: int, stop: int) -> Windows:
         if start not in self._known:

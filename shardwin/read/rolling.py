@@ -21,7 +21,10 @@ _TASKS_PER_THREAD = 4
 
 
 class RollingFeed:
-    """There are more slots than the order has open visits, so it never sticks, and the spare ones are read ahead."""
+    """The feed of an order that reads visits into slots.
+
+    There are more slots than the order has open visits, so it never sticks, and the spare ones are read ahead.
+    """
 
     def __init__(
         self,
@@ -138,12 +141,12 @@ class RollingFeed:
         self._slot_of_visit[visits & len(self._slot_of_visit) - 1] = in_use
 
     def _plan_task(self) -> int:
-        """How many of the next visits a thread has the memory to work out at once; 0 after the last."""
+        """Return how many of the next visits a thread has the memory to work out at once; 0 after the last."""
         visits = self._order.visits(self._started, self._task_visits)
         return min(max(int(np.searchsorted(visits.sizes.cumsum(), self._task_draws)), 1), len(visits))
 
     def _read(self, visits: Visits, slots: Ints, destination: Destination, cost: ReadCost) -> None:
-        """The job of one task. It writes only to its own slots."""
+        """Read some visits into their slots. This is the job of one task, and writes only to those."""
         geometry = self._census.rule.geometry
         groups = self._census.groups
         starts, classes = self._locator.find(visits.draws(), cost)

@@ -15,7 +15,10 @@ from shardwin.settings import ShuffleChoice, describe_shuffle, shuffle_named
 
 @dataclass(frozen=True)
 class WorkerId:
-    """`number` counts from the worker whose batch the DataLoader takes first. A rank without workers is one."""
+    """One DataLoader worker of one rank.
+
+    `number` counts from the worker whose batch the DataLoader takes first. A rank without workers is one.
+    """
 
     rank: int
     ranks: int
@@ -32,7 +35,9 @@ class Bundle:
 
 
 class WorkerBatches:
-    """`numbers` are its own, of the `total` that the rank has in the last of `segments`.
+    """The batches of one worker.
+
+    `numbers` are its own, among the `total` that the rank has in the last of `segments`.
 
     It is cheap to make, since it needs the epoch's counts and not its order.
     """
@@ -60,7 +65,7 @@ class WorkerBatches:
         return min(self.worker.workers, self.total - self.segment.done)
 
     def after(self, number: int) -> Position:
-        """Where training is once it has this batch."""
+        """Return where training is once it has this batch."""
         if number + 1 >= self.total:
             return self.position.next_epoch()
         segments = (*self.segments[:-1], replace(self.segment, done=number + 1))
@@ -68,7 +73,7 @@ class WorkerBatches:
         return replace(self.position, group_chunks=self.layout.group_chunks, segments=segments, order=order)
 
     def span(self, number: int) -> tuple[int, int]:
-        """A batch's positions in the order."""
+        """Return a batch's positions in the order."""
         start = self._shares.worker_start(self.worker.rank, self.segment.workers, self.sequence, number)
         return start, start + self.size(number)
 
@@ -111,7 +116,7 @@ def layout_at(planner: Planner, position: Position, workers: int) -> Layout:
 
 
 def windows_left(planner: Planner, segments: Sequence[EpochSegment]) -> int:
-    """Of an epoch, over all ranks."""
+    """Return how many windows of an epoch these segments have left, over all ranks."""
     left = planner.windows
     for segment in segments:
         shares = segment.shares(left)

@@ -44,7 +44,9 @@ def refuse_prepared_loader(ranks: int, discards_state: bool) -> None:
 
 
 def let_skipping_loaders_set_the_epoch(dataset_type: type) -> None:
-    """To resume, Hugging Face's Trainer wraps a loader in accelerate's SkipDataLoader, and calls its `set_epoch`.
+    """Give accelerate's SkipDataLoader a `set_epoch`.
+
+    Hugging Face's Trainer wraps a loader in one to resume, and calls that.
 
     That class has none, so the first epoch would be served again. It is given one, for our datasets alone.
     """
@@ -60,7 +62,7 @@ def let_skipping_loaders_set_the_epoch(dataset_type: type) -> None:
 
 
 def warn_if_batched_again(dataset: object) -> None:
-    """Called when a dataset of batches is asked for an iterator."""
+    """Warn if the DataLoader that asks for an iterator would stack the dataset's batches into batches."""
     frame = _nearest(_FETCH)
     fetcher = frame.f_locals.get("self") if frame else None
     if getattr(fetcher, "auto_collation", False) and getattr(fetcher, "dataset", None) is dataset:
@@ -71,7 +73,7 @@ def warn_if_batched_again(dataset: object) -> None:
 
 
 def check_length(dataset: object, length: int, shuffled: bool) -> None:
-    """Called when a dataset is asked for its `length`, which is what a DataLoader's own comes from."""
+    """Warn if the DataLoader that asks for the dataset's `length` would get its own length or its epochs wrong."""
     frame = _nearest(_DATALOADER)
     loader: Any = frame.f_locals.get("self") if frame else None
     if getattr(loader, "dataset", None) is not dataset:

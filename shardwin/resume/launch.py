@@ -51,7 +51,7 @@ os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 @contextmanager
 def starting_group(name: str) -> Iterator[None]:
-    """The workers that this thread starts in the block belong to the group `name`."""
+    """Make the workers that this thread starts in the block members of the group `name`."""
     _thread.group = name
     try:
         yield
@@ -60,7 +60,10 @@ def starting_group(name: str) -> Iterator[None]:
 
 
 class Launches:
-    """It travels with a dataset. A spawned worker gets a pickle of it, which is how those are counted."""
+    """A counter of spawned workers that travels with a dataset.
+
+    Each such worker gets a pickle of it, which counts them.
+    """
 
     def __init__(self, spawned_as: _Launch | None = None) -> None:
         self._spawned_as = spawned_as
@@ -73,7 +76,10 @@ class Launches:
         return Launches, (_Launch(os.getpid(), f"spawned-{_thread.name}", number, _thread.group),)
 
     def group_name(self, worker_id: int) -> str:
-        """In a worker. A dataset that was made there has a group of its own."""
+        """Return the name that all workers of this worker's DataLoader share.
+
+        A dataset that was made in the worker has a group of its own.
+        """
         for launch in (self._spawned_as, _forked_as):
             if launch and launch.parent == rank_pid():
                 return launch.group or f"{launch.thread}-{launch.number - worker_id}"

@@ -88,7 +88,7 @@ class SharedStart:
             entries[owner] = asdict(start)
 
     def warn_if_stuck(self, start: Start) -> None:
-        """Called when a pass has just been counted in `start`."""
+        """Warn when an epoch starts for the third time. Call this after a pass has been counted in `start`."""
         if self.shuffled and start.passes == _STARTS_BEFORE_WARNING:
             warnings.warn(
                 f"Epoch {start.position.epoch} is starting for the third time, with the same batches, because "

@@ -34,7 +34,7 @@ class Position:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Position":
-        """The reverse of `dataclasses.asdict`."""
+        """Undo `dataclasses.asdict`."""
         segments = tuple(EpochSegment(**each) for each in fields["segments"])
         return cls(fields["epoch"], fields["version"], fields["group_chunks"], segments, fields["order"])
 
@@ -42,11 +42,11 @@ class Position:
         return Position(self.epoch + 1, self.version)
 
     def at_epoch(self, epoch: int) -> "Position":
-        """The start of that epoch, unless this is a position in it."""
+        """Return the start of that epoch, unless this is a position in it."""
         return self if epoch == self.epoch else Position(epoch, self.version)
 
     def continued_in(self, segment: EpochSegment) -> tuple[EpochSegment, ...]:
-        """The epoch's segments when it goes on with the settings of `segment`, which may be those of the last."""
+        """Return the epoch's segments when it goes on with the settings of `segment`, which may be those of the last."""
         same = self.segments and replace(self.segments[-1], done=segment.done) == segment
         return self.segments if same else (*self.segments, segment)
 
@@ -57,7 +57,7 @@ class Position:
 
 
 def identity(planner: Planner) -> dict[str, Any]:
-    """What must be the same for a position to mean the same windows. The wording is part of the format."""
+    """Return what must be the same for a position to mean the same windows. The wording is part of the format."""
     view = planner.view
     spans = view.spans
     rule = planner.rule
@@ -92,7 +92,10 @@ def identity(planner: Planner) -> dict[str, Any]:
 
 
 def _described(target: Any) -> Any:
-    """As plain JSON. Scaling is no part of a state, and options that releases lacked show only if they are used."""
+    """Return a target as plain JSON.
+
+    Scaling is no part of a state, and options that releases lacked show only if used.
+    """
     if isinstance(target, dict):
         return {key: _described(each) for key, each in target.items()}
     if not is_dataclass(target):
@@ -113,7 +116,7 @@ def _strata(planner: Planner, balance: Balance) -> str:
 
 
 def to_state(position: Position, marks: dict[str, Any]) -> dict[str, Any]:
-    """`marks` are the dataset's `identity`."""
+    """Return the state of a position. `marks` are the dataset's `identity`."""
     return {
         "shardwin_state": FORMAT_VERSION,
         "epoch": position.epoch,
@@ -165,7 +168,10 @@ def _order(name: Any) -> ShuffleChoice:
 
 
 def _migrated(state: dict[str, Any], shuffle: ShuffleChoice) -> dict[str, Any]:
-    """In format 1, True stood for the order that is now "once". Such a state suits a dataset with either."""
+    """Return a state of format 1 in format 2.
+
+    In format 1, True stood for the order that is now "once". Such a state suits a dataset with either.
+    """
     order = state["identity"]["shuffle"]
     if order is not True:
         return state | {"order": order}
@@ -184,7 +190,7 @@ def _digest(*values: Any) -> str:
 
 
 def _digest_of_arrays(*arrays: Ints) -> str:
-    """The `_digest` of their lists, which would take ten times their memory."""
+    """Return the `_digest` of the arrays as lists, without making lists that would take ten times their memory."""
     digest = hashlib.sha256()
     for number, values in enumerate(arrays):
         digest.update(b"], [" if number else b"[[")

@@ -40,7 +40,7 @@ class Pass:
         self.open = False
 
     def hand_over(self, number: int) -> None:
-        """Called before the batch is yielded, so that a state taken on the last is the start of the next epoch."""
+        """Note that a batch is about to be yielded, so that a state taken on the last one starts the next epoch."""
         self.number = number
         self.handed_at = time.monotonic()
         self.thread = threading.current_thread()
@@ -57,7 +57,10 @@ class Pass:
 
 
 class Tracker:
-    """In a rank's own process. Its position is that of whatever came last: a batch of any pass, or a move."""
+    """The owner of the position in a rank's own process.
+
+    The position is that of whatever came last: a batch of any pass, `set_epoch` or a loaded state.
+    """
 
     def __init__(self, shared: SharedStart) -> None:
         self.shared = shared
@@ -72,14 +75,17 @@ class Tracker:
         return vars(self) | {"_passes": {}}
 
     def start(self) -> Position:
-        """Where the next pass starts."""
+        """Return where the next pass starts."""
         return self.shared.read().position
 
     def epoch(self) -> int:
         return self._position(self._leading_pass()).epoch
 
     def position(self) -> tuple[Position, int | None]:
-        """Where training is, for a state, or an error if that cannot be known. Only workers have a turn to add."""
+        """Return training's position for a state, or raise if it cannot be known.
+
+        The second value is for workers, which add whose turn it is.
+        """
         if self.shared.read().uncounted:
             raise ShardwinError(
                 "DataLoader workers run ahead of training, so the dataset cannot tell which batches were used. "
@@ -130,7 +136,7 @@ class Tracker:
             )
 
     def begin(self, plan: Plan, group: str | None = None) -> Pass:
-        """With a `group` of workers, they make the batches that this pass counts."""
+        """Begin a pass. With a `group` of workers, they make the batches that this pass counts."""
         with self.shared.edit() as start:
             start.passes += 1
             start.uncounted = False
@@ -152,12 +158,12 @@ class Tracker:
         return new
 
     def own_pass(self) -> Pass | None:
-        """The pass that last handed a batch to this thread."""
+        """Return the pass that last handed a batch to this thread."""
         own = [each for each in self._by_recency() if each.thread is threading.current_thread()]
         return own[-1] if own else None
 
     def take_back(self, closed: Pass, number: int | None) -> None:
-        """For a Prefetcher that has stopped: training got the batches of its pass only up to `number`."""
+        """Move a closed pass back to batch `number`, the last that training got from a Prefetcher that has stopped."""
         with self.shared.edit() as start:
             ended_the_epoch = closed.finished and self._passes.get(closed) == start.moves - 1
             closed.number = number
@@ -173,7 +179,7 @@ class Tracker:
         return sorted(self._passes.copy(), key=lambda each: each.handed_at)
 
     def _leading_pass(self) -> Pass | None:
-        """The one that is open in this thread, or else the one that last handed over a batch."""
+        """Return the one that is open in this thread, or else the one that last handed over a batch."""
         if (own := self.own_pass()) and own.open:
             return own
         served = [each for each in self._by_recency() if each.handed_at]
@@ -185,7 +191,7 @@ class Tracker:
         return leading.position if leading and current else start.position
 
     def _check_others(self, leading: Pass) -> None:
-        """A state is asked for outside the loop of the `leading` pass. Is it training's own position?"""
+        """Raise or warn if a state that is taken outside the loop of the `leading` pass may not be training's position."""
         known = (None, threading.current_thread(), threading.main_thread())
         advice = "Save the state_dict() of the Prefetcher, or of whatever else runs that thread."
         since_set = [each for each in self._by_recency() if each.handed_at > self._set_at]

@@ -34,7 +34,7 @@ class WorkerTracker:
         return self.start().epoch
 
     def position(self) -> tuple[Position, int | None]:
-        """After this worker's last batch, and the worker whose batch comes next."""
+        """Return the position after this worker's last batch, and the worker whose batch comes next."""
         if self._pass and self._pass.number is not None:
             worker, workers = _worker()
             return self._pass.position, (worker + 1) % workers
@@ -50,7 +50,10 @@ class WorkerTracker:
         self._epoch_set = epoch
 
     def join(self) -> None:
-        """Called when the dataset is asked for an iterator: agree with the others on where it starts."""
+        """Agree with the other workers on where the next pass starts.
+
+        Call this when the dataset is asked for an iterator.
+        """
         left_early = self._pass is not None and not self._pass.finished
         self._pass = None
         with self._shared.edit() as start:
@@ -88,7 +91,7 @@ class WorkerTracker:
         return self._pass
 
     def _restart(self, start: Start, group: WorkerGroup) -> WorkerGroup:
-        """After a pass that was left early. If another worker has gone on to a later epoch, all must."""
+        """Start again after a pass that was left early. If another worker has gone on to a later epoch, all must."""
         if group.begun is None or group.begun <= self._next.epoch:
             return start.assign(self._name)
         self._next = self._next.at_epoch(group.begun)
@@ -104,7 +107,7 @@ class WorkerTracker:
             self._turn = group.turn
 
     def _end(self, ended: Pass) -> None:
-        """When all workers that have batches have handed over their last, the epoch is over."""
+        """Note that this worker has finished. The epoch ends when all workers that have batches have done so."""
         batches = ended.batches
         epoch = batches.position.epoch
         self._next = batches.position.next_epoch()

@@ -1,4 +1,8 @@
-"""Where windows can be, as runs of anchor rows. No list of all windows is ever made."""
+"""Where windows can be, as runs of anchor rows. No list of all windows is ever made.
+
+A window's *anchor* is the row that gives it its class, or else its last row. In a series of 10 rows, windows of 4 rows
+with a stride of 2 have the anchors 3, 5, 7 and 9: one run, with first 3 and count 4.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -35,21 +39,23 @@ class Anchors:
         return int(self.numbers[-1])
 
     def slabs(self) -> Iterator[tuple[slice, Ints, Ints]]:
-        """Some runs at a time, with the first and the last row that each may take. Temporary arrays so stay small."""
+        """Yield the runs in slabs, with the first and the last row that each run may take, to keep temporary arrays
+        small.
+        """
         for start in range(0, len(self.firsts), RUNS_AT_ONCE):
             runs = slice(start, start + RUNS_AT_ONCE)
             lasts = self.firsts[runs] + (self.counts[runs] - 1) * self.stride
             yield runs, self.firsts[runs], lasts if self.slack is None else lasts + self.slack[runs]
 
     def shifted(self, key: int) -> "Anchors":
-        """Each run at a random place within its slack."""
+        """Return the anchors with each run moved by a random number of rows within its slack."""
         if self.slack is None:
             return self
         shifts = (hashed(key, self.firsts) >> np.uint64(1)).view(np.int64) % (self.slack + 1)
         return replace(self, firsts=self.firsts + shifts, slack=None)
 
     def alone(self, row: int) -> "Anchors | None":
-        """Just the anchor at `row`, if there is one, or can be after some shift."""
+        """Return only the anchor at `row`, or None if there is none there after any shift."""
         rows = np.array([row])
         run = self.run_at(rows)
         steps, rest = divmod(row - int(self.firsts[run[0]]), self.stride)
@@ -61,11 +67,11 @@ class Anchors:
         )
 
     def run_at(self, rows: Ints) -> Ints:
-        """The last run that begins at or before each row."""
+        """Return the last run that begins at or before each row."""
         return np.maximum(np.searchsorted(self.firsts, rows, "right") - 1, 0)
 
     def before(self, rows: Ints) -> Ints:
-        """How many anchors lie before each row."""
+        """Return how many anchors lie before each row."""
         if not self.total:
             return np.zeros_like(rows)
         run = self.run_at(rows)

@@ -131,7 +131,7 @@ def quotas(balance: Balance, classes: Sequence[Any], available: Ints) -> Ints:
 
 
 def later_quotas(balance: Balance, classes: Sequence[Any], available: Ints, windows: int) -> Ints:
-    """For an epoch that has other windows than the first, but must have as many draws."""
+    """Return the quotas of a later epoch whose windows differ from the first's, but which must have as many draws."""
     shares = _shares(balance, classes, available.tolist())
     if not any(shares):
         raise ShardwinError(
@@ -145,7 +145,7 @@ def later_quotas(balance: Balance, classes: Sequence[Any], available: Ints, wind
 
 
 def _shares(balance: Balance, classes: Sequence[Any], counts: list[int]) -> list[Any]:
-    """The proportions of the classes. Without a ratio they are numbers of windows."""
+    """Return the proportions of the classes. Without a ratio they are numbers of windows."""
     if balance.ratio == "equal":
         return [int(count > 0) for count in counts]
     if balance.ratio is None:
@@ -159,7 +159,10 @@ def _shares(balance: Balance, classes: Sequence[Any], counts: list[int]) -> list
 
 
 def _apportioned(windows: int, shares: list[Any]) -> list[int]:
-    """Exactly `windows` in these proportions. A class that has any share gets a window, so that no weight is lost."""
+    """Divide exactly `windows` in these proportions, by the largest remainder method.
+
+    Every class that has a share gets at least one window, so that no weight is lost.
+    """
     rising = sorted((i for i, share in enumerate(shares) if share), key=shares.__getitem__)
     if len(rising) > windows:
         raise ShardwinError(
@@ -194,7 +197,7 @@ def _require_windows(ratio: dict[int, float], classes: Sequence[Any], counts: li
 
 
 def _in_ratio(shares: list[Any], classes: Sequence[Any], counts: list[int]) -> list[int]:
-    """The most that repeats no window."""
+    """Return the largest counts in these proportions that repeat no window."""
     scale = min(
         (Fraction(count, share) for count, share in zip(counts, shares, strict=True) if share), default=0
     )

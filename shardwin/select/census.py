@@ -1,4 +1,8 @@
-"""Counting each group's windows by class: from the index where that tells, and by a scan where not."""
+"""The *census*: how many usable windows of each class each group has.
+
+The label index counts rows by chunk and class, which answers for most groups without a read. The labels of the others
+are scanned: groups at the edge of a series, near a NaN, or with a label rule that looks at several rows.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -28,7 +32,9 @@ _PLAIN_SCAN_BYTES_PER_ROW = 6
 
 
 class Census:
-    """`cells` counts the usable windows; `nonfinite` and `unlabeled` are the whole windows that are not.
+    """The number of windows in each group and class.
+
+    `cells` counts the usable windows; `nonfinite` and `unlabeled` are the whole windows that are not.
 
     Its scans keep within `memory`.
     """
@@ -74,7 +80,7 @@ class Census:
         return self._scan(groups, self.anchors, self._only, self._suspect)
 
     def scan_of_one(self, anchor: Anchors) -> Scan:
-        """As `scan`, for a single anchor, which need not be one of those that were counted."""
+        """Return what classifies the window at a single anchor, which need not be one of those that were counted."""
         only = np.broadcast_to(MIXED if self.rule.row_classes else 0, len(self.groups))
         return self._scan(self.groups.holding(anchor.firsts), anchor, only, self._near)
 
@@ -93,7 +99,7 @@ class Census:
         )
 
     def end_anchors(self, groups: Ints) -> tuple[Ints, Ints]:
-        """The corpus rows of the first and the last anchor of each group."""
+        """Return the corpus rows of the first and the last anchor of each group."""
         before = self.anchors.before(self.groups.bounds[groups])
         after = self.anchors.before(self.groups.bounds[groups + 1])
         return self.anchors.rows(before), self.anchors.rows(after - 1)
@@ -156,7 +162,7 @@ class Census:
         return Cells.merge(tables)
 
     def _from_index(self, at_anchor: bool) -> tuple[Ints, Cells | None]:
-        """The one class that the rows of each group's windows give, or MIXED.
+        """Return the one class that the rows of each group's windows give, or MIXED.
 
         Where the anchor's own label is all that counts, it also returns the rows of each group by class.
         """
@@ -184,14 +190,14 @@ class Census:
         return combined(found, [each.weight for each in row_classes]), cells if len(found) == 1 else None
 
     def _of_series(self) -> Ints:
-        """What the series of each group add to its classes, or MIXED."""
+        """Return the number that each group's series adds to its classes, or MIXED if the group has several."""
         bounds = self.groups.bounds
         if self.strata.of_series is None:
             return np.zeros(len(self.groups), np.int64)
         return common(self.strata.of_series, *self.view.snapshot.series_at([bounds[:-1], bounds[1:] - 1]))
 
     def _near_nonfinite(self) -> NDArray[np.bool_]:
-        """The groups whose windows may meet a chunk with a value that is not finite."""
+        """Return the groups whose windows may meet a chunk with a value that is not finite."""
         groups = self.groups
         snapshot = self.view.snapshot
         geometry = self.rule.geometry

@@ -166,7 +166,7 @@ class _Line:
 
 
 def first_nonfinite(rule: WindowRule, part: Part, start: int, floor: int) -> tuple[int, int]:
-    """The part row and the value column of a non-finite value in a window whose real rows lie from `floor` on."""
+    """Return the part row and the value column of a non-finite value in a window whose real rows lie from `floor` on."""
     for check in rule.checks:
         rows = np.arange(start + check.rows.first, start + check.rows.last + 1, check.rows.step)
         rows = rows[rows >= floor]

@@ -20,7 +20,7 @@ _MOST_TASK_ROWS = 2**18
 def find_gaps(
     snapshot: Snapshot, spans: Spans, longest: float, runner: Runner, memory: int
 ) -> Iterator[Ints]:
-    """The corpus rows that follow a step longer than `longest` inside one of `spans`, some at a time.
+    """Yield the corpus rows that follow a step longer than `longest` inside one of `spans`, some at a time.
 
     Only blocks that have such a step are read. Every row may follow a gap, so they are never all held.
     """

@@ -12,7 +12,7 @@ _LONGEST_STEP = 2**52
 
 @dataclass(frozen=True)
 class Rows:
-    """`count` rows, `step` apart, from `first` rows after a window's start."""
+    """The rows that an output takes: `count` of them, `step` apart, from `first` rows after a window's start."""
 
     first: int
     count: int = 1
@@ -60,7 +60,10 @@ class Geometry:
     def of(
         cls, window: Window, targets: Iterable[Target], class_rows: Sequence[tuple[object, Rows]]
     ) -> "Geometry":
-        """`class_rows` decide a window's class. Each comes with what asked for it."""
+        """Work out the geometry of a window and its targets.
+
+        `class_rows` are the rows that decide its class, each with the argument that asked for them.
+        """
         x = rows_of_x(window)
         padding = (x.count - (window.min_length or x.count)) * x.step
         outputs = [(target, rows_of(target, x)) for target in targets if not isinstance(target, Static)]

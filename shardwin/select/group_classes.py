@@ -14,7 +14,7 @@ _BLOCKS_PER_READ = 64
 
 
 def rows_by_label(snapshot: Snapshot, groups: Groups, labels: LabelClasses) -> Cells:
-    """The label index, summed by group. Labels with a weight of 0 count as one class."""
+    """Return the label index, summed by group. Labels with a weight of 0 count as one class."""
     rest = np.diff(groups.bounds)
     tables = []
     backgrounds = []
@@ -31,7 +31,10 @@ def rows_by_label(snapshot: Snapshot, groups: Groups, labels: LabelClasses) -> C
 
 
 def only_bin(view: View, groups: Groups, bins: BinClasses) -> Ints:
-    """The bin of all rows of each group, or MIXED. A store knows the least and the greatest value of each block."""
+    """Return the bin of all rows of each group, or MIXED.
+
+    A store knows the least and the greatest value of each block.
+    """
     snapshot = view.snapshot
     schema = snapshot.schema
     column = bins.column + len(schema.columns) * (bins.field == TARGETS)
@@ -55,7 +58,7 @@ def only_bin(view: View, groups: Groups, bins: BinClasses) -> Ints:
 
 
 def only_class(cells: Cells, groups: int) -> Ints:
-    """The one class of each group, or MIXED."""
+    """Return the one class of each group, or MIXED."""
     only = np.full(groups, MIXED)
     only[cells.groups] = cells.classes
     only[cells.groups[1:][cells.groups[1:] == cells.groups[:-1]]] = MIXED
@@ -63,6 +66,6 @@ def only_class(cells: Cells, groups: int) -> Ints:
 
 
 def common(classes: Ints, firsts: Ints, lasts: Ints) -> Ints:
-    """The one class that all from each first to its last have, or MIXED."""
+    """Return the one class that all from each first to its last have, or MIXED."""
     stretch = offsets(classes[1:] != classes[:-1])
     return np.where(stretch[firsts] == stretch[lasts], classes[firsts], MIXED)

@@ -17,7 +17,10 @@ MIXED = -2
 
 @dataclass(frozen=True)
 class Groups:
-    """Each part cut into runs of `chunks` chunks. A group owns the windows whose anchors lie in it."""
+    """The groups of a corpus: each part is cut into runs of `chunks` chunks.
+
+    A group owns the windows whose anchors lie in it.
+    """
 
     part_starts: Ints
     chunk_rows: int
@@ -63,7 +66,7 @@ class Cells:
 
     @classmethod
     def merge(cls, tables: list["Cells"]) -> "Cells":
-        """It empties `tables`, so that their memory is free for the work."""
+        """Add up several tables. The list `tables` is emptied, so that their memory is free for the work."""
         groups = np.concatenate([table.groups for table in tables])
         classes = np.concatenate([table.classes for table in tables])
         counts = np.concatenate([table.counts for table in tables])

@@ -2,7 +2,11 @@
 
 Draws are numbered group after group, and within a group chunk after chunk. The census says which group holds a draw,
 but only the group's labels say which window that is. So they are read once and kept as runs, and finding a draw is
-then a search. native/locate.h does it for many draws in one call, and `_locate_in_group` does the same in NumPy.
+then a search.
+
+If three groups have 4, 0 and 3 draws, draw 5 is the second of the third group. Without thinning, that is its second
+usable window. With thinning, plan/thinning.py says which window of which class it is. native/locate.h does this for
+many draws in one call, and `_locate_in_group` does the same in NumPy.
 """
 
 import mmap
@@ -72,7 +76,7 @@ class Locator:
         return starts, classes
 
     def find_rising(self, draws: Ints, cost: ReadCost) -> tuple[Ints, Ints]:
-        """As `find`, for draws that are sorted."""
+        """Return the start row and the class of each draw, as `find` does, for draws that are sorted."""
         census = self.known.census
         rows, classes = np.full((2, len(draws)), -1)
         if not kernels.engine or self._search(
@@ -162,8 +166,8 @@ class Locator:
         ranks = np.arange(len(sets)) - firsts
         on_circle = by_class[firsts + permuted(hashed(thinning.key, sets), ranks, np.repeat(sizes, sizes))]
         circles = thinning.circles_of(np.repeat(cells, counted[1]))
-        places = circles.first + ranges(np.zeros_like(cells), counted[1])
-        repeats = circles.draws_before(places + 1) - circles.draws_before(places)
+        indexes = circles.first + ranges(np.zeros_like(cells), counted[1])
+        repeats = circles.draws_before(indexes + 1) - circles.draws_before(indexes)
         order = (on_circle if thinning.in_time_order else chunks).argsort(kind="stable")
         drawn: Ints = on_circle[order[np.searchsorted(offsets(repeats[order]), draws, "right") - 1]]
         return drawn

@@ -36,7 +36,7 @@ class RowClasses:
 
 @dataclass(frozen=True)
 class LabelClasses(RowClasses):
-    """Of the label set `name`. Several rows make one label by the `rule` "max" or "majority"."""
+    """Classes from the label set `name`. The `rule` "max" or "majority" makes one label of several rows."""
 
     name: str
     rule: str | None
@@ -48,14 +48,17 @@ class LabelClasses(RowClasses):
 
 @dataclass(frozen=True)
 class BinClasses(RowClasses):
-    """Of a `column` of a stored `field`."""
+    """Classes from the value of one `column` of a stored `field`, by the bin that it falls in."""
 
     field: str
     column: int
     edges: tuple[float, ...]
 
     def of(self, values: NDArray[Any]) -> NDArray[Any]:
-        """The edges are rounded as the values were, so that a stored 0.7 lies on the edge 0.7."""
+        """Return the bin of each value.
+
+        The edges are rounded as the values were, so that a stored 0.7 lies on the edge 0.7.
+        """
         with np.errstate(over="ignore"):
             edges = np.array(self.edges, values.dtype if values.dtype.kind == "f" else np.float64)
         return np.where(np.isfinite(values), np.searchsorted(edges, values, "right"), NO_LABEL)
@@ -64,7 +67,10 @@ class BinClasses(RowClasses):
 def choose_row_classes(
     view: View, x: Rows, targets: Iterable[Target], by: Sequence[By]
 ) -> dict[LabelClasses | BinClasses, Label | Bins]:
-    """Those that are balanced by, and the targets' labels that some rows lack. Each comes with what asked for it."""
+    """Return what decides a window's class, each with the argument that asked for it.
+
+    That is whatever is balanced by, and any target's labels that some rows lack.
+    """
     labels = [target for target in targets if isinstance(target, Label)]
     balanced = [each for each in by or labels[:1] if not isinstance(each, str)]
     found = [
@@ -113,7 +119,7 @@ def _bin_classes(view: View, bins: Bins, x: Rows, targets: Iterable[Target]) -> 
 
 
 def _first_ahead(target: Values) -> int:
-    """Of its first row after the window, or if it has none, of its last."""
+    """Return how far after the window the target's first row beyond it lies, or else its last row."""
     if target.steps == "each":
         return target.ahead
     return min(max(target.ahead, 1), target.ahead + (target.steps or 1) - 1)

@@ -63,7 +63,9 @@ class FiniteCheck:
 
 @dataclass(frozen=True)
 class WindowRule:
-    """`window.target` is never the default here. `max_gap` is in the units of the times.
+    """A `Window` as it applies to one view.
+
+    `window.target` is never the default here. `max_gap` is in the units of the times.
 
     `outputs` are cut from rows. The labels `from_class` are not, since they follow from a window's class.
     """
@@ -114,7 +116,7 @@ class WindowRule:
 
 
 def make_rule(view: View, window: Window, by: Sequence[By] = ()) -> WindowRule:
-    """`by` is what is balanced, if that is not the first Label target."""
+    """Apply a window to a view. `by` is what is balanced, if that is not the first Label target."""
     snapshot = view.snapshot
     schema = view.snapshot.schema
     if window.target is Default.TARGET:
@@ -155,18 +157,18 @@ def make_rule(view: View, window: Window, by: Sequence[By] = ()) -> WindowRule:
 
 
 def named_targets(window: Window) -> dict[str, Target]:
-    """By the names of their tensors, for a window whose target is not the default."""
+    """Return the window's targets by the names of their tensors. Its target must not be the default."""
     if isinstance(window.target, Mapping):
         return {f"y[{key!r}]": target for key, target in window.target.items()}
     return {"y": window.target} if isinstance(window.target, Target) else {}
 
 
 def value_columns(schema: Schema, output: Output) -> list[int]:
-    """For each column of `output`, its place among the features and then the targets."""
+    """Return the index of each column of `output`, counted through the features and then the stored targets."""
     places = {
         place: column + len(schema.columns) * (column_map.field == TARGETS)
         for column_map in output.column_maps
-        for column, place in zip(column_map.columns, column_map.places, strict=True)
+        for column, place in zip(column_map.columns, column_map.output_columns, strict=True)
     }
     return [places[place] for place in range(output.width)]
 

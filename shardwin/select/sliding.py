@@ -16,7 +16,7 @@ _FEW_CLASSES = 12
 
 
 def counts(flags: NDArray[np.bool_], rows: Rows) -> NDArray[np.int32]:
-    """How many of a window's rows are flagged."""
+    """Return how many of a window's rows are flagged."""
     running = np.zeros((len(flags) // rows.step + 2, rows.step), np.int32)
     running.ravel()[rows.step : rows.step + len(flags)] = flags
     totals = np.cumsum(running, axis=0, out=running).ravel()
@@ -25,7 +25,10 @@ def counts(flags: NDArray[np.bool_], rows: Rows) -> NDArray[np.int32]:
 
 
 def highest(labels: NDArray[Any], rows: Rows) -> NDArray[Any]:
-    """Each pass doubles the rows that a value is the highest of, and the last lets two such runs overlap."""
+    """Return the highest label in each window, by doubling.
+
+    Each pass doubles the number of rows that a value is the maximum of, and the last lets two such runs overlap.
+    """
     covered = 1
     while covered < rows.count:
         more = min(covered, rows.count - covered)
@@ -35,7 +38,7 @@ def highest(labels: NDArray[Any], rows: Rows) -> NDArray[Any]:
 
 
 def commonest(labels: NDArray[Any], rows: Rows) -> NDArray[Any]:
-    """Of the labelled rows. A tie goes to the higher class."""
+    """Return the commonest label among each window's labelled rows. A tie goes to the higher class."""
     classes = np.flatnonzero(np.bincount(labels[labels >= 0]))
     if len(classes) > _FEW_CLASSES:
         return _commonest_of_many(labels, rows)
@@ -49,14 +52,17 @@ def commonest(labels: NDArray[Any], rows: Rows) -> NDArray[Any]:
 
 
 def _commonest_of_many(labels: NDArray[Any], rows: Rows) -> Ints:
-    """A class's count changes only where one of its rows enters or leaves the window, and holds in between."""
+    """Return what `commonest` does, by a sweep over events, which is quicker for many classes.
+
+    A class's count changes only where one of its rows enters or leaves the window.
+    """
     # With the rows of each phase of the dilation laid end to end, every window is a plain range.
     padded = np.append(labels, np.full(-len(labels) % rows.step, NO_LABEL))
     line = padded.reshape(-1, rows.step).T.ravel()
-    places = np.flatnonzero(line >= 0)
-    enters = np.maximum(places - rows.count + 1, 0)
+    indexes = np.flatnonzero(line >= 0)
+    enters = np.maximum(indexes - rows.count + 1, 0)
     # An event is a class, the first window that it holds for, and in the last bit whether a row enters.
-    events = np.concatenate([enters << 1 | 1, places + 1 << 1]) | np.tile(line[places] << 40, 2)
+    events = np.concatenate([enters << 1 | 1, indexes + 1 << 1]) | np.tile(line[indexes] << 40, 2)
     events.sort()
     held = np.cumsum((events & 1) * 2 - 1)
     windows = events >> 1 & 2**39 - 1
@@ -68,7 +74,9 @@ def _commonest_of_many(labels: NDArray[Any], rows: Rows) -> Ints:
 
 
 def _highest_over(starts: Ints, stops: Ints, scores: Ints, size: int) -> Ints:
-    """For each of `size` places, the highest score of the ranges that hold it.
+    """Return the highest score among the ranges that cover each of `size` indexes.
+
+    This is a sparse table in reverse.
 
     Two runs of a power of two cover a range. Scores are noted for the longest runs, and handed down to their halves.
     """

@@ -37,12 +37,15 @@ class Strata:
 
 
 def spelled(name: Any) -> str:
-    """A stratum's name as flags take it."""
+    """Return a stratum's name as flags take it."""
     return ":".join(map(str, name)) if isinstance(name, tuple) else str(name)
 
 
 def make_strata(view: View, rule: WindowRule, by: Sequence[By]) -> Strata:
-    """`rule` was made with the same `by`. Without it, the strata are the classes of the first Label target."""
+    """Return the strata that an epoch is balanced by.
+
+    `rule` was made with the same `by`. Without it, the strata are the classes of the first Label target.
+    """
     balanced = [each for each in rule.row_classes if each.weight]
     of_rows = [each.names for each in balanced]
     row_classes = math.prod(each.size for each in balanced)
@@ -65,9 +68,11 @@ def make_strata(view: View, rule: WindowRule, by: Sequence[By]) -> Strata:
 
     # Numbers run by series first, and names as `by` has them.
     kinds = [not isinstance(each, str) for each in by] or [True] * len(of_rows)
-    places = np.argsort(kinds, kind="stable").argsort().tolist()
+    indexes = np.argsort(kinds, kind="stable").argsort().tolist()
     values = ((*key, *classes) for key, classes in product(distinct, product(*of_rows)))
-    names = [each[0] if len(each) == 1 else tuple(each[place] for place in places) for each in values if each]
+    names = [
+        each[0] if len(each) == 1 else tuple(each[index] for index in indexes) for each in values if each
+    ]
     labels = [each for each in rule.targets.values() if isinstance(each, Label)]
     own = [[label_classes(view, label, rule.geometry.x)] for label in labels]
     return Strata(names, row_classes, of_series, not columns and balanced in own)

@@ -1,9 +1,9 @@
-"""Which windows an epoch draws: exact counts by class, from counts alone.
+"""Which windows an epoch draws: an exact number of each class, by systematic sampling, from counts alone.
 
-The windows of a class are numbered through the corpus, shuffled inside each chunk by the seed. To draw n
-times from N, window r is drawn Q(r + 1) - Q(r) times, with Q(r) = (r * n + phase) // N. A range of windows
-then gets Q(b) - Q(a) draws without being listed. Each epoch moves the numbering on by one, so ceil(N / n)
-epochs in a row cover the class.
+The N windows of a class are numbered through the corpus, and shuffled within each chunk by the seed. Think of them on
+a *circle*. To draw n times, window r is drawn Q(r + 1) - Q(r) times, where Q(r) = (r * n + phase) // N. With N = 10,
+n = 3 and a phase of 0, that picks windows 3, 6 and 9. Any range from a to b gets Q(b) - Q(a) draws, so nothing needs
+to be listed. Each epoch turns the circle by one window, so ceil(N / n) epochs in a row cover the class.
 """
 
 from dataclasses import dataclass, replace
@@ -17,7 +17,9 @@ from shardwin.select.groups import Cells
 
 @dataclass(frozen=True)
 class Circles:
-    """For each of some cells, the circle of `size` windows that it lies on, from place `first`.
+    """The circle that each of some cells lies on.
+
+    A circle has `size` windows, and the cell's begin at index `first`.
 
     This is systematic sampling: `draws` windows are picked, evenly spaced, among the first `arc` of the circle.
     """
@@ -31,9 +33,9 @@ class Circles:
     def take(self, which: Ints) -> "Circles":
         return Circles(*(values[which] for values in vars(self).values()))
 
-    def draws_before(self, places: Ints) -> Ints:
-        laps, places = np.divmod(places, self.size)
-        return laps * self.draws + scaled(np.minimum(places, self.arc), self.draws, self.phase, self.arc)
+    def draws_before(self, indexes: Ints) -> Ints:
+        laps, indexes = np.divmod(indexes, self.size)
+        return laps * self.draws + scaled(np.minimum(indexes, self.arc), self.draws, self.phase, self.arc)
 
 
 class Thinning:
@@ -64,13 +66,13 @@ class Thinning:
             return
         sizes = np.maximum(available, 1)
         phases = _below(key_of("phase", seed), sizes)
-        # Each class has two circles, at 2 * class and the next place. The second is for skipping groups.
+        # Each class has two circles, at 2 * class and the next index. The second is for skipping groups.
         self._circles = Circles(*np.repeat([-(epoch + 1) % sizes, sizes, sizes, quotas, phases], 2, axis=1))
         self._circle_of = cells.classes * 2
         order = np.arange(len(cells.counts))
         if read_fraction < 1:
             order = self._skip_groups(available, quotas, read_fraction, epoch)
-        self._places = _places(self._circle_of, cells.counts, order)
+        self._indexes = _indexes(self._circle_of, cells.counts, order)
         self.draws = np.empty_like(cells.counts)
         for start in range(0, len(order), 2**16):
             some = np.arange(start, min(start + 2**16, len(order)))
@@ -84,11 +86,11 @@ class Thinning:
         """Each cell's start on its circle, its circle's number, and the circles, as native/locate.h takes them."""
         if self.keeps_all:
             return (np.empty(0, np.int64),) * 3
-        return self._places, self._circle_of, np.column_stack(list(vars(self._circles).values()))
+        return self._indexes, self._circle_of, np.column_stack(list(vars(self._circles).values()))
 
     def circles_of(self, which: Ints) -> Circles:
         circles = self._circles.take(self._circle_of[which])
-        return replace(circles, first=(circles.first + self._places[which]) % circles.size)
+        return replace(circles, first=(circles.first + self._indexes[which]) % circles.size)
 
     def _skip_groups(self, available: Ints, quotas: Ints, fraction: float, epoch: int) -> Ints:
         """Put the groups that hold only thinned classes on the second circles, and return the cells' order.
@@ -112,14 +114,14 @@ class Thinning:
         return hashed(key, cells.groups).argsort(kind="stable")
 
 
-def _places(circles: Ints, counts: Ints, order: Ints) -> Ints:
-    """Where each cell begins on its circle, when the cells are laid down in `order`."""
+def _indexes(circles: Ints, counts: Ints, order: Ints) -> Ints:
+    """Return the index at which each cell begins on its circle, when the cells are laid down in `order`."""
     narrow = np.uint16 if circles.max() < 2**16 else np.int64  # NumPy sorts 16 bits in linear time.
     order = order[circles[order].astype(narrow).argsort(kind="stable")]
     begins = offsets(sums_by(circles, counts, int(circles.max()) + 1))
-    places = np.empty_like(counts)
-    places[order] = offsets(counts[order])[:-1]
-    return places - begins[circles]
+    indexes = np.empty_like(counts)
+    indexes[order] = offsets(counts[order])[:-1]
+    return indexes - begins[circles]
 
 
 def _below(key: int, bounds: Ints) -> Ints:

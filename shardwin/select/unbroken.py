@@ -33,7 +33,7 @@ class Unbroken:
     rule: WindowRule
 
     def whole(self) -> Anchors:
-        """The anchors of whole windows."""
+        """Return the anchors of whole windows."""
         geometry = self.rule.geometry
         lows = self.lows + geometry.anchor
         highs = self.ends - geometry.after
@@ -47,7 +47,7 @@ class Unbroken:
         return Anchors(firsts[counts > 0], counts[counts > 0], geometry.stride, floors, slack)
 
     def lost(self) -> tuple[Anchors, Anchors]:
-        """The anchors of the windows that an edge of the view cuts off, and of those that a gap does."""
+        """Return the anchors of the windows that an edge of the view cuts off, and of those that a gap does."""
         geometry = self.rule.geometry
         # Each range falls into five, any of which may be empty: edge, gap, whole, gap, edge.
         inner_begin = np.clip(self.lows_without_gaps + geometry.anchor, self.begins, self.ends)
@@ -59,19 +59,19 @@ class Unbroken:
         return edges, gaps
 
     def _between(self, lows: Ints, highs: Ints) -> Anchors:
-        """The last axis of both is the ranges."""
+        """Return the anchors between each low and each high row. The last axis of both counts the ranges."""
         firsts, counts = (each.T.ravel() for each in self._on_grid(lows, highs))
         return Anchors(firsts[counts > 0], counts[counts > 0], self.rule.geometry.stride)
 
     def _on_grid(self, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
-        """The first anchor from each low row on, and how many lie before the high one."""
+        """Return the first anchor from each low row on, and how many lie before the high one."""
         geometry = self.rule.geometry
         firsts = lows + (self.origins + geometry.anchor - lows) % geometry.stride
         return firsts, -((firsts - highs) // geometry.stride)
 
 
 def earliest_starts(begins: Ints, floors: Ints, geometry: Geometry) -> Ints:
-    """Where the first window starts whose targets lie from `begins` on, and whose real rows from `floors` on."""
+    """Return where the first window starts whose targets lie from `begins` on, and whose real rows from `floors` on."""
     padded = floors - geometry.padding
     if (floors == begins).all():
         return padded
@@ -79,7 +79,7 @@ def earliest_starts(begins: Ints, floors: Ints, geometry: Geometry) -> Ints:
 
 
 def unbroken_rows(view: View, rule: WindowRule, runner: Runner, memory: int) -> Iterator[Unbroken]:
-    """Some at a time, in corpus order."""
+    """Yield the view's ranges between edges and gaps, some at a time and in corpus order."""
     spans = view.spans if view.spans.lengths.all() else view.spans.take(view.spans.lengths > 0)
     geometry = rule.geometry
     gaps: Iterable[Ints] = ()
@@ -109,7 +109,7 @@ def unbroken_rows(view: View, rule: WindowRule, runner: Runner, memory: int) -> 
 
 
 def _cuts(starts: Ints, gaps: Iterable[Ints]) -> Iterator[Ints]:
-    """The rows of both, rising, and below each the latest gap so far."""
+    """Yield the rows at which a span or a gap begins, sorted, and under each the latest gap so far."""
     done = 0
     seen = np.zeros(1, np.int64)
     for rows in (rows for rows in gaps if len(rows)):

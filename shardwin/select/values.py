@@ -11,15 +11,15 @@ from shardwin.store.schema import FEATURES, TARGETS, Schema, label_field
 
 @dataclass(frozen=True)
 class ColumnMap:
-    """`columns` of a stored field, which go to `places` among an output's columns."""
+    """Some `columns` of a stored field, and the indexes (`output_columns`) that they have among an output's columns."""
 
     field: str
     columns: tuple[int, ...]
-    places: tuple[int, ...]
+    output_columns: tuple[int, ...]
 
 
 def find_columns(schema: Schema, names: Sequence[str], asker: str) -> list[tuple[str, int]]:
-    """The field and the column of each name of a feature or a stored target."""
+    """Return the field and the column of each name of a feature or a stored target."""
     known = {name: (FEATURES, i) for i, name in enumerate(schema.columns)}
     known |= {name: (TARGETS, i) for i, name in enumerate(schema.targets)}
     if unknown := [name for name in names if name not in known]:
@@ -33,7 +33,10 @@ def find_columns(schema: Schema, names: Sequence[str], asker: str) -> list[tuple
 
 
 def value_maps(view: View, target: Values, rows_meet: bool) -> tuple[ColumnMap, ...]:
-    """`rows_meet` says that some of the target's rows are rows of `x`."""
+    """Return the stored columns of a `Values` target, unless the model could read them in `x`.
+
+    `rows_meet` says that some of the target's rows are rows of `x`.
+    """
     schema = view.snapshot.schema
     found = [(TARGETS, column) for column in range(len(schema.targets))]
     if target.columns is not None:
@@ -58,7 +61,7 @@ def value_maps(view: View, target: Values, rows_meet: bool) -> tuple[ColumnMap, 
 
 
 def refuse_labels_in_x(view: View, name: str) -> None:
-    """For a label that is taken from a row of `x`."""
+    """Raise if the label set is a column of `x`. Call this for a label that is taken from a row of `x`."""
     if (echo := _in_x(view).get((label_field(name), 0))) is not None:
         raise ShardwinError(
             f"The labels are column {echo!r} of x itself, where the model can read them. Leave that column "
@@ -67,7 +70,10 @@ def refuse_labels_in_x(view: View, name: str) -> None:
 
 
 def _in_x(view: View) -> dict[tuple[str, int], str]:
-    """The name in `x` of each stored column that it shows. Labels and targets of arrays may be views of a feature."""
+    """Return the name in `x` of each stored column that it shows.
+
+    Labels and targets of arrays may be views of a feature.
+    """
     names = dict(zip(view.columns, view.column_names, strict=True))
     echoes = (echo for part in view.snapshot.parts for echo in getattr(part, "echoes", {}).items())
     features = {(FEATURES, column): name for column, name in names.items()}

@@ -38,7 +38,10 @@ class Cluster:
 
     @contextmanager
     def runner(self, threads: int, most: int = 0) -> Iterator[Runner]:
-        """A large cluster gets up to `most` tasks at a time: for each thread one that runs and one on its way."""
+        """Give a runner for the block.
+
+        On a large cluster it runs up to `most` tasks at a time, two for each thread there.
+        """
         with self.connected() as client:
             if self.remote and most > threads:
                 threads = max(threads, min(most, 2 * sum(client.nthreads().values())))

@@ -47,7 +47,7 @@ class LocalScheduler:
                         finish({}, self._state, False)
 
     def _join(self, callback: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The hooks for one task."""
+        """Return the hooks for one task."""
         start, start_state, pretask, posttask, _ = callback
 
         def begin(graph: Any, state: dict[str, Any]) -> None:

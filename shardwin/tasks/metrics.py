@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def metered(call: Callable[[], T]) -> T:
-    """Inside a task of a cluster: the result of `call`, whose `cost` goes into the metrics if it has one."""
+    """Run `call` in a task of a cluster, and add its result's `cost`, if it has one, to Dask's metrics."""
     result = call()
     if isinstance(cost := getattr(result, "cost", None), ReadCost):
         meter_bytes(cost.bytes)
@@ -20,7 +20,7 @@ def metered(call: Callable[[], T]) -> T:
 
 
 def meter_bytes(size: float) -> None:
-    """The running task has fetched this much more. Outside a task of a cluster it does nothing."""
+    """Add to the bytes that the running task has fetched. Outside a task of a cluster this does nothing."""
     _meter("shardwin-fetch", size, "bytes")
 
 

@@ -42,7 +42,10 @@ class InProcessTasks:
         self._idle = 0
 
     def run(self, name: str, call: Callable[[], Any]) -> Any:
-        """When this returns or raises, `call` is not running and never will."""
+        """Run `call` in a task, and return its result.
+
+        When this returns or raises, `call` is not running and never will.
+        """
         outcome: Future[Any] = Future()
         with self._changed:
             self._calls.append((call, outcome))
@@ -67,7 +70,7 @@ class InProcessTasks:
             self._changed.notify_all()
 
     def serve(self) -> None:
-        """The body of a task."""
+        """Run calls as they come, until none does or the time is up. This is the body of a task."""
         deadline = time.monotonic() + self._seconds
         while True:
             with self._changed:
@@ -105,7 +108,10 @@ def _serve_waiting(key: str) -> None:
 
 
 def run_remotely(client: Any, key: str, call: Callable[[], Any], closed: threading.Event) -> Any:
-    """In another process. Dask runs the task again if its worker dies. Waiting ends when `closed` is set."""
+    """Run a task in another process, and return its result.
+
+    Dask runs the task again if its worker dies. Waiting ends when `closed` is set.
+    """
     from distributed import KilledWorker
 
     try:
@@ -130,7 +136,7 @@ def run_remotely(client: Any, key: str, call: Callable[[], Any], closed: threadi
 
 
 def _result(client: Any, future: Any, closed: threading.Event) -> Any:
-    """Not `future.result(timeout)` in a loop: each time-out aborts the transfer, so a slow one never ends."""
+    """Wait for a result. A loop over `future.result(timeout)` would abort the transfer at each time-out."""
 
     async def fetch() -> Any:
         return await future

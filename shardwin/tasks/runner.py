@@ -54,7 +54,7 @@ class Runner:
         return self._pool.submit(function, *args)
 
     def spawn_each(self, function: Callable[[Any], T], items: Iterable[Any], at_once: int) -> Iterator[T]:
-        """The results of `spawn` for each item, in order. No more than `at_once` are under way or waiting."""
+        """Yield the results of `spawn` for each item, in order. No more than `at_once` are under way or waiting."""
         futures: deque[Future[T]] = deque()
         for item in items:
             if len(futures) >= at_once:
@@ -64,7 +64,7 @@ class Runner:
             yield futures.popleft().result()
 
     def run(self, name: str, function: Callable[..., T], *args: Any, shared: bool = False) -> T:
-        """As `submit`, but to its end, and from this thread.
+        """Run `function(*args)` as a task that Dask shows as `name`, and wait for its result in this thread.
 
         A `shared` call is short and one of many. On a cluster inside this process, those take turns in long tasks.
         """

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwin.errors import ShardwinError
-from shardwin.order.budget import lay_out
-from shardwin.order.layout import Sizes
+from shardwin.order.layout import Sizes, lay_out
 from shardwin.settings import Settings, Shuffle
 from shardwin.units import parse_bytes
 
