@@ -4,15 +4,14 @@ The data's way is discover/, plan/, read/ (over the formats in sources/), labels
 """
 
 from shardwin.ingest.api import ingest
-from shardwin.ingest.collecting import gc
-from shardwin.ingest.columns import add_columns
-from shardwin.ingest.materializing import materialize
-from shardwin.ingest.relabeling import relabel
-from shardwin.ingest.removing import remove
-from shardwin.ingest.repairing import repair
 from shardwin.ingest.report import IngestError, IngestReport
-from shardwin.ingest.upgrading import upgrade
-from shardwin.ingest.verification import verify
+from shardwin.ingest.upkeep.columns import add_columns
+from shardwin.ingest.upkeep.materialize import materialize
+from shardwin.ingest.upkeep.relabel import relabel
+from shardwin.ingest.upkeep.remove import gc, remove
+from shardwin.ingest.upkeep.repair import repair
+from shardwin.ingest.upkeep.upgrade import upgrade
+from shardwin.ingest.upkeep.verify import verify
 
 __all__ = [
     "IngestError",

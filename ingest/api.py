@@ -8,19 +8,28 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from shardwin.errors import ShardwinWarning, printable
-from shardwin.ingest.discover.files import PathLike
-from shardwin.ingest.doubts import differing_units, forgotten_flags, late_flags, late_in_place, unused_flags
+from shardwin.ingest.discover import PathLike
 from shardwin.ingest.metadata import attach_table, read_given_table
 from shardwin.ingest.options import Options, Selector
 from shardwin.ingest.plan.plan import IngestRequest, make_plan, stored_settings, with_stored_settings
 from shardwin.ingest.read.in_place import NOT_IN_PLACE
-from shardwin.ingest.repairing import open_store
-from shardwin.ingest.report import IngestError, IngestReport, Messages, counted
+from shardwin.ingest.report import (
+    IngestError,
+    IngestReport,
+    Messages,
+    counted,
+    differing_units,
+    forgotten_flags,
+    late_flags,
+    late_in_place,
+    unused_flags,
+)
 from shardwin.ingest.tasks import open_runner
-from shardwin.ingest.upkeep import require_format_2
+from shardwin.ingest.upkeep.repair import open_store
+from shardwin.ingest.upkeep.upgrade import upgrade_first
 from shardwin.ingest.write.commit import IngestRun
-from shardwin.storage.access import is_url
-from shardwin.storage.opening import open_storage
+from shardwin.io.access import is_url
+from shardwin.io.opening import open_storage
 from shardwin.store.manifest import refuse_unused_settings
 from shardwin.store.schema import ClassName
 
@@ -155,14 +164,15 @@ def ingest(
     ):
         if not _names_a_url(sources, asked):
             refuse_unused_settings(storage, store.parts.values())
-        if table is not None and store.parts:
-            require_format_2(store, "--metadata")
         earlier = stored_settings(store)
         options = with_stored_settings(asked, store)
         plan = make_plan(IngestRequest(sources, options, replace, repair), store, runner, report, messages)
         if report.skipped:
             rest = "" if plan.parts or report.failed else " Nothing to add."
             messages.say(f"In the store already: {counted(len(report.skipped), 'source')}.{rest}")
+        # A damaged store cannot be upgraded before it is repaired.
+        if store.parts and not repair and (plan.parts or table is not None or options.join_series):
+            upgrade_first(store, runner, quiet)
         run = IngestRun(store, runner, options, plan, report, messages)
         if dry_run:
             run.preview()

@@ -18,11 +18,11 @@ from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.objects import table_of
 from shardwin.ingest.sources.table import OTHER, Cells, SourceError, SourceTable, name_key, series_ids, tidy
 from shardwin.ingest.sources.urls import locate
-from shardwin.ingest.upkeep import sorted_parts
-from shardwin.store.series import Metadata
-from shardwin.store.series_table import (
+from shardwin.ingest.upkeep.common import sorted_parts
+from shardwin.store.series import (
     BY_FILE,
     BY_NAME,
+    Metadata,
     SeriesOrigin,
     SeriesTable,
     matched,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardwin.errors import ShardwinError, one_of, whole_number
-from shardwin.storage.access import Access, is_url, split_url
+from shardwin.io.access import Access, is_url, split_url
 from shardwin.store.checksum import crc32c
 from shardwin.store.codecs import CODECS
 from shardwin.store.schema import MAX_CHUNK_ROWS, ClassName

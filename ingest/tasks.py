@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from shardwin.errors import ShardwinError, whole_number
-from shardwin.metrics.commands import CommandMetrics
-from shardwin.tasks.metrics import meter_bytes
-from shardwin.tasks.runner import Runner, in_process
-from shardwin.threads import core_count
+from shardwin.io.tasks import Runner, in_process, meter_bytes
+from shardwin.monitor.broadcast import CommandMetrics
+from shardwin.util.threads import core_count
 
 T = TypeVar("T")
 

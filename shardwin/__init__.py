@@ -3,52 +3,60 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardwin.corpus.arrays import from_arrays
-from shardwin.corpus.concat import concat
-from shardwin.corpus.corpus import Corpus, open
-from shardwin.corpus.stats import Stats
-from shardwin.errors import ShardwinError, ShardwinWarning
-from shardwin.monitor.dashboard.start import dashboard
-from shardwin.moved import keep_released_names
-from shardwin.select.balance import Balance, Bins
-from shardwin.select.window import Default, Label, Static, Times, Values, Window
-from shardwin.settings import Shuffle
+from shardwin import pickles
 
 if TYPE_CHECKING:
-    from shardwin.dataset import WindowDataset
-    from shardwin.prefetcher import Prefetcher
+    from shardwin.corpus.arrays import from_arrays as from_arrays
+    from shardwin.corpus.concat import concat as concat
+    from shardwin.corpus.corpus import Corpus as Corpus
+    from shardwin.corpus.corpus import open as open
+    from shardwin.corpus.stats import Stats as Stats
+    from shardwin.dataset import WindowDataset as WindowDataset
+    from shardwin.errors import ShardwinError as ShardwinError
+    from shardwin.errors import ShardwinWarning as ShardwinWarning
+    from shardwin.monitor.dashboard.start import dashboard as dashboard
+    from shardwin.plan.balance import Balance as Balance
+    from shardwin.plan.balance import Bins as Bins
+    from shardwin.plan.settings import Shuffle as Shuffle
+    from shardwin.plan.window import Label as Label
+    from shardwin.plan.window import Static as Static
+    from shardwin.plan.window import Times as Times
+    from shardwin.plan.window import Values as Values
+    from shardwin.plan.window import Window as Window
+    from shardwin.prefetcher import Prefetcher as Prefetcher
 
-__all__ = [
-    "Balance",
-    "Bins",
-    "Corpus",
-    "Label",
-    "Prefetcher",
-    "ShardwinError",
-    "ShardwinWarning",
-    "Shuffle",
-    "Static",
-    "Stats",
-    "Times",
-    "Values",
-    "Window",
-    "WindowDataset",
-    "concat",
-    "dashboard",
-    "from_arrays",
-    "open",
-]
+# Each name is imported on first use, so the command line and the tasks of a cluster do without torch.
+_MODULES = {
+    "from_arrays": "corpus.arrays",
+    "concat": "corpus.concat",
+    "Corpus": "corpus.corpus",
+    "open": "corpus.corpus",
+    "Stats": "corpus.stats",
+    "WindowDataset": "dataset",
+    "ShardwinError": "errors",
+    "ShardwinWarning": "errors",
+    "dashboard": "monitor.dashboard.start",
+    "Balance": "plan.balance",
+    "Bins": "plan.balance",
+    "Shuffle": "plan.settings",
+    "Label": "plan.window",
+    "Static": "plan.window",
+    "Times": "plan.window",
+    "Values": "plan.window",
+    "Window": "plan.window",
+    "Prefetcher": "prefetcher",
+}
+__all__ = sorted(_MODULES)
 
-keep_released_names(Balance, Default, Label, Stats, Values, Window)
-
-# Imported on first use: the command line and the read tasks of a cluster do without torch.
-_LAZY = {"WindowDataset": "shardwin.dataset", "Prefetcher": "shardwin.prefetcher"}
+pickles.find_former_modules()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name not in _MODULES:
         raise AttributeError(f"module 'shardwin' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    found = getattr(import_module(f"shardwin.{_MODULES[name]}"), name)
+    pickles.allow_former_settings()
+    return found
 
 
 def __dir__() -> list[str]:

@@ -12,33 +12,30 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardwin import summary
-from shardwin.batch.lookup import look_up
-from shardwin.batch.outputs import gathered_dtype, torch_dtype
 from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.stats import Stats
-from shardwin.description import describe_dataset, describe_pass
-from shardwin.device import cuda
+from shardwin.engine import cuda
+from shardwin.engine.counters import Counters
+from shardwin.engine.lookup import look_up
+from shardwin.engine.outputs import gathered_dtype, torch_dtype
+from shardwin.engine.pipeline import Pipeline
 from shardwin.errors import ShardwinError, whole_number
-from shardwin.metrics.counters import Counters
-from shardwin.metrics.passes import PassMetrics
-from shardwin.notices import notice_numbers_of_stats, notice_numbers_of_version, notice_on_making
-from shardwin.pipeline import Pipeline
-from shardwin.planner import WindowCounts
-from shardwin.processes import rank_pid
-from shardwin.resume import frameworks
-from shardwin.resume.batches import WorkerBatches, WorkerId, layout_at, windows_left
-from shardwin.resume.launch import Launches
-from shardwin.resume.loader import WindowLoader
-from shardwin.resume.ranks import detect_rank, given_rank
-from shardwin.resume.shared import SharedStart
-from shardwin.resume.state import Position, differences, read_state, to_state
-from shardwin.resume.tracker import Pass, Tracker
-from shardwin.resume.workers import WorkerTracker
-from shardwin.select.balance import Balance
-from shardwin.select.window import Window
-from shardwin.settings import BatchOptions, Settings, Shuffle
-from shardwin.tasks.cluster import Cluster
+from shardwin.io.client import Cluster
+from shardwin.monitor.description import describe_dataset, describe_pass, in_a_line, in_html
+from shardwin.monitor.report import PassMetrics
+from shardwin.plan.balance import Balance
+from shardwin.plan.notices import notice_numbers_of_stats, notice_numbers_of_version, notice_on_making
+from shardwin.plan.planner import WindowCounts
+from shardwin.plan.settings import BatchOptions, Settings, Shuffle
+from shardwin.plan.window import Window
+from shardwin.training import frameworks
+from shardwin.training.batches import WorkerBatches, WorkerId, layout_at, windows_left
+from shardwin.training.loader import Launches, WindowLoader
+from shardwin.training.position import Pass, SharedStart, Tracker
+from shardwin.training.ranks import detect_rank, given_rank
+from shardwin.training.state import Position, differences, read_state, to_state
+from shardwin.training.workers import WorkerTracker
+from shardwin.util.processes import rank_pid
 
 
 class WindowDataset(IterableDataset[Any]):
@@ -297,10 +294,10 @@ class WindowDataset(IterableDataset[Any]):
         return state
 
     def __repr__(self) -> str:
-        return summary.in_a_line(self._pipeline.planner, self._pipeline.spec.final_shape("x"))
+        return in_a_line(self._pipeline.planner, self._pipeline.spec.final_shape("x"))
 
     def _repr_html_(self) -> str:
-        return summary.in_html(self._pipeline.planner, self._pipeline.spec.final_shape("x"))
+        return in_html(self._pipeline.planner, self._pipeline.spec.final_shape("x"))
 
     @property
     def _tracker(self) -> Tracker | WorkerTracker:

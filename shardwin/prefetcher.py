@@ -5,13 +5,12 @@ from collections.abc import Generator, Iterable, Iterator
 from copy import deepcopy
 from typing import Any
 
-from shardwin.background import Background
 from shardwin.dataset import WindowDataset
-from shardwin.device import cuda
-from shardwin.device.transfer import Transfer, transfer_to
+from shardwin.engine import cuda
+from shardwin.engine.transfer import Transfer, transfer_to
 from shardwin.errors import ShardwinError, whole_number
-from shardwin.resume.tracker import Pass
-from shardwin.threads import closing_at_exit
+from shardwin.training.position import Pass
+from shardwin.util.threads import Background, closing_at_exit
 
 _PATIENCE_SECONDS = 10
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import shardwin as sw
-from shardwin.device.transfer import map_tensors
+from shardwin.engine.transfer import map_tensors
 from shardwin.store.schema import TimeAxis
 from tests.stores import bursts, write_store
 

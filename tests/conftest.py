@@ -27,12 +27,12 @@ def real():
 @pytest.fixture
 def plain_reader(monkeypatch):
     """For tests that watch or slow the reads of `LocalStorage`, which the compiled reader does not call."""
-    monkeypatch.setattr("shardwin.kernels.engine", None)
+    monkeypatch.setattr("shardwin.native.kernels.engine", None)
 
 
 @pytest.fixture
 def whole_visits(monkeypatch):
     """For tests of `Shuffle` in buffers so small that its visits would shrink to single windows."""
     monkeypatch.setattr(
-        "shardwin.planner.Planner.fitted_shuffle", lambda planner, workers=1: planner.settings.shuffle
+        "shardwin.plan.planner.Planner.fitted_shuffle", lambda planner, workers=1: planner.settings.shuffle
     )

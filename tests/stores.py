@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwin.storage.local import LocalStorage
+from shardwin.io.local import LocalStorage
 from shardwin.store.manifest import Manifest
 from shardwin.store.schema import DEFAULT_LABELS, LabelSet, Schema, TimeAxis, label_field
 from shardwin.store.write.commit import commit, write_segment
@@ -69,4 +69,12 @@ def write_store(path, x, labels=None, time=None, targets=None, mask=None, *, per
                 writer.append({field: fields[field][i] for field in schema.fields})
             parts.append(writer.finish((0, first)))
     commit(storage, Manifest(1, schema, (write_segment(storage, parts),)))
+    if schema.format == 1:
+        drop_tables(path)
     return path
+
+
+def drop_tables(store):
+    """Format 1 has no checksum tables, and today's writers always write them."""
+    for table in Path(store).glob("parts/*/*/checksums"):
+        table.unlink()

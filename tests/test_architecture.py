@@ -57,7 +57,7 @@ def test_each_layer_imports_only_those_before_it():
 
 
 def test_an_order_does_no_io():
-    allowed = ("numpy", "shardwin.order", "shardwin.select.groups", "shardwin.select.thinning")
+    allowed = ("numpy", "shardwin.order", "shardwin.plan.groups", "shardwin.plan.thinning")
     allowed += tuple(f"shardwin.{name}" for name in ("arithmetic", "errors", "kernels", "settings", "units"))
     allowed += ("abc", "bisect", "collections", "dataclasses", "functools", "itertools", "math", "typing")
     found = {name for path in (ROOT / "shardwin" / "order").glob("*.py") for name in imports_of(path)}
@@ -71,7 +71,7 @@ def test_a_name_is_of_one_class():
 
 
 def test_only_the_dataset_needs_torch():
-    modules = "shardwin, shardwin.cli, shardwin.ingest, shardwin.read.reader, shardwin.planner"
+    modules = "shardwin, shardwin.cli, shardwin.ingest, shardwin.engine.feed, shardwin.plan.planner"
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"], check=True
     )

@@ -18,7 +18,7 @@ from tests.stores import bursts, write_store
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NEEDS_A_SERVER = {"object-storage.md"}  # Its blocks run in tests/storage, beside the S3 server.
+NEEDS_A_SERVER = {"object-storage.md"}  # Its blocks run in tests/io, beside the S3 server.
 WITH_COMMANDS = {"README.md", "tutorial.md", "looking.md"}  # Those of the other pages are only parsed.
 
 

@@ -10,11 +10,11 @@ import pytest
 from torch.utils.data import DataLoader
 
 import shardwin as sw
-from shardwin.device.transfer import map_tensors
-from shardwin.units import parse_bytes
+from shardwin.engine.transfer import map_tensors
+from shardwin.util.units import parse_bytes
 from tests.cases import same
-from tests.device.stream_model import Model
-from tests.device.test_cuda_model import consume
+from tests.engine.stream_model import Model
+from tests.engine.test_cuda_model import consume
 from tests.oracle import Series, all_windows, assert_batches, keys_of, target_rows
 from tests.stores import positions, write_store
 
@@ -162,7 +162,7 @@ def enough_memory(make, memory, workers=1):
         make(memory=memory)._pipeline.planner.layout(workers)
     except sw.ShardwinError as error:
         return enough_memory(
-            make, parse_bytes("memory", re.search(r"minimum is (\S+),", str(error))[1]), workers
+            make, parse_bytes("memory", re.search(r"minimum is (\S+B)", str(error))[1]), workers
         )
     return memory
 
@@ -170,7 +170,7 @@ def enough_memory(make, memory, workers=1):
 @pytest.mark.parametrize("seed", range(170))
 def test_an_epoch_equals_naive_slicing(tmp_path, monkeypatch, seed):
     if seed % 4 == 0:
-        monkeypatch.setattr("shardwin.kernels.engine", None)
+        monkeypatch.setattr("shardwin.native.kernels.engine", None)
     rng = np.random.default_rng(seed)
     data, corpus, stored = draw_corpus(rng, tmp_path)
     view, context = draw_view(rng, corpus)

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing
-from shardwin.ingest.discover.files import LabelRanges, SourceFile, digest_of, exists
+from shardwin.ingest.discover import LabelRanges, SourceFile, digest_of, exists
 from shardwin.ingest.labels.classes import Labels, class_name
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import CellError, SourceError, first_true, name_key
 from shardwin.ingest.sources.times import time_family
-from shardwin.storage.access import is_url
+from shardwin.io.access import is_url
 from shardwin.store.checksum import crc32c
 from shardwin.store.schema import ClassName, TimeAxis
 from shardwin.store.series import joined_id, split_id

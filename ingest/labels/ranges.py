@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwin.errors import ShardwinError, listing, printable
-from shardwin.ingest.discover.files import LabelRanges, Range, SourceFile
+from shardwin.ingest.discover import LabelRanges, Range, SourceFile
 from shardwin.ingest.labels.classes import class_name
 from shardwin.ingest.options import Options
 from shardwin.ingest.report import Messages

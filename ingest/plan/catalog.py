@@ -4,17 +4,19 @@ import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from shardwin.errors import ShardwinError, listing, printable
-from shardwin.ingest.discover.files import SourceFile, describe, natural_rank
+from shardwin.ingest.discover import SourceFile, describe, natural_rank
 from shardwin.ingest.labels.labelers import labels_digest
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.moves import Matches
 from shardwin.ingest.plan.records import Contents, Record, is_lost
 from shardwin.ingest.sources.urls import as_path
+from shardwin.io.storage import Storage
 from shardwin.store.index import PartIndex
+from shardwin.store.write.writer import StoreWriter
 
 ALONE_FROM_BYTES = 2**24
 PART_BYTES = 2**26
@@ -201,3 +203,37 @@ def _free_name(relative: str, path: str, taken: set[str]) -> str:
         if (name := "/".join(pieces[-count:])) not in taken:
             return name
     raise ShardwinError(f"The store has another source called {printable(path)}. Rename this one.")
+
+
+def source_places(storage: Storage, part: PartIndex) -> list[str]:
+    """Where the store expects each of the part's sources."""
+    return [link.place(storage) for link in part.links] or [record["path"] for record in part.sources]
+
+
+def find_again(store: StoreWriter, catalog: Catalog, sources: Iterable[SourceFile], root: str) -> int:
+    """Commit the new places of those that are unchanged, and return their number.
+
+    Samples are enough to tell, since every read is checked.
+    """
+    by_name = {source.name: source for source in sources}
+    parts = []
+    found = 0
+    for part in catalog.parts:
+        links = list(part.links)
+        records = list(part.sources)
+        for place, link in enumerate(part.links):
+            record = records[place]
+            source = by_name.get(record["name"])
+            if source is None:
+                continue
+            is_copy = source.path != record["path"] and source.modified != record["modified"]
+            if (is_copy or source.path != link.place(store.storage)) and catalog.looks_like(source, record):
+                links[place] = link.placed(source.path, store.storage)
+                records[place] = {**record, "path": str(source.path), "modified": source.modified}
+                found += links[place] != link
+        if tuple(links) != part.links:
+            parts.append(replace(part.with_links(links), sources=records))
+    if not parts or store.read_only:
+        return 0
+    store.amend(parts, root=root)
+    return found

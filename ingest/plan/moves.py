@@ -13,7 +13,7 @@ from functools import cache
 from itertools import islice
 
 from shardwin.errors import listing
-from shardwin.ingest.discover.files import SourceFile, describe, exists
+from shardwin.ingest.discover import SourceFile, describe, exists
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.records import Contents, Record, is_lost
 from shardwin.ingest.sources.paths import path_values

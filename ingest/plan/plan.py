@@ -6,21 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwin.errors import ShardwinError, listing
-from shardwin.ingest.discover.files import PathLike, SourceFile, describe, real_path
-from shardwin.ingest.discover.search import find_files
+from shardwin.ingest.discover import PathLike, SourceFile, describe, find_files, real_path
 from shardwin.ingest.labels.classes import Numbering
 from shardwin.ingest.labels.ranges import with_ranges
 from shardwin.ingest.options import Options, flag
-from shardwin.ingest.plan.catalog import Catalog, KnownSources, NamedFiles, PlannedPart
+from shardwin.ingest.plan.catalog import Catalog, KnownSources, NamedFiles, PlannedPart, find_again
 from shardwin.ingest.plan.moves import Matches
 from shardwin.ingest.plan.records import Record, is_lost
-from shardwin.ingest.plan.relinking import find_again
 from shardwin.ingest.plan.rewrites import Rewrites
 from shardwin.ingest.report import IngestReport, Messages, counted
-from shardwin.ingest.upkeep import require_format_2
+from shardwin.io.tasks import Runner
 from shardwin.store.schema import DEFAULT_LABELS, Schema
 from shardwin.store.write.writer import StoreWriter
-from shardwin.tasks.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -97,9 +94,6 @@ def make_plan(
     state = manifest.ingest if manifest else {}
     if manifest:
         _check_settings(manifest.schema, stored_settings(store), options)
-        for name in ("in_place", "join_series"):
-            if getattr(options, name):
-                require_format_2(store, flag(name))
     if options.join_series and options.time_reset == "split":
         raise ShardwinError(
             "--time-reset split cuts series apart, and --join-series joins them. Use one of them."

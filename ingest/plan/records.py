@@ -1,14 +1,27 @@
-"""What a store keeps of each source, and whether a file still is that source."""
+"""What a store keeps of each source, whether a file still is that source, and which sources are copies."""
 
 import filecmp
 import os
-from collections.abc import Mapping
+import re
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from shardwin.ingest.discover.files import WHOLE_DIGEST_BYTES, SourceFile, digest_of, stamp
+from shardwin.errors import ShardwinWarning
+from shardwin.ingest.discover import WHOLE_DIGEST_BYTES, SourceFile, digest_of, natural_rank, real_path, stamp
+from shardwin.store.index import PartIndex
+from shardwin.store.manifest import Manifest
 
 Record = Mapping[str, Any]
 """One source, as `PartIndex.sources` keeps it."""
+
+# A file's name, and then what --series or --time-reset added.
+_SERIES = re.compile(r"(.*?\.\w+)(#.*|@\d+)?|([^#]*)(#.*)", re.DOTALL)
+_URL_AS_PATH = re.compile(r"^/(\w+):/")
+
+_SHOWN = 4
 
 
 def lost_record(path: str, name: str, series: int, reordered: bool) -> Record:
@@ -64,3 +77,47 @@ def same_rows(old: Record, new: Record) -> bool:
     """Whether two records of a source show that it gave the same rows."""
     sampled = ("modified",) if new["size"] > WHOLE_DIGEST_BYTES else ()
     return all(old[key] == new[key] for key in ("size", "digest", "meaning", *sampled))
+
+
+def guess_origin(part: PartIndex, manifests: Sequence[Manifest]) -> PartIndex:
+    """One of `manifests` added the part. The parts of one command lie in the order of their first files."""
+    state = manifests[-1].ingest
+    if len({manifest.ingest.get("batch") for manifest in manifests}) > 1:
+        warnings.warn(
+            "The order in which several commands added their sources was lost with the index. Those sources are "
+            "now in the order of their names, and a saved state is refused if that is another order.",
+            ShardwinWarning,
+            stacklevel=1,
+        )
+    root = _URL_AS_PATH.sub(r"\1://", state.get("root", ""))
+    files = Counter(map(_file_of, part.series_names))
+    by_id = {_file_of(name) for name in part.series_names if name.startswith(f"{_file_of(name)}#")}
+    sources = [
+        lost_record(real_path(f"{root}/{name}"), name, count, name in by_id) for name, count in files.items()
+    ]
+    return replace(part, order=(state.get("batch", 0), *natural_rank(sources[0]["name"])), sources=sources)
+
+
+def _file_of(series: str) -> str:
+    match = _SERIES.fullmatch(series)
+    return (match[1] or match[3]) if match else series
+
+
+def twin_warnings(parts: Iterable[PartIndex], ingested: Collection[str]) -> list[str]:
+    """About those among the paths that were just `ingested`."""
+    records = [record for part in sorted(parts, key=lambda part: part.order) for record in part.sources]
+    firsts: dict[tuple[int, int, int], Record] = {}
+    pairs: list[str] = []
+    for record in sorted(records, key=lambda record: record["path"] in ingested):
+        first = firsts.setdefault((record["size"], record["digest"], record["meaning"]), record)
+        suspect = first is not record and record["path"] in ingested and len(pairs) <= _SHOWN
+        # Among many files of one size, some digests are equal by chance.
+        if suspect and same_as_original(record["path"], first) is not False:
+            pairs.append(f"{record['name']!r} and {first['name']!r}")
+    if not pairs:
+        return []
+    shown = "; ".join(pairs[:_SHOWN]) + "; and more" * (len(pairs) > _SHOWN)
+    return [
+        f"Some sources have the same contents, so their rows are in the store twice: {shown}. "
+        "To train on one of each, leave the other out with `corpus.select(series=...)`."
+    ]

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from shardwin.ingest.discover.files import SourceFile, exists
+from shardwin.ingest.discover import SourceFile, exists
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.catalog import Catalog, KnownSources, PlannedPart
 from shardwin.ingest.plan.records import is_lost
 from shardwin.ingest.report import IngestReport
-from shardwin.ingest.verification import damaged_parts
+from shardwin.ingest.upkeep.verify import damaged_parts
+from shardwin.io.tasks import Runner
 from shardwin.store.audit import audit_part
 from shardwin.store.index import PartIndex
 from shardwin.store.write.writer import StoreWriter
-from shardwin.tasks.runner import Runner
 
 
 @dataclass

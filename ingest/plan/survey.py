@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing
-from shardwin.ingest.discover.files import SourceFile
+from shardwin.ingest.discover import SourceFile
 from shardwin.ingest.labels.classes import LabelEncoder, Numbering
 from shardwin.ingest.options import Options, Selector
 from shardwin.ingest.read.reader import SourceReader, open_reader

@@ -10,8 +10,7 @@ from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrays import ArrayTable
 from shardwin.ingest.sources.regions import RegionArray
 from shardwin.ingest.sources.table import SourceError, SourceTable
-from shardwin.store.file_checksums import FileChecksums
-from shardwin.store.links import SourceLink, joined_spans
+from shardwin.store.links import FileChecksums, SourceLink, joined_spans
 from shardwin.store.schema import Schema
 
 NOT_IN_PLACE = "it cannot be read in place: "

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.ingest.discover.files import SourceFile
-from shardwin.ingest.doubts import about
+from shardwin.ingest.discover import SourceFile
 from shardwin.ingest.labels.classes import LabelEncoder, Labels
 from shardwin.ingest.labels.labelers import Labeler, open_labeler
 from shardwin.ingest.options import Options
@@ -17,6 +16,7 @@ from shardwin.ingest.read.casts import Caster
 from shardwin.ingest.read.ids import Ids
 from shardwin.ingest.read.in_place import SourceLinker
 from shardwin.ingest.read.roles import find_roles, in_order
+from shardwin.ingest.report import about
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import (
     NOT_NUMBERS,

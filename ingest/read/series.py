@@ -1,19 +1,135 @@
-"""From the blocks of a file to series: split by id, and where time steps back."""
+"""From the blocks of a file to series: sorted on disk if need be, and split by id and where time steps back."""
 
+import mmap
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.ingest.discover import natural_rank
 from shardwin.ingest.options import Options
 from shardwin.ingest.read.reader import Block, Fields
-from shardwin.ingest.read.sorting import sorted_rows
-from shardwin.ingest.sources.table import SourceError
+from shardwin.ingest.sources.table import SourceError, batch_rows
 from shardwin.store.overview import plain_time
-from shardwin.store.schema import TIME, TimeAxis
+from shardwin.store.schema import FEATURES, TIME, TimeAxis
+
+_ROW = "row"
+_ID = "id"
+
+
+def sorted_rows(
+    blocks: Iterable[Block], by_time: bool
+) -> Iterator[tuple[str | None, NDArray[np.int64], Fields]]:
+    """An id, some of its rows' places in the file, and those rows. Ids come in natural order; ties keep theirs."""
+    with tempfile.TemporaryFile() as arrived, tempfile.TemporaryFile() as grouped:
+        record, ids, counts = _spill(blocks, arrived)
+        order = sorted(ids, key=lambda each: natural_rank(each or ""))
+        sizes = counts[[ids[each] for each in order]]
+        starts = np.empty(len(ids), np.int64)
+        starts[[ids[each] for each in order]] = np.cumsum(sizes) - sizes
+        step = batch_rows(record.itemsize)
+        _scatter(arrived, grouped, record, starts, 8 * step)
+        first = 0
+        for each, size in zip(order, sizes.tolist(), strict=True):
+            span = range(first, first + size)
+            for rows in (
+                _by_time(grouped, record, span, 4 * step) if by_time else _runs(grouped, record, span, step)
+            ):
+                yield (
+                    each,
+                    rows[_ROW],
+                    {key: rows[key] for key in record.names or () if key not in (_ROW, _ID)},
+                )
+            first += size
+
+
+def _read(file: IO[bytes], record: np.dtype[Any], rows: range) -> NDArray[Any]:
+    file.seek(rows.start * record.itemsize)
+    return np.frombuffer(file.read(len(rows) * record.itemsize), record)
+
+
+def _runs(file: IO[bytes], record: np.dtype[Any], span: range, step: int) -> Iterator[NDArray[Any]]:
+    return (_read(file, record, span[done : done + step]) for done in range(0, len(span), step))
+
+
+def _in_order(rows: NDArray[Any]) -> NDArray[Any]:
+    return rows.take(rows[TIME].argsort(kind="stable"))
+
+
+def _by_time(file: IO[bytes], record: np.dtype[Any], span: range, step: int) -> Iterator[NDArray[Any]]:
+    """A merge sort: runs of `step` rows are sorted in their place, and then read side by side."""
+    if len(span) <= step:
+        yield _in_order(_read(file, record, span))
+        return
+    runs = [span[done : done + step] for done in range(0, len(span), step)]
+    for run in runs:
+        rows = _in_order(_read(file, record, run))
+        file.seek(run.start * record.itemsize)
+        file.write(rows.view(np.uint8).data)
+    share = max(2 * step // len(runs), 16)
+    heads = [_read(file, record, run[:share]) for run in runs]
+    while runs:
+        # No row that is still on disk comes before the earliest end of a head.
+        limit, owner = min((head[TIME][-1], place) for place, head in enumerate(heads))
+        counts = [
+            head[TIME].searchsorted(limit, "right" if i <= owner else "left") for i, head in enumerate(heads)
+        ]
+        yield _in_order(
+            np.concatenate(
+                [head[:count] for head, count in zip(heads, counts, strict=True) if count], dtype=record
+            )
+        )
+        for place in np.flatnonzero(counts).tolist():
+            runs[place] = runs[place][counts[place] :]
+            heads[place] = _read(file, record, runs[place][:share])
+        heads = [head for head in heads if len(head)]
+        runs = [run for run in runs if run]
+
+
+def _spill(
+    blocks: Iterable[Block], file: IO[bytes]
+) -> tuple[np.dtype[Any], dict[str | None, int], NDArray[np.int64]]:
+    ids: dict[str | None, int] = {}
+    counts = np.zeros(0, np.int64)
+    for block in blocks:
+        parts: Any = [(key, values.dtype, values.shape[1:]) for key, values in block.fields.items()]
+        record = np.dtype([(_ROW, np.int64), (_ID, np.int64), *parts], align=True)
+        rows = np.zeros(len(block.fields[FEATURES]), record)
+        rows[_ROW] = np.arange(block.first, block.first + len(rows))
+        rows[_ID] = [
+            ids.setdefault(each, len(ids)) for each in ([None] if block.ids is None else block.ids.tolist())
+        ]
+        for key, values in block.fields.items():
+            rows[key] = values
+        file.write(rows.view(np.uint8).data)
+        counts = np.pad(counts, (0, len(ids) - len(counts))) + np.bincount(rows[_ID], minlength=len(ids))
+    return record, ids, counts
+
+
+def _scatter(
+    arrived: IO[bytes], grouped: IO[bytes], record: np.dtype[Any], starts: NDArray[np.int64], step: int
+) -> None:
+    """A counting sort: each id's rows go to its next free place."""
+    arrived.seek(0)
+    shutil.copyfileobj(arrived, grouped, 2**20)  # Takes the room first: a full disk under a map is a crash.
+    grouped.flush()
+    arrived.seek(0)
+    opaque = f"V{record.itemsize}"  # NumPy moves these whole, and records field by field.
+    while data := arrived.read(step * record.itemsize):
+        ids = np.frombuffer(data, record)[_ID]
+        order = ids.argsort(kind="stable")
+        counts = np.bincount(ids, minlength=len(starts))
+        places = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(len(ids))
+        starts += counts
+        with mmap.mmap(grouped.fileno(), 0) as mapped:
+            np.frombuffer(mapped, opaque)[places] = np.frombuffer(data, opaque)[order]
+    grouped.seek(0)
+    arrived.truncate(0)
 
 
 @dataclass(frozen=True)

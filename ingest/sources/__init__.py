@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrow import open_arrow, open_parquet
 from shardwin.ingest.sources.edf import open_edf
-from shardwin.ingest.sources.faults import SourceError, blaming_the_file, explaining_the_system
 from shardwin.ingest.sources.hdf5 import open_hdf5
 from shardwin.ingest.sources.matlab import open_matlab
 from shardwin.ingest.sources.netcdf import open_netcdf
@@ -18,7 +17,7 @@ from shardwin.ingest.sources.paths import PACKED, add_path_columns
 from shardwin.ingest.sources.paths import split_suffix as split_suffix
 from shardwin.ingest.sources.pth import open_pth
 from shardwin.ingest.sources.safetensors import open_safetensors
-from shardwin.ingest.sources.table import SourceTable
+from shardwin.ingest.sources.table import SourceError, SourceTable, blaming_the_file, explaining_the_system
 from shardwin.ingest.sources.text.blocks import open_text
 from shardwin.ingest.sources.urls import ZARR_MARKS, local_copy
 from shardwin.ingest.sources.wav import open_wav

@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwin.ingest.options import Options
+from shardwin.ingest.sources.arrays import transposed
 from shardwin.ingest.sources.lists import LIST_NUMBER, ReadFields, is_list, lists_as_rows
 from shardwin.ingest.sources.numbers import parse_numbers
 from shardwin.ingest.sources.table import (
@@ -34,7 +35,6 @@ from shardwin.ingest.sources.table import (
     tidy,
 )
 from shardwin.ingest.sources.text.encoding import decoded
-from shardwin.ingest.sources.transposed import transposed
 
 _FLOAT64 = pa.float64()
 _LISTS_ADVICE = "If each is a series, pass --series-from lists."

@@ -9,10 +9,19 @@ import numpy as np
 import pyarrow as pa
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.faults import SourceError, needing
 from shardwin.ingest.sources.layouts import array_table
 from shardwin.ingest.sources.lazy import LazyArray, by_rows, keyed
-from shardwin.ingest.sources.table import TEXT, CellError, Cells, Column, SourceTable, check_size, first_true
+from shardwin.ingest.sources.table import (
+    TEXT,
+    CellError,
+    Cells,
+    Column,
+    SourceError,
+    SourceTable,
+    check_size,
+    first_true,
+    needing,
+)
 
 
 def open_edf(path: str, options: Options, stack: ExitStack) -> SourceTable:

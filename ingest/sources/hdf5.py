@@ -9,10 +9,9 @@ import numpy as np
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.cf import ATTRIBUTES, NETCDF_FILL, decoded_arrays, text_of
-from shardwin.ingest.sources.faults import needing
 from shardwin.ingest.sources.layouts import array_table, named_attributes
 from shardwin.ingest.sources.pandas_hdf import frames_table
-from shardwin.ingest.sources.table import MAX_NESTING, SourceError, SourceTable, check_width
+from shardwin.ingest.sources.table import MAX_NESTING, SourceError, SourceTable, check_width, needing
 
 _NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 _OF_MATLAB = ("#refs#", "#subsystem#")

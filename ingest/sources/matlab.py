@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.faults import needing
 from shardwin.ingest.sources.hdf5 import open_hdf5
 from shardwin.ingest.sources.layouts import array_table
 from shardwin.ingest.sources.lazy import Array
-from shardwin.ingest.sources.table import SourceTable, check_size
+from shardwin.ingest.sources.table import SourceTable, check_size, needing
 
 _TURNED = "MATLAB 7.3 stores each matrix turned. For the rows that MATLAB shows, pass --transpose."
 _OPAQUE = (

@@ -8,10 +8,9 @@ import numpy as np
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.cf import ATTRIBUTES, NETCDF_FILL, decoded_arrays
-from shardwin.ingest.sources.faults import SourceError, needing
 from shardwin.ingest.sources.layouts import array_table
 from shardwin.ingest.sources.lazy import Array, LazyArray
-from shardwin.ingest.sources.table import SourceTable
+from shardwin.ingest.sources.table import SourceError, SourceTable, needing
 
 
 def open_netcdf(path: str, options: Options, stack: ExitStack) -> SourceTable:

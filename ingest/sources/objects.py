@@ -12,9 +12,8 @@ import pyarrow as pa
 from shardwin.errors import ShardwinError
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrow import frame_table
-from shardwin.ingest.sources.layouts import array_table
+from shardwin.ingest.sources.layouts import StackedTable, array_table, groups_as_series
 from shardwin.ingest.sources.lazy import Array
-from shardwin.ingest.sources.stacked import StackedTable, groups_as_series
 from shardwin.ingest.sources.table import MAX_NESTING, SourceError, SourceTable
 
 _WANTED = "Return an array, a dict of arrays or a data frame, or yield pieces of one."

@@ -17,10 +17,9 @@ from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrays import ArrayTable
 from shardwin.ingest.sources.arrow import known_zone
 from shardwin.ingest.sources.cf import text_of
-from shardwin.ingest.sources.layouts import GROUPS_ADVICE, Found
+from shardwin.ingest.sources.layouts import GROUPS_ADVICE, Found, groups_as_series
 from shardwin.ingest.sources.lazy import Array, LazyArray, by_rows, channels
 from shardwin.ingest.sources.pickles import Inert, NumpyRef, load
-from shardwin.ingest.sources.stacked import groups_as_series
 from shardwin.ingest.sources.table import Column, SourceError, SourceTable
 
 _Columns = Iterator[tuple[str, Array | str]]

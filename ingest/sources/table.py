@@ -1,10 +1,13 @@
-"""What every source looks like to ingest: named columns, read in batches of rows."""
+"""What every source looks like to ingest, which is named columns that are read in batches, and its errors."""
 
+import errno
 import os
 import re
+import tempfile
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -12,10 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.ingest.sources.faults import CellError as CellError
-from shardwin.ingest.sources.faults import SourceError as SourceError
-from shardwin.ingest.sources.faults import blaming_the_file
-from shardwin.store.write.task_threads import ONE_THREAD
+from shardwin.errors import ShardwinError
+from shardwin.store.write.shard_writer import ONE_THREAD
 
 MAX_COLUMNS = 100_000
 MAX_NESTING = 32
@@ -30,6 +31,9 @@ NOT_NUMBERS = {TEXT: "text", DATETIME: "dates", DURATION: "durations", OTHER: "n
 
 Cells = Any
 """One column of a batch: a NumPy array of numbers, datetimes or durations, or an Arrow array of strings."""
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_TOO_BUSY = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
 
 
 @dataclass(frozen=True)
@@ -248,3 +252,64 @@ def series_ids(values: Sequence[Any]) -> list[str]:
     values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
     texts = ["" if value is None or value != value else tidy(str(value)) for value in values]
     return [text.removesuffix(".0") if text.removesuffix(".0").isdigit() else text for text in texts]
+
+
+class SourceError(Exception):
+    """What is wrong with one source. Whoever catches it adds the file's name."""
+
+
+class CellError(SourceError):
+    """A bad value. `row` counts in the batch, and `column` among those asked for."""
+
+    def __init__(self, row: int, problem: str, column: int = 0) -> None:
+        super().__init__(problem)
+        self.row = int(row)
+        self.column = int(column)
+
+
+@contextmanager
+def explaining_the_system() -> Iterator[None]:
+    """For a block that uses a source. Any other exception is no news about the file, and passes."""
+    try:
+        yield
+    except MemoryError as error:
+        raise SourceError(
+            "memory ran out while it was read. Pass fewer --threads, or split the file."
+        ) from error
+    except OSError as error:
+        reason = error.strerror or error
+        if error.errno in _NO_ROOM:
+            folder = tempfile.gettempdir()
+            raise SourceError(f"it needs room in {folder} ({reason}). Make some, or set TMPDIR.") from error
+        remedy = "Pass fewer --threads" if error.errno in _TOO_BUSY else "Check or copy it again"
+        raise SourceError(f"it cannot be read ({reason}). {remedy}.") from error
+
+
+@contextmanager
+def blaming_the_file() -> Iterator[None]:
+    """For a block that only parses a source, since the parsers of damaged files raise all kinds."""
+    try:
+        with explaining_the_system():
+            yield
+    except (SourceError, ShardwinError, Warning):
+        raise
+    except ImportError as error:
+        raise SourceError(
+            f"the library that reads it does not load ({error}). Install that again."
+        ) from error
+    except NotImplementedError as error:
+        raise SourceError(
+            f"it uses what its library cannot read ({error}). Pass a --reader for it."
+        ) from error
+    except Exception as error:
+        problem = f"{type(error).__name__}: {str(error)[:200]}"
+        raise SourceError(f"it is damaged or cut short ({problem}). Copy or save it again.") from error
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """For the import of a format's library."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise SourceError(f"reading it needs {error.name}: pip install 'shardwin[{extra}]'.") from None

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.storage.access import Access, is_url, split_url
-from shardwin.storage.bucket import Conflict
-from shardwin.storage.cancellable import side_by_side
-from shardwin.storage.remote import RemoteStorage
+from shardwin.io.access import Access, is_url, split_url
+from shardwin.io.bucket import Conflict
+from shardwin.io.cancellable import side_by_side
+from shardwin.io.remote import RemoteStorage
 from shardwin.store.checksum import crc32c
 
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")

@@ -5,10 +5,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.faults import SourceError, needing
 from shardwin.ingest.sources.layouts import array_table
 from shardwin.ingest.sources.lazy import channels, keyed
-from shardwin.ingest.sources.table import SourceTable
+from shardwin.ingest.sources.table import SourceError, SourceTable, needing
 
 _DTYPES = {"PCM_24": "int32", "PCM_32": "int32", "FLOAT": "float32", "DOUBLE": "float64"}
 _FULL_SCALE = {"int16": "2^-15 of full scale", "int32": "2^-31 of full scale"}

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.faults import SourceError, needing
 from shardwin.ingest.sources.layouts import array_table
 from shardwin.ingest.sources.lazy import by_rows, channels, keyed
-from shardwin.ingest.sources.table import SourceTable
+from shardwin.ingest.sources.table import SourceError, SourceTable, needing
 
 _BEATS = frozenset("NLRBAaJSVrFejnE/fQ?")
 

@@ -12,10 +12,8 @@ from typing import Any
 
 from shardwin.errors import listing
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.faults import SourceError, needing
-from shardwin.ingest.sources.layouts import GROUPS_ADVICE
-from shardwin.ingest.sources.stacked import groups_as_series
-from shardwin.ingest.sources.table import SourceTable
+from shardwin.ingest.sources.layouts import GROUPS_ADVICE, groups_as_series
+from shardwin.ingest.sources.table import SourceError, SourceTable, needing
 from shardwin.ingest.sources.text.blocks import open_text
 
 

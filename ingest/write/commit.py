@@ -12,28 +12,27 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardwin.errors import ShardwinWarning, listing, printable
-from shardwin.ingest.discover.files import SourceFile
-from shardwin.ingest.doubts import in_short
-from shardwin.ingest.labels.renumber import Names, labels_in, renumbered
+from shardwin.ingest.discover import SourceFile
+from shardwin.ingest.labels.classes import Names, labels_in, renumbered
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan import survey
 from shardwin.ingest.plan.catalog import ALONE_FROM_BYTES, PlannedPart
 from shardwin.ingest.plan.plan import IngestPlan
-from shardwin.ingest.plan.twins import twin_warnings
+from shardwin.ingest.plan.records import twin_warnings
 from shardwin.ingest.processes import TaskProcesses
-from shardwin.ingest.report import IngestReport, Messages, classes_line, counted, schema_lines
+from shardwin.ingest.report import IngestReport, Messages, classes_line, counted, in_short, schema_lines
 from shardwin.ingest.tasks import Progress, results_of, run_all
 from shardwin.ingest.write.joining import Ended, Joining, join_stored_series
 from shardwin.ingest.write.kept import carried, fields_but_labels, have_same_rows
 from shardwin.ingest.write.part import PartResult, PartTask
-from shardwin.storage.access import is_url
-from shardwin.storage.local import LocalStorage
+from shardwin.io.access import is_url
+from shardwin.io.local import LocalStorage
+from shardwin.io.tasks import Runner
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import DEFAULT_LABELS, MOMENTS, Schema, label_field
 from shardwin.store.write.writer import StoreWriter
-from shardwin.tasks.runner import Runner
-from shardwin.threads import core_count
-from shardwin.units import format_bytes
+from shardwin.util.threads import core_count
+from shardwin.util.units import format_bytes
 
 T = TypeVar("T")
 

@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardwin.errors import ShardwinError, ShardwinWarning, printable
-from shardwin.ingest.discover.files import natural_rank
+from shardwin.ingest.discover import natural_rank
 from shardwin.ingest.plan.catalog import PlannedPart
 from shardwin.ingest.report import Messages
 from shardwin.ingest.tasks import Progress, results_of
-from shardwin.ingest.upkeep import sorted_parts, stale_results
+from shardwin.ingest.upkeep.common import sorted_parts, stale_results
 from shardwin.ingest.write.part import PartResult
-from shardwin.storage.protocol import Storage
+from shardwin.io.storage import Storage
+from shardwin.io.tasks import Runner
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import Manifest
 from shardwin.store.overview import plain_time
@@ -23,7 +24,6 @@ from shardwin.store.schema import TimeAxis
 from shardwin.store.segment import record_of
 from shardwin.store.series import ALL, ids_in, rows_by_series
 from shardwin.store.write.writer import StoreWriter
-from shardwin.tasks.runner import Runner
 
 Ended = Sequence[tuple[PlannedPart, PartResult]]
 

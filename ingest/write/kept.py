@@ -8,14 +8,13 @@ from itertools import accumulate
 from shardwin.errors import DamagedStoreError, listing
 from shardwin.ingest.plan.records import Record, same_rows
 from shardwin.ingest.tasks import Progress
-from shardwin.parts.stored_part import StoredPart
-from shardwin.storage.protocol import Storage
+from shardwin.io.storage import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.linked_array import LinkedArray
 from shardwin.store.links import joined_spans
+from shardwin.store.read.parts import StoredPart
 from shardwin.store.schema import FEATURES, Schema, label_field
-from shardwin.store.write.column_writer import carry_columns
-from shardwin.store.write.label_writer import carry_labels
+from shardwin.store.write.amend import carry_columns, carry_labels
 from shardwin.store.write.part_writer import PartWriter
 from shardwin.store.write.writer import StoreWriter
 

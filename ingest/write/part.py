@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwin.ingest.discover.files import SourceFile, digest_of, stamp
+from shardwin.ingest.discover import SourceFile, digest_of, stamp
 from shardwin.ingest.labels.classes import LabelEncoder, Numbering
 from shardwin.ingest.labels.labelers import labels_digest
 from shardwin.ingest.options import Options
@@ -19,11 +19,11 @@ from shardwin.ingest.read.series import Piece, series_of
 from shardwin.ingest.sources.table import SourceError
 from shardwin.ingest.tasks import Progress
 from shardwin.ingest.write.kept import OldPart
-from shardwin.storage.protocol import Storage
+from shardwin.io.storage import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import FEATURES, UNLABELED, ClassName, Schema
 from shardwin.store.write.part_writer import PartWriter
-from shardwin.store.write.task_threads import TaskThreads, Turns
+from shardwin.store.write.shard_writer import TaskThreads, Turns
 
 HELD_BYTES = 2**26
 _HAND_OVER_BYTES = 2**17  # Less is written sooner than another thread wakes.

@@ -1,34 +1,20 @@
 """The `shardwin` command. It only parses arguments, calls the library and prints."""
 
 import argparse
-import importlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
-from shardwin.cli.flags import Once
+from shardwin.cli import bench, info, ingest, plan, show, upkeep
+from shardwin.cli.flags import Command, Once
 from shardwin.errors import ShardwinError, printable
 
-COMMANDS = (
-    "ingest",
-    "info",
-    "show",
-    "verify",
-    "repair",
-    "plan",
-    "bench",
-    "relabel",
-    "add-columns",
-    "remove",
-    "gc",
-    "materialize",
-    "upgrade",
-)
-"""Each is a module here with a docstring, an `EXAMPLE`, `add_arguments(parser)` and `run(arguments)`.
-
-They import what is slow to load inside `run`.
-"""
+_MODULES = {"ingest": ingest, "info": info, "show": show, "plan": plan, "bench": bench}
+COMMANDS = {
+    name: Command(module.__doc__ or "", module.EXAMPLE, module.add_arguments, module.run)
+    for name, module in _MODULES.items()
+} | upkeep.COMMANDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,7 +46,6 @@ def _complain(kind: str, message: object) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    modules = {name: importlib.import_module(f"{__name__}.{name.replace('-', '_')}") for name in COMMANDS}
     parser = argparse.ArgumentParser(
         prog="shardwin",
         description="Shuffled, class-balanced sliding windows from time series far larger than RAM.",
@@ -71,18 +56,18 @@ def _parser() -> argparse.ArgumentParser:
         "--version", action=_Version, nargs=0, help="show the version of shardwin", dest=argparse.SUPPRESS
     )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, module in modules.items():
-        command = commands.add_parser(
+    for name, command in COMMANDS.items():
+        subparser = commands.add_parser(
             name,
-            help=module.__doc__,
-            description=module.__doc__,
-            epilog="example:\n  " + module.EXAMPLE.replace("\n", "\n  "),
+            help=command.summary,
+            description=command.summary,
+            epilog="example:\n  " + command.example.replace("\n", "\n  "),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        command.register("action", None, Once)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        subparser.register("action", None, Once)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
     return parser
 
 
@@ -90,7 +75,7 @@ class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version
 
-        from shardwin.kernels import described
+        from shardwin.native.kernels import described
 
         print(f"shardwin {version('shardwin')} ({described()})")
         parser.exit()

@@ -7,9 +7,9 @@ from contextlib import nullcontext
 from typing import Any
 
 from shardwin.cli.windows import add_dataset_flags, dataset_of, order_flag
-from shardwin.display import table_lines
 from shardwin.monitor.dashboard.start import dashboard
-from shardwin.units import format_bytes, format_duration
+from shardwin.util.display import table_lines
+from shardwin.util.units import format_bytes, format_duration
 
 EXAMPLE = """\
 shardwin bench corpus.zarr
@@ -36,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import torch
 
+    from shardwin.cli.preview.bench import bench
     from shardwin.dataset import WindowDataset
-    from shardwin.monitor.bench import bench
 
     corpus, keywords = dataset_of(arguments)
     keywords |= {

@@ -7,15 +7,24 @@ import pkgutil
 import re
 import runpy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwin.errors import ShardwinError, ShardwinWarning, printable
 from shardwin.monitor.dashboard.start import dashboard
 
 _CONNECT_SECONDS = 15
+
+
+class Command(NamedTuple):
+    """One subcommand. `run` imports what is slow to load, so that `--help` stays quick."""
+
+    summary: str
+    example: str
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], object]
 
 
 class Several(argparse.Action):

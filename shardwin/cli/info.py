@@ -7,10 +7,10 @@ from typing import Any
 
 from shardwin.cli.flags import add_storage_flag, storage_options
 from shardwin.errors import listing, printable
-from shardwin.storage.opening import open_storage
+from shardwin.io.opening import open_storage
 from shardwin.store.overview import overview
 from shardwin.store.schema import FORMAT_VERSION
-from shardwin.units import format_bytes
+from shardwin.util.units import format_bytes
 
 EXAMPLE = "shardwin info corpus.zarr\nshardwin info corpus.zarr --json"
 

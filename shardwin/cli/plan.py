@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardwin.cli.windows import ITEMSIZES, add_dataset_flags, dataset_of, order_flag
-from shardwin.display import table_lines
 from shardwin.errors import printable
-from shardwin.units import format_bytes, format_duration, parse_bytes
+from shardwin.util.display import table_lines
+from shardwin.util.units import format_bytes, format_duration, parse_bytes
 
 EXAMPLE = """\
 shardwin plan corpus.zarr --window 512 --batch-size 256 --balance equal --memory 24GB
@@ -44,9 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from shardwin.monitor.plot import check_plot, draw, save_figure
-    from shardwin.monitor.preview import preview
-    from shardwin.settings import Settings
+    from shardwin.cli.preview.epoch import preview
+    from shardwin.cli.preview.plot import check_plot, draw, save_figure
+    from shardwin.plan.settings import Settings
 
     if arguments.plot is not None:
         check_plot("--plot", arguments.plot)

@@ -9,7 +9,7 @@ from shardwin.cli.windows import add_dataset_flags, dataset_of
 from shardwin.corpus.drawing import MOST_COLUMNS
 from shardwin.corpus.keys import find_names
 from shardwin.errors import ShardwinError, printable, whole_number
-from shardwin.select.window import Values
+from shardwin.plan.window import Values
 
 EXAMPLE = """\
 shardwin show corpus.zarr --window 512 --normalize
@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from shardwin.monitor.plot import check_plot, save_figure
-    from shardwin.monitor.samples import draw_samples, sample_classes
+    from shardwin.cli.preview.plot import check_plot, save_figure
+    from shardwin.cli.preview.samples import draw_samples, sample_classes
 
     check_plot("--output", arguments.output)
     if whole_number("--per-class", arguments.per_class, 1) > _MOST_PER_CLASS:

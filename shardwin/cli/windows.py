@@ -10,11 +10,11 @@ from shardwin.cli.flags import add_several, add_storage_flag, storage_options
 from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.corpus import open as open_corpus
 from shardwin.errors import ShardwinError, listing
-from shardwin.select.balance import Balance, Bins, By
-from shardwin.select.rule import make_rule
-from shardwin.select.strata import make_strata, spelled
-from shardwin.select.window import Default, Label, Values, Window
-from shardwin.settings import Shuffle, ShuffleChoice
+from shardwin.plan.balance import Balance, Bins, By
+from shardwin.plan.rule import make_rule
+from shardwin.plan.settings import Shuffle, ShuffleChoice
+from shardwin.plan.strata import make_strata, spelled
+from shardwin.plan.window import Default, Label, Values, Window
 
 ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 

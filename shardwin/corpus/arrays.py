@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.corpus.corpus import Corpus, View
+from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.metadata import given_metadata
 from shardwin.corpus.times import NANOSECOND_YEARS
+from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError, listing
-from shardwin.parts.array_part import ArrayPart, find_echoes
-from shardwin.parts.mapped import Mappings
-from shardwin.parts.snapshot import Snapshot
+from shardwin.store.read.arrays import ArrayPart, Mappings, find_echoes
+from shardwin.store.read.snapshot import Snapshot
 from shardwin.store.schema import (
     DEFAULT_LABELS,
     FEATURES,

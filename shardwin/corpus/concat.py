@@ -7,45 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from shardwin.corpus.aligned import aligned
 from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.metadata import series_metadata
-from shardwin.corpus.spans import Spans
-from shardwin.corpus.view import View
+from shardwin.corpus.view import Spans, View
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
-from shardwin.parts.snapshot import Snapshot
+from shardwin.store.read.aligned import ConcatSnapshot
 from shardwin.store.schema import MAX_CLASSES, LabelSet, Schema, TimeAxis
 
 COLUMN = "corpus"
-
-
-class ConcatSnapshot(Snapshot):
-    """The parts of its `members` end to end, in one schema. Its series are named "member/series"."""
-
-    def __init__(self, members: Mapping[str, Snapshot], schema: Schema) -> None:
-        self.members = members
-        pairs = [pair for snapshot in members.values() for pair in aligned(snapshot, schema)]
-        metadata = [
-            {**record, COLUMN: name}
-            for name, snapshot in members.items()
-            for record in series_metadata(snapshot)
-        ]
-        super().__init__(
-            schema, [part for part, _ in pairs], [summary for _, summary in pairs], metadata=metadata
-        )
-        self.complete = all(snapshot.complete for snapshot in members.values())
-        self.series_names = [f"{name}/{each}" for name, own in members.items() for each in own.series_names]
-
-    @property
-    def concurrency(self) -> int:
-        return max(snapshot.concurrency for snapshot in self.members.values())
-
-    @property
-    def may_be_cached(self) -> bool:
-        return all(snapshot.may_be_cached for snapshot in self.members.values())
-
-    def advice_on(self, column: str) -> str:
-        return max(snapshot.advice_on(column) for snapshot in self.members.values())
 
 
 def concat(corpora: Mapping[str, Corpus]) -> Corpus:
@@ -80,7 +49,9 @@ def concat(corpora: Mapping[str, Corpus]) -> Corpus:
             )
     columns = _columns_in_view(views)
     schema = _common_schema({name: view.snapshot.schema for name, view in views.items()})
-    snapshot = ConcatSnapshot({name: view.snapshot for name, view in views.items()}, schema)
+    members = {name: view.snapshot for name, view in views.items()}
+    metadata = [{**record, COLUMN: name} for name, own in members.items() for record in series_metadata(own)]
+    snapshot = ConcatSnapshot(members, schema, metadata)
     spans = []
     series = 0
     for view in views.values():

@@ -11,22 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.corpus.drawing import draw_series
-from shardwin.corpus.frames import data_frame, read_spans
+from shardwin.corpus.frames import data_frame, read_spans, runs_table, time_ranges_table
 from shardwin.corpus.keys import as_list, find_names
 from shardwin.corpus.metadata import series_metadata
+from shardwin.corpus.pickling import Packed, pack, unpack
 from shardwin.corpus.saving import save_rows
-from shardwin.corpus.spans import Spans
 from shardwin.corpus.splits import fold_spans, split_at_rows, split_spans
 from shardwin.corpus.stats import Stats, stats_from
-from shardwin.corpus.tables import runs_table, time_ranges_table
 from shardwin.corpus.times import instant, rows_at, time_axis
 from shardwin.corpus.totals import rows_by_class, series_moments, view_moments
-from shardwin.corpus.view import View as View  # Releases pickled it under this module's name.
-from shardwin.display import html_card
+from shardwin.corpus.view import Spans, View
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, one_of, printable, whole_number
-from shardwin.parts.snapshot import open_snapshot
-from shardwin.storage.opening import add_cache, open_storage
+from shardwin.io.opening import add_cache, open_storage
+from shardwin.store.read.snapshot import open_snapshot
 from shardwin.store.schema import FEATURES, ClassName
+from shardwin.util.display import html_card
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,20 @@ class Corpus:
 
     def __init__(self, view: View) -> None:
         self._view = view
+
+    def __getstate__(self) -> Packed:
+        is_unopened_store = "_view" not in vars(self) and "storage" in self._packed["source"]
+        return self._packed if is_unopened_store else pack(self._view)
+
+    def __setstate__(self, state: Packed) -> None:
+        self._packed = (
+            pack(state["_view"]) if "_view" in state else state
+        )  # Earlier releases pickled the view.
+
+    @cached_property
+    def _view(self) -> View:
+        """An unpickled corpus opens its store on first use, so that a checkpoint loads without the store."""
+        return unpack(self._packed)
 
     @property
     def rows(self) -> int:

@@ -1,20 +1,36 @@
-"""The rows of some spans, as an array or a data frame."""
+"""A view's rows, its runs of labels and the time ranges of its series, as arrays and data frames."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.arithmetic import ranges
-from shardwin.corpus.spans import Ints, Spans
-from shardwin.corpus.times import zone_named
-from shardwin.engine.extents import ExtentTable
-from shardwin.engine.reading import RowReader
-from shardwin.extras import require
-from shardwin.parts.snapshot import Snapshot
-from shardwin.store.schema import DEFAULT_LABELS, FEATURES, MASK, TARGETS, TIME, TimeAxis, label_field
-from shardwin.store.shards import ReadCost
+from shardwin.corpus.times import time_axis, zone_named
+from shardwin.corpus.view import Ints, Spans
+from shardwin.errors import ShardwinError, listing
+from shardwin.io.storage import ReadCost
+from shardwin.store.index import LabelIndex
+from shardwin.store.read.extents import ExtentTable
+from shardwin.store.read.reading import RowReader
+from shardwin.store.read.snapshot import Snapshot
+from shardwin.store.schema import (
+    DEFAULT_LABELS,
+    FEATURES,
+    MASK,
+    TARGETS,
+    TIME,
+    UNLABELED,
+    LabelSet,
+    Schema,
+    TimeAxis,
+    label_field,
+)
+from shardwin.util.arithmetic import ranges
+from shardwin.util.display import require
+
+_MIXED = UNLABELED - 1
+_BLOCKS_PER_READ = 128
 
 
 def read_spans(snapshot: Snapshot, field: str, spans: Spans) -> NDArray[Any]:
@@ -73,3 +89,119 @@ def _as_shown(times: NDArray[Any], axis: TimeAxis) -> Any:
         return times
     dates = pandas.DatetimeIndex(times.view("M8[ns]"))
     return dates.tz_localize("UTC").tz_convert(zone_named(axis.zone)) if axis.zone else dates
+
+
+class LabelRuns(NamedTuple):
+    """In corpus rows and corpus order. `spans` numbers the span that each lies in, and `stops` are exclusive."""
+
+    spans: Ints
+    starts: Ints
+    stops: Ints
+    classes: Ints
+
+
+def label_runs(snapshot: Snapshot, spans: Spans, labels: LabelSet, wanted: int | None = None) -> LabelRuns:
+    """Of the class id `wanted`, or else of every class and of the unlabelled rows. A run ends with its span."""
+    found = [np.empty((4, 0), np.int64)]
+    reader = RowReader(ExtentTable.of(snapshot))
+    for number, which, own in spans.by_part(snapshot):
+        part = snapshot.parts[number]
+        classes = _chunk_classes(
+            snapshot.summaries[number].labels[labels.name], part.rows, snapshot.schema, wanted
+        )
+        in_view = own.cover(part.rows, snapshot.schema.chunk_rows)[0] > 0
+        origin = snapshot.part_starts[number]
+        changes, ids = _changes(reader, origin, part.rows, label_field(labels.name), classes, in_view)
+        cuts = np.unique(np.concatenate([changes, own.starts, own.stops]))
+        starts = cuts[:-1]
+        span = np.searchsorted(own.starts, starts, "right") - 1
+        ids = ids[np.searchsorted(changes, starts, "right") - 1]
+        kept = (span >= 0) & (starts < own.stops[span])
+        if wanted is not None:
+            kept &= ids == wanted
+        found.append(np.stack([span + which.start, starts + origin, cuts[1:] + origin, ids])[:, kept])
+    return LabelRuns(*np.hstack(found))
+
+
+def _chunk_classes(index: LabelIndex, rows: int, schema: Schema, wanted: int | None) -> Ints:
+    """The one class of each chunk, or _MIXED. A chunk without the wanted class counts as unlabelled."""
+    lengths = np.diff(np.arange(0, rows, schema.chunk_rows), append=rows)
+    chunks, ids, counts = index.entries.T.astype(np.int64)
+    background_rows = lengths.copy()
+    np.subtract.at(background_rows, chunks, counts)
+    classes = np.where(background_rows == lengths, index.background, _MIXED)
+    whole = counts == lengths[chunks]
+    classes[chunks[whole]] = ids[whole]
+    if wanted is not None:
+        present = (background_rows > 0) & (index.background == wanted)
+        present[chunks[ids == wanted]] = True
+        classes[~present] = UNLABELED
+    return classes
+
+
+def _changes(
+    reader: RowReader, origin: int, part_rows: int, field: str, classes: Ints, in_view: np.ndarray
+) -> tuple[Ints, Ints]:
+    """The part rows at which the class changes, from row 0, and the class from each of them on."""
+    schema = reader.table.schema
+    size = schema.block_rows
+    chunk_starts = np.arange(len(classes)) * schema.chunk_rows
+    blocks = np.unique(chunk_starts[in_view & (classes == _MIXED)] // size)
+    unread = ~np.isin(chunk_starts // size, blocks)
+    found = [np.stack([chunk_starts[unread], classes[unread]])]
+    for first in range(0, len(blocks), _BLOCKS_PER_READ):
+        starts = blocks[first : first + _BLOCKS_PER_READ] * size
+        ids = reader.read(field, origin + starts, np.minimum(part_rows - starts, size), ReadCost())[:, 0]
+        heads = np.union1d(_heads(ids), np.arange(0, len(ids), size))
+        found.append(np.stack([starts[heads // size] + heads % size, ids[heads]]))
+    points = np.hstack(found)
+    rows, ids = points[:, points[0].argsort()]
+    heads = _heads(ids)
+    return rows[heads], ids[heads]
+
+
+def _heads(ids: Ints) -> Ints:
+    return np.append(0, np.flatnonzero(ids[1:] != ids[:-1]) + 1)
+
+
+def runs_table(snapshot: Snapshot, spans: Spans, label: Any, name: str | None) -> Any:
+    require("runs", "pandas", "pandas")
+    import pandas
+
+    labels = snapshot.label_set(name)
+    if label is not None and label not in labels.classes:
+        raise ShardwinError(f"There is no label {label!r}. The labels are {listing(labels.classes)}.")
+    runs = label_runs(snapshot, spans, labels, None if label is None else labels.classes.index(label))
+    origins = (spans.starts - spans.ranks_in_series()[0])[runs.spans]
+    table = {
+        "series": _names(snapshot, spans.series[runs.spans]),
+        "label": pandas.Categorical.from_codes(runs.classes, list(labels.classes)),
+        "start": runs.starts - origins,
+        "stop": runs.stops - origins,
+        "rows": runs.stops - runs.starts,
+    }
+    if snapshot.schema.time:
+        table |= _times(snapshot, runs.starts, runs.stops)
+    return pandas.DataFrame(table)
+
+
+def time_ranges_table(snapshot: Snapshot, spans: Spans) -> Any:
+    require("time_ranges", "pandas", "pandas")
+    import pandas
+
+    time_axis(snapshot, "time_ranges")
+    spans = spans.take(spans.lengths > 0)
+    firsts = spans.series_bounds[:-1]
+    lasts = spans.series_bounds[1:] - 1
+    table = {"series": _names(snapshot, spans.distinct_series), "rows": spans.ranks_in_series()[1][firsts]}
+    return pandas.DataFrame(table | _times(snapshot, spans.starts[firsts], spans.stops[lasts]))
+
+
+def _names(snapshot: Snapshot, series: Ints) -> Any:
+    return np.array(snapshot.series_names, object)[series]
+
+
+def _times(snapshot: Snapshot, starts: Ints, stops: Ints) -> dict[str, Any]:
+    # In one go, since a run's first and last row mostly share a block.
+    times = times_at(snapshot, np.stack([starts, stops - 1], axis=1).ravel())
+    return {"first_time": times[0::2], "last_time": times[1::2]}

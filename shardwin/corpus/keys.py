@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwin.corpus.metadata import series_metadata
 from shardwin.errors import ShardwinError, listing, printable
-from shardwin.parts.snapshot import Snapshot
+from shardwin.store.read.snapshot import Snapshot
 
 
 def metadata_values(

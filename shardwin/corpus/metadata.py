@@ -1,17 +1,21 @@
-"""What is known of each series as a whole, such as its subject or its site."""
+"""What is known of each series as a whole, such as its id, its subject or its site."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from shardwin.errors import ShardwinError, listing
-from shardwin.parts.snapshot import Metadata, Snapshot
-from shardwin.store.series_table import metadata_of
+from shardwin.store.read.snapshot import Snapshot
+from shardwin.store.series import Metadata, metadata_of
+
+Id = Metadata
+"""The value of each id column, as text."""
 
 
 def series_metadata(snapshot: Snapshot) -> Sequence[Metadata]:
     """One for each series of the snapshot. A series lacks the columns in which it has no value."""
-    if snapshot.metadata is None and snapshot.storage is not None:
-        snapshot.metadata = metadata_of(snapshot.storage, *snapshot.stored_version())
+    if snapshot.metadata is None and snapshot.storage and snapshot.manifest:
+        snapshot.metadata = metadata_of(snapshot.storage, snapshot.manifest, snapshot.indexes)
     return [{} for _ in snapshot.series_names] if snapshot.metadata is None else snapshot.metadata
 
 
@@ -49,3 +53,10 @@ def _record(place: int, given: Mapping[Any, Any]) -> Metadata:
             )
         record[str(name)] = plain
     return record
+
+
+def series_ids(snapshot: Snapshot) -> list[Id]:
+    """One for each series of the store. It is empty for a series that has none."""
+    if snapshot.storage is None or snapshot.manifest is None:
+        return [{} for _ in snapshot.series_names]
+    return metadata_of(snapshot.storage, replace(snapshot.manifest, metadata=None), snapshot.indexes)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.view import Step, View
 from shardwin.errors import ShardwinWarning
-from shardwin.parts.snapshot import open_snapshot
+from shardwin.store.read.snapshot import open_snapshot
 
 
 def at_version(view: View, version: int) -> View:

@@ -8,15 +8,15 @@ from itertools import groupby
 import numpy as np
 
 from shardwin.corpus.metadata import series_metadata
-from shardwin.corpus.spans import Spans
+from shardwin.corpus.view import Spans
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
-from shardwin.parts.array_part import ArrayPart
-from shardwin.parts.snapshot import Snapshot
-from shardwin.storage.opening import refuse_bucket_settings
-from shardwin.storage.protocol import Storage
+from shardwin.io.opening import refuse_bucket_settings
+from shardwin.io.storage import Storage
 from shardwin.store.index import PartIndex
+from shardwin.store.read.arrays import ArrayPart
+from shardwin.store.read.snapshot import Snapshot
 from shardwin.store.schema import FEATURES, FORMAT_VERSION, Schema
-from shardwin.store.series_table import BY_NAME, SeriesTable
+from shardwin.store.series import BY_NAME, SeriesTable
 from shardwin.store.write.part_writer import PartWriter
 from shardwin.store.write.writer import open_writer
 

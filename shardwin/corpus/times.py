@@ -12,10 +12,11 @@ from zoneinfo import ZoneInfo
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.corpus.spans import Ints, Spans
+from shardwin.corpus.view import Ints, Spans
 from shardwin.errors import ShardwinError
-from shardwin.parts.snapshot import Part, Snapshot
 from shardwin.store.index import grid_slices
+from shardwin.store.read.parts import Part
+from shardwin.store.read.snapshot import Snapshot
 from shardwin.store.schema import TIME, TimeAxis
 
 NANOSECOND_YEARS = range(1678, 2262)

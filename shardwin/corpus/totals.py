@@ -4,11 +4,12 @@ from functools import partial
 
 import numpy as np
 
-from shardwin.corpus.spans import Ints, Spans
-from shardwin.parts.snapshot import Part, Snapshot
+from shardwin.corpus.view import Ints, Spans
 from shardwin.store.moments import Moments, merged, moments_of, no_moments
+from shardwin.store.read.parts import Part
+from shardwin.store.read.snapshot import Snapshot
 from shardwin.store.schema import FEATURES, MOMENTS, TARGETS, LabelSet, Schema, label_field
-from shardwin.threads import ThreadPool
+from shardwin.util.threads import ThreadPool
 
 _BLOCKS_PER_READ = 256
 

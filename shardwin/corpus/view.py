@@ -1,14 +1,128 @@
-"""What a corpus stands for, as the loader needs it."""
+"""A view: the rows and columns of a snapshot that a corpus stands for, as ranges of corpus rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
-from shardwin.corpus.spans import Spans
+import numpy as np
+from numpy.typing import NDArray
+
 from shardwin.errors import ShardwinError, listing, printable
-from shardwin.parts.snapshot import Snapshot
+from shardwin.store.read.snapshot import Snapshot
+
+Ints = NDArray[np.int64]
 
 Step = tuple[str, tuple[Any, ...], dict[str, Any], int | None]
 """How a view was made: the method, its arguments, and which of its results was taken."""
+
+
+@dataclass(frozen=True)
+class Spans:
+    """In corpus order. `stops` are exclusive. A series may have several, which do not touch.
+
+    With `context`, the `x` of a window may reach back before its span, as far as that row.
+    """
+
+    series: Ints
+    starts: Ints
+    stops: Ints
+    context: Ints | None = None
+
+    @classmethod
+    def whole(cls, snapshot: Snapshot) -> "Spans":
+        starts = snapshot.series_starts
+        return cls(np.arange(len(starts) - 1), starts[:-1], starts[1:])
+
+    @classmethod
+    def union(cls, *some: "Spans") -> "Spans":
+        """The rows that are in any of them. Spans that meet become one."""
+        table = np.hstack([np.stack([each.series, each.starts, each.stops, each.floors]) for each in some])
+        series, starts, stops, floors = table[:, np.lexsort((table[1], table[0]))]
+        begins = np.diff(series, prepend=-1) != 0
+        begins[1:] |= starts[1:] > np.maximum.accumulate(stops)[:-1]
+        heads = np.flatnonzero(begins)
+        joined = cls(series[heads], starts[heads], np.maximum.reduceat(stops, heads))
+        return joined.reaching_back(np.minimum.reduceat(floors, heads))
+
+    def __len__(self) -> int:
+        return len(self.series)
+
+    @property
+    def lengths(self) -> Ints:
+        return self.stops - self.starts
+
+    @property
+    def floors(self) -> Ints:
+        """The first row that a window of each span may take."""
+        return self.starts if self.context is None else self.context
+
+    @property
+    def series_bounds(self) -> Ints:
+        """The first span of each series in view, and then the number of spans."""
+        return np.append(np.flatnonzero(np.diff(self.series, prepend=-1)), len(self))
+
+    @property
+    def distinct_series(self) -> Ints:
+        return self.series[self.series_bounds[:-1]]
+
+    def take(self, which: Any) -> "Spans":
+        context = None if self.context is None else self.context[which]
+        return Spans(self.series[which], self.starts[which], self.stops[which], context)
+
+    def reaching_back(self, floors: Ints) -> "Spans":
+        return replace(self, context=floors if (floors < self.starts).any() else None)
+
+    def between(self, starts: Ints, stops: Ints, floors: Ints | None = None) -> "Spans":
+        """Narrower spans of the same series, without those that are left empty. They reach back to `floors`."""
+        narrow = Spans(self.series, np.maximum(starts, self.starts), np.minimum(stops, self.stops), floors)
+        narrow = narrow.take(narrow.lengths > 0)
+        return narrow.reaching_back(narrow.floors)
+
+    def with_context(self, rows: int) -> "Spans":
+        """All rows that windows may take, if they reach back at most so many."""
+        if self.context is None:
+            return self
+        return Spans.union(Spans(self.series, np.maximum(self.context, self.starts - rows), self.stops))
+
+    def ranks_in_series(self) -> tuple[Ints, Ints]:
+        """For each span, the rows in view that its series has before it, and in all."""
+        bounds = self.series_bounds
+        before = np.append(0, np.cumsum(self.lengths))
+        counts = np.diff(bounds)
+        return before[:-1] - np.repeat(before[bounds[:-1]], counts), np.repeat(
+            np.diff(before[bounds]), counts
+        )
+
+    def each_series(self) -> Iterator["Spans"]:
+        bounds = self.series_bounds.tolist()
+        return (self.take(slice(first, stop)) for first, stop in pairwise(bounds))
+
+    def by_part(self, snapshot: Snapshot) -> Iterator[tuple[int, slice, "Spans"]]:
+        """For each part with rows in view: its number, which spans are its own, and those in part rows."""
+        parts, firsts = np.unique(snapshot.part_at(self.starts), return_index=True)
+        for part, (first, stop) in zip(parts.tolist(), pairwise([*firsts.tolist(), len(self)]), strict=True):
+            own = slice(first, stop)
+            origin = snapshot.part_starts[part]
+            spans = Spans(self.series[own], self.starts[own] - origin, self.stops[own] - origin)
+            if spans.lengths.any():
+                yield part, own, spans
+
+    def rows_before(self, rows: Ints) -> Ints:
+        """How many rows in view lie before each of `rows`."""
+        span = np.maximum(np.searchsorted(self.starts, rows, "right") - 1, 0)
+        lengths = self.lengths
+        inside: Ints = np.clip(rows - self.starts[span], 0, lengths[span])
+        return inside + (np.cumsum(lengths) - lengths)[span]
+
+    def holds(self, start: int, stop: int) -> NDArray[np.bool_]:
+        return np.diff(self.rows_before(np.arange(start, stop + 1))) > 0
+
+    def cover(self, rows: int, size: int) -> tuple[Ints, NDArray[np.bool_]]:
+        """Cut `rows` rows into cells of `size`: each cell's rows in view, and whether those are all of it."""
+        bounds = np.append(np.arange(0, rows, size), rows)
+        covered = np.diff(self.rows_before(bounds))
+        return covered, covered == np.diff(bounds)
 
 
 @dataclass(frozen=True)

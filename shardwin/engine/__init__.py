@@ -1,1 +1,1 @@
-"""Moving rows from wherever they lie to wherever they are wanted, checked and converted on the way."""
+"""Turning an epoch's draws into batches: read tasks, the shuffle buffer, gathering and devices."""

@@ -1,1 +1,1 @@
-"""Showing what the loader does: before a run (preview, plot, bench) and during it (dashboard)."""
+"""Watching a run: the report, its verdict and the dashboard."""

@@ -1,7 +1,7 @@
 /* Copying stored rows into an output: the choice of columns, scaling, the cast and the layout.
  *
  * Rows pass through tiles that stay in the processor's cache, and a step that would change nothing is left out.
- * engine/copying.py makes the tables, and has the same steps in NumPy.
+ * store/read/copying.py makes the tables, and has the same steps in NumPy.
  */
 
 #ifdef __SSE2__
@@ -15,7 +15,7 @@
 #define TURNED_VALUES 32768
 #define BYTES_AHEAD 2048
 
-/* In the order of DTYPES in engine/copying.py. */
+/* In the order of DTYPES in store/read/copying.py. */
 enum { BOOL, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64 };
 static const int64_t SIZES[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
 

@@ -1,4 +1,4 @@
-/* From positions in an epoch to draws, and from draws to rows. order/bijection.py and select/locate.py explain the
+/* From positions in an epoch to draws, and from draws to rows. plan/orders/permutation.py and plan/locate.py explain the
  * steps, and give the same numbers in NumPy. */
 
 #define SLOPES 64

@@ -10,7 +10,7 @@
 #define READS_AHEAD 64
 #define WINDOWS_AHEAD 2
 
-/* As in engine/extents.py, which describes the fields. */
+/* As in store/read/extents.py, which describes the fields. */
 enum { ABSENT, MEMORY, RAW, BLOSC, PYTHON };
 typedef struct {
     int64_t row, kind, format, address, pitch, column_step, item_step, path, table, skip, file_rows, file_size, chunk_rows,

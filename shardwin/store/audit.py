@@ -1,4 +1,4 @@
-"""Comparing the files of a store with its index."""
+"""Comparing the files of a store, and the sources that it reads in place, with its index and checksums."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -8,19 +8,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.storage.bucket import TransientFailure
-from shardwin.storage.protocol import Storage, unreadable
+from shardwin.io.bucket import TransientFailure
+from shardwin.io.storage import MISSING, ReadCost, Storage, unreadable
 from shardwin.store.checksum import crc32c
-from shardwin.store.checksum_table import BAD_TABLE, BadTable, TableBuilder
+from shardwin.store.checksum_table import BAD_TABLE, BadTable, TableBuilder, table_file
 from shardwin.store.damage import Damage, DamagedFileError
 from shardwin.store.index import ArrayRecord, LabelCounter, PartIndex
-from shardwin.store.link_audit import audit_links
-from shardwin.store.linked_array import LinkedArray
+from shardwin.store.linked_array import CHANGED, GONE, LinkedArray, LinkedFile, unreadable_source
+from shardwin.store.links import FileChecksums
 from shardwin.store.manifest import Manifest
-from shardwin.store.metadata import array_attributes, array_metadata, root_files, segment_metadata
-from shardwin.store.part_group import part_metadata, part_record
 from shardwin.store.schema import Schema, has_row_per_block, label_field
-from shardwin.store.shards import FOREIGN, ReadCost, ShardedArray, damaged_file, part_array
+from shardwin.store.shard_index import scratch
+from shardwin.store.shards import FOREIGN, ShardedArray, damaged_file, part_array
+from shardwin.store.zarr_json import (
+    array_attributes,
+    array_metadata,
+    part_metadata,
+    part_record,
+    root_files,
+    segment_metadata,
+)
 
 Advance = Callable[[float], None]
 """Is told of the stored bytes as they are checked."""
@@ -28,6 +35,50 @@ Advance = Callable[[float], None]
 _ALTERED = "is missing or altered"
 _ARRAY_KEYS = ("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "dimension_names")
 _READ_BYTES = 2**23
+
+
+def audit_links(
+    array: LinkedArray, advance: Callable[[float], None], spans: Sequence[tuple[int, int]] | None
+) -> list[Damage]:
+    """Every byte of each source is compared: of all, or of those with some of these `spans` of the part's rows."""
+    wanted = {file.number for span in spans or [(0, array.rows)] for file, *_ in array.stretches(*span)}
+    found = []
+    entries = []
+    for file in (array.files[number] for number in sorted(wanted)):
+        try:
+            entries.append(_entries_of(file, array.spec.chunk_rows, advance))
+        except DamagedFileError as error:
+            found.append(error.damage)
+    try:
+        array.table.read_all()
+    except BadTable:
+        is_known = len(entries) == len(array.files)
+        content = table_file(b"".join(entries), array.table.digest) if is_known else None
+        found.append(Damage(array.table.key, BAD_TABLE, content))
+    except OSError as error:
+        raise unreadable(array.storage, array.table.key, error) from error
+    return found
+
+
+def _entries_of(file: LinkedFile, chunk_rows: int, advance: Callable[[float], None]) -> bytes:
+    def read(offset: int, size: int) -> memoryview:
+        data = scratch(size)
+        if file.storage.read_into(file.key, offset, [data]) < size:
+            raise file.error(CHANGED)
+        advance(size)
+        return data
+
+    try:
+        if problem := file.problem_with_size():
+            raise file.error(problem)
+        checksum, entries = FileChecksums(file.link, chunk_rows, read).finish()
+    except MISSING:
+        raise file.error(GONE) from None
+    except OSError as error:
+        raise unreadable_source(file.url, error) from error
+    if checksum != file.link.checksum:
+        raise file.error(CHANGED)
+    return entries
 
 
 def audit_root(storage: Storage, manifest: Manifest, owed: bool = False) -> list[Damage]:

@@ -12,10 +12,10 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardwin.storage.lru import LruCache
-from shardwin.storage.protocol import MISSING, Storage
+from shardwin.io.storage import MISSING, Storage
 from shardwin.store.checksum import crc32c, joined_crc
 from shardwin.store.schema import ArraySpec
+from shardwin.util.lru import LruCache
 
 CACHED_BYTES = 2**24
 TABLE_NAME = "checksums"

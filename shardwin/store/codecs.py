@@ -1,6 +1,8 @@
-"""How a chunk is compressed."""
+"""How a chunk is compressed and decoded."""
 
+import ctypes
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -61,3 +63,17 @@ def _decompress(encoded: memoryview, out: memoryview) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+# The address of C-Blosc's decoder, which lets the compiled engine decode chunks without the GIL.
+#
+# numcodecs contains or links C-Blosc, but does not promise that its functions can be found from outside. Where they
+# cannot, the address is 0, and Python decodes the chunks.
+
+
+@cache
+def decoder_address() -> int:
+    try:
+        return ctypes.cast(ctypes.CDLL(blosc.__file__).blosc_decompress_ctx, ctypes.c_void_p).value or 0
+    except (AttributeError, OSError):
+        return 0

@@ -1,12 +1,17 @@
-"""What is wrong with one file of a store, as a value and as an error."""
+"""Describing what is wrong with a file of a store, and telling damage from what `gc` has freed."""
 
+import json
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from shardwin.errors import DamagedStoreError, printable
-from shardwin.storage.protocol import Storage
+from shardwin.io.storage import Storage
 
 FROM_A_COPY = "Restore that file from a copy, or ingest the sources again into a new store."
+
+COLLECTED = "versions/collected"
+"""A group whose attribute `oldest` is the oldest version that is kept."""
 
 
 @dataclass(frozen=True)
@@ -38,3 +43,17 @@ class DamagedFileError(DamagedStoreError):
 def command(name: str, storage: Storage) -> str:
     """A command line that can be pasted into a shell."""
     return f"shardwin {name} {shlex.quote(storage.url)}"
+
+
+def oldest_kept(storage: Storage) -> int:
+    """Without a readable note, a freed version still fails at the first file that it lacks."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return int(json.loads(storage.read(f"{COLLECTED}/zarr.json"))["attributes"]["oldest"])
+    return 1
+
+
+def advice_if_collected(storage: Storage) -> str:
+    """For a reader that misses a file."""
+    if (oldest := oldest_kept(storage)) == 1:
+        return ""
+    return f"`shardwin gc` has freed the versions before {oldest}: if this is one of them, open the store again. "

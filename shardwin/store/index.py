@@ -1,6 +1,8 @@
 """What is known of each part without reading it, and how that is summed up from its rows."""
 
 import json
+import re
+import uuid
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -16,6 +18,8 @@ from shardwin.store.schema import FEATURES, MAX_CLASSES, UNLABELED
 
 _FEW_RUNS = 4096
 _ROWS_PER_KEPT_RUN = 256
+
+_NAME = re.compile(r"(?:labels|column|moments)-(\d+)-[0-9a-f]+")
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,8 @@ class PackedNames(Sequence[str]):
         return self._count
 
     def __iter__(self) -> Iterator[str]:
-        return iter(json.loads(zlib.decompress(self._packed)))
+        names: list[str] = json.loads(zlib.decompress(self._packed))
+        return iter(names)
 
     def __getitem__(self, which: Any) -> Any:
         return list(self)[which]
@@ -266,3 +271,13 @@ def _summed(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     unique, inverse = np.unique(keys, return_inverse=True)
     return unique, np.bincount(inverse, counts, len(unique)).astype(np.int64)
+
+
+def later_path(part: PartIndex, kind: str, version: int) -> str:
+    return f"{part.path}/{kind}-{version}-{uuid.uuid4().hex[:8]}"
+
+
+def written_for(folder: str) -> int:
+    """The version in the name of an array's folder; 0 for all that were written with their part."""
+    match = _NAME.fullmatch(folder)
+    return int(match[1]) if match else 0

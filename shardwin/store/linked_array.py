@@ -17,16 +17,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.storage.protocol import MISSING, Storage, unreadable
-from shardwin.storage.remote import RemoteStorage
+from shardwin.io.remote import RemoteStorage
+from shardwin.io.storage import MISSING, ReadCost, Storage, unreadable
 from shardwin.store.checksum import crc32c
 from shardwin.store.checksum_table import BadTable, ChecksumTable, table_key
 from shardwin.store.damage import Damage, DamagedFileError
 from shardwin.store.index import ArrayRecord
 from shardwin.store.links import SourceLink, file_at, size_of
 from shardwin.store.schema import FEATURES, Schema
-from shardwin.store.scratch import PAGE, scratch
-from shardwin.store.shards import MAX_READ_BYTES, ReadCost, damaged_file
+from shardwin.store.shard_index import PAGE, scratch
+from shardwin.store.shards import MAX_READ_BYTES, damaged_file
 
 GONE = "is gone"
 CHANGED = "has changed since it was ingested"

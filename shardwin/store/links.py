@@ -1,22 +1,26 @@
-"""Where the features lie in a source that is read in place, and where that source is now."""
+"""Sources that are read in place: where each file is now, where its features lie in it, and its checksums."""
 
 import operator
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+from array import array
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwin.storage.access import is_url, split_url
-from shardwin.storage.local import LocalStorage
-from shardwin.storage.protocol import MISSING, Storage
-from shardwin.storage.remote import RemoteStorage
-from shardwin.store.checksum import json_checksum
+from shardwin.io.access import is_url, split_url
+from shardwin.io.local import LocalStorage
+from shardwin.io.remote import RemoteStorage
+from shardwin.io.storage import MISSING, Storage
+from shardwin.native import kernels
+from shardwin.store.checksum import crc32c, json_checksum
 from shardwin.store.schema import rows_in_a_unit
 
 Stretches = tuple[tuple[int, int], ...]
 """Each a start and an exclusive stop."""
+
+_READ_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -130,3 +134,52 @@ def _split(url: str) -> tuple[str, str]:
         return "", url
     bucket, key = split_url(url)
     return bucket, f"/{key}"
+
+
+class FileChecksums:
+    """It goes through the file once. It takes what another reader has fetched anyway, and reads the rest itself.
+
+    `read(offset, size)` gives bytes of the file. Only the geometry of `link` counts.
+    """
+
+    def __init__(self, link: SourceLink, chunk_rows: int, read: Callable[[int, int], memoryview]) -> None:
+        self._link = link
+        self._read = read
+        self._unit_bytes = link.unit_rows(chunk_rows) * link.pitch
+        self._rows_end = min(link.offset + link.rows * link.pitch, link.size)
+        self._entries = array("I", [] if link.offset else [0])
+        self._done = 0
+        self._checksum = 0
+
+    def offer(self, offset: int, data: memoryview) -> None:
+        """The file's bytes from `offset` on."""
+        self._catch_up(offset)
+        self._add(data[self._done - offset :])
+
+    def finish(self) -> tuple[int, bytes]:
+        """The checksum of the whole file, and its entries for the table."""
+        self._catch_up(self._link.size)
+        return self._checksum, self._entries.tobytes()
+
+    def _catch_up(self, offset: int) -> None:
+        while self._done < offset:
+            self._add(self._read(self._done, min(offset - self._done, _READ_BYTES)))
+
+    def _add(self, data: memoryview) -> None:
+        start = self._link.offset
+        unit = self._unit_bytes
+        while data:
+            inside = self._done - start
+            whole = min(len(data), self._rows_end - self._done) // unit * unit
+            if kernels.engine and kernels.engine.HAS_CRC and inside >= 0 and not inside % unit and whole > 0:
+                size = whole
+                self._entries.frombytes(kernels.engine.running(data[:size], self._checksum, unit))
+                self._checksum = self._entries[-1]
+            else:
+                edge = start if inside < 0 else min(self._done + unit - inside % unit, self._rows_end)
+                size = min(len(data), edge - self._done) if edge > self._done else len(data)
+                self._checksum = crc32c(data[:size], self._checksum)
+                if self._done + size == edge:
+                    self._entries.append(self._checksum)
+            self._done += size
+            data = data[size:]

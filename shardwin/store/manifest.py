@@ -1,24 +1,25 @@
-"""The manifest: one version of a store, as the attributes of its root group."""
+"""The manifest: one version of a store, as the attributes of its root group, and its copies under versions/."""
 
 import json
 import operator
 import re
 import shlex
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
-from shardwin.errors import ShardwinError, listing, printable
-from shardwin.storage.opening import refuse_bucket_settings
-from shardwin.storage.protocol import MISSING, Storage, unreadable
+from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
+from shardwin.io.opening import refuse_bucket_settings
+from shardwin.io.storage import MISSING, Storage, unreadable
 from shardwin.store.checksum import crc32c, json_checksum
 from shardwin.store.codecs import CODECS
-from shardwin.store.collected import oldest_kept
-from shardwin.store.damage import FROM_A_COPY, Damage, DamagedFileError, command
+from shardwin.store.damage import FROM_A_COPY, Damage, DamagedFileError, command, oldest_kept
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import (
     FEATURES,
@@ -274,3 +275,39 @@ def _damaged(storage: Storage, key: str, problem: str) -> DamagedFileError:
     elif key.startswith("index/"):
         remedy = f"`{command('repair', storage)}` rebuilds it from the parts."
     return DamagedFileError.of(storage, Damage(key, problem), remedy)
+
+
+def newest_copy(storage: Storage) -> int:
+    """The highest version that has a copy, or 0."""
+    try:
+        numbers = sorted((int(name) for name in storage.list("versions") if name.isdecimal()), reverse=True)
+        return next((number for number in numbers if _has_copy(storage, number)), 0)
+    except NotADirectoryError:
+        return 0
+    except OSError as error:
+        raise unreadable(storage, "versions", error) from error
+
+
+def warn_if_overtaken(storage: Storage, version: int) -> None:
+    """For a reader that has just found `version` in the root. It costs one read if all is well."""
+    with suppress(OSError):  # A bucket that may not be listed refuses to say that an object is absent.
+        if _has_copy(storage, version + 1) and read_manifest(storage).version == version:
+            error = overtaken_error(storage, version, newest_copy(storage))
+            warnings.warn(str(error), ShardwinWarning, stacklevel=4)
+
+
+def overtaken_error(storage: Storage, version: int, newest: int) -> DamagedFileError:
+    """A copy is written after its root, so the later versions were committed."""
+    return DamagedFileError.of(
+        storage,
+        Damage("zarr.json", f"has version {version}, but the store has versions up to {newest}"),
+        "An older file was copied over it, or a commit of an earlier release was cut short. "
+        f"`{command('repair', storage)}` goes on from the newest.",
+    )
+
+
+def _has_copy(storage: Storage, version: int) -> bool:
+    with suppress(*MISSING):
+        storage.read(version_key(version))
+        return True
+    return False

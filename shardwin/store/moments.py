@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin import kernels
+from shardwin.native import kernels
 
 Moments = NDArray[np.float64]
 """(5, columns), over the finite values. A column without one has 0, 0, 0, +inf, -inf."""

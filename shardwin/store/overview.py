@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from shardwin.storage.protocol import Storage
-from shardwin.store.history import warn_if_overtaken
+from shardwin.io.storage import Storage
 from shardwin.store.index import PartIndex
-from shardwin.store.manifest import read_version
+from shardwin.store.manifest import read_version, warn_if_overtaken
 from shardwin.store.schema import AddedColumn, LabelSet, TimeAxis, column_field
-from shardwin.store.series import rows_by_series
-from shardwin.store.series_table import metadata_of
+from shardwin.store.series import metadata_of, rows_by_series
 
 
 def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:

@@ -155,10 +155,6 @@ class Schema:
     joined: bool = False
     added: tuple[AddedColumn, ...] = ()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle that names no format is from a release that had only the first."""
-        vars(self).update({"format": 1} | state)
-
     @property
     def has_tables(self) -> bool:
         """Whether each array has a checksum table."""

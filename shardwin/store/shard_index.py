@@ -1,11 +1,18 @@
 """Where a shard's chunks lie. Shards never change and their keys are never reused, so this is remembered."""
 
+import mmap
+import threading
+
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.storage.lru import LruCache
-from shardwin.storage.protocol import MISSING, Storage
+from shardwin.io.storage import MISSING, Storage
 from shardwin.store.checksum import crc32c
+from shardwin.util.lru import LruCache
+
+PAGE = 4096
+
+_local = threading.local()
 
 CACHED_BYTES = 2**24
 _ENTRY_BYTES = 500
@@ -16,6 +23,15 @@ Table = NDArray[np.int64]
 # 4 TB corpus are remembered, and a read from a bucket is one round trip and not two.
 Index = Table | tuple[range, int]
 _indexes = LruCache[Index](CACHED_BYTES)
+
+
+def scratch(size: int) -> memoryview:
+    """Page-aligned memory of this thread's, valid until its next call."""
+    if len(getattr(_local, "memory", b"")) <= size:
+        room = size + size // 4 + PAGE
+        _local.memory = memoryview(mmap.mmap(-1, room, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+    memory: memoryview = _local.memory
+    return memory[:size]
 
 
 class BadIndex(Exception):

@@ -11,42 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import DamagedStoreError
-from shardwin.storage.protocol import MISSING, Storage, unreadable
-from shardwin.storage.remote import RemoteStorage
+from shardwin.io.remote import RemoteStorage
+from shardwin.io.storage import MISSING, ReadCost, Storage, unreadable
 from shardwin.store import shard_index
 from shardwin.store.checksum import crc32c, joined_crc
 from shardwin.store.checksum_table import BadTable, ChecksumTable, table_key
 from shardwin.store.codecs import decode
-from shardwin.store.collected import advice_if_collected
-from shardwin.store.damage import Damage, DamagedFileError, command
+from shardwin.store.damage import Damage, DamagedFileError, advice_if_collected, command
 from shardwin.store.index import ArrayRecord
 from shardwin.store.schema import FEATURES, TARGETS, ArraySpec, Schema, has_row_per_block
-from shardwin.store.scratch import PAGE, scratch
+from shardwin.store.shard_index import PAGE, scratch
 
 ABSENT = 2**64 - 1
 MAX_READ_BYTES = 2**23
 FOREIGN = "has sound chunks, but not those that were written there"
-
-
-@dataclass
-class ReadCost:
-    """Stored bytes fetched, and the seconds spent fetching them, checking and decoding them, and copying them.
-
-    Each of the `requests` is one read of rows from a file or a bucket. Indexes and checksum tables are not counted.
-    """
-
-    bytes: int = 0
-    read_seconds: float = 0.0
-    decode_seconds: float = 0.0
-    copy_seconds: float = 0.0
-    requests: int = 0
-
-    def add(self, other: "ReadCost") -> None:
-        self.bytes += other.bytes
-        self.requests += other.requests
-        self.read_seconds += other.read_seconds
-        self.decode_seconds += other.decode_seconds
-        self.copy_seconds += other.copy_seconds
 
 
 class _ChunkRun(NamedTuple):

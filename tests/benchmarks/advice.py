@@ -27,7 +27,7 @@ import numpy as np
 import torch
 
 import shardwin as sw
-from shardwin.storage.local import LocalStorage
+from shardwin.io.local import LocalStorage
 from tests import s3_server
 from tests.benchmarks.corpora import bursty_labels, features
 from tests.benchmarks.object_storage import proxy_process
@@ -146,7 +146,10 @@ def slow_disk():
         time.sleep(max(done_at - time.perf_counter(), 0))
         return count
 
-    with mock.patch("shardwin.kernels.engine", None), mock.patch.object(LocalStorage, "read_into", throttled):
+    with (
+        mock.patch("shardwin.native.kernels.engine", None),
+        mock.patch.object(LocalStorage, "read_into", throttled),
+    ):
         yield
 
 
@@ -176,7 +179,7 @@ def dataset_of(setup, folder, services):
         else:
             # A store that the page cache cannot keep is read past it.
             with mock.patch(
-                "shardwin.parts.snapshot.outgrows_page_cache", return_value=setup.place == "disk"
+                "shardwin.store.read.snapshot.outgrows_page_cache", return_value=setup.place == "disk"
             ):
                 corpus = sw.open(store_path(folder, setup.store))
         options = setup.options | {

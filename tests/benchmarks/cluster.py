@@ -14,7 +14,7 @@ import numpy as np
 from distributed import Client, LocalCluster
 
 import shardwin as sw
-from shardwin.read.reader import Reader
+from shardwin.engine.feed import Reader
 from tests.benchmarks.corpora import bursty_labels, features
 from tests.stores import write_store
 

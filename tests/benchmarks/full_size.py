@@ -10,7 +10,7 @@ import time
 from functools import partial
 
 import shardwin as sw
-from shardwin import kernels
+from shardwin.native import kernels
 from tests.benchmarks.beyond_cache import random_limit
 from tests.benchmarks.corpora import Files
 from tests.benchmarks.scale import repeat_store, resident_bytes, scratch_in

@@ -15,7 +15,7 @@ import pyarrow.parquet
 
 import shardwin as sw
 from shardwin.ingest import ingest
-from shardwin.units import parse_bytes
+from shardwin.util.units import parse_bytes
 from tests.benchmarks.scale import resident_bytes, scratch_in
 from tests.benchmarks.work import in_new_process
 from tests.stores import write_store

@@ -94,7 +94,7 @@ def measure(folder, gigabytes, repeats, layout):
     def windows_per_second(store, shuffle, warm):
         set_cache([store, *[raw] * (store == stores["in place"])], warm)
         # As for a corpus that the page cache cannot keep.
-        with mock.patch("shardwin.parts.snapshot.outgrows_page_cache", lambda size: not warm):
+        with mock.patch("shardwin.store.read.snapshot.outgrows_page_cache", lambda size: not warm):
             data = sw.WindowDataset(
                 sw.open(store), 512, 256, balance="equal", shuffle=shuffle, memory=size // 4
             )

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 import shardwin as sw
-from shardwin.monitor.comparison import compare_orders
-from shardwin.monitor.first_epoch import FirstEpoch
-from shardwin.settings import describe_shuffle
+from shardwin.cli.preview.first_epoch import FirstEpoch
+from shardwin.cli.preview.reads import compare_orders
+from shardwin.plan.settings import describe_shuffle
 from tests.benchmarks.corpora import bursty_labels
 from tests.benchmarks.work import WORKLOADS, in_new_process, rate, set_cache
 

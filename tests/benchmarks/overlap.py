@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.benchmarks.work import WORKLOADS, Work, rate, set_cache
-from tests.device.stream_model import Model
+from tests.engine.stream_model import Model
 
 WARM_UP = 20
 FED_STEPS = 24

@@ -12,8 +12,8 @@ from itertools import islice
 import numpy as np
 
 import shardwin as sw
-from shardwin.order.choice import make_order, segment_for
-from shardwin.storage.opening import open_storage
+from shardwin.io.opening import open_storage
+from shardwin.plan.orders.choice import make_order, segment_for
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.write.commit import commit, write_segment
 from tests.benchmarks.corpora import bursty_labels

@@ -5,10 +5,10 @@ import tempfile
 import numpy as np
 
 import shardwin as sw
-from shardwin.monitor.forecast import forecast
-from shardwin.planner import Planner
-from shardwin.settings import Settings
-from shardwin.tasks.runner import Runner
+from shardwin.cli.preview.epoch import forecast
+from shardwin.io.tasks import Runner
+from shardwin.plan.planner import Planner
+from shardwin.plan.settings import Settings
 from tests.benchmarks.corpora import bursty_labels
 
 

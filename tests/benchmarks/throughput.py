@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from shardwin.batch.memory import pages
+from shardwin.engine.host import pages
 from tests.benchmarks.peers import PEERS
 from tests.benchmarks.work import WORKLOADS, files_in, in_new_process, rate, set_cache
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shardwin.cli import main
-from shardwin.monitor import plot
+from shardwin.cli.preview import plot
 from tests.stores import bursts, positions, write_store
 
 X = [positions(series, 2000) for series in range(2)]

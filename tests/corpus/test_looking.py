@@ -9,9 +9,9 @@ import pytest
 from matplotlib import pyplot
 
 import shardwin as sw
-from shardwin.corpus.outline import MOST_STRETCHES, outline
+from shardwin.corpus.drawing import MOST_STRETCHES, outline
 from shardwin.ingest import ingest
-from shardwin.parts.snapshot import StoredPart
+from shardwin.store.read.parts import StoredPart
 from tests.stores import bursts, write_store
 
 

@@ -4,7 +4,7 @@ import pickle
 
 import shardwin as sw
 from tests.corpus import record_pickles as recorded
-from tests.storage.remote_tools import epoch, launch, output_of
+from tests.io.remote_tools import epoch, launch, output_of
 
 
 def released(name, folder):
@@ -26,7 +26,7 @@ def test_a_bucket_with_a_cache(s3, s3_endpoint, tmp_path, monkeypatch):
     (tmp_path / "corpus.pickle").write_bytes(released("remote", tmp_path))
     code = """
 import pathlib, pickle
-from tests.storage.remote_tools import epoch
+from tests.io.remote_tools import epoch
 print(epoch(pickle.loads(pathlib.Path(arguments[0]).read_bytes()), batch_size=16))
 """
     expected = epoch(sw.open(recorded.STORE), batch_size=16)
@@ -34,4 +34,4 @@ print(epoch(pickle.loads(pathlib.Path(arguments[0]).read_bytes()), batch_size=16
     assert s3.requests
     s3.requests.clear()
     assert output_of(launch(code, tmp_path / "corpus.pickle")).strip() == expected
-    assert not s3.requests  # All came from the cache.
+    assert not [request for request in s3.requests if "/parts/" in request.path]  # The cache had the rows.

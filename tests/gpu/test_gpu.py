@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 import shardwin as sw
-from shardwin.device.transfer import map_tensors
+from shardwin.engine.transfer import map_tensors
 from tests.cases import CASES, RESIDENT, ROLLING, dataset, make_corpora, same, strided_tensors
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -17,8 +17,8 @@ import shardwin as sw
 from shardwin import ShardwinError, ShardwinWarning
 from shardwin.cli import main
 from shardwin.ingest import ingest, remove
-from shardwin.parts.snapshot import open_snapshot
-from shardwin.storage.opening import open_storage
+from shardwin.io.opening import open_storage
+from shardwin.store.read.snapshot import open_snapshot
 
 
 def contents(store, version=None):

@@ -113,7 +113,7 @@ def indexed(raw, store=None, **options):
 @pytest.mark.parametrize("name", ["tensor.pth", "dict.pth"])
 def test_the_compiled_reader_needs_no_help_and_misses_no_change(tmp_path, out, name, direct, monkeypatch):
     pytest.importorskip("shardwin.native._read")
-    monkeypatch.setattr("shardwin.parts.snapshot.outgrows_page_cache", lambda size: direct)
+    monkeypatch.setattr("shardwin.store.read.snapshot.outgrows_page_cache", lambda size: direct)
     save, flags = LAYOUTS[name]
     save(source := tmp_path / name)
     ingest(source, out, in_place=True, chunk_rows=64, quiet=True, **flags)

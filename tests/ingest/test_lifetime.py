@@ -25,10 +25,10 @@ from hypothesis.stateful import (
 import shardwin as sw
 from shardwin.ingest import add_columns, gc, ingest, materialize, relabel, repair, upgrade, verify
 from shardwin.ingest.plan import survey
-from shardwin.parts.snapshot import open_snapshot
-from shardwin.storage.opening import open_storage
+from shardwin.io.opening import open_storage
 from shardwin.store.manifest import read_manifest
-from shardwin.store.series_table import metadata_of
+from shardwin.store.read.snapshot import open_snapshot
+from shardwin.store.series import metadata_of
 from tests.ingest.helpers import (
     at_once,
     contents,
@@ -38,6 +38,7 @@ from tests.ingest.helpers import (
     remove_if_there,
     write,
 )
+from tests.stores import drop_tables
 
 KILLS = st.none() | st.floats(0, 1, exclude_max=True) | st.floats(0.6, 1, exclude_max=True)
 """How far into a command it is killed, if at all. The commits come late."""
@@ -89,11 +90,13 @@ class Lifetime(RuleBasedStateMachine):
     def first_ingest(self, kind, files_in_a_part, kill):
         format = 1 if kind == "format 1" else 2
         self.in_place = self.has_read_in_place = kind == "in place" or None
-        self.patch.setattr("shardwin.ingest.upkeep.COMMIT_BYTES", 1)
+        self.patch.setattr("shardwin.ingest.upkeep.common.COMMIT_BYTES", 1)
         choose = survey.choose_schema
         self.patch.setattr(survey, "choose_schema", lambda *given: replace(choose(*given), format=format))
         self.patch.setattr("shardwin.ingest.plan.catalog.PART_FILES", files_in_a_part)
         self.append(2, kill)
+        if format == 1:
+            drop_tables(self.store)
 
     @rule(count=st.integers(1, 2), kill=KILLS)
     def append(self, count, kill):
@@ -306,8 +309,8 @@ class Lifetime(RuleBasedStateMachine):
     "ignore:This gives new numbers", "ignore:The values of", "ignore:.* was removed from"
 )
 def test_a_store_holds_what_a_dict_holds(unsynced, monkeypatch):
-    monkeypatch.setattr("shardwin.storage.folder_lock._SIGNING_SECONDS", 0)
-    monkeypatch.setattr("shardwin.tasks.runner.Runner.submit", at_once)
+    monkeypatch.setattr("shardwin.io.lock._SIGNING_SECONDS", 0)
+    monkeypatch.setattr("shardwin.io.tasks.Runner.submit", at_once)
     examples = int(os.environ.get("SHARDWIN_LIFETIMES", 10))
     # Shrinking would take minutes, and the steps are few as they are.
     quick = settings(max_examples=examples, stateful_step_count=10, phases=[Phase.generate])

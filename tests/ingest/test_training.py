@@ -87,7 +87,7 @@ def assert_trains_alike(ours, theirs, shuffle):
 @pytest.mark.parametrize("kind", KINDS)
 def test_orders_ranks_and_states(stores, kind, shuffle, monkeypatch):
     past_the_page_cache = (KINDS.index(kind) + ORDERS.index(shuffle)) % 2
-    monkeypatch.setattr("shardwin.parts.snapshot.outgrows_page_cache", lambda size: past_the_page_cache)
+    monkeypatch.setattr("shardwin.store.read.snapshot.outgrows_page_cache", lambda size: past_the_page_cache)
     assert_trains_alike(train(stores[kind]), train(stores["plain"]), shuffle)
 
 

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwin import kernels
-from shardwin.batch.memory import as_array
-from shardwin.engine.copying import Blocks, Copier, Cut, Format, Ranges
+from shardwin.engine.host import as_array
+from shardwin.native import kernels
+from shardwin.store.read.copying import Blocks, Copier, Cut, Format, Ranges
 
 pytestmark = pytest.mark.skipif(not kernels.engine, reason="the engine is not compiled")
 

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwin as sw
-from shardwin import kernels
-from shardwin.order.bijection import Bijection
-from shardwin.planner import Planner
-from shardwin.select.locate import KnownClasses, Locator
-from shardwin.settings import Settings
-from shardwin.store.shards import ReadCost
-from shardwin.tasks.runner import Runner
+from shardwin.io.storage import ReadCost
+from shardwin.io.tasks import Runner
+from shardwin.native import kernels
+from shardwin.plan.locate import KnownClasses, Locator
+from shardwin.plan.orders.permutation import Bijection
+from shardwin.plan.planner import Planner
+from shardwin.plan.settings import Settings
 
 pytestmark = pytest.mark.skipif(not kernels.engine, reason="the engine is not compiled")
 

@@ -10,15 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwin as sw
-from shardwin import kernels
-from shardwin.engine.copying import Blocks, Cut, Ranges
-from shardwin.engine.extents import ExtentTable
-from shardwin.engine.reading import FieldReader, ReadOptions
 from shardwin.ingest import ingest
+from shardwin.io.storage import ReadCost
+from shardwin.native import kernels
 from shardwin.store.checksum import crc32c
-from shardwin.store.file_checksums import FileChecksums
-from shardwin.store.links import SourceLink
-from shardwin.store.shards import ReadCost
+from shardwin.store.links import FileChecksums, SourceLink
+from shardwin.store.read.copying import Blocks, Cut, Ranges
+from shardwin.store.read.extents import ExtentTable
+from shardwin.store.read.reading import FieldReader, ReadOptions
 from tests.stores import write_store
 
 pytestmark = pytest.mark.skipif(not kernels.engine, reason="the engine is not compiled")

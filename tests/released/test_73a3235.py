@@ -3,6 +3,8 @@
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,3 +65,23 @@ def test_pickled_settings(objects, folder):
     allowed = [sw.Window, sw.Label, sw.Values, sw.Times, sw.Static, sw.Balance, sw.Bins, sw.Shuffle]
     with torch.serialization.safe_globals(allowed):
         assert torch.load(folder / "settings.pt", weights_only=True) == recorded.settings(None)
+
+
+def test_settings_load_with_weights_only_whichever_was_imported_first(folder):
+    code = """import shardwin as sw, sys, torch
+with torch.serialization.safe_globals([sw.Window, sw.Label, sw.Values, sw.Times, sw.Static, sw.Balance, sw.Bins]):
+    assert torch.load(sys.argv[1], weights_only=True)["shuffle"] == sw.Shuffle(per_visit=5)"""
+    subprocess.run([sys.executable, "-c", code, folder / "settings.pt"], check=True)
+
+
+def test_a_corpus_is_pickled_as_its_address_and_opened_on_first_use(corpora, folder, tmp_path):
+    for name, corpus in corpora.items():
+        assert recorded.in_order(pickle.loads(pickle.dumps(corpus))) == RESULTS["rows"][name]
+    store = shutil.copytree(folder / "copied", tmp_path / "store")
+    pickled = pickle.dumps(sw.open(store))
+    assert b"PartIndex" not in pickled
+    shutil.rmtree(store)
+    corpus = pickle.loads(pickle.dumps(pickle.loads(pickled)))
+    shutil.copytree(folder / "compressed", store)
+    with pytest.raises(sw.ShardwinError, match="another store"):
+        corpus.read(0)

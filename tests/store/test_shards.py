@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwin.errors import ShardwinError
-from shardwin.storage.opening import open_storage
+from shardwin.io.opening import open_storage
 from shardwin.store.checksum import crc32c, joined_crc
 from shardwin.store.codecs import CODECS
 from shardwin.store.manifest import read_manifest, read_parts

@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 
 import shardwin as sw
-from shardwin.engine.extents import ExtentTable
-from shardwin.engine.reading import RowReader
 from shardwin.errors import DamagedStoreError
 from shardwin.ingest import upgrade, verify
-from shardwin.parts.snapshot import open_snapshot
-from shardwin.storage.lru import LruCache
-from shardwin.storage.opening import add_cache, open_storage
+from shardwin.io.opening import add_cache, open_storage
+from shardwin.io.storage import ReadCost
 from shardwin.store.checksum import crc32c
+from shardwin.store.read.extents import ExtentTable
+from shardwin.store.read.reading import RowReader
+from shardwin.store.read.snapshot import open_snapshot
 from shardwin.store.schema import ArraySpec
-from shardwin.store.shards import ReadCost
+from shardwin.util.lru import LruCache
 from tests.stores import positions, write_store
 
 WIDE = {"chunk_rows": 512, "chunks_per_shard": 3}

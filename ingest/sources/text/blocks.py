@@ -10,17 +10,15 @@ import pyarrow as pa
 from pyarrow import csv
 
 from shardwin.ingest.options import Options
+from shardwin.ingest.sources.arrays import transposed
 from shardwin.ingest.sources.arrow import ArrowBatch
 from shardwin.ingest.sources.numbers import MISSING
 from shardwin.ingest.sources.table import Batch, SourceError, SourceTable
 from shardwin.ingest.sources.text import lines as text_lines
-from shardwin.ingest.sources.text.dialect import SAMPLE_LINES, sniff
+from shardwin.ingest.sources.text.dialect import SAMPLE_LINES, plain_dialect, sniff
 from shardwin.ingest.sources.text.encoding import decoded
-from shardwin.ingest.sources.text.footer import total_in, without_footer
 from shardwin.ingest.sources.text.lines import Lines, line_count
-from shardwin.ingest.sources.text.plain import plain_dialect
-from shardwin.ingest.sources.text.rows import Row, is_empty_row, split_rows
-from shardwin.ingest.sources.transposed import transposed
+from shardwin.ingest.sources.text.rows import Row, is_empty_row, split_rows, total_in, without_footer
 
 _SAMPLE_BYTES = 2**16
 _NULLS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, str.title)} | {"NaN"})

@@ -10,31 +10,39 @@ _WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 
 
 def wide_encoding(start: bytes) -> str | None:
-    """Which UTF-16 or UTF-32 a file that begins with `start` is in, if any."""
-    if zeros := start.count(0):
-        # One of the two samples does not end in half a character. Read rightly, it is shortest in UTF-8.
-        samples = (start, start[:-2] or start)
-        found = [match for some in samples for match in from_bytes(some, threshold=1, cp_isolation=_WIDE)]
-        best = min(found, key=lambda match: (not match.bom, len(match.output())), default=None)
-        # Nearly any bytes are valid UTF-16. A table in it is mostly ASCII: many zero bytes, but few NULs.
-        if best and (best.bom or (zeros > len(start) // 4 and str(best).count("\0") <= len(start) // 50)):
-            return best.encoding
+    """Return the UTF-16 or UTF-32 encoding of a file that begins with `start`, or None if it has neither."""
+    if b"\0" not in start:
+        return None
+    line_end = start.rfind(b"\n")
+    whole_lines = start[: line_end + line_end % 2] if line_end > 0 else start
+    matches = from_bytes(whole_lines, threshold=1, cp_isolation=["utf_8", *_WIDE])
+    # Nearly any bytes are valid UTF-16. The right reading of a table is the one that is shortest in UTF-8.
+    best = min(matches, key=lambda match: (not match.bom, len(match.output())), default=None)
+    return (
+        best.encoding
+        if best and best.encoding in _WIDE and (best.bom or len(best.output()) < len(start))
+        else None
+    )
+
+
+def require_text(start: bytes) -> None:
+    """Raise if more than one in fifty of a file's first bytes are control characters."""
     if len(re.findall(rb"[\x00-\x08\x0e-\x19]", start)) > len(start) // 50 + 1:
         raise SourceError(
-            "it is not text, nor of another format that shardwin knows. Pass --reader with a function that reads it."
+            "it is not text, nor of another format that shardwin knows. If it is text, pass --encoding. "
+            "Otherwise pass --reader with a function that reads it."
         )
-    return None
 
 
 def decoded(block: bytes) -> tuple[str, bool]:
-    """The text, and whether some of it had to be read as Windows-1252.
-
-    Logs that two programs appended to have lines of both kinds, so no single encoding fits them. Nor does a
-    fallback for each byte: the end of the Windows-1252 word „Fuß“ is valid UTF-8.
-    """
+    """Return the text, and whether it is Windows-1252 rather than UTF-8."""
     try:
         return block.decode(), False
     except UnicodeDecodeError:
-        if b"\n" not in block:
-            return block.decode("cp1252", "backslashreplace"), True
-        return "\n".join(decoded(line)[0] for line in block.split(b"\n")), True
+        lines = block.decode(errors="replace").split("\n")
+    if in_utf_8 := [line for line in lines if not line.isascii() and "\ufffd" not in line]:
+        raise SourceError(
+            f"it mixes two encodings: the line {in_utf_8[0][:60]!r} is UTF-8, but others are not. Save the file "
+            "in one encoding, or pass --encoding cp1252 to read all of it as Windows-1252."
+        )
+    return block.decode("cp1252", "backslashreplace"), True

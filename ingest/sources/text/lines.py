@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwin.ingest.sources.table import SourceError
-from shardwin.ingest.sources.text.encoding import wide_encoding
+from shardwin.ingest.sources.text.encoding import require_text, wide_encoding
 
 BLOCK_BYTES = 2**22
 MAX_LINE_BYTES = 2**24
@@ -33,7 +33,10 @@ class Lines:
     def __init__(self, path: str, encoding: str | None, stack: ExitStack) -> None:
         self._raw = stack.enter_context(open(path, "rb"))  # noqa: SIM115
         stream = io.BufferedReader(_unpacked(self._raw, stack))
-        self.encoding = encoding or wide_encoding(stream.peek(4096)[:4096])
+        start = stream.peek(4096)[:4096]
+        self.encoding = encoding or wide_encoding(start)
+        if not self.encoding:
+            require_text(start)
         self._stream = stack.enter_context(stream)
         self._text = stack.enter_context(io.TextIOWrapper(stream, self.encoding)) if self.encoding else None
         self._bytes_out = 0

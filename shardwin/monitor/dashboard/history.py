@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from shardwin.metrics.broadcast import Sample
+from shardwin.monitor.broadcast import Sample
 
 SECONDS_KEPT = 600
 _NAMES_KEPT = 12

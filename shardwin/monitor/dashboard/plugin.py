@@ -9,7 +9,7 @@ from typing import Any
 from distributed import SchedulerPlugin
 
 from shardwin.errors import ShardwinError
-from shardwin.metrics.broadcast import TOPIC
+from shardwin.monitor.broadcast import TOPIC
 from shardwin.monitor.dashboard.history import History
 from shardwin.monitor.dashboard.internals import mount
 from shardwin.monitor.dashboard.page import BANNER, REFRESH_SECONDS, Page

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 
-from shardwin.storage.cancellable import side_by_side
-from shardwin.storage.protocol import Storage
+from shardwin.io.cancellable import side_by_side
+from shardwin.io.storage import Storage
 from shardwin.store.checksum import crc32c
 from shardwin.store.checksum_table import TABLE_NAME
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import Manifest, SegmentRecord, TableRecord, version_key
-from shardwin.store.metadata import group_metadata, root_files, segment_metadata
 from shardwin.store.schema import Schema
 from shardwin.store.segment import encode_segment
-from shardwin.store.series_table import SeriesTable
+from shardwin.store.series import SeriesTable
 from shardwin.store.shards import part_array
+from shardwin.store.zarr_json import group_metadata, root_files, segment_metadata
 
 
 def write_segment(storage: Storage, parts: Sequence[PartIndex], version: int = 1) -> SegmentRecord:

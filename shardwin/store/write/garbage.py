@@ -7,14 +7,13 @@ import re
 from dataclasses import dataclass
 
 from shardwin.errors import DamagedStoreError, printable
-from shardwin.storage.cancellable import side_by_side
-from shardwin.storage.protocol import Storage
-from shardwin.store.collected import COLLECTED, oldest_kept
-from shardwin.store.damage import DamagedFileError
-from shardwin.store.later_arrays import written_for
+from shardwin.io.cancellable import side_by_side
+from shardwin.io.storage import Storage
+from shardwin.store.damage import COLLECTED, DamagedFileError, oldest_kept
+from shardwin.store.index import written_for
 from shardwin.store.manifest import Manifest, read_copy, read_segment
-from shardwin.store.metadata import group_metadata
-from shardwin.store.write.rebuild import PART_NAME
+from shardwin.store.write.recovery import PART_NAME
+from shardwin.store.zarr_json import group_metadata
 
 _VERSIONED = re.compile(r"\d+-[0-9a-f]+")
 _FIRST_LABELS = re.compile(r"labels\d*")

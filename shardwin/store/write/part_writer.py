@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.storage.protocol import Storage
+from shardwin.io.storage import Storage
 from shardwin.store.checksum_table import table_file, table_key
 from shardwin.store.index import ArrayRecord, LabelCounter, PartIndex, TimeRanges, grid_slices, nonfinite_bits
 from shardwin.store.links import SourceLink, links_digest
-from shardwin.store.metadata import group_metadata
 from shardwin.store.moments import Moments, merged, moments_of, no_moments
-from shardwin.store.part_group import part_metadata
 from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, TARGETS, TIME, Schema, label_field
-from shardwin.store.write.shard_writer import ShardWriter
-from shardwin.store.write.task_threads import ONE_THREAD, TaskThreads
+from shardwin.store.write.shard_writer import ONE_THREAD, ShardWriter, TaskThreads
+from shardwin.store.zarr_json import group_metadata, part_metadata
 
 # Summing up costs as much for a few rows as for thousands, so those of small series are joined first.
 _SMALL_BYTES = 2**15

@@ -1,21 +1,95 @@
 """Streaming rows into one sharded Zarr array, in constant memory and without knowing their number."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.storage.protocol import Sink, Storage
+from shardwin.io.storage import Sink, Storage
 from shardwin.store.checksum import crc32c
 from shardwin.store.checksum_table import TableBuilder, table_key
 from shardwin.store.codecs import encode
 from shardwin.store.index import ArrayRecord
-from shardwin.store.metadata import array_attributes, array_metadata
 from shardwin.store.schema import Schema
 from shardwin.store.shards import ABSENT, shard_key
-from shardwin.store.write.task_threads import ONE_THREAD, TaskThreads
+from shardwin.store.zarr_json import array_attributes, array_metadata
+from shardwin.util.threads import ThreadPool, adopt_thread, closed_event
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Job = Callable[[], object]
+
+
+class TaskThreads:
+    """Enough to keep `cores` busy. With one, all work is done in the caller's thread."""
+
+    def __init__(self, cores: int = 1) -> None:
+        self._cores = cores
+        # One thread more, since a job of `Turns` may wait for others.
+        self._pool = (
+            ThreadPool(cores + 1, "shardwin-share", adopt_thread, (closed_event(),)) if cores > 1 else None
+        )
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+    def start(self, job: Callable[[], R]) -> Callable[[], R]:
+        """Returns a function that waits for the job's result."""
+        if self._pool:
+            return self._pool.submit(job).result
+        result = job()
+        return lambda: result
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+        """The results in order, made a few ahead. An error of `items` comes after the results before it."""
+        if self._pool is None:
+            yield from map(function, items)
+            return
+        started: deque[Callable[[], R]] = deque()
+        waiting = iter(items)
+        while True:
+            try:
+                item = next(waiting)
+            except StopIteration:
+                break
+            except Exception:
+                yield from (result() for result in started)
+                raise
+            started.append(self.start(partial(function, item)))
+            if len(started) > self._cores:
+                yield started.popleft()()
+        yield from (result() for result in started)
+
+
+class Turns:
+    """Jobs that run one after another, while the caller may go on. A job's error is raised by the next call."""
+
+    def __init__(self, threads: TaskThreads) -> None:
+        self._threads = threads
+        self._unfinished: list[Job] = []
+
+    def start(self, job: Job) -> None:
+        self.close()
+        self._unfinished.append(self._threads.start(job))
+
+    def run(self, job: Job) -> None:
+        """In the caller's thread."""
+        self.close()
+        job()
+
+    def close(self) -> None:
+        """Wait for the last job."""
+        if self._unfinished:
+            self._unfinished.pop()()
+
+
+ONE_THREAD = TaskThreads()
 
 
 class ShardWriter(ExitStack):
@@ -31,7 +105,7 @@ class ShardWriter(ExitStack):
         self._spec = spec
         self._attributes = array_attributes(schema, field)
         self._chunks_per_shard = schema.chunks_per_shard
-        self._table = TableBuilder(spec) if schema.has_tables else None
+        self._table = TableBuilder(spec)
         # A raw chunk is checked and written fastest by the thread that has just copied it.
         self._threads = ONE_THREAD if spec.codec == "none" else threads
         self._sink: Sink | None = None
@@ -54,9 +128,8 @@ class ShardWriter(ExitStack):
             self._close_shard(per_shard)
         with self._storage.create(f"{self._path}/zarr.json") as file:
             file.write(metadata)
-        if self._table:
-            with self._storage.create(table_key(self._path)) as file:
-                file.write(self._table.finish(self._digest))
+        with self._storage.create(table_key(self._path)) as file:
+            file.write(self._table.finish(self._digest))
         return ArrayRecord(self._path, self._bytes, self._digest)
 
     def _full_chunks(self, rows: NDArray[Any]) -> Iterator[NDArray[Any]]:
@@ -96,11 +169,10 @@ class ShardWriter(ExitStack):
 
     def _checksum(self, encoded: bytes | memoryview) -> int:
         """A chunk's own checksum. The table is told of the chunk on the way."""
-        if self._table and self._spec.codec == "none":
+        if self._spec.codec == "none":
             return self._table.add_raw(encoded)
         checksum = crc32c(encoded)
-        if self._table:
-            self._table.add_compressed(checksum)
+        self._table.add_compressed(checksum)
         return checksum
 
     def _close_shard(self, per_shard: int) -> None:

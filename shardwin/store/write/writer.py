@@ -8,20 +8,16 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
-from shardwin.storage.cancellable import best_effort, side_by_side
-from shardwin.storage.local import DRAFT
-from shardwin.storage.lock import writer_lock
-from shardwin.storage.protocol import Storage
+from shardwin.io.cancellable import best_effort, side_by_side
+from shardwin.io.local import DRAFT
+from shardwin.io.lock import writer_lock
+from shardwin.io.storage import Storage
 from shardwin.store.audit import audit_root
-from shardwin.store.collected import COLLECTED
-from shardwin.store.damage import Damage, DamagedFileError
-from shardwin.store.index import PartIndex
-from shardwin.store.later_arrays import written_for
+from shardwin.store.damage import COLLECTED, Damage, DamagedFileError
+from shardwin.store.index import PartIndex, written_for
 from shardwin.store.manifest import Manifest, NoStoreError, SegmentRecord, read_manifest, read_segment
-from shardwin.store.metadata import FOLDERS
-from shardwin.store.part_group import part_metadata
 from shardwin.store.schema import Schema
-from shardwin.store.series_table import SeriesTable
+from shardwin.store.series import SeriesTable
 from shardwin.store.write.commit import (
     absent_arrays,
     commit,
@@ -31,8 +27,8 @@ from shardwin.store.write.commit import (
     write_segment,
     write_table,
 )
-from shardwin.store.write.rebuild import PART_NAME, Repair, rebuild
-from shardwin.store.write.recovery import current_manifest, refuse_other_folder
+from shardwin.store.write.recovery import PART_NAME, Repair, current_manifest, rebuild, refuse_other_folder
+from shardwin.store.zarr_json import FOLDERS, part_metadata
 
 _FEW_SEGMENTS = 3
 _FOR_VERSION = re.compile(r"(?:(?:labels|column|moments)-)?(\d+)(?:-[0-9a-f]+)?")

@@ -8,7 +8,7 @@ import pytest
 
 import shardwin as sw
 from shardwin.ingest import ingest, relabel, verify
-from shardwin.storage.opening import open_storage
+from shardwin.io.opening import open_storage
 from shardwin.store.write.writer import open_writer
 from tests.ingest.helpers import assert_same, contents, files_of, ingested, recording, refusal, write
 

@@ -222,7 +222,7 @@ def test_only_rows_that_shrink_well_in_a_bucket_are_compressed_unasked(tmp_path,
     assert ingested(write(tmp_path / "a.npy", noise), tmp_path / "a").schema.codec == "none"
     assert ingested(write(tmp_path / "b.npy", np.zeros_like(noise)), tmp_path / "b").schema.codec == "none"
     for name, codec, chunk_rows in (("a", "none", 4096), ("b", "lz4", 1024)):
-        url = f"{s3.upload(tmp_path / name)}-again"
+        url = f"{s3.url}/{name}"
         ingest(tmp_path / f"{name}.npy", url, storage_options=s3.options, quiet=True)
         schema = sw.open(url, storage_options=s3.options)._view.snapshot.schema
         assert (schema.codec, schema.chunk_rows) == (codec, chunk_rows)

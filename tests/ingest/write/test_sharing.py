@@ -14,9 +14,9 @@ from shardwin.ingest import processes, verify
 from shardwin.ingest.processes import TaskProcesses
 from shardwin.ingest.sources.text.lines import Lines
 from shardwin.ingest.tasks import Progress, Stopped
-from shardwin.storage.writeback import EarlyWriteback
+from shardwin.io.files import EarlyWriteback
 from shardwin.store.codecs import CODECS
-from shardwin.store.write.task_threads import TaskThreads
+from shardwin.store.write.shard_writer import TaskThreads
 from tests.ingest.helpers import assert_same, contents, ingested, recording, refusal, wait_long, write
 
 pytestmark = pytest.mark.usefixtures("unsynced")
@@ -28,7 +28,7 @@ def shared(monkeypatch, small_batches):
     monkeypatch.setattr("shardwin.ingest.write.commit.ALONE_FROM_BYTES", 0)
     monkeypatch.setattr("shardwin.ingest.write.part._HAND_OVER_BYTES", 0)
     monkeypatch.setattr("shardwin.store.write.part_writer._SMALL_BYTES", 0)
-    monkeypatch.setattr("shardwin.storage.writeback.STEP_BYTES", 512)
+    monkeypatch.setattr("shardwin.io.files.STEP_BYTES", 512)
 
 
 def text(rows, end="\n"):

@@ -17,8 +17,8 @@ from distributed import Client, LocalCluster
 
 import shardwin as sw
 from shardwin.ingest import IngestError, ingest, relabel, verify
-from shardwin.storage.local import LocalStorage
-from shardwin.storage.opening import open_storage
+from shardwin.io.local import LocalStorage
+from shardwin.io.opening import open_storage
 from shardwin.store.manifest import read_manifest, read_parts
 from shardwin.store.write.writer import open_writer
 from tests.ingest.helpers import assert_same, at_once, contents, files_of, ingested, recording, refusal, write
@@ -62,10 +62,10 @@ def test_a_kill_at_every_step(tmp_path, out, raw, small_batches, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", copying(os.fsync))
         patch.setattr(os, "replace", copying(os.replace))
-        patch.setattr("shardwin.tasks.runner.Runner.submit", at_once)
+        patch.setattr("shardwin.io.tasks.Runner.submit", at_once)
         unbroken = ingested(raw, out, label=-1, threads=1)
     assert unbroken.classes == [-1, 0, 1] and len(moments) > 100
-    monkeypatch.setattr("shardwin.storage.folder_lock._SIGNING_SECONDS", 0)
+    monkeypatch.setattr("shardwin.io.lock._SIGNING_SECONDS", 0)
     states = {tuple(sorted(files_of(store))): store for store in moments}
     for store in states.values():
         committed = []

@@ -15,8 +15,8 @@ import shardwin as sw
 from shardwin.cli import main
 from shardwin.ingest import ingest, verify
 from shardwin.ingest.write.commit import IngestRun
-from shardwin.storage import lease
-from shardwin.storage.opening import open_storage
+from shardwin.io import lease
+from shardwin.io.opening import open_storage
 from shardwin.store.write.writer import open_writer
 from tests.ingest.helpers import contents, ingested, recording, refusal, write
 

@@ -18,13 +18,13 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardwin as sw
-from shardwin import extras
 from shardwin.cli import main
+from shardwin.engine.counters import Counters
 from shardwin.ingest import ingest, relabel, repair, upgrade, verify
 from shardwin.ingest.tasks import results_of, run_all
-from shardwin.metrics.counters import Counters
-from shardwin.monitor.dashboard.wording import state_in_words
-from shardwin.tasks.runner import Runner
+from shardwin.io.tasks import Runner
+from shardwin.monitor.dashboard.tables import state_in_words
+from shardwin.util import display as extras
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning"),

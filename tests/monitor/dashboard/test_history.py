@@ -3,7 +3,8 @@
 import pytest
 from bokeh.document import Document
 
-from shardwin.monitor.dashboard import tables, wording
+from shardwin.monitor.dashboard import tables
+from shardwin.monitor.dashboard import tables as wording
 from shardwin.monitor.dashboard.history import History
 from shardwin.monitor.dashboard.page import Page
 from tests.monitor.dashboard.samples import command_sample, dataset_sample

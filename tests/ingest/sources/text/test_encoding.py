@@ -22,11 +22,17 @@ def test_a_sample_that_ends_in_half_a_character(tmp_path, out):
     assert ingested(write(tmp_path / "a.csv", data), out, label="state").labels[-1] == "😀"
 
 
-def test_late_lines_in_two_encodings(tmp_path, out):
-    data = b"v,state\n" + b"1,ok\n" * 30_000 + "2,„Fuß“\n".encode("cp1252") + "3,„Fuß“\n".encode()
+def test_a_late_line_in_windows_1252(tmp_path, out):
+    data = b"v,state\n" + b"1,ok\n" * 30_000 + "2,„Fuß“\n".encode("cp1252")
     got = ingested(write(tmp_path / "a.csv", data), out, label="state")
-    assert got.labels[-3:] == ["ok", "„Fuß“", "„Fuß“"]
-    assert "Windows-1252" in got.notes
+    assert got.labels[-2:] == ["ok", "„Fuß“"] and "Windows-1252" in got.notes
+
+
+def test_lines_in_two_encodings_are_refused_until_one_is_named(tmp_path, out):
+    data = b"v,state\n" + b"1,ok\n" * 30_000 + "2,Fuß\n".encode("cp1252") + "3,Fuß\n".encode()
+    path = write(tmp_path / "a.csv", data)
+    assert "--encoding cp1252" in refusal(path, out, label="state")
+    assert ingested(path, out, label="state", encoding="cp1252").x[-2:, 0].tolist() == [2, 3]
 
 
 def test_a_stray_zero_does_not_make_it_utf_16(tmp_path, out):

@@ -2,8 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.text.dialect import sniff
-from shardwin.ingest.sources.text.plain import plain_dialect
+from shardwin.ingest.sources.text.dialect import plain_dialect, sniff
 
 NAMES = ["a", "a", "flow rate", "label", "m", "s", "V/m", "off", "Unnamed: 0", "x_1 ", "time"]
 ODD_NAMES = ["", "NA", "inf", "1", "#a", '"a"', "May 1, 2020", "a;b"]

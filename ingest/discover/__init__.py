@@ -1,1 +1,0 @@
-"""Step 1: which files a command names, and how to tell that one has changed."""

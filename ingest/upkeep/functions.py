@@ -1,0 +1,263 @@
+"""A user's function of a series: what it is given, what it may return, and how its results reach the parts."""
+
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.errors import ShardwinError, listing, printable
+from shardwin.ingest.sources.table import SourceError
+from shardwin.ingest.tasks import Progress, results_of
+from shardwin.io.storage import Storage
+from shardwin.io.tasks import Runner
+from shardwin.store.read.parts import Part
+from shardwin.store.read.snapshot import Snapshot
+from shardwin.store.schema import (
+    FEATURES,
+    TARGETS,
+    TIME,
+    UNLABELED,
+    ClassName,
+    Schema,
+    column_field,
+    label_field,
+)
+from shardwin.store.series import names_as_read
+from shardwin.store.shards import ShardedArray, part_array
+from shardwin.store.write.amend import BLOCK_ROWS
+from shardwin.store.write.shard_writer import ShardWriter
+from shardwin.util.arithmetic import offsets
+
+_SLAB_BYTES = 2**23
+
+
+@dataclass(frozen=True)
+class StoredSeries:
+    """What a function is given. Each method reads rows `start` to `stop`, by default all."""
+
+    name: str
+    rows: int
+    columns: tuple[str, ...]
+    _part: Part = field(repr=False)
+    _first: int = field(repr=False)
+    _schema: Schema = field(repr=False)
+    _unfilled: Set[str] = field(repr=False)
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """(rows, features)."""
+        self._require_filled(self.columns)
+        return self._read(FEATURES, start, stop)
+
+    def targets(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        self._require_filled(self._schema.targets)
+        return self._read(TARGETS, start, stop)
+
+    def column(self, name: str | int, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """One feature, by name or position, or one target, by name. It takes no memory for the others."""
+        values = (*self.columns, *self._schema.targets)
+        if isinstance(name, int | np.integer) and -len(self.columns) <= name < len(self.columns):
+            name = self.columns[name]
+        if not isinstance(name, str) or name not in values:
+            raise ShardwinError(f"There is no column {name!r}; there are {listing(values)}.")
+        self._require_filled([name])
+        own, names = (FEATURES, self.columns) if name in self.columns else (TARGETS, self._schema.targets)
+        spec = self._schema.spec(own)
+        rows = range(self.rows)[start:stop]
+        out = np.empty(len(rows), spec.dtype)
+        step = max(_SLAB_BYTES // spec.row_bytes, 1)
+        for done in range(0, len(rows), step):
+            some = rows[done : done + step]
+            out[done : done + step] = self._read(own, some.start, some.stop)[:, names.index(name)]
+        return out
+
+    def time(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """datetime64 (in UTC if the store has a zone), or plain numbers."""
+        times = self._read(TIME, start, stop)
+        axis = self._schema.time
+        return times.view("M8[ns]") if axis and axis.kind == "datetime" else times
+
+    def labels(self, name: str | None = None, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """Those of a label set, by default the first, as they were written. No label is NaN, or None among text."""
+        sets = self._schema.label_sets
+        found = next((each for each in sets if name in (None, each.name)), None)
+        if found is None:
+            there = listing(each.name for each in sets) or "none"
+            raise ShardwinError(f"There is no label set {name or 'default'!r}; the store has {there}.")
+        ids = self._read(label_field(found.name), start, stop)
+        if any(isinstance(each, str) for each in found.classes):
+            return np.array([*found.classes, None], object).take(ids)
+        return np.array([*found.classes, *[np.nan] * bool((ids == UNLABELED).any())]).take(ids)
+
+    def _read(self, name: str, start: int, stop: int | None) -> NDArray[Any]:
+        if name not in self._schema.fields:
+            raise ShardwinError(f"The store has no {name}. Do without it, or ingest a new store that has it.")
+        rows = range(self._first, self._first + self.rows)[start:stop]
+        return self._part.read(name, rows.start, rows.stop)
+
+    def _require_filled(self, columns: Sequence[str]) -> None:
+        if lacking := [name for name in columns if name in self._unfilled]:
+            raise ShardwinError(
+                printable(
+                    f"Some rows of {self.name!r} have no {listing(lacking)} yet. Run the `shardwin add-columns` "
+                    "that added them again first, or read only other columns, with series.column(name)."
+                )
+            )
+
+
+SeriesFunction = Callable[[StoredSeries], Any]
+
+
+def series_in(
+    part: Part,
+    schema: Schema,
+    names: Sequence[str],
+    rows: NDArray[np.int64],
+    unfilled: Mapping[str, Set[str]] | None = None,
+) -> list[StoredSeries]:
+    """`unfilled` has, by the name of a series, the added columns that some of its rows lack."""
+    places = zip(names, rows.tolist(), offsets(rows).tolist(), strict=False)
+    return [
+        StoredSeries(
+            name, count, schema.columns, part, first, schema, (unfilled or {}).get(name, frozenset())
+        )
+        for name, count, first in places
+    ]
+
+
+def series_by_part(snapshot: Snapshot) -> list[list[StoredSeries]]:
+    """For each of the parts that readers see."""
+    assert snapshot.manifest is not None
+    schema = snapshot.manifest.schema
+    unfilled: dict[str, set[str]] = defaultdict(set)
+    for index in snapshot.indexes:
+        lacking = {column.name for column in schema.added if column_field(column.name) not in index.arrays}
+        for name in names_as_read(index, schema.joined) if lacking else ():
+            unfilled[name] |= lacking
+    return [
+        series_in(part, snapshot.schema, summary.series_names, summary.series_rows, unfilled)
+        for part, summary in zip(snapshot.parts, snapshot.summaries, strict=True)
+    ]
+
+
+def results_for(function: SeriesFunction, series: StoredSeries, noun: str) -> Iterator[NDArray[Any]]:
+    """What it returns or yields, a few rows at a time. Raises SourceError unless that is one value for each row."""
+    wanted = f"the function must return {series.rows} {noun}, one a row"
+    done = 0
+    try:
+        result = function(series)
+        in_pieces = isinstance(result, Iterator)
+        for piece in result if in_pieces else [result]:
+            values = _as_array(piece)
+            if values.ndim != 1 or (not in_pieces and len(values) != series.rows):
+                raise SourceError(f"{wanted}, not shape {values.shape}.")
+            done += len(values)
+            if done > series.rows:
+                raise SourceError(f"{wanted}, and yields more.")
+            yield from (values[start : start + BLOCK_ROWS] for start in range(0, len(values), BLOCK_ROWS))
+    except Exception as error:
+        if not isinstance(error, SourceError | ShardwinError):
+            error.add_note(printable(f"The function was given the series {series.name!r}."))
+        raise
+    if done < series.rows:
+        raise SourceError(f"{wanted}, and yields {done}.")
+
+
+def _as_array(values: Any) -> NDArray[Any]:
+    if np.ma.is_masked(values):
+        values = values.astype(np.float64).filled(np.nan)
+    return np.asarray(values.detach() if hasattr(values, "detach") else values)
+
+
+SeriesJob = Callable[[StoredSeries], tuple[Iterator[NDArray[Any]], Mapping[int, ClassName]]]
+"""Gives a series' rows of a field and, once those have been taken, the label that each id among them stands for."""
+
+
+# A function's results for joined series, on their way into the stored parts.
+#
+# A function takes a whole series, whose rows lie in many parts, and a part has rows of many series. So tasks first
+# write the results series by series, as parts that no version lists and that the writer sweeps away.
+
+
+@dataclass(frozen=True)
+class Spooled:
+    """The results for some rows of a series are the rows `start` to `stop` of `array`."""
+
+    series: str
+    array: ShardedArray
+    start: int
+    stop: int
+    names: Mapping[int, ClassName]
+
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        for first in range(self.start, self.stop, BLOCK_ROWS):
+            yield self.array.read(first, min(first + BLOCK_ROWS, self.stop))
+
+
+def spool(
+    runner: Runner,
+    snapshot: Snapshot,
+    schema: Schema,
+    field: str,
+    paths: Collection[str],
+    job: SeriesJob,
+    quiet: bool,
+) -> dict[str, list[Spooled]]:
+    """For the stored parts with these `paths`, the results for each of their series."""
+    assert snapshot.storage is not None
+    pieces: dict[str, list[tuple[str, int, int]]] = {path: [] for path in paths}
+    first_wanted: dict[str, int] = {}
+    done = Counter[str]()
+    for index in snapshot.indexes:
+        for name, rows in zip(names_as_read(index, joined=True), index.series_rows.tolist(), strict=True):
+            if index.path in pieces:
+                pieces[index.path].append((name, done[name], rows))
+                first_wanted.setdefault(name, done[name])
+            done[name] += rows
+    groups = [
+        [(s, first_wanted[s.name]) for s in some if s.name in first_wanted]
+        for some in series_by_part(snapshot)
+    ]
+    groups = list(filter(None, groups))
+    tasks = [partial(_write, snapshot.storage, schema, field, job, group) for group in groups]
+    sizes = [schema.spec(field).row_bytes * sum(series.rows for series, _ in group) for group in groups]
+    wholes = {
+        each.series: each for some in results_of(runner, "series", tasks, sizes, quiet=quiet) for each in some
+    }
+    return {
+        path: [
+            replace(wholes[name], start=wholes[name].start + first, stop=wholes[name].start + first + rows)
+            for name, first, rows in own
+        ]
+        for path, own in pieces.items()
+    }
+
+
+def _write(
+    storage: Storage,
+    schema: Schema,
+    field: str,
+    job: SeriesJob,
+    group: Sequence[tuple[StoredSeries, int]],
+    progress: Progress,
+) -> list[Spooled]:
+    """A task. Each series comes with its first wanted row, and each result starts where its row 0 would lie."""
+    found = []
+    written = 0
+    with ShardWriter(storage, f"parts/{uuid.uuid4().hex[:16]}/spool", schema, field) as writer:
+        for series, first in group:
+            blocks, names = job(series)
+            found.append((series.name, written - first, names))
+            done = 0
+            for block in blocks:
+                progress.advance(block.nbytes)
+                writer.append(block[max(first - done, 0) :])
+                done += len(block)
+            written += series.rows - first
+        record = writer.finish()
+    array = part_array(storage, schema, field, record, written)
+    return [Spooled(name, array, start, start, names) for name, start, names in found]

@@ -1,0 +1,202 @@
+"""Dropping series from a store in a new version, and freeing what only older versions need."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable, whole_number
+from shardwin.ingest.discover import PathLike
+from shardwin.ingest.report import Messages, counted
+from shardwin.ingest.tasks import open_runner, results_of
+from shardwin.ingest.upkeep.common import (
+    named_series,
+    open_existing,
+    require_complete,
+    sorted_parts,
+    stale_results,
+)
+from shardwin.ingest.upkeep.upgrade import upgrade_first
+from shardwin.ingest.write.kept import rewritten
+from shardwin.store.damage import command
+from shardwin.store.index import PartIndex
+from shardwin.store.manifest import Manifest
+from shardwin.store.series import names_as_read
+from shardwin.store.write.garbage import find_garbage, free
+from shardwin.util.units import format_bytes
+
+Places = Mapping[str, Sequence[int]]
+"""By the path of a part, the places of some of its series."""
+
+
+def remove(
+    store: PathLike,
+    series: str | Iterable[str],
+    *,
+    dry_run: bool = False,
+    threads: int | None = None,
+    client: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> list[str]:
+    """Drop series from a store, as one new version. Their rows stay on disk until `gc` frees the earlier versions.
+
+    No source is touched, and a later ingest of their folder leaves them out. A part that also holds other series is
+    written again. The later series get new numbers, so a split by series deals them anew.
+
+    Args:
+        store: The store's folder or URL.
+        series: One name or several. The name of a source stands for all its rows.
+        dry_run: Whether only to say what would be dropped.
+        threads: Tasks at a time. By default one more than there are cores, up to 8.
+        client: A `distributed.Client` to run the tasks on.
+        storage_options: Settings for all URLs, such as {"region": "eu-west-1"}.
+        quiet: Whether to print nothing.
+
+    Returns:
+        The names of the series that lose rows.
+
+    Example:
+        >>> np.save("tuesday.npy", [[2.5, 8, 0]])
+        >>> _ = ingest("tuesday.npy", "pumps.zarr", quiet=True)
+        >>> remove("pumps.zarr", "tuesday.npy", quiet=True)
+        ['tuesday.npy']
+    """
+    with (
+        open_existing(store, storage_options, dry_run) as (writer, manifest),
+        open_runner(threads, client) as runner,
+    ):
+        require_complete(manifest)
+        manifest = upgrade_first(writer, runner, quiet)
+        schema = manifest.schema
+        parts = sorted_parts(writer)
+        dropped = named_series(schema, parts, series)
+        touched = [part for part in parts if part.path in dropped]
+        shared = [part for part in touched if len(dropped[part.path]) < len(part.series_names)]
+        if len(touched) == len(parts) and not shared:
+            raise ShardwinError("That would leave the store without a series. Delete its folder instead.")
+        for doubt in _doubts(manifest, parts, dropped):
+            warnings.warn(printable(doubt), ShardwinWarning, stacklevel=2)
+        if not dry_run:
+            task = partial(rewritten, writer.storage, schema, writer.next_version)
+            tasks = [partial(task, part, set(dropped[part.path]), bool(part.links)) for part in shared]
+            files = [len(part.sources) for part in shared]
+            rest = results_of(
+                runner, "remove", tasks, [part.bytes for part in shared], quiet=quiet, files=files
+            )
+            removed = [*manifest.ingest.get("removed", ()), *_whole_sources(touched, dropped)]
+            writer.commit(schema, rest, list(dropped), True, {**manifest.ingest, "removed": removed})
+    pairs = ((names_as_read(part, schema.joined), dropped[part.path]) for part in touched)
+    names = list(dict.fromkeys(own[place] for own, places in pairs for place in places))
+    rows = sum(int(part.series_rows[dropped[part.path]].sum()) for part in touched)
+    what = f"{counted(rows, 'row')} of {listing(names, 6)}"
+    freeing = f"`{command('gc', writer.storage)} --keep 1` frees them."
+    Messages([], quiet).say(
+        f"Dry run: would remove {what}."
+        if dry_run
+        else f"Removed {what}: version {manifest.version + 1}. {freeing}"
+    )
+    return names
+
+
+def _whole_sources(parts: Sequence[PartIndex], dropped: Places) -> list[dict[str, Any]]:
+    """What ingest knows those by that lose all their series."""
+    return [
+        {key: record[key] for key in ("name", "size", "digest")}
+        for part in parts
+        for record, places in zip(part.sources, part.source_series().values(), strict=True)
+        if set(places) <= set(dropped[part.path])
+    ]
+
+
+def _doubts(manifest: Manifest, parts: Sequence[PartIndex], dropped: Places) -> Iterator[str]:
+    """What the removal does to the series that stay."""
+    schema = manifest.schema
+    pieces = []
+    for part in parts:
+        own = set(dropped.get(part.path, ()))
+        pieces += [(name, place in own) for place, name in enumerate(names_as_read(part, schema.joined))]
+    before = dict.fromkeys(name for name, _ in pieces)
+    after = dict.fromkeys(name for name, is_dropped in pieces if not is_dropped)
+    if renumbered := [name for name, earlier in zip(after, before, strict=False) if name != earlier]:
+        yield (
+            f"This gives new numbers to {listing(renumbered, 3)}. A split or fold by series or by group then deals "
+            "them anew, so series that a model was trained on may land in validation. To keep such a split, make it "
+            f"of sw.open(..., version={manifest.version}), or select its series by name."
+        )
+    if holes := _with_holes(pieces):
+        advice = (
+            "unless `Window(max_gap=)` forbids it" if schema.time else "and there are no times to show it"
+        )
+        yield (
+            f"This leaves a hole in {listing(holes, 4)}. Windows will cross it, {advice}. No file can be put back "
+            "into a hole; to correct one, keep it and run ingest with --replace."
+        )
+    if shortened := dict.fromkeys(name for name, is_dropped in pieces if is_dropped and name in after):
+        yield from stale_results(schema, f"before {listing(shortened, 3)} lost rows")
+
+
+def _with_holes(pieces: Sequence[tuple[str, bool]]) -> list[str]:
+    """The joined series that lose a piece between two that stay."""
+    begun: set[str] = set()
+    cut: set[str] = set()
+    holes: dict[str, None] = {}
+    for name, is_dropped in pieces:
+        if not is_dropped:
+            begun.add(name)
+            holes |= {name: None} if name in cut else {}
+        elif name in begun:
+            cut.add(name)
+    return list(holes)
+
+
+@dataclass(frozen=True)
+class Freed:
+    """What `gc` has freed, or would. Versions from `oldest` on are kept."""
+
+    oldest: int
+    bytes: int
+
+
+def gc(
+    store: PathLike,
+    keep: int,
+    *,
+    dry_run: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> Freed:
+    """Delete the files that only older versions need. No source is touched, and no version is made.
+
+    A job that still reads an older version gets an error at the first file that is gone. The same call finishes an
+    interrupted one.
+
+    Args:
+        store: The store's folder or URL.
+        keep: How many of the newest complete versions to keep. The incomplete ones that an ingest commits on its way
+            do not count, and are kept where they are newer than the oldest of these.
+        dry_run: Whether only to say what would be freed.
+        storage_options: Settings for a URL, such as {"region": "eu-west-1"}.
+        quiet: Whether to print nothing.
+
+    Returns:
+        The `oldest` version that is kept, and the `bytes` that are freed.
+
+    Example:
+        >>> gc("pumps.zarr", keep=1, quiet=True).bytes > 0
+        True
+    """
+    keep = whole_number("keep", keep, 1)
+    with open_existing(store, storage_options, dry_run) as (writer, manifest):
+        garbage = find_garbage(writer.storage, manifest, keep)
+        if not dry_run:
+            free(writer.storage, garbage)
+    kept = f"versions {garbage.oldest} to {manifest.version}"
+    if garbage.oldest == manifest.version:
+        kept = f"version {manifest.version}"
+    size = format_bytes(garbage.bytes)
+    Messages([], quiet).say(
+        f"Dry run: would free {size}, and keep {kept}." if dry_run else f"Freed {size}. Kept {kept}."
+    )
+    return Freed(garbage.oldest, garbage.bytes)

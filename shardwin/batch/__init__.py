@@ -1,1 +1,0 @@
-"""From the buffer to batches: conversion, the gather and recycled memory."""

@@ -1,0 +1,1 @@
+"""What `shardwin plan`, `bench` and `show` work out before any training."""

@@ -1,1 +1,0 @@
-"""CUDA: the buffer on a GPU, and the transfer of batches."""

@@ -1,0 +1,1 @@
+"""Where files lie and where tasks run: folders, buckets, caches, locks and Dask."""

@@ -1,0 +1,99 @@
+"""System calls on local files, and what the page cache can keep of them."""
+
+import errno
+import fcntl
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
+
+STEP_BYTES = 2**23
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> Iterator[int]:
+    """The descriptor of a file or a folder."""
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def sync(descriptor: int) -> None:
+    """Some mounts cannot sync a folder, or anything. That is no failure to write, as EIO or ENOSPC is."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+
+
+def try_lock(descriptor: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def unlock(descriptor: int) -> None:
+    """Closing is not enough: a forked child would hold the lock on."""
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def fill(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> int:
+    """One scattered read, repeated where the system call stops short of the end of the file."""
+    pending = list(buffers)
+    done = 0
+    wanted = sum(map(len, pending))
+    while done < wanted and (got := os.preadv(descriptor, pending[:1024], offset + done)):
+        done += got
+        if done == wanted:
+            break
+        full = 0
+        while full < len(pending) and got >= len(pending[full]):
+            got -= len(pending[full])
+            full += 1
+        del pending[:full]
+        if got:
+            pending[0] = pending[0][got:]
+    return done
+
+
+class EarlyWriteback:
+    """Left alone, the system would keep the disk idle until the file is synced. This makes nothing durable."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._written = 0
+        self._sent = 0
+
+    def write(self, data: bytes | memoryview, /) -> None:
+        self._written += self._file.write(data)
+        # Only whole steps are sent, so that no page is written twice.
+        ready = self._written - self._written % STEP_BYTES
+        if ready > self._sent and hasattr(os, "posix_fadvise"):
+            self._file.flush()
+            # On changed pages, Linux takes this advice by starting to write them. The sync reports any failure.
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._sent, ready - self._sent, os.POSIX_FADV_DONTNEED)
+            self._sent = ready
+
+
+def outgrows_page_cache(stored_bytes: int) -> bool:
+    """Whether it is more than half of the machine's or the container's RAM, or than other programs have left."""
+    room = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2]
+    for limit in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # There is none, or it is "max".
+            room.append(int(Path(limit).read_text()) // 2)
+    with suppress(OSError):
+        room += [
+            int(kb) * 1024 for kb in re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
+        ]
+    return stored_bytes > min(room)

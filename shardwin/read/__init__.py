@@ -1,1 +1,0 @@
-"""Reading the rows that an order needs into the buffer."""

@@ -1,1 +1,0 @@
-"""The position in an epoch: its owner, its saved state, DataLoader workers and frameworks."""

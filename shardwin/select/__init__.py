@@ -1,1 +1,0 @@
-"""Which windows there are, and which an epoch keeps: window rules, counts and balance."""

@@ -1,1 +1,0 @@
-"""Where a store's files lie: local folders, buckets, the disk cache, and the writer's lock."""

@@ -1,0 +1,175 @@
+"""One version of a store, or some arrays: parts laid end to end, and what is known of them.
+
+A *corpus row* is a row's place in that whole; a *part row* and a *series row* count from their own start.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwin.errors import ShardwinError, listing
+from shardwin.io.files import outgrows_page_cache
+from shardwin.io.local import LocalStorage
+from shardwin.io.storage import Storage
+from shardwin.store.index import PartIndex
+from shardwin.store.links import SourceLink, file_at
+from shardwin.store.manifest import Manifest, read_version, warn_if_overtaken
+from shardwin.store.read.arrays import ArrayPart
+from shardwin.store.read.joined import JoinedSummary, Joins
+from shardwin.store.read.parts import Part, StoredPart, widened, widened_index
+from shardwin.store.schema import LabelSet, Schema, column_field
+from shardwin.store.series import Metadata
+
+HOT_SHARE = 0.1
+"""About the rows that the windows of rare classes span."""
+
+
+Summary = PartIndex | ArrayPart | JoinedSummary
+"""What is known of a part without reading it. Arrays work out each figure when it is first asked for."""
+
+
+class Snapshot:
+    """`storage` and `version` are None for arrays. The `_starts` are corpus rows, closed by the total."""
+
+    metadata: Sequence[Metadata] | None = None
+    """Of each series, unless the store has to be asked."""
+    manifest: Manifest | None = None
+    stored: Sequence[StoredPart] = ()
+    """A store's own parts, which `parts` may widen and join."""
+    indexes: Sequence[PartIndex] = ()
+    """Those of `stored`."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        parts: Sequence[Part],
+        summaries: Sequence[Summary],
+        storage: Storage | None = None,
+        version: int | None = None,
+        complete: bool = True,
+        metadata: Sequence[Metadata] | None = None,
+    ) -> None:
+        self.metadata = metadata
+        self.schema = schema
+        self.parts = parts
+        self.summaries = summaries
+        self.storage = storage
+        self.version = version
+        self.complete = complete
+        self.series_names = [name for summary in summaries for name in summary.series_names]
+        self.series_starts = np.cumsum(np.concatenate([[0], *(s.series_rows for s in summaries)]))
+        self.part_starts = np.cumsum([0, *(part.rows for part in parts)])
+
+    @property
+    def concurrency(self) -> int:
+        return self.features_storage.concurrency if self.features_storage else 2
+
+    @cached_property
+    def features_storage(self) -> Storage | None:
+        """The store, or the bucket of sources that it reads in place."""
+        remote = (link.url for index in self.indexes for link in index.links if link.is_remote)
+        url = next(remote, None)
+        return file_at(url, self.storage)[0] if url and self.storage else self.storage
+
+    def part_at(self, rows: Any) -> Any:
+        """The part that holds each corpus row."""
+        return np.searchsorted(self.part_starts, rows, "right") - 1
+
+    def series_at(self, rows: Any) -> Any:
+        return np.searchsorted(self.series_starts, rows, "right") - 1
+
+    def read(self, field: str, start: int, stop: int) -> NDArray[Any]:
+        """Corpus rows that lie in one part."""
+        if start >= stop:
+            return self.schema.spec(field).empty(0)
+        part = self.part_at(start)
+        origin = int(self.part_starts[part])
+        return self.parts[int(part)].read(field, start - origin, stop - origin)
+
+    @property
+    def may_be_cached(self) -> bool:
+        """Whether its store is read through the page cache, and so may outrun the disk."""
+        direct = any(isinstance(part, StoredPart) and part.once for part in (self.stored or self.parts)[:1])
+        return isinstance(self.features_storage, LocalStorage) and not direct
+
+    def feature_files(self) -> Iterator[tuple[Storage, str, int]]:
+        """The shards and the sources that hold the features: each one's storage, its key and about its size."""
+        for part in self.stored or self.parts:
+            if isinstance(part, StoredPart):
+                yield from part.feature_files()
+
+    def advice_on(self, column: str) -> str:
+        """For an error about a NaN in that column. It is empty unless the column has yet to be filled in."""
+        is_added = self.manifest and any(each.name == column for each in self.manifest.schema.added)
+        if not is_added or all(column_field(column) in index.arrays for index in self.indexes):
+            return ""
+        return f" Some rows have no {column!r} yet: run the `shardwin add-columns` that added it again."
+
+    def label_set(self, name: str | None) -> LabelSet:
+        sets = self.schema.label_sets
+        if not sets:
+            raise ShardwinError(
+                "The corpus has no labels. Give --label to ingest, or labels= to from_arrays."
+            )
+        for labels in sets:
+            if name in (None, labels.name):
+                return labels
+        raise ShardwinError(f"There is no label set {name!r}; there are {listing(s.name for s in sets)}.")
+
+
+def open_snapshot(storage: Storage, version: int | None = None) -> Snapshot:
+    manifest, indexes = read_version(storage, version)
+    if version is None:
+        warn_if_overtaken(storage, manifest.version)
+        if storage.source_cache:
+            storage.source_cache.retain({array.path for index in indexes for array in index.arrays.values()})
+    elif any(index.links for index in indexes):
+        indexes = _with_newest_places(storage, indexes)
+    return snapshot_of(storage, manifest, indexes)
+
+
+def snapshot_of(storage: Storage, manifest: Manifest, indexes: Sequence[PartIndex]) -> Snapshot:
+    """`indexes` are in order."""
+    schema = manifest.schema
+    size = sum(index.bytes for index in indexes)
+    once = outgrows_page_cache(size)
+    hot_rows_fit = not outgrows_page_cache(int(size * HOT_SHARE))
+    stored = [
+        StoredPart(
+            storage, schema, index.arrays, index.rows, listing(index.series_names, 3), once, hot_rows_fit
+        )
+        for index in indexes
+    ]
+    wide = [widened(part) for part in stored]
+    wide_indexes = [widened_index(schema, index) for index in indexes]
+    parts: Sequence[Part] = wide
+    summaries: Sequence[Summary] = wide_indexes
+    if schema.joined and indexes:
+        joins = Joins(schema.as_read(), wide, wide_indexes)
+        parts = joins.parts
+        summaries = joins.summaries()
+    snapshot = Snapshot(schema.as_read(), parts, summaries, storage, manifest.version, manifest.complete)
+    snapshot.manifest = manifest
+    snapshot.stored = stored
+    snapshot.indexes = indexes
+    return snapshot
+
+
+def _with_newest_places(storage: Storage, indexes: Sequence[PartIndex]) -> list[PartIndex]:
+    """The sources may have moved since an earlier version was committed."""
+    try:
+        newest = [link for index in read_version(storage)[1] for link in index.links]
+    except ShardwinError:
+        return list(indexes)
+    places = {(link.size, link.checksum, os.path.basename(link.url)): link for link in newest}
+
+    def moved(link: SourceLink) -> SourceLink:
+        now = places.get((link.size, link.checksum, os.path.basename(link.url)), link)
+        return replace(link, url=now.url, relative=now.relative)
+
+    return [index.with_links([moved(link) for link in index.links]) for index in indexes]

@@ -1,1 +1,0 @@
-"""Running Dask tasks: in threads of this process, or on a cluster."""

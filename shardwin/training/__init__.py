@@ -1,0 +1,1 @@
+"""The position in training: saved states, ranks, DataLoader workers and frameworks."""

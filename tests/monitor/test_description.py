@@ -1,0 +1,79 @@
+"""A dataset's default name, and the outline of its plan that the dashboard shows."""
+
+import numpy as np
+import pytest
+
+import shardwin as sw
+from shardwin.cli.preview.first_epoch import FirstEpoch, distinct_shares
+from shardwin.monitor import description
+from tests.stores import bursts, positions, write_store
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    rng = np.random.default_rng(0)
+    x = [positions(series, 50_000, 8) for series in range(4)]
+    labels = [bursts(rng, 50_000, (0.04, 0.02), 150) for _ in x]
+    path = tmp_path_factory.mktemp("description") / "pumps.zarr"
+    return sw.open(write_store(path, x, labels, chunk_rows=128, chunks_per_shard=512))
+
+
+def sample_of(data):
+    """What the dashboard would be sent after one batch."""
+    next(iter(data))
+    return data._metrics._sample()
+
+
+def test_default_names_tell_views_and_orders_apart(corpus):
+    def name(view, **options):
+        return sample_of(sw.WindowDataset(view, 8, 4, **options))["name"]
+
+    first, second = corpus.select(series=[0, 1]), corpus.select(series=[2, 3])
+    assert name(corpus) == name(corpus, seed=1, shuffle="global") == "pumps.zarr, shuffled"
+    assert name(corpus, shuffle=False) == "pumps.zarr, in order"
+    assert name(first) == "pumps.zarr, 50% from row 0, shuffled"
+    assert name(second) == "pumps.zarr, 50% from row 100,000, shuffled"
+    assert name(second, name="validation") == "validation"
+
+
+def test_a_concat_balanced_by_series_is_described(corpus):
+    def sample(view):
+        return sample_of(sw.WindowDataset(view, 8, 64, balance=sw.Balance("equal", by="series")))
+
+    alone = sample(corpus)
+    joined = sample(sw.concat({"north": corpus.select(series=[0]), "south": corpus.select(series=[1, 2])}))
+    assert "north" in joined["name"] and "south" in joined["name"]
+    assert joined["store_bytes"] == alone["store_bytes"] > 0
+    assert (alone["classes"], joined["classes"]) == (4, 3)
+    assert sum(count for _, count in joined["class_windows"]) == 64
+
+
+@pytest.mark.parametrize("name", ["", " ", 3])
+def test_a_name_is_text(corpus, name):
+    with pytest.raises(sw.ShardwinError, match="name must be text"):
+        sw.WindowDataset(corpus, 8, 4, name=name)
+
+
+@pytest.mark.parametrize("shuffle", [True, sw.Shuffle(4), sw.Shuffle(32), "global"])
+def test_the_estimated_variety_is_near_the_counted(corpus, shuffle):
+    data = sw.WindowDataset(
+        corpus, 64, 32, balance=sw.Balance(keep={0: 0.3}), shuffle=shuffle, memory="1500kB"
+    )
+    epoch = FirstEpoch(data._pipeline.planner, 1)
+    counted = distinct_shares(epoch) / distinct_shares(epoch.permuted())
+    assert list(sample_of(data)["variety"].values()) == pytest.approx(counted[1:], abs=0.12)
+
+
+def test_the_outline_is_never_worked_out_by_an_unwatched_pass(corpus, monkeypatch):
+    monkeypatch.setattr(description, "_outline", lambda *_: pytest.fail("It would take training's time."))
+    data = sw.WindowDataset(corpus, 8, 4096)
+    assert len(list(data)) == data.report(quiet=True)["batches"]
+
+
+def test_of_many_classes_the_rarest_and_the_commonest_are_shown():
+    sizes = np.random.default_rng(0).permutation(200) + 1
+    labels = np.repeat(np.arange(200), sizes)
+    sample = sample_of(sw.WindowDataset(sw.from_arrays(positions(0, len(labels)), labels=labels), 1, 64))
+    shown = np.flatnonzero((sizes <= 30) | (sizes > 170))
+    assert [label for label, _ in sample["class_windows"]] == list(map(str, shown))
+    assert (sample["classes"], sample["classified_windows"]) == (200, 64)

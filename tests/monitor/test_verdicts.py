@@ -1,0 +1,154 @@
+"""The verdict with little memory, from an object store, and on the model of a GPU's streams."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import shardwin as sw
+from shardwin.engine.gather import Gatherer
+from shardwin.engine.gpu_buffer import DeviceBuffer
+from shardwin.engine.rolling import RollingFeed
+from shardwin.io.local import LocalStorage
+from shardwin.monitor.verdict import BOUNDS, advise, judge
+from tests.engine.stream_model import Event, Model
+from tests.io.remote_tools import dataset
+from tests.monitor.test_report import OUTLINE, ROLLING, after, slow, tally
+
+CRAMPED = replace(OUTLINE, memory=16 * 10**6, enough_memory=128 * 10**6)
+
+
+def advised_memory(report):
+    return re.search(r"[Rr]aise memory from \S+ to (\S+B)", report["verdict"])[1]
+
+
+@pytest.mark.parametrize(
+    ("info", "made", "words"),
+    [
+        (CRAMPED, tally(0, 2.3, wait_seconds=10), "little memory.* from 16MB to 128MB"),
+        (OUTLINE, tally(0, 2.3, wait_seconds=10), "fixed work for each batch. Raise batch_size"),
+        (CRAMPED, tally(7, 3, read_seconds=2), "little memory"),
+        (CRAMPED, tally(7, 3, read_seconds=9, task_seconds=10), "the disk"),
+        (CRAMPED, tally(2.5, 7.5, read_seconds=2), "bound by gathering"),
+        (
+            replace(CRAMPED, cluster="in process"),
+            tally(9, 1, read_seconds=2, travel_seconds=9, task_seconds=2),
+            "wait for Dask",
+        ),
+        (
+            replace(CRAMPED, cluster="remote"),
+            tally(9, 1, read_seconds=2, travel_seconds=40),
+            "from the cluster",
+        ),
+    ],
+)
+def test_memory_is_blamed_only_where_it_is_the_cause(info, made, words):
+    assert re.search(words, judge(info, made, [made]).text)
+
+
+@pytest.mark.parametrize("shuffle", ["once", sw.Shuffle(16)])
+@pytest.mark.usefixtures("whole_visits")
+def test_the_advised_memory_makes_fewer_steps_and_is_not_raised_again(corpus, monkeypatch, shuffle):
+    steps = []
+    finish = Gatherer.finish
+    monkeypatch.setattr(Gatherer, "finish", lambda *args: steps.append(1) or finish(*args))
+    slow(monkeypatch, RollingFeed, "read_ahead", 0.03)
+    report = after(sw.WindowDataset(corpus, 16, 64, shuffle=shuffle, memory="400kB"), 40)
+    assert report["bound"] == "memory" and len(steps) >= 40
+    steps.clear()
+    report = after(sw.WindowDataset(corpus, 16, 64, shuffle=shuffle, memory=advised_memory(report)), 40)
+    assert report["bound"] != "memory" and len(steps) <= 12
+
+
+@pytest.mark.parametrize("route", ["host", "batches", "rows"])
+@pytest.mark.parametrize("cause", sorted(set(BOUNDS) - {"memory"}))
+def test_nothing_is_advised_that_is_so_already(cause, route):
+    frugal = replace(OUTLINE, itemsize=2, stored_itemsize=2, codec="zstd", disk_cache=True)
+    advice = advise(cause, frugal, route, 1e6)
+    assert not re.search("float16|--codec zstd|read_fraction|aise memory|cache=", advice)
+    assert re.fullmatch(r"[A-Z].{10,}\.", advice)
+
+
+@pytest.mark.parametrize(("megabytes_per_second", "is_slow"), [(100, True), (2000, False)])
+def test_only_a_slow_disk_is_worth_decoding_for(megabytes_per_second, is_slow):
+    made = tally(9, 1, read_seconds=9, task_seconds=10)
+    made.bytes_read = made.seconds * megabytes_per_second * 1e6
+    text = judge(replace(OUTLINE, codec="none"), made, [made]).text
+    assert "bound by the disk" in text and "--dtype float16" in text
+    assert ("--codec zstd" in text) == is_slow
+    assert ("dtype=torch.float16" in text) != is_slow
+
+
+def test_a_distant_object_store(s3, s3_twins, tmp_path):
+    url = s3_twins["none"][1]
+    s3.delay = 0.1
+    report = after(dataset(sw.open(url, storage_options=s3.options), balance=None), 12)
+    assert report["bound"] == "disk" and "bound by the object store" in report["verdict"]
+    assert "faster disk" not in report["verdict"] and "cache=" in report["verdict"]
+
+    before, s3.most_in_flight = s3.most_in_flight, 0
+    after(dataset(sw.open(url, storage_options=s3.options), memory=advised_memory(report)), 12)
+    assert s3.most_in_flight > before
+
+    cached = dataset(sw.open(url, storage_options=s3.options, cache=tmp_path, cache_size="100MB"))
+    s3.delay = 0
+    list(cached)
+    s3.requests.clear()
+    list(cached)
+    assert not [request for request in s3.requests if "/features/" in request.path]
+
+
+def test_slow_training_hides_the_object_store(s3, s3_twins):
+    data = dataset(sw.open(s3_twins["none"][1], storage_options=s3.options), batch_size=4)
+    s3.delay = 0.01
+    assert after(data, 12, step=0.2)["bound"] == "nothing"
+
+
+@pytest.fixture
+def model(monkeypatch):
+    return Model("lazy").install(monkeypatch)
+
+
+def on_the_gpu(model, corpus, buffer, ahead=False, **options):
+    """The report after 40 steps. A loop that is `ahead` always has one queued, and another waits for each."""
+    data = sw.WindowDataset(corpus, 16, 64, **ROLLING, device="cuda", buffer=buffer, **options)
+    batches = iter(data)
+    for _ in range(40):
+        if ahead:
+            model.train(1)
+        next(batches)
+        model.finish()
+    return data.report(quiet=True)
+
+
+@pytest.mark.parametrize("buffer", ["host", "device"])
+@pytest.mark.parametrize(("ahead", "bound"), [(False, "disk"), (True, "nothing")])
+@pytest.mark.usefixtures("plain_reader")
+def test_a_slow_disk_counts_only_while_the_gpu_is_idle(model, corpus, monkeypatch, buffer, ahead, bound):
+    slow(monkeypatch, LocalStorage, "read_into", 0.05)
+    assert on_the_gpu(model, corpus, buffer, ahead)["bound"] == bound
+
+
+def test_slow_copies_of_batches_and_the_two_remedies(model, corpus, monkeypatch):
+    with monkeypatch.context() as patch:
+        slow(
+            patch, Event, "synchronize", 0.03
+        )  # The loader's thread waits there for the copy before the last.
+        report = on_the_gpu(model, corpus, "host")
+    assert report["bound"] == "transfer" and "transfer of batches to the device" in report["verdict"]
+    assert 'buffer="device"' in report["verdict"] and "bfloat16" in report["verdict"]
+    for remedy in ({"buffer": "device"}, {"buffer": "host", "dtype": torch.bfloat16}):
+        assert on_the_gpu(model, corpus, **remedy)["bytes_transferred"] < 0.6 * report["bytes_transferred"]
+
+
+def test_slow_uploads_of_rows(model, corpus, monkeypatch):
+    slow(monkeypatch, DeviceBuffer, "_upload_stage", 0.1)
+    report = on_the_gpu(model, corpus, "device")
+    assert report["bound"] == "transfer" and "rows to the GPU" in report["verdict"]
+
+
+def test_slow_launches(model, corpus, monkeypatch):
+    slow(monkeypatch, DeviceBuffer, "gather", 0.03)
+    report = on_the_gpu(model, corpus, "device")
+    assert report["bound"] == "gathering" and "Raise batch_size" in report["verdict"]
