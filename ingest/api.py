@@ -108,7 +108,7 @@ def ingest(
         join_series: Whether the rows with one id are one series across files and appends, named by the id. Without
             ids, all files are the series "all". It holds for the whole store from then on.
         metadata: A table with a row for each series, as a file, a data frame or a dict of columns. Its column
-            `file` or `series`, or its id columns, say which. It takes the place of the store's table.
+            `file` or `series`, or its id columns, say which. It replaces the store's table.
         features: The feature columns, in order. By default, all that have no other role.
         drop: Columns to leave out.
         targets: Columns to predict, kept apart from the features.

@@ -44,7 +44,10 @@ class Range:
 
 @dataclass(frozen=True)
 class LabelRanges:
-    """Those of one file. `axis` is None for row numbers. Unless they are `of_this_file`, some are for all files."""
+    """The label ranges of one file.
+
+    `axis` is None for row numbers. Unless the ranges are `of_this_file`, some of them are for all files.
+    """
 
     ranges: tuple[Range, ...]
     axis: TimeAxis | None
@@ -57,7 +60,7 @@ class LabelRanges:
 
 @dataclass(frozen=True)
 class SourceFile:
-    """`name` is its series' name in the store, and `rank` sorts it among the sources of one run."""
+    """One file to ingest. `name` is its series' name in the store, and `rank` sorts it among the sources of one run."""
 
     path: str
     name: str
@@ -194,7 +197,7 @@ def find_files(
 
 
 def _files_in(path: str, store: str, options: Options) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
-    """For each thing that `path` names: its folder, and its files with whether they are themselves named."""
+    """Yield each thing that `path` names: its folder, and its files, each with whether it is itself named."""
     if isinstance(path, Url):
         for folder, found in expand(path, options.storage_options, store):
             shown = [(names, file) for names, file in found if not any(n.startswith(_HIDDEN) for n in names)]
@@ -208,7 +211,7 @@ def _files_in(path: str, store: str, options: Options) -> Iterator[tuple[str, li
 
 
 def _rank(file: str, options: Options) -> int:
-    """How surely a file that lies in a named folder is a source."""
+    """Return how surely a file that lies in a named folder is a source."""
     if file.is_folder if isinstance(file, Url) else os.path.isdir(file):
         return _USUAL
     if not is_url(file) and not os.path.isfile(file) and not os.path.islink(file):

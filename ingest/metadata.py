@@ -36,7 +36,7 @@ _PADDED = re.compile(r"0\d")
 
 @dataclass(frozen=True)
 class GivenTable:
-    """`origin` names it in errors."""
+    """A table of metadata as the user gave it. `origin` names it in errors."""
 
     origin: str
     columns: Mapping[str, list[Any]]
@@ -46,7 +46,7 @@ class GivenTable:
 
 
 def read_given_table(given: Any, options: Options) -> GivenTable:
-    """`given` is a path, or a table in memory."""
+    """Read a table of metadata from a path, or from a table in memory."""
     origin = f"--metadata {given}" if isinstance(given, str) else "metadata"
     try:
         with ExitStack() as stack:
@@ -76,7 +76,7 @@ def attach_table(
             table = read_table(store.storage, manifest.metadata)
     if given and (new := _keyed(given, origins, store)) != table:
         table = new
-        if all(place is None for place in matched(table, origins)):
+        if all(index is None for index in matched(table, origins)):
             keys = listing((",".join(key) for key in table.keys), 4)
             names = listing(dict.fromkeys(origin.name for origin in origins), 4)
             raise given.error(
@@ -86,8 +86,8 @@ def attach_table(
         store.commit(manifest.schema, [], [], manifest.complete, state, table)
         report.version = manifest.version + 1
     assert table is not None
-    places = zip(origins, matched(table, origins), strict=True)
-    lacking = dict.fromkeys(origin.name for origin, place in places if place is None)
+    indexes = zip(origins, matched(table, origins), strict=True)
+    lacking = dict.fromkeys(origin.name for origin, index in indexes if index is None)
     advice = "Add their rows, and pass the table to --metadata again."
     return [f"The metadata has no row for {len(lacking):,} series: {listing(lacking, 4)}. {advice}"] * bool(
         lacking
@@ -97,17 +97,17 @@ def attach_table(
 def _columns_of(table: SourceTable) -> dict[str, list[Any]]:
     if table.misfits:
         raise SourceError(table.misfits[0].reason)
-    places = [i for i, each in enumerate(table.columns) if not each.name.startswith("__index_level_")]
-    columns: dict[str, list[Any]] = {table.columns[i].name: [] for i in places}
-    if len(columns) < len(places):
+    indexes = [i for i, each in enumerate(table.columns) if not each.name.startswith("__index_level_")]
+    columns: dict[str, list[Any]] = {table.columns[i].name: [] for i in indexes}
+    if len(columns) < len(indexes):
         raise SourceError(
-            f"two of its columns have one name: {listing(table.columns[i].name for i in places)}."
+            f"two of its columns have one name: {listing(table.columns[i].name for i in indexes)}."
         )
-    if odd := [table.columns[i].name for i in places if table.columns[i].dtype == OTHER]:
+    if odd := [table.columns[i].name for i in indexes if table.columns[i].dtype == OTHER]:
         raise SourceError(f"its column {odd[0]!r} holds neither numbers nor text. Leave it out.")
-    for batch in table.batches([], places):
-        for place in places:
-            columns[table.columns[place].name] += _listed(batch.cells(place))
+    for batch in table.batches([], indexes):
+        for index in indexes:
+            columns[table.columns[index].name] += _listed(batch.cells(index))
     return columns
 
 

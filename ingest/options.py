@@ -102,7 +102,7 @@ class Options:
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
-        """From what a caller may pass: single values or lists, paths, NumPy scalars and dtypes."""
+        """Make options from what a caller may pass: single values or lists, paths, NumPy scalars and dtypes."""
         options = cls(**{name: _plain(name, value) for name, value in given.items()})
         options._check()
         return options
@@ -239,7 +239,7 @@ def flag(name: str) -> str:
 
 
 def _number(text: str) -> int | float | None:
-    """The same for "-200" and "-200.0"."""
+    """Return the number that a text spells, which is the same for "-200" and "-200.0", or None."""
     try:
         number = float(text)
     except ValueError:

@@ -34,7 +34,10 @@ class TaskProcesses:
         self._usable = bool(sys.executable) and not getattr(sys, "frozen", False)
 
     def run(self, task: Callable[[Progress], T], progress: Progress) -> T:
-        """`task` must be safe to run twice: after any failure, tasks run in this process and raise their errors."""
+        """Run a task in another process.
+
+        It must be safe to run twice: after any failure, tasks run in this process and raise their errors here.
+        """
         if self._usable:
             try:
                 result, doubts = self._in_a_process(task, progress)

@@ -131,7 +131,10 @@ def classes_line(classes: tuple[ClassName, ...]) -> str:
 
 
 def unused_flags(asked: Options, options: Options, paths: Sequence[str]) -> list[str]:
-    """`asked` is what the command said, and `options` has the store's earlier settings too."""
+    """Return warnings about flags that did nothing.
+
+    `asked` is what the command said, and `options` has the store's earlier settings too.
+    """
     reasons: dict[str, str] = {}
     if paths and (options.reader or not any(map(may_be_text, paths))):
         reasons |= dict.fromkeys(_OF_TEXT, "no source is read as text")
@@ -145,7 +148,7 @@ def unused_flags(asked: Options, options: Options, paths: Sequence[str]) -> list
 
 
 def late_flags(asked: Options, earlier: Mapping[str, Any]) -> list[str]:
-    """For a command that added nothing, since the store had all its sources."""
+    """Return warnings about flags that had no effect because the store had all sources already."""
     before = Options().inheriting(earlier)
     return [
         f"{flag(name)} does nothing to the sources that the store has already. To read them with it, use a new store."
@@ -155,7 +158,7 @@ def late_flags(asked: Options, earlier: Mapping[str, Any]) -> list[str]:
 
 
 def late_in_place(asked: Options, parts: Iterable[PartIndex], paths: Collection[str]) -> list[str]:
-    """For a command that added nothing, since the store had the sources at these `paths`."""
+    """Return a warning if --in-place had no effect because the store had the sources at these `paths` already."""
     kept = {bool(part.links) for part in parts for record in part.sources if record["path"] in paths}
     if asked.in_place is None or kept <= {asked.in_place}:
         return []
@@ -167,7 +170,7 @@ def late_in_place(asked: Options, parts: Iterable[PartIndex], paths: Collection[
 
 
 def forgotten_flags(options: Options, earlier: Mapping[str, Any]) -> list[str]:
-    """Without these, new rows would fit the store and yet mean something else."""
+    """Return warnings about earlier flags that are missing now, without which new rows fit but mean something else."""
     return [
         f"The store's earlier sources were read with {flag(name)}, and these without. If they need it too, "
         "pass it with --replace."
@@ -181,7 +184,7 @@ def about(source: str, doubt: str) -> str:
 
 
 def in_short(doubts: Iterable[str]) -> list[str]:
-    """What `about` says of many sources is said once, also where its numbers differ."""
+    """Return the warnings with each said once for all its sources, also where its numbers differ."""
     alike: dict[str, list[str]] = defaultdict(list)
     for doubt in sorted(doubts):
         alike[re.sub(r"^In .*?: |\d+", "", doubt) if doubt.startswith("In ") else doubt].append(doubt)
@@ -198,7 +201,7 @@ def in_short(doubts: Iterable[str]) -> list[str]:
 
 
 def differing_units(records: Iterable[Mapping[str, Any]]) -> list[str]:
-    """`records` are those of all the store's sources."""
+    """Return warnings about columns whose unit differs among the `records` of the store's sources."""
     stated: dict[str, dict[str, str]] = defaultdict(dict)
     for record in records:
         for column, unit in record.get("units", {}).items():

@@ -45,7 +45,10 @@ class _ProgressBar(tqdm):  # type: ignore[misc]
 
 
 def open_runner(threads: int | None, client: Any) -> Runner:
-    """By default a task more than there are cores, to work while another waits for the disk."""
+    """Return a runner.
+
+    By default it has one thread more than there are cores, to work while another waits for the disk.
+    """
     if threads is None:
         remote = client and not in_process(client.scheduler and client.scheduler.address)
         threads = max(sum(client.nthreads().values()), 1) if remote else min(core_count() + 1, 8)
@@ -62,7 +65,7 @@ def run_all(
     files: Sequence[int] | None = None,
     failures: Callable[[T], Iterable[str]] = lambda result: (),
 ) -> Generator[list[tuple[int, T]], None, None]:
-    """Yield the places and results of the tasks that have ended since the last time. Close it when done.
+    """Yield the indexes and results of the tasks that have ended since the last time. Close it when done.
 
     A task is taken from `tasks` just before it is handed in, so a generator can use the results so far.
     The dashboard shows the bytes in `sizes` and the source `files` of each task as they are done, and what
@@ -77,17 +80,17 @@ def run_all(
     with closing(bar), metrics.shown_on(runner.client):
         try:
             while True:
-                for place, task in islice(waiting, 2 * runner.threads - len(running)):
+                for index, task in islice(waiting, 2 * runner.threads - len(running)):
                     progress = Progress()
-                    running[runner.submit(f"shardwin-{name}", task, progress)] = place, progress
+                    running[runner.submit(f"shardwin-{name}", task, progress)] = index, progress
                 if not running:
                     return
                 ended = wait(running, 0.2, FIRST_COMPLETED).done
                 failed = [future for future in ended if future.exception()]
                 results = [(running.pop(future)[0], future.result()) for future in ended.difference(failed)]
-                for place, result in results:
-                    metrics.task_ended(place, failures(result))
-                metrics.tasks_running((place, progress.bytes) for place, progress in running.values())
+                for index, result in results:
+                    metrics.task_ended(index, failures(result))
+                metrics.tasks_running((index, progress.bytes) for index, progress in running.values())
                 bar.update(metrics.bytes - bar.n)
                 if results:
                     yield results
@@ -114,4 +117,4 @@ def results_of(
     rounds = run_all(runner, name, tasks, sizes or [0] * len(tasks), show_bar, files=files, failures=failures)
     with closing(rounds):
         results = dict(chain.from_iterable(rounds))
-    return [results[place] for place in range(len(tasks))]
+    return [results[index] for index in range(len(tasks))]

@@ -162,7 +162,7 @@ class WindowDataset(IterableDataset[Any]):
         """Make the next pass this epoch. It is only needed if you leave passes early, which then start again.
 
         Args:
-            epoch: From 0. A state that was loaded in the middle of this epoch keeps its place.
+            epoch: From 0. A state that was loaded in the middle of this epoch keeps its position.
         """
         epoch = whole_number("epoch", epoch, 0)
         if frameworks.in_prepared_loader():

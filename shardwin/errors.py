@@ -34,7 +34,7 @@ class ShardwinWarning(UserWarning):
 
 
 def printable(text: object) -> str:
-    """`text` with control characters escaped, so that names from data cannot steer a terminal."""
+    """Return `text` with control characters escaped, so that names from data cannot steer a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
@@ -45,7 +45,7 @@ def listing(items: Iterable[object], most: int = 12) -> str:
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
-    """`value` as an int, or an error that names the argument."""
+    """Return `value` as an int, or raise an error that names the argument."""
     with suppress(TypeError):
         if not isinstance(value, bool) and operator.index(value) >= least:
             return operator.index(value)

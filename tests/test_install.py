@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PROGRAM = """
 import subprocess, sys, numpy as np, shardwin as sw, shardwin.ingest
-from shardwin import kernels
+from shardwin.native import kernels
 assert all(module.__file__.startswith(sys.argv[1]) for module in (sw, sw.ingest, kernels))
 np.save("a.npy", np.c_[np.arange(100.0), np.arange(100) % 2])
 subprocess.run([sys.argv[1] + "/bin/shardwin", "ingest", "a.npy", "-o", "s.zarr", "--label", "-1"], check=True)

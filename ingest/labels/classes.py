@@ -46,7 +46,7 @@ class Labels:
 
 
 def class_name(value: Any) -> ClassName | None:
-    """One spelling for each label: 1 for 1.0 and " 1", True for "TRUE", None for an empty cell or NaN."""
+    """Return the one spelling of a label: 1 for 1.0 and " 1", True for "TRUE", and None for an empty cell or NaN."""
     if isinstance(value, str):
         text = tidy(value)
         if text.lower() in NO_VALUE:
@@ -73,7 +73,7 @@ class Numbering:
     was_ranked: bool = True
 
     def with_given(self, given: Iterable[ClassName]) -> "Numbering":
-        """As --classes says, if it says anything."""
+        """Return the numbering that --classes gives, or this one if there is no such flag."""
         classes = tuple(class_name(value) for value in given)
         if not classes:
             return self
@@ -97,7 +97,10 @@ class Numbering:
         return exact.get(value, folded.get(_folded(value)))
 
     def extended(self, rows: Mapping[Any, int]) -> "Numbering":
-        """With ids for these labels too. Of spellings that differ only in case, the commonest is kept."""
+        """Return the numbering with ids for these labels too.
+
+        Among spellings that differ in case, the commonest is kept.
+        """
         rarest_first = sorted(rows, key=lambda value: (rows[value], _sort_key(value)))
         new = list({_folded(value): value for value in rarest_first if self.find(value) is None}.values())
         if not new:
@@ -128,7 +131,7 @@ class Numbering:
 
 
 class LabelEncoder:
-    """Gives ids within one task. A label that the numbering lacks gets a stand-in, to be replaced later."""
+    """The class ids of one task. A label that the numbering lacks gets a stand-in id, to be replaced later."""
 
     for_quantities = "For a quantity to predict, pass --targets instead of --label."
     """The advice about labels that are no classes."""
@@ -230,15 +233,15 @@ def renumbered(
     parts: Sequence[tuple[PartIndex, Names]],
     numbering: Numbering,
 ) -> list[PartIndex]:
-    """Each part with the ids of `numbering`; the same object if it has them. `version` is the one to come."""
+    """Return each part with the ids of `numbering`, or as it is if it has them. `version` is the one to come."""
     moves = [{i: numbering.find(name) for i, name in labels_in(p, label_set, n).items()} for p, n in parts]
     tasks = {
-        place: partial(_rewrite, storage, schema, version, label_set, parts[place][0], move)
-        for place, move in enumerate(moves)
+        position: partial(_rewrite, storage, schema, version, label_set, parts[position][0], move)
+        for position, move in enumerate(moves)
         if any(old != new for old, new in move.items())
     }
     rewritten = dict(zip(tasks, results_of(runner, "renumber", list(tasks.values())), strict=True))
-    return [rewritten.get(place, part) for place, (part, _) in enumerate(parts)]
+    return [rewritten.get(position, part) for position, (part, _) in enumerate(parts)]
 
 
 def _rewrite(

@@ -37,7 +37,7 @@ def _background(options: Options) -> ClassName | None:
 
 
 class RangeLabels:
-    """Without ranges, all rows have the background label."""
+    """The labels that a table of ranges gives. Without ranges, all rows have the background label."""
 
     def __init__(self, source: SourceFile, options: Options, axis: TimeAxis | None) -> None:
         self._ranges = source.ranges or LabelRanges((), None)
@@ -61,14 +61,14 @@ class RangeLabels:
             self._numbered and ids is not None
         ):  # The last piece of such an id is the series' number in the file.
             ids = np.array([joined_id(split_id(each)[:-1]) for each in ids.tolist()], object)
-        places = times if self._ranges.axis and times is not None else np.arange(first, first + rows)
+        positions = times if self._ranges.axis and times is not None else np.arange(first, first + rows)
         # Code 0 is the background.
         values = {value: code for code, value in enumerate(dict.fromkeys(r.label for r in ranges), 1)}
         codes = np.zeros(rows, np.int32)
-        low, high = places.min(), places.max()
+        low, high = positions.min(), positions.max()
         for each in ranges:
             if each.start <= high and each.last >= low:
-                inside = (places >= each.start) & (places <= each.last)
+                inside = (positions >= each.start) & (positions <= each.last)
                 if each.series is not None:
                     if ids is None:
                         raise SourceError("--label-ranges names series. Pass --series too.")
@@ -118,16 +118,16 @@ class FileLabels:
     def take(self, first: int, rows: int, times: NDArray[Any] | None, ids: NDArray[Any] | None) -> Labels:
         if self._is_single:
             return Labels(self._held.values, self._held.codes.repeat(rows))
-        places = np.arange(first, first + rows) // self._every
-        self._held = Labels(self._held.values, self._held.codes[places[0] - self._passed :])
-        self._passed = int(places[0])
-        self._hold(int(places[-1]) + 1 - self._passed)
+        positions = np.arange(first, first + rows) // self._every
+        self._held = Labels(self._held.values, self._held.codes[positions[0] - self._passed :])
+        self._passed = int(positions[0])
+        self._hold(int(positions[-1]) + 1 - self._passed)
         count = self._passed + len(self._held.codes)
         if count < (first + rows) // self._every:
             raise self._mismatch(count, "more")
         # The rows after the last whole stretch may have no label.
-        codes = np.append(self._held.codes[: places[-1] + 1 - self._passed], len(self._held.values))
-        return Labels([*self._held.values, None], codes[places - self._passed])
+        codes = np.append(self._held.codes[: positions[-1] + 1 - self._passed], len(self._held.values))
+        return Labels([*self._held.values, None], codes[positions - self._passed])
 
     def check_end(self, rows: int) -> None:
         count = self._passed + len(self._held.codes) + sum(len(more.codes) for more in self._batches)
@@ -139,7 +139,7 @@ class FileLabels:
             )
 
     def _hold(self, count: int) -> None:
-        """So many labels, or all that are left."""
+        """Read on until `count` labels are held, or all that are left."""
         while len(self._held.codes) < count and (more := next(self._batches, None)):
             used, codes = np.unique(self._held.codes, return_inverse=True)
             values = [self._held.values[code] for code in used.tolist()]

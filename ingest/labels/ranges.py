@@ -36,7 +36,7 @@ _SHAPE = (
 def with_ranges(
     sources: Sequence[SourceFile], options: Options, others: int, messages: Messages
 ) -> list[SourceFile]:
-    """`others`: how many more files the store has, which the table may be about instead."""
+    """Return the sources with their label ranges. The store has so many `others`, which the table may be about."""
     assert options.label_ranges
     by_file, axis = _read_table(locate(options.label_ranges, options.storage_options), options)
     known: dict[str, list[int]] = defaultdict(list)
@@ -69,7 +69,7 @@ def with_ranges(
 
 
 def spellings(path: str, name: str) -> set[str]:
-    """Of a source: its name, its path and each of its tails, with and without the suffix."""
+    """Return the ways to name a source: its name, its path and each tail of that, with and without the suffix."""
     pieces = path.split(os.sep)
     tails = {name, *("/".join(pieces[i:]) for i in range(len(pieces)))}
     return tails | {split_suffix(tail)[0] for tail in tails}
@@ -80,19 +80,19 @@ def _read_table(path: str, options: Options) -> tuple[dict[str, list[Range]], Ti
     axis = None
     try:
         with open_table(path, Options(label="label")) as table:
-            places = {name_key(column.name): i for i, column in enumerate(table.columns)}
-            suffix = "time" if "starttime" in places else ""
-            ends = [name for name in (f"stop{suffix}", f"last{suffix}") if name in places]
-            if len(ends) != 1 or not {f"start{suffix}", "label"} <= set(places):
+            indexes = {name_key(column.name): i for i, column in enumerate(table.columns)}
+            suffix = "time" if "starttime" in indexes else ""
+            ends = [name for name in (f"stop{suffix}", f"last{suffix}") if name in indexes]
+            if len(ends) != 1 or not {f"start{suffix}", "label"} <= set(indexes):
                 raise SourceError(f"it has the columns {listing(c.name for c in table.columns)}. {_SHAPE}")
             wanted = [
-                name for name in (f"start{suffix}", ends[0], "label", "file", "series") if name in places
+                name for name in (f"start{suffix}", ends[0], "label", "file", "series") if name in indexes
             ]
-            batches = list(table.batches([], [places[name] for name in wanted]))
-            cells = {name: _joined([batch.cells(places[name]) for batch in batches]) for name in wanted}
+            batches = list(table.batches([], [indexes[name] for name in wanted]))
+            cells = {name: _joined([batch.cells(indexes[name]) for batch in batches]) for name in wanted}
             form = options.time_format if suffix else None
-            starts, axis = _bounds(cells[wanted[0]], table.columns[places[wanted[0]]], form, table.decimal)
-            stops, _ = _bounds(cells[ends[0]], table.columns[places[ends[0]]], form, table.decimal)
+            starts, axis = _bounds(cells[wanted[0]], table.columns[indexes[wanted[0]]], form, table.decimal)
+            stops, _ = _bounds(cells[ends[0]], table.columns[indexes[ends[0]]], form, table.decimal)
             texts = {name: series_ids(cells[name].tolist()) for name in wanted[2:]}
             for row, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
                 if stop < start or (not suffix and (start < 0 or start % 1 or stop % 1)):

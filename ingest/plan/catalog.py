@@ -48,7 +48,7 @@ class NamedFiles:
 
 @dataclass
 class KnownSources:
-    """Those of a command's sources that the store has, by name. `changed` says how some differ now.
+    """The sources of a command that the store has already, by name. `changed` says how some of them differ now.
 
     The records of the `unconfirmed` were lost. The `unsure` are large, and equal as far as samples show.
     """
@@ -62,7 +62,7 @@ class KnownSources:
     def warnings(self) -> list[str]:
         paths = listing((self.stored[name].path for name in self.unsure), 4)
         message = (
-            f"Only samples show that the store has {paths} already: it is large, and has a new place and a new "
+            f"Only samples show that the store has {paths} already: it is large, and has a new path and a new "
             "modification time. If it may have changed, pass --replace."
         )
         return [message] if self.unsure else []
@@ -122,7 +122,7 @@ class Catalog:
         return result
 
     def change_of(self, source: SourceFile, options: Options) -> str | None:
-        """How a source that the store has would give other rows now."""
+        """Say how a source that the store has would give other rows now, or return None."""
         record = self.records[source.name]
         if record["meaning"] != options.meaning:
             return "it was ingested with other settings for its columns or labels."
@@ -148,7 +148,7 @@ class Catalog:
                     yield source
 
     def looks_like(self, source: SourceFile, record: Record) -> bool:
-        """By its size and its digest, which for a large file is of samples."""
+        """Whether a file has the record's size and digest. The digest of a large file is made of samples."""
         return bool(source.size == record["size"] and self._contents.digest(source) == record["digest"])
 
     def added_by(self, command: int) -> set[str]:
@@ -182,7 +182,10 @@ def _relative(file: str, root: str) -> str:
 
 
 def _root_now(root: str, files: Sequence[tuple[str, SourceFile]], matches: Matches, known: int) -> str:
-    """In a moved folder, or a copy with all `known` sources, new files are named as in the first."""
+    """Return the folder that names count from.
+
+    In a moved folder, or a copy with all `known` sources, new files are named as they would be in the first.
+    """
     named = [
         (as_path(file), record) for file, source in files if (record := matches.records.get(source.path))
     ]
@@ -206,12 +209,12 @@ def _free_name(relative: str, path: str, taken: set[str]) -> str:
 
 
 def source_places(storage: Storage, part: PartIndex) -> list[str]:
-    """Where the store expects each of the part's sources."""
+    """Return where the store expects each of the part's sources."""
     return [link.place(storage) for link in part.links] or [record["path"] for record in part.sources]
 
 
 def find_again(store: StoreWriter, catalog: Catalog, sources: Iterable[SourceFile], root: str) -> int:
-    """Commit the new places of those that are unchanged, and return their number.
+    """Commit the new paths of the sources that are unchanged, and return their number.
 
     Samples are enough to tell, since every read is checked.
     """

@@ -1,7 +1,7 @@
 """Which source of the store a file is, also after its folder was moved or copied.
 
 A file is a known source if it has that source's path; or its file name and contents; or its file name, in a folder
-whose other files show that it is the source's folder in a new place. A file name alone shows nothing: each day's
+whose other files show that it is the source's folder at a new path. A file name alone shows nothing: each day's
 folder may have a data.csv.
 """
 
@@ -26,7 +26,9 @@ Move = tuple[str, str]
 
 
 class Matches:
-    """`records` has the known files by path. `copies` are the paths of files that repeat one of those.
+    """Which files are sources of the store.
+
+    `records` has the known files by path, and `copies` are the paths of files that repeat one of those.
 
     `outside` are the paths that do not lie in the folder of the store's first sources. `replace` says that the
     user means to replace something.
@@ -62,13 +64,13 @@ class Matches:
         self._match_places(self._unmatched(sources), replace)
 
     def place_of(self, record: Record) -> str:
-        """Where a source that the command does not name is likely to be now."""
+        """Return where a source that the command does not name is likely to be now."""
         path: str = record["path"]
         moved = (new + path[len(old) :] for old, new in self._moves if path.startswith(f"{old}/"))
         return next((place for place in moved if self.is_gone(path) and not self.is_gone(place)), path)
 
     def _match_lost(self, sources: Sequence[SourceFile]) -> None:
-        """Of these only the name is known. Their rows are compared later."""
+        """Match the sources of which only the name is known. Their rows are compared later."""
         lost = {record["name"]: record for record in self._by_path.values() if is_lost(record)}
         for source in sources if lost else ():
             names = [tail for tail in _tails(source.path) if tail in lost and tail not in self._claimed]
@@ -76,7 +78,10 @@ class Matches:
                 self._claim(source, lost[names[0]])
 
     def _match_contents(self, sources: Sequence[SourceFile], outside: Collection[str]) -> None:
-        """Where several records fit a file, the one whose path ends most like the file's is taken."""
+        """Match files by their contents.
+
+        Where several records fit one, take that whose path ends most like the file's.
+        """
         sizes = {(posixpath.basename(r["path"]), r["size"]) for r in self._by_path.values()}
         alike = [source for source in sources if (posixpath.basename(source.path), source.size) in sizes]
         by_tail: dict[tuple[str, int | None], list[Record]] = defaultdict(list)
@@ -131,7 +136,7 @@ class Matches:
         return False
 
     def _settle(self, doubtful: Sequence[tuple[SourceFile, Record]], replace: bool) -> None:
-        """These have the name of a source that is gone, and nothing else in common with it."""
+        """Decide about files that have the name of a source that is gone, and nothing else in common with it."""
         if not doubtful:
             return
         files = listing((source.path for source, _ in doubtful), 4)
@@ -156,13 +161,13 @@ class Matches:
         return self._mostly_same([(self._by_path[path], new + path[len(old) :]) for path in _some(inside)])
 
     def _has_the_names(self, folder: str) -> bool:
-        """For a store whose sources were last seen in several copies of their folder."""
+        """Whether a folder has the names of the store's sources, which were last seen in several copies of theirs."""
         return self._mostly_same(
             [(self._by_name[name], f"{folder}/{name}") for name in _some([*self._by_name])]
         )
 
     def _mostly_same(self, witnesses: Sequence[tuple[Record, str]]) -> bool:
-        """Whether, of some sources that have a file at these places, half or more are the same there."""
+        """Whether, of some sources that have a file at these paths, half or more are the same there."""
         there = (
             (record, place)
             for record, place in witnesses
@@ -174,7 +179,10 @@ class Matches:
         return any(verdicts) and 2 * sum(verdicts) >= len(verdicts)
 
     def _fits(self, source: SourceFile, record: Record) -> bool:
-        """Where a folder's name is an id or a label, the same bytes in another folder are other rows."""
+        """Whether a file may be that source.
+
+        Where a folder's name is an id or a label, another folder means other rows.
+        """
         same_values = path_values(source.path, self._options) == path_values(record["path"], self._options)
         return same_values and self._contents.same(source, record) is not False
 
@@ -200,6 +208,6 @@ def _tails(path: str) -> list[str]:
 
 
 def _move(old: str, new: str) -> Move:
-    """What is left of two paths without their common end."""
+    """Return what is left of two paths without their common end."""
     tail = next(tail for tail in _tails(old) if new.endswith(f"/{tail}"))
     return old[: -len(tail) - 1], new[: -len(tail) - 1]

@@ -25,7 +25,7 @@ class IngestPlan:
     """The parts to write. `command` numbers the command, however many attempts it takes; its parts sort together.
 
     `completes`: once `parts` are written, no earlier command has sources left to add. `moved` has, by name,
-    the unchanged sources that lie in a new place. `unchanged` is one that needs no work, if there is any.
+    the unchanged sources that lie at a new path. `unchanged` is one that needs no work, if there is any.
     """
 
     parts: Sequence[PlannedPart]
@@ -54,7 +54,7 @@ class IngestPlan:
         return any(planned.replaces is None for planned in self.parts)
 
     def state(self, complete: bool) -> dict[str, Any]:
-        """What `Manifest.ingest` keeps for the next command."""
+        """Return what `Manifest.ingest` keeps for the next command."""
         state = {"batch": self.command, "root": self.root, "settings": self.settings, **self.kept}
         unfinished = {"settled": self.numbering.settled, "ranked": self.numbering.was_ranked}
         return state if complete else state | unfinished
@@ -73,7 +73,10 @@ def stored_settings(store: StoreWriter) -> Mapping[str, Any]:
 
 
 def with_stored_settings(options: Options, store: StoreWriter) -> Options:
-    """Some hold for good. A --dtype allows rounding, and the store's own cannot change."""
+    """Return the options with those of the store's settings that hold for good.
+
+    A --dtype allows rounding, and the store's own dtype cannot change.
+    """
     settings = stored_settings(store)
     is_joined = bool(store.manifest and store.parts and store.manifest.schema.joined)
     return replace(
@@ -103,7 +106,7 @@ def make_plan(
     named = catalog.name_files(files, state.get("root", root), options, request.replace)
     sources = _with_the_others(named, catalog, request, messages)
     if found := find_again(store, catalog, sources.values(), named.root):
-        messages.note(f"The store reads {counted(found, 'source')} from a new place from now on.")
+        messages.note(f"The store reads {counted(found, 'source')} from a new path from now on.")
         catalog = Catalog(store.parts.values())
     own = [sources[source.name] for source in named.sources]
     own = _without_removed(own, state.get("removed", ()), catalog, request, report, messages)
@@ -145,7 +148,7 @@ def _without_removed(
     report: IngestReport,
     messages: Messages,
 ) -> list[SourceFile]:
-    """What `remove` took out comes back only if it has changed, or is itself named with --replace."""
+    """Leave out what `remove` took out of the store, unless it has changed or is itself named with --replace."""
     named = [request.sources] if isinstance(request.sources, str | os.PathLike) else request.sources
     wanted = {real_path(os.path.expanduser(each)) for each in named} if request.replace and removed else set()
     left_out = {source.path for source in catalog.among(sources, removed)} - wanted
@@ -161,7 +164,7 @@ def _without_removed(
 def _with_the_others(
     named: NamedFiles, catalog: Catalog, request: IngestRequest, messages: Messages
 ) -> dict[str, SourceFile]:
-    """By name. A damaged part is written again also from sources that the command does not name."""
+    """Return the named sources and the store's others, by name. A damaged part is written again from all of its own."""
     options = request.options
     sources = {source.name: source for source in named.sources}
     if request.replace or request.repair or any(map(is_lost, catalog.records.values())):
@@ -188,7 +191,7 @@ def _report_known(
     if elsewhere:
         first = elsewhere[0]
         messages.note(
-            f"The store knows {counted(len(elsewhere), 'source')} from another place, such as {first} from "
+            f"The store knows {counted(len(elsewhere), 'source')} from another path, such as {first} from "
             f"{matches.records[first]['path']}."
         )
 

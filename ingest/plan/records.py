@@ -49,9 +49,11 @@ class Contents:
         return self._digests[source.path]
 
     def same(self, source: SourceFile, record: Record) -> bool | None:
-        """None if it cannot be known, since the digest of a large file is only of samples.
+        """Whether a file has the record's contents.
 
-        A large file that was touched in its place counts as changed.
+        None means unknown, since a large file's digest is made of samples.
+
+        A large file that was touched where it lies counts as changed.
         """
         large = source.size > WHOLE_DIGEST_BYTES
         touched = source.modified != record["modified"]
@@ -80,7 +82,10 @@ def same_rows(old: Record, new: Record) -> bool:
 
 
 def guess_origin(part: PartIndex, manifests: Sequence[Manifest]) -> PartIndex:
-    """One of `manifests` added the part. The parts of one command lie in the order of their first files."""
+    """Return the part with the sources and the order that the names of its series suggest.
+
+    One of `manifests` added the part. The parts of one command lie in the order of their first files.
+    """
     state = manifests[-1].ingest
     if len({manifest.ingest.get("batch") for manifest in manifests}) > 1:
         warnings.warn(
@@ -104,7 +109,7 @@ def _file_of(series: str) -> str:
 
 
 def twin_warnings(parts: Iterable[PartIndex], ingested: Collection[str]) -> list[str]:
-    """About those among the paths that were just `ingested`."""
+    """Return warnings about just `ingested` sources that have the same contents as another."""
     records = [record for part in sorted(parts, key=lambda part: part.order) for record in part.sources]
     firsts: dict[tuple[int, int, int], Record] = {}
     pairs: list[str] = []

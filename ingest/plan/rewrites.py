@@ -17,7 +17,10 @@ from shardwin.store.write.writer import StoreWriter
 
 @dataclass
 class Rewrites:
-    """`sources` has, by name, all those of the store. `known` are the ones that the command names."""
+    """The choice of parts to write again.
+
+    `sources` has all sources of the store by name, and `known` are those that the command names.
+    """
 
     store: StoreWriter
     catalog: Catalog
@@ -74,7 +77,7 @@ class Rewrites:
         return damaged
 
     def _obstacles(self, part: PartIndex, wanted: set[str]) -> dict[str, str]:
-        """By path, the sources of a damaged part that can be neither read nor copied, and those they hold up.
+        """Return, by path, the sources of a damaged part that can be neither read nor copied, and those they hold up.
 
         A repair must not quietly take in other rows than the part had.
         """
@@ -92,11 +95,11 @@ class Rewrites:
         return failures
 
     def _why_not(self, name: str) -> str | None:
-        """Why the file may not give the rows that the store has of it."""
+        """Say why a file may not give the rows that the store has of it, or return None."""
         source = self.sources[name]
         if not exists(source.path):
             return (
-                "it is gone. Put it back, or name its new place too. If it is gone for good, `shardwin remove` it, "
+                "it is gone. Put it back, or name its new path too. If it is gone for good, `shardwin remove` it, "
                 "in one command with any changed source of its part."
             )
         if is_lost(self.catalog.records[name]):
@@ -107,7 +110,7 @@ class Rewrites:
         return change and f"{change} Name it and pass --replace to take it as it is."
 
     def _can_copy(self, part: PartIndex, name: str) -> bool:
-        """Only checksum tables can show that some rows of a damaged array are right."""
+        """Whether a source's rows in a damaged part are sound, which only checksum tables can show."""
         assert self.store.manifest is not None
         schema = self.store.manifest.schema
         if not schema.has_tables:

@@ -62,7 +62,7 @@ def sample_source(
 def check_source(
     source: SourceFile, options: Options, numbering: Numbering, schema: Schema, progress: Progress
 ) -> str:
-    """Why the source's first rows do not fit the store, if they do not."""
+    """Say why a source's first rows do not fit the store, or return ""."""
     try:
         with open_reader(source, options) as reader:
             next(reader.blocks(schema, LabelEncoder(numbering, options)))
@@ -99,7 +99,10 @@ def count_labels(
 
 
 def choose_schema(samples: Sequence[SourceSample], options: Options, in_bucket: bool) -> Schema:
-    """Without label sets. The columns are those of most samples, so that one odd file does not set them."""
+    """Choose a schema without label sets.
+
+    It has the columns of most samples, so that one odd file does not set them.
+    """
     shapes = [(frozenset(map(name_key, s.columns)), len(s.targets), s.flags, not s.time) for s in samples]
     usual = Counter(shapes).most_common(1)[0][0]
     alike = [sample for sample, shape in zip(samples, shapes, strict=True) if shape == usual]

@@ -14,7 +14,7 @@ _WATCHED_ROWS = 512
 
 
 class Caster:
-    """For one table. `warnings` grow as it is used."""
+    """The cast of one table's numbers to the store's dtype. `warnings` grow as it is used."""
 
     def __init__(self, table: SourceTable, options: Options) -> None:
         self._table = table
@@ -39,11 +39,11 @@ class Caster:
         # a float32 is no longer the number that --missing names.
         stored = np.empty((batch.rows, len(columns)), dtype)
         for kind in dict.fromkeys(kinds):
-            places = [place for place, other in enumerate(kinds) if other == kind]
+            indexes = [index for index, other in enumerate(kinds) if other == kind]
             try:
-                stored[:, places] = self._cast_alike(batch, [columns[place] for place in places], dtype)
+                stored[:, indexes] = self._cast_alike(batch, [columns[index] for index in indexes], dtype)
             except CellError as error:
-                raise CellError(error.row, str(error), places[error.column]) from None
+                raise CellError(error.row, str(error), indexes[error.column]) from None
         return stored
 
     def _cast_alike(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:
@@ -59,25 +59,28 @@ class Caster:
         if not absent.any():
             return self._checked(values, columns, dtype)
         if np.dtype(dtype).kind != "f":
-            row, place = np.argwhere(absent)[0]
+            row, index = np.argwhere(absent)[0]
             remedy = "Ingest into a new store with --dtype float32."
-            raise CellError(row, f"it is missing, and the store's {dtype} has no NaN. {remedy}", place)
+            raise CellError(row, f"it is missing, and the store's {dtype} has no NaN. {remedy}", index)
         stored = self._checked(np.where(absent, values.dtype.type(0), values), columns, dtype)
         stored[absent] = np.nan
         return stored
 
     def _look_for_fillers(self, values: NDArray[Any], columns: Sequence[int]) -> None:
         fillers = np.array([self._fillers.get(column, np.nan) for column in columns])
-        for place in np.flatnonzero((values == fillers).any(0))[:1]:
-            name = self._table.columns[columns[place]].name
-            filler = self._fillers[columns[place]]
+        for index in np.flatnonzero((values == fillers).any(0))[:1]:
+            name = self._table.columns[columns[index]].name
+            filler = self._fillers[columns[index]]
             self.warnings.add(
                 f"Column {name!r} holds {filler}, the fill value of its array. If that means no value, "
                 f"pass --missing {filler}."
             )
 
     def _marks(self, dtype: np.dtype[Any]) -> list[int | float]:
-        """Those that the dtype can hold, roughly. One that is too large for it is no infinity."""
+        """Return the marks of missing values that the dtype can roughly hold.
+
+        A larger one must not become an infinity.
+        """
         limit = float(np.finfo(dtype).max) if dtype.kind == "f" else 2.0**64
         return [mark for mark in self._missing if abs(mark) <= limit * (1 + 1e-7) or abs(mark) == np.inf]
 
@@ -96,12 +99,12 @@ class Caster:
         """Text is parsed as float64, so longer whole numbers come rounded, and no cast shows it."""
         long = (np.abs(values) >= 2.0**53) & (np.abs(values) <= 2.0**64)
         if dtype in _LONG and long.any():
-            row, place = np.unravel_index(first_true(long), long.shape)
+            row, index = np.unravel_index(first_true(long), long.shape)
             problem = "in text, whole numbers from 2^53 on lose digits. Save the file as Parquet or .npy."
-            raise CellError(int(row), problem, int(place))
-        for place in np.flatnonzero(long.any(0))[:5]:
+            raise CellError(int(row), problem, int(index))
+        for index in np.flatnonzero(long.any(0))[:5]:
             self.warnings.add(
-                f"Whole numbers in column {self._table.columns[columns[place]].name!r} may lose digits in "
+                f"Whole numbers in column {self._table.columns[columns[index]].name!r} may lose digits in "
                 "float64. Pass --time or --drop if it is no feature."
             )
 
@@ -120,9 +123,9 @@ class Caster:
         else:
             bad = changed_by_cast(values, stored)
         if bad.any():
-            row, place = np.unravel_index(first_true(bad), bad.shape)
+            row, index = np.unravel_index(first_true(bad), bad.shape)
             remedy = "Ingest into a new store with --dtype float64, or float32 to round."
-            if stored.dtype.kind == "f" and not self._may_round and np.isfinite(stored[row, place]):
+            if stored.dtype.kind == "f" and not self._may_round and np.isfinite(stored[row, index]):
                 # The first release did not remember --dtype, and a store does not always show that it had one.
                 remedy = (
                     f"Pass --dtype {stored.dtype} to round it, as for a store that was made with that flag. "
@@ -130,12 +133,12 @@ class Caster:
                 )
             problem = f"does not fit the store's {stored.dtype}. {remedy}"
             problem = "is not 0 or 1, as a mask must be. Correct it." if stored.dtype == bool else problem
-            raise CellError(int(row), f"{values[row, place]} {problem}", int(place))
+            raise CellError(int(row), f"{values[row, index]} {problem}", int(index))
 
     def _warn_of_rounding(self, flags: Any, columns: Sequence[int], dtype: np.dtype[Any]) -> None:
-        for place in np.flatnonzero(flags)[:5]:
+        for index in np.flatnonzero(flags)[:5]:
             self.warnings.add(
-                f"Numbers in column {self._table.columns[columns[place]].name!r} lose digits in {dtype}. "
+                f"Numbers in column {self._table.columns[columns[index]].name!r} lose digits in {dtype}. "
                 "Pass --dtype float64, or --time or --drop if it is no feature."
             )
 

@@ -24,7 +24,7 @@ _TOTALS = ("total", "totals", "grandtotal", "subtotal", "sum")
 
 
 class Ids:
-    """For one pass over a table. `suspects` are the indexes without a role that could hold ids."""
+    """The ids of the rows in one pass over a table. `suspects` are the columns without a role that could hold ids."""
 
     def __init__(self, table: SourceTable, roles: Roles) -> None:
         self._table = table
@@ -35,8 +35,8 @@ class Ids:
         self.suspects = [i for i in roles.indexes if i != roles.time and self._could_hold_ids(i)]
 
     def of(self, batch: Batch) -> NDArray[Any]:
-        """Each row's id, as text."""
-        found = [self._names(batch, place) for place in range(len(self._columns))]
+        """Return each row's id, as text."""
+        found = [self._names(batch, position) for position in range(len(self._columns))]
         if len(found) == 1:
             names, codes = found[0]
             return np.array(names, object).take(codes)
@@ -62,7 +62,10 @@ class Ids:
                 )
 
     def look_among(self, features: NDArray[Any], columns: Sequence[int], times: NDArray[Any]) -> None:
-        """For a file's first rows. A feature holds ids if it goes through the same numbers for every time."""
+        """Look for ids among a file's first rows.
+
+        A feature holds ids if it goes through the same numbers at every time.
+        """
         count = int(np.argmax(times != times[0]))
         rows = min(len(times) // max(count, 1), 8) * count
         if self._columns or count < 2 or rows < 3 * count:
@@ -70,27 +73,27 @@ class Ids:
         rounds = features[:rows].reshape(-1, count, len(columns))
         are_even = (times[:rows].reshape(-1, count) == times[:rows:count, None]).all()
         repeat = ((rounds == rounds[0]) & (rounds == np.rint(rounds))).all((0, 1))
-        for place in np.flatnonzero(repeat & are_even).tolist():
-            if len(np.unique(rounds[0, :, place])) > 1:
+        for position in np.flatnonzero(repeat & are_even).tolist():
+            if len(np.unique(rounds[0, :, position])) > 1:
                 self._table.warnings.add(
-                    f"each time has a row for each value of {self._table.columns[columns[place]].name!r}, and they "
+                    f"each time has a row for each value of {self._table.columns[columns[position]].name!r}, and they "
                     "are read as one series. Name it in --series to keep them apart."
                 )
 
-    def _could_hold_ids(self, place: int) -> bool:
+    def _could_hold_ids(self, position: int) -> bool:
         """An index without a name mostly numbers the rows, from 0 again wherever frames were joined."""
-        column = self._table.columns[place]
+        column = self._table.columns[position]
         if self._table.is_text or column.implied or column.dtype == OTHER:
             return False
         levels = sum(each.index for each in self._table.columns)
         return column.dtype == TEXT or levels > 1 or not column.name.startswith("__index_level_")
 
-    def _names(self, batch: Batch, place: int) -> tuple[list[str], NDArray[Any]]:
-        values, codes = distinct(batch.cells(self._columns[place]))
+    def _names(self, batch: Batch, position: int) -> tuple[list[str], NDArray[Any]]:
+        values, codes = distinct(batch.cells(self._columns[position]))
         names = series_ids(values)
         if "" in names:
             raise CellError(
-                first_true(codes == names.index("")), "the series' id is missing. Fill it in.", place
+                first_true(codes == names.index("")), "the series' id is missing. Fill it in.", position
             )
         for name in names:
             key = name_key(name).rstrip(".")
@@ -98,7 +101,7 @@ class Ids:
                 self._table.warnings.add(
                     f"{name!r} becomes a series. If it sums up the others, remove its rows."
                 )
-            if (first := self._spellings.setdefault((place, key), name)) != name:
+            if (first := self._spellings.setdefault((position, key), name)) != name:
                 self._table.note(f"The ids {first!r} and {name!r} look alike, but are different series.")
                 break
         return names, codes

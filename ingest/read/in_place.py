@@ -18,15 +18,15 @@ NOT_IN_PLACE = "it cannot be read in place: "
 
 
 class SourceLinker:
-    """For one pass over a table. The checksums are made from the bytes that the pass reads anyway."""
+    """The link to one source's features. Its checksums are made from the bytes that ingest reads anyway."""
 
     def __init__(self, table: SourceTable, features: Sequence[int], schema: Schema, options: Options) -> None:
-        array, axis, places = _holder(table, features, options)
+        array, axis, indexes = _holder(table, features, options)
         _check_values(array, schema, options)
         size = array.stored.itemsize
         step = array.strides[1 - axis] if len(array.shape) == 2 else size
-        first = min(places) * step
-        columns = joined_spans((place * step - first, place * step - first + size) for place in places)
+        first = min(indexes) * step
+        columns = joined_spans((index * step - first, index * step - first + size) for index in indexes)
         width = max(stop for _, stop in columns)
         pitch = array.strides[axis] if table.rows > 1 else width
         if pitch < width:
@@ -67,12 +67,12 @@ def _holder(
     holder = table.holder_of(features)
     if holder is None:
         raise _refusal("its features are not the columns of one array, unless --features names just one")
-    array, axis, places = holder
+    array, axis, indexes = holder
     if not isinstance(array, RegionArray):
         raise other_format
     if array.region.is_compressed:
         raise _refusal("it is compressed")
-    return array, axis, places
+    return array, axis, indexes
 
 
 def _check_values(array: RegionArray, schema: Schema, options: Options) -> None:

@@ -176,7 +176,7 @@ class SourceReader:
 
     @contextmanager
     def at(self, columns: Sequence[int | None]) -> Iterator[None]:
-        """Turns a place in the current batch into one in the file."""
+        """Turn the row and column of an error in the current batch into those in the file."""
         try:
             yield
         except CellError as error:

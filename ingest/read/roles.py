@@ -32,7 +32,7 @@ _MIDNIGHT = r"[ T]00:00(:00(\.0+)?)?$"
 
 
 def add_joined_time(table: SourceTable, columns: Sequence[int]) -> int:
-    """Appends a column with the text of these, a space between them. Returns its place."""
+    """Append a column with the text of these columns, joined by spaces, and return its index."""
     name = " ".join(table.columns[column].name for column in columns)
     return table.add(Column(name, DATETIME), _joined, columns)
 
@@ -97,7 +97,7 @@ class ColumnFinder:
                 self._keys[column.key].append(i)
 
     def find(self, selector: Selector) -> list[int]:
-        """None found is an empty list."""
+        """Return the indexes of the columns that a selector names, which may be none."""
         text = str(selector).strip()
         count = self._count
         found = self._keys.get(text)
@@ -203,8 +203,8 @@ def find_roles(table: SourceTable, options: Options) -> Roles:
     return roles
 
 
-def _tells_time(table: SourceTable, place: int) -> bool:
-    column = table.columns[place]
+def _tells_time(table: SourceTable, position: int) -> bool:
+    column = table.columns[position]
     is_from_rate = column.implied and table.rate is not None
     return column.dtype in (DATETIME, DURATION) or counts_time(column) or is_from_rate
 
@@ -237,12 +237,12 @@ def in_order(
     if names == list(wanted):
         return list(found)
     key = name_key if len(set(map(name_key, wanted))) == len(wanted) else str
-    places = dict(zip(map(key, names), found, strict=True))
+    positions = dict(zip(map(key, names), found, strict=True))
     known = set(map(key, wanted))
-    lacking = [name for name in wanted if key(name) not in places]
+    lacking = [name for name in wanted if key(name) not in positions]
     extra = [name for name in names if key(name) not in known]
     if not lacking and len(names) == len(wanted):
-        return [places[key(name)] for name in wanted]
+        return [positions[key(name)] for name in wanted]
     details = [f"lacks {listing(lacking, 5)}"] * bool(lacking) + [f"adds {listing(extra, 5)}"] * bool(extra)
     remedy = (
         f"Give it a store of its own, or make a new one with the columns that all files share in --{kind}s."

@@ -25,7 +25,7 @@ _ID = "id"
 def sorted_rows(
     blocks: Iterable[Block], by_time: bool
 ) -> Iterator[tuple[str | None, NDArray[np.int64], Fields]]:
-    """An id, some of its rows' places in the file, and those rows. Ids come in natural order; ties keep theirs."""
+    """An id, some of its row numbers in the file, and those rows. Ids come in natural order; ties keep theirs."""
     with tempfile.TemporaryFile() as arrived, tempfile.TemporaryFile() as grouped:
         record, ids, counts = _spill(blocks, arrived)
         order = sorted(ids, key=lambda each: natural_rank(each or ""))
@@ -62,7 +62,7 @@ def _in_order(rows: NDArray[Any]) -> NDArray[Any]:
 
 
 def _by_time(file: IO[bytes], record: np.dtype[Any], span: range, step: int) -> Iterator[NDArray[Any]]:
-    """A merge sort: runs of `step` rows are sorted in their place, and then read side by side."""
+    """A merge sort: runs of `step` rows are sorted in place, and then read side by side."""
     if len(span) <= step:
         yield _in_order(_read(file, record, span))
         return
@@ -75,7 +75,7 @@ def _by_time(file: IO[bytes], record: np.dtype[Any], span: range, step: int) -> 
     heads = [_read(file, record, run[:share]) for run in runs]
     while runs:
         # No row that is still on disk comes before the earliest end of a head.
-        limit, owner = min((head[TIME][-1], place) for place, head in enumerate(heads))
+        limit, owner = min((head[TIME][-1], index) for index, head in enumerate(heads))
         counts = [
             head[TIME].searchsorted(limit, "right" if i <= owner else "left") for i, head in enumerate(heads)
         ]
@@ -84,9 +84,9 @@ def _by_time(file: IO[bytes], record: np.dtype[Any], span: range, step: int) -> 
                 [head[:count] for head, count in zip(heads, counts, strict=True) if count], dtype=record
             )
         )
-        for place in np.flatnonzero(counts).tolist():
-            runs[place] = runs[place][counts[place] :]
-            heads[place] = _read(file, record, runs[place][:share])
+        for index in np.flatnonzero(counts).tolist():
+            runs[index] = runs[index][counts[index] :]
+            heads[index] = _read(file, record, runs[index][:share])
         heads = [head for head in heads if len(head)]
         runs = [run for run in runs if run]
 
@@ -114,7 +114,7 @@ def _spill(
 def _scatter(
     arrived: IO[bytes], grouped: IO[bytes], record: np.dtype[Any], starts: NDArray[np.int64], step: int
 ) -> None:
-    """A counting sort: each id's rows go to its next free place."""
+    """A counting sort: each id's rows go to its next free index."""
     arrived.seek(0)
     shutil.copyfileobj(arrived, grouped, 2**20)  # Takes the room first: a full disk under a map is a crash.
     grouped.flush()
@@ -124,17 +124,17 @@ def _scatter(
         ids = np.frombuffer(data, record)[_ID]
         order = ids.argsort(kind="stable")
         counts = np.bincount(ids, minlength=len(starts))
-        places = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(len(ids))
+        indexes = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(len(ids))
         starts += counts
         with mmap.mmap(grouped.fileno(), 0) as mapped:
-            np.frombuffer(mapped, opaque)[places] = np.frombuffer(data, opaque)[order]
+            np.frombuffer(mapped, opaque)[indexes] = np.frombuffer(data, opaque)[order]
     grouped.seek(0)
     arrived.truncate(0)
 
 
 @dataclass(frozen=True)
 class Piece:
-    """More rows of the series `name`. `rows` are their places in the file."""
+    """More rows of the series `name`. `rows` are their row numbers in the file."""
 
     name: str
     rows: NDArray[np.int64] | range
@@ -197,7 +197,10 @@ def _watched(pieces: Iterable[Piece], doubts: set[str]) -> Iterator[Piece]:
 
 
 def _in_time_order(pieces: Iterable[Piece], axis: TimeAxis, split: bool, doubts: set[str]) -> Iterator[Piece]:
-    """Where time steps back, a new series begins if `split`, and is named after its first row."""
+    """Yield the pieces, and check their times. Where time steps back and `split` is set, a new series begins.
+
+    That series is named after its first row.
+    """
     series = None
     name = ""
     last = 0

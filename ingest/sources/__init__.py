@@ -73,7 +73,7 @@ def wfdb_companions(path: str) -> list[str]:
 
 
 def may_be_text(path: str) -> bool:
-    """By its name."""
+    """Whether a file's name suggests text."""
     opener = (_USUAL | _FURTHER | _OF_WFDB).get(split_suffix(path)[1], open_text)
     return opener in (open_text, open_xlsx) and not os.path.isdir(path)
 
@@ -84,7 +84,7 @@ def is_zarr(path: str) -> bool:
 
 @contextmanager
 def open_table(path: str, options: Options) -> Iterator[SourceTable]:
-    """The one place where a source is opened. What is wrong with it, then or later, is a SourceError."""
+    """Open a source. Whatever is wrong with it, then or later, is a SourceError."""
     with explaining_the_system(), ExitStack() as stack:
         with blaming_the_file():
             local = stack.enter_context(local_copy(path))

@@ -38,7 +38,7 @@ MAX_SOURCE_CHUNK_BYTES = 2**28
 class ArrayTable(SourceTable):
     """A file's only array has the key "" and the columns "0", "1"...; those of "x" are "x.0", "x.1"...
 
-    In `found`, a string in the place of an array says why that one is not read.
+    In `found`, a string instead of an array says why that one is not read.
     """
 
     def __init__(self, found: Mapping[str, Array | str], options: Options) -> None:
@@ -69,9 +69,9 @@ class ArrayTable(SourceTable):
         self.columns = []
         self._places = []
         for key in sorted(self._axes, key=lambda key: stated(arrays[key]).implied):
-            places, names, kinds = self._columns_of(key, key == main)
+            positions, names, kinds = self._columns_of(key, key == main)
             self.columns += _columns(stated(arrays[key]), key, names, kinds)
-            self._places += [(key, place) for place in places]
+            self._places += [(key, position) for position in positions]
         self.misfits += [Misfit(key, reason, True) for key, reason in refused.items()]
         if len(self.columns) > max(10 * self.rows, 1000) and not options.transpose:
             self.notes.append(f"There are far more columns than rows.{advice}")
@@ -92,10 +92,10 @@ class ArrayTable(SourceTable):
             yield _ArrayBatch({key: self._read(key, rows) for key in keys}, self._places, rows.stop - start)
 
     def holder_of(self, columns: Sequence[int]) -> tuple[Array, int, list[int]] | None:
-        """If one array has all these columns side by side: that, the axis of its rows, and their places in it."""
-        places = [self._places[column] for column in columns if column < len(self._places)]
-        keys = {key for key, _ in places}
-        numbers = [place for _, place in places if isinstance(place, int)]
+        """Return the array that has all these columns side by side, its axis of rows, and their indexes in it."""
+        positions = [self._places[column] for column in columns if column < len(self._places)]
+        keys = {key for key, _ in positions}
+        numbers = [position for _, position in positions if isinstance(position, int)]
         if len(keys) != 1 or len(numbers) < len(columns):
             return None
         (key,) = keys
@@ -151,7 +151,7 @@ class ArrayTable(SourceTable):
     def _columns_of(
         self, key: str, is_main: bool
     ) -> tuple[Sequence[int | str], tuple[str, ...], tuple[str, ...]]:
-        """Their places in the array, their names and their kinds."""
+        """Return the indexes, the names and the kinds of an array's columns."""
         array = self._arrays[key]
         if fields := array.dtype.names:
             kinds = tuple(_kind(array.dtype[name]) if len(array.shape) == 1 else OTHER for name in fields)
@@ -184,8 +184,8 @@ class _ArrayBatch(Batch):
     rows: int
 
     def cells(self, column: int) -> Cells:
-        key, place = self._places[column]
-        values = self._arrays[key][place] if isinstance(place, str) else self._arrays[key][:, place]
+        key, position = self._places[column]
+        values = self._arrays[key][position] if isinstance(position, str) else self._arrays[key][:, position]
         return _strings(values) if _kind(values.dtype) == TEXT else values
 
     def numbers(self, columns: Sequence[int]) -> NDArray[Any]:
@@ -194,9 +194,9 @@ class _ArrayBatch(Batch):
         if key == last_key and isinstance(first, int):
             if list(columns) == list(range(columns[0], columns[0] + len(columns))):
                 return self._arrays[key][:, first : first + len(columns)]
-            places = [self._places[column] for column in columns]
-            if all(other == key for other, _ in places):
-                return self._arrays[key].take([int(place) for _, place in places], axis=1)
+            positions = [self._places[column] for column in columns]
+            if all(other == key for other, _ in positions):
+                return self._arrays[key].take([int(position) for _, position in positions], axis=1)
         return np.stack([self.cells(column) for column in columns]).T
 
 

@@ -41,7 +41,10 @@ _LISTS_ADVICE = "If each is a series, pass --series-from lists."
 
 
 class ArrowBatch(Batch):
-    """`arrays` holds an Arrow array for each column that was asked for. `missing` are words for no value."""
+    """A batch of Arrow columns.
+
+    `arrays` holds an Arrow array for each column that was asked for. `missing` are words for no value.
+    """
 
     def __init__(
         self, arrays: dict[int, Any], rows: int, decimal: str | None = ".", missing: Sequence[str] = ()
@@ -67,7 +70,7 @@ class ArrowBatch(Batch):
 
     def numbers(self, columns: Sequence[int]) -> NDArray[Any]:
         values = []
-        for place, column in enumerate(columns):
+        for position, column in enumerate(columns):
             cells = self.cells(column)
             try:
                 values.append(
@@ -76,7 +79,7 @@ class ArrowBatch(Batch):
                     else parse_numbers(cells, self._decimal, self._missing)
                 )
             except CellError as error:
-                raise CellError(error.row, str(error), place) from None
+                raise CellError(error.row, str(error), position) from None
         return np.stack(values).T
 
 
@@ -137,7 +140,7 @@ class _ArrowTable(SourceTable):
 
 
 def frame_table(frame: Any, options: Options) -> SourceTable:
-    """Of an Arrow table in memory."""
+    """Return a source table over an Arrow table in memory."""
     with_nulls = {
         name for name, cells in zip(frame.column_names, frame.columns, strict=True) if cells.null_count
     }

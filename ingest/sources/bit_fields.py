@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 
 class Attributes(h5py.AttributeManager):  # type: ignore[misc]
-    """`Attributes(node)` stands in for `node.attrs`."""
+    """The attributes of an HDF5 node. `Attributes(node)` stands in for `node.attrs`."""
 
     def __getitem__(self, name: str) -> Any:
         stored = self.get_id(name)
@@ -51,7 +51,7 @@ class Dataset(h5py.Dataset):  # type: ignore[misc]
 
 
 def _widened(kind: Any) -> Any:
-    """The same layout in memory, with each bit field filling its bytes."""
+    """Return the same layout in memory, with each bit field filling its bytes."""
     match kind.get_class():
         case h5t.BITFIELD:
             order = "BE" if kind.get_order() == h5t.ORDER_BE else "LE"

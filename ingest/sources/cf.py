@@ -54,7 +54,10 @@ def counts_time(column: Column) -> bool:
 
 
 def epoch_of(column: Column) -> TimeOrigin | None:
-    """None if the unit is not such as "days since 2000-01-01". A ValueError says why such a one gives no dates."""
+    """Return the origin of a unit such as "days since 2000-01-01", or None for another kind of unit.
+
+    A ValueError says why such a unit gives no dates.
+    """
     if not counts_time(column):
         return None
     match = _SINCE.fullmatch((column.unit or "").strip())
@@ -82,7 +85,9 @@ def decoded_arrays(
     attributes: Mapping[str, Mapping[str, Any]],
     dimensions: Mapping[str, Sequence[str]],
 ) -> dict[str, Array | str]:
-    """Each array as its attributes say. `dimensions` has, for each of its axes, the key of the array along it.
+    """Return each array as its attributes say to read it.
+
+    `dimensions` has the key of the array along each of its axes.
 
     An array that lies along itself is a coordinate. Coordinates and their bounds are indexes.
     """

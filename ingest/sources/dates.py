@@ -30,7 +30,7 @@ _UNKNOWN = "is not a date that shardwin knows. Correct it, or pass --time-format
 
 
 class DateParser:
-    """`form` is a strptime format, "dayfirst", "monthfirst" or None."""
+    """A parser of dates in text. `form` is a strptime format, "dayfirst", "monthfirst" or None."""
 
     def __init__(self, form: str | None, scan: Callable[[], Iterable[Cells]]) -> None:
         self._format = form if form and "%" in form else None

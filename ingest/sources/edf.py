@@ -67,7 +67,7 @@ def _signal(signal: Any, records: int) -> LazyArray:
 
 
 def _annotations(annotations: Any, rate: float, options: Options, rows: range, _: list[Cells]) -> Cells:
-    """Each row gets the text of the annotation that covers it, or else --background."""
+    """Return, for each row, the text of the annotation that covers it, or else --background."""
     labels = np.full(len(rows), "", object)
     skipped = set(map(str, options.unlabeled))
     for onset, duration, text in annotations:

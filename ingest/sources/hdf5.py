@@ -44,7 +44,7 @@ def open_hdf5(path: str, options: Options, stack: ExitStack) -> SourceTable:
 
 
 def _nodes(group: Any, prefix: str, seen: list[Any]) -> Iterator[tuple[str, Any]]:
-    """Each group and dataset, or why it is not read. Links that could lead to other files are never followed."""
+    """Yield each group and dataset, or why it is not read. Links that could lead to other files are never followed."""
     import h5py
 
     from shardwin.ingest.sources.bit_fields import Dataset

@@ -34,13 +34,13 @@ Members = Callable[[], Iterable[tuple[str, SourceTable]]]
 """Each table with its name, from the first on."""
 
 Found = Mapping[str, Array | str]
-"""Arrays by key. A string in the place of one says why it is not read."""
+"""Arrays by key. A string instead of an array says why it is not read."""
 
 GROUPS_ADVICE = "To make a series of each, pass --series-from groups."
 
 
 class StackedTable(SourceTable):
-    """`first` gives the columns. Those of the others are found by name, and must be the same."""
+    """Tables one after the other. `first` gives the columns, which the others must have too, under the same names."""
 
     def __init__(self, first: SourceTable, members: Members) -> None:
         super().__init__()
@@ -56,12 +56,12 @@ class StackedTable(SourceTable):
     def _batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
         done = 0
         for name, table in self._members():
-            places = self._places(name, table, [*numbers, *cells])
-            own_cells = [places[column] for column in cells if column < len(places)]
-            for batch in table.batches([places[column] for column in numbers], own_cells):
+            indexes = self._places(name, table, [*numbers, *cells])
+            own_cells = [indexes[column] for column in cells if column < len(indexes)]
+            for batch in table.batches([indexes[column] for column in numbers], own_cells):
                 if table.empty_row is not None and self.empty_row is None:
                     self.empty_row = done + table.empty_row
-                yield _StackedBatch(batch, places, name, batch.rows)
+                yield _StackedBatch(batch, indexes, name, batch.rows)
                 done += batch.rows
             self._take_findings(table)
 
@@ -76,17 +76,17 @@ class StackedTable(SourceTable):
                 f"{name} has the columns {listing(names)}, where the first has {listing(self._names)}. "
                 "Make them alike, or leave it out with --drop."
             )
-        by_name = {each: place for place, each in enumerate(names)}
-        places = list(range(len(names))) if names == self._names else [by_name[each] for each in self._names]
-        for column in (column for column in wanted if column < len(places)):
+        by_name = {each: index for index, each in enumerate(names)}
+        indexes = list(range(len(names))) if names == self._names else [by_name[each] for each in self._names]
+        for column in (column for column in wanted if column < len(indexes)):
             ours = self.columns[column]
-            theirs = table.columns[places[column]]
+            theirs = table.columns[indexes[column]]
             if not table.is_text and _nature(ours) != _nature(theirs):
                 raise SourceError(
                     f"in {name}, {ours.name!r} holds {_nature(theirs)}, and in the first {_nature(ours)}. "
                     "Make them alike."
                 )
-        return places
+        return indexes
 
 
 @dataclass
@@ -106,7 +106,7 @@ class _StackedBatch(Batch):
 
 
 def groups_as_series(tables: Mapping[str, SourceTable]) -> SourceTable:
-    """With an id column of the tables' names."""
+    """Return the tables one after the other, with an id column of their names."""
     if not tables:
         raise SourceError("it has no group left for --series-from groups. Check --drop.")
     members = sorted(tables.items(), key=lambda member: re.sub(r"\d+", lambda n: n[0].zfill(20), member[0]))
@@ -116,9 +116,9 @@ def groups_as_series(tables: Mapping[str, SourceTable]) -> SourceTable:
     kinds: dict[str, set[str]] = {column.name: set() for column in stacked.columns}
     for column in (column for table in tables.values() for column in table.columns):
         kinds.get(column.name, set()).add(column.dtype)
-    for place, column in enumerate(stacked.columns):
+    for index, column in enumerate(stacked.columns):
         if kinds[column.name].isdisjoint(NOT_NUMBERS):
-            stacked.columns[place] = replace(column, dtype=np.result_type(*kinds[column.name]).name)
+            stacked.columns[index] = replace(column, dtype=np.result_type(*kinds[column.name]).name)
     stacked.id_column = len(stacked.columns)
     stacked.columns.append(Column(GROUP, TEXT, implied=True))
     return stacked
@@ -184,7 +184,10 @@ def _by_group(found: Found, options: Options) -> SourceTable:
 
 
 def _by_first_axis(found: Found, options: Options) -> SourceTable:
-    """(series, rows, columns), or (series, rows). Arrays of (series,) and of (rows,) are repeated to fit."""
+    """Return a table of arrays of (series, rows, columns) or (series, rows).
+
+    Arrays of (series,) and of (rows,) are repeated to fit.
+    """
     arrays = {key: array for key, array in found.items() if not isinstance(array, str)}
     if not arrays:
         return ArrayTable(found, options)
@@ -221,7 +224,7 @@ def _by_first_axis(found: Found, options: Options) -> SourceTable:
 
 
 def _joined_rows(array: Array, axis: int, start: int, stop: int) -> NDArray[Any]:
-    """Of all items end to end, in at most three reads: the end of one, some whole ones, and the start of one."""
+    """Return rows of all series end to end, in up to three reads: one's end, some whole ones, one's start."""
     length = array.shape[axis]
     pieces = []
     while start < stop:

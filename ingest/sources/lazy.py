@@ -28,7 +28,10 @@ class Array(Protocol):
 
 @dataclass(frozen=True)
 class LazyArray:
-    """`column` has what its file states about its columns, such as their unit. `chunks` is as in HDF5."""
+    """An array whose rows are computed when they are read.
+
+    `column` has what its file states about its columns, such as their unit. `chunks` is as in HDF5.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -47,7 +50,7 @@ def stated(array: Array) -> Column:
 def by_rows(
     shape: tuple[int, ...], dtype: Any, read: Callable[[int, int], Any], column: Column = UNSTATED
 ) -> LazyArray:
-    """`read(start, stop)` gives whole rows."""
+    """Return a lazy array whose whole rows come from `read(start, stop)`."""
 
     def sliced(index: Any) -> Any:
         first, *others = index if isinstance(index, tuple) else (index,)
@@ -61,18 +64,20 @@ def channels(rows: int, dtype: Any, read: Callable[[int, int], Any], units: Sequ
     """An array for each column of the (rows, columns) that `read` gives. A batch is read once for them all."""
     block = lru_cache(maxsize=1)(read)
 
-    def one(place: int, start: int, stop: int) -> Any:
-        return block(start, stop)[:, place]
+    def one(position: int, start: int, stop: int) -> Any:
+        return block(start, stop)[:, position]
 
     columns = [Column("", "", unit=unit or None) for unit in units]
-    return [by_rows((rows,), dtype, partial(one, place), column) for place, column in enumerate(columns)]
+    return [
+        by_rows((rows,), dtype, partial(one, position), column) for position, column in enumerate(columns)
+    ]
 
 
 def keyed(names: Sequence[str | None], arrays: Sequence[Array]) -> dict[str, Array]:
     """A name that is missing, or comes twice, gets the array's position."""
     keys = [
-        name if name and names.count(name) == 1 else f"{name}.{place}" if name else str(place)
-        for place, name in enumerate(names)
+        name if name and names.count(name) == 1 else f"{name}.{position}" if name else str(position)
+        for position, name in enumerate(names)
     ]
     return dict(zip(keys, arrays, strict=True))
 

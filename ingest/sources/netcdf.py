@@ -34,7 +34,7 @@ def _attributes(variable: Any) -> dict[str, Any]:
 
 
 def _array(file: Any, name: str) -> Array:
-    """It holds no view of the file's map, which could not be closed under one."""
+    """Return a variable as an array that holds no view of the file's map, which could not be closed under one."""
     data = file.variables[name].data
     if data.dtype.kind == "S" and data.ndim:  # Strings are rows of characters.
         return LazyArray(data.shape[:-1], np.dtype(f"S{data.shape[-1]}"), partial(_strings, file, name))

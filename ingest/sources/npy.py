@@ -40,7 +40,7 @@ def open_npz(path: str, options: Options, stack: ExitStack) -> SourceTable:
 
 
 def _array(region: Region) -> Array | str:
-    """Or why it is not read."""
+    """Return the array in a region of a file, or why it is not read."""
     start = region.read(0, min(12, region.size)).tobytes()
     if not start.startswith(npy_format.MAGIC_PREFIX) or len(start) < 12:
         raise SourceError("it does not begin as a .npy file does. Save it again with numpy.save.")

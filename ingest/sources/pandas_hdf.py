@@ -28,7 +28,10 @@ _OTHERWISE = "Save the frame with to_parquet."
 
 
 def frames_table(frames: Mapping[str, Any], found: Found, options: Options) -> SourceTable:
-    """`frames` are the groups that pandas wrote, and `found` all the file's datasets, checked."""
+    """Return the table of pandas's data frames.
+
+    `frames` are the groups that pandas wrote, and `found` all the file's datasets, checked.
+    """
     dropped = options.names_in("drop")
     # The categories of a column are a frame of their own.
     keys = [key for key in frames if "/meta/" not in key and key not in dropped]
@@ -66,7 +69,7 @@ def _of_fixed(group: Any, datasets: Mapping[str, Any]) -> _Columns:
 
 
 def _levels(group: Any, datasets: Mapping[str, Any], axis: str) -> Iterator[tuple[Any, Array]]:
-    """Each level of an index: the dataset that describes it, and its value for each row."""
+    """Yield each level of an index: the dataset that describes it, and its value for each row."""
     if _attribute(group, f"{axis}_variety") != "multi":
         yield datasets[axis], _values(datasets[axis])
         return
@@ -128,11 +131,11 @@ def _of_table(group: Any, datasets: Mapping[str, Any]) -> _Columns:
     levels = levels if isinstance(levels, list) else []
     records = lru_cache(maxsize=1)(lambda start, stop: table[start:stop])
 
-    def field_rows(field: str, place: int, start: int, stop: int) -> Any:
-        return records(start, stop)[field].reshape(stop - start, -1)[:, place]
+    def field_rows(field: str, position: int, start: int, stop: int) -> Any:
+        return records(start, stop)[field].reshape(stop - start, -1)[:, position]
 
-    def column(field: str, place: int, kind: Any, index: bool) -> Array | str:
-        array: Array = by_rows(table.shape, table.dtype[field].base, partial(field_rows, field, place))
+    def column(field: str, position: int, kind: Any, index: bool) -> Array | str:
+        array: Array = by_rows(table.shape, table.dtype[field].base, partial(field_rows, field, position))
         array = _blanked(array, _attribute(table, f"{field}_nan_rep") or _attribute(group, "nan_rep"))
         if _attribute(table, f"{field}_meta") == "category":
             categories = datasets[f"meta/{field}/meta/table"][:]["values"]
@@ -141,8 +144,10 @@ def _of_table(group: Any, datasets: Mapping[str, Any]) -> _Columns:
 
     columns = {}
     for field in _attribute(group, "values_cols"):
-        for place, name in enumerate(_attribute(table, f"{field}_kind")):
-            columns[_name(name)] = column(field, place, _attribute(table, f"{field}_dtype"), name in levels)
+        for position, name in enumerate(_attribute(table, f"{field}_kind")):
+            columns[_name(name)] = column(
+                field, position, _attribute(table, f"{field}_dtype"), name in levels
+            )
     names = [_name(name) for name in _attribute(group, "non_index_axes")[0][1]]
     # As in a Parquet file, the index comes last.
     yield from ((name, columns[name]) for name in sorted(names, key=lambda name: name in levels))
@@ -181,7 +186,7 @@ def _typed(array: Array, kind: Any, zone: Any, index: bool = False) -> Array | s
 
 
 def _zone(zone: Any) -> str | None:
-    """From its name, or from a pickled zone of zoneinfo, pytz or datetime."""
+    """Return the name of a zone, from text or from a pickled zone of zoneinfo, pytz or datetime."""
     if not isinstance(zone, Inert):
         return known_zone(zone)
     if zone.name == "pytz._UTC":

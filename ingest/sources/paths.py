@@ -28,7 +28,10 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 
 class _Placeholders(string.Formatter):
-    """As in a shell, {name/old/new} replaces the first `old`. Where there is none it stays, and names no file."""
+    """The values of a pattern's placeholders.
+
+    As in a shell, {name/old/new} replaces the first `old`. Where there is none it stays, and names no file.
+    """
 
     def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name, *change = field_name.split("/")
@@ -40,14 +43,14 @@ class _Placeholders(string.Formatter):
 
 
 def filled(pattern: str, path: str) -> str:
-    """`pattern` with its placeholders taken from `path`. Raises what `str.format` does."""
+    """Return `pattern` with its placeholders taken from `path`. Raise what `str.format` raises."""
     folder, name = os.path.split(path)
     stem = split_suffix(name)[0]
     return _Placeholders().format(pattern, stem=stem, name=name, dir=folder, parent=os.path.basename(folder))
 
 
 def path_values(path: str, options: Options) -> dict[str, str]:
-    """Those that the command names: {stem}, {parent}, and `id` under a Hive folder such as `id=a`."""
+    """Return the values of a path that flags name: {stem}, {parent}, and `id` under a Hive folder like `id=a`."""
     wanted = set(map(name_key, options.names_in("label", "time", "series", "features", "targets", "drop")))
     values: dict[str, str] = {name: filled(name, path) for name in ("{stem}", "{parent}") if name in wanted}
     for folder in os.path.dirname(path).split("/"):

@@ -33,7 +33,7 @@ class StorageRef:
 
 @dataclass(frozen=True)
 class TensorRef:
-    """`offset` and `strides` count values, not bytes."""
+    """Where a tensor lies in its storage. `offset` and `strides` count values, not bytes."""
 
     storage: StorageRef
     dtype: str
@@ -72,7 +72,7 @@ class NumpyRef:
 
 
 class Inert:
-    """In the place of any other class or function: it only keeps its `name`, and what it was called with."""
+    """A stand-in for any other class or function. It only keeps its `name`, and what it was called with."""
 
     name = ""
     arguments: tuple[Any, ...] = ()

@@ -24,9 +24,9 @@ _MAX_EXPANDED_BYTES = 2**30
 
 
 class Region:
-    """`size` bytes of a seekable file. With `checksum`, a reader that goes from end to end checks them.
+    """A stretch of `size` bytes of a seekable file. With `checksum`, a reader that goes from end to end checks them.
 
-    `watch` is shown what is read, with its place in the file.
+    `watch` is shown what is read, with its offset in the file.
     """
 
     is_compressed = False
@@ -100,7 +100,10 @@ def member_region(file: IO[bytes], archive: zipfile.ZipFile, name: str, stack: E
 
 @dataclass
 class RegionArray:
-    """`offset` and `strides` are in bytes. `bfloat16` values are `stored` as uint16 and come out as float32."""
+    """An array that lies as plain bytes in a region.
+
+    `offset` and `strides` are in bytes. `bfloat16` values are `stored` as uint16 and come out as float32.
+    """
 
     region: Region
     offset: int

@@ -38,7 +38,9 @@ _TOO_BUSY = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
 
 @dataclass(frozen=True)
 class Column:
-    """`dtype` is a NumPy name, or one of NOT_NUMBERS. `key` is the array that holds the column.
+    """One column of a source.
+
+    `dtype` is a NumPy name, or one of NOT_NUMBERS. `key` is the array that holds the column.
 
     An `index` column numbers or names the rows, and is no feature unless it is asked for. An `implied` one is not
     among the file's own columns, as a folder's name is not: it has no position either. `unit` and `calendar` are
@@ -75,15 +77,18 @@ class Batch(ABC):
 
     @abstractmethod
     def numbers(self, columns: Sequence[int]) -> NDArray[Any]:
-        """(rows, columns), in a dtype that holds them all, with NaN where a value is missing."""
+        """Return (rows, columns) in a dtype that holds them all, with NaN where a value is missing."""
 
 
 Derive = Callable[[range, list[Cells]], Cells]
-"""Makes a column's cells from a batch's place in the table and the cells of other columns."""
+"""A function that makes a column's cells from a batch's rows and the cells of other columns."""
 
 
 class SourceTable(ABC):
-    """`rows` is an estimate for text. `notes` say what was inferred, and `warnings` what may be wrong."""
+    """A source as named columns.
+
+    `rows` is an estimate for text. `notes` say what was inferred, and `warnings` what may be wrong.
+    """
 
     columns: list[Column]
     rows: int
@@ -111,13 +116,13 @@ class SourceTable(ABC):
             self.notes.append(note)
 
     def add(self, column: Column, derive: Derive, needs: Sequence[int] = ()) -> int:
-        """Append an implied column, which costs nothing unless it is read. Returns its place."""
+        """Append an implied column, which costs nothing unless it is read. Return its index."""
         self.columns = [*self.columns, replace(column, implied=True)]
         self._derived[len(self.columns) - 1] = derive, needs
         return len(self.columns) - 1
 
     def set_rate(self, rate: float) -> None:
-        """Gives the rows a time: the seconds since the first."""
+        """Give the rows a time, which is the seconds since the first."""
         if not 0 < rate < np.inf:
             raise SourceError(f"it states a sampling rate of {rate}. Correct its header.")
         self.rate = float(rate)
@@ -125,7 +130,10 @@ class SourceTable(ABC):
         self.add(Column("time", "float64", index=True, unit="s"), lambda rows, _: numbered(rows) / rate)
 
     def batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
-        """From the first row on, with the columns that will be asked for in each way. None is empty."""
+        """Yield batches from the first row on, with the columns that will be asked for in each way.
+
+        No batch is empty.
+        """
         derived = [column for column in (*numbers, *cells) if column in self._derived]
         own_numbers = [column for column in numbers if column not in self._derived]
         own_cells = [own for column in cells for own in self._inputs(column)]
@@ -137,7 +145,7 @@ class SourceTable(ABC):
 
     @abstractmethod
     def _batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
-        """As `batches`, of the columns that the file itself holds. At least one is asked for."""
+        """Yield batches of the columns that the file itself holds, of which at least one is asked for."""
 
     def _inputs(self, column: int) -> list[int]:
         if column not in self._derived:
@@ -161,13 +169,13 @@ class _DerivedBatch(Batch):
     def numbers(self, columns: Sequence[int]) -> NDArray[Any]:
         if self._derived.keys().isdisjoint(columns):
             return self._own.numbers(columns)
-        return np.column_stack([self._column(column, place) for place, column in enumerate(columns)])
+        return np.column_stack([self._column(column, position) for position, column in enumerate(columns)])
 
-    def _column(self, column: int, place: int) -> NDArray[Any]:
+    def _column(self, column: int, position: int) -> NDArray[Any]:
         try:
             return np.asarray(self.cells(column)) if column in self._derived else self._own.numbers([column])
         except CellError as error:
-            raise CellError(error.row, str(error), place) from None
+            raise CellError(error.row, str(error), position) from None
 
 
 def numbered(rows: range) -> NDArray[np.int64]:
@@ -180,7 +188,7 @@ def check_width(columns: int, advice: str = "") -> None:
 
 
 def check_size(path: str, remedy: str) -> None:
-    """For a format whose library reads a whole file at once."""
+    """Raise if a file is too large for a format whose library reads it all at once."""
     if os.path.getsize(path) > MAX_WHOLE_BYTES:
         raise SourceError(
             f"its format is read in one piece, for which the limit is {MAX_WHOLE_BYTES >> 30} GiB. {remedy}"
@@ -193,7 +201,7 @@ def batch_rows(row_bytes: int) -> int:
 
 
 def tidy(text: str) -> str:
-    """Without the marks that editors leave around a text, or the NULs that pad it to a fixed width."""
+    """Return a text without the marks that editors leave around it, or the NULs that pad it to a fixed width."""
     return unicodedata.normalize("NFC", text).strip().strip("\ufeff\u200b\0").strip()
 
 
@@ -214,14 +222,14 @@ def changed_by_cast(values: NDArray[Any], stored: NDArray[Any]) -> NDArray[np.bo
 
 
 def as_numpy(numbers: Any) -> NDArray[Any]:
-    """Of an Arrow array. Its own `to_numpy` first imports pandas if it can, which takes a third of a second."""
+    """Convert an Arrow array. Its own `to_numpy` first imports pandas if it can, which takes a third of a second."""
     return np.asarray(
         numbers.to_numpy(zero_copy_only=False) if numbers.null_count else np.from_dlpack(numbers)
     )
 
 
 def distinct(cells: Cells) -> tuple[list[Any], NDArray[Any]]:
-    """The different values, and each row's place among them. A missing text counts as an empty one."""
+    """The different values, and each row's index among them. A missing text counts as an empty one."""
     if not isinstance(cells, np.ndarray):
         coded = (cells.fill_null("") if cells.null_count else cells).dictionary_encode()
         return coded.dictionary.to_pylist(), as_numpy(coded.indices)
@@ -248,7 +256,7 @@ def parse_each(texts: Cells, parse: Callable[[str], Any], dtype: Any, shown: Cel
 
 
 def series_ids(values: Sequence[Any]) -> list[str]:
-    """As text, so that 7, 7.0 and " 7" are one id."""
+    """Return ids as text, so that 7, 7.0 and " 7" are one id."""
     values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
     texts = ["" if value is None or value != value else tidy(str(value)) for value in values]
     return [text.removesuffix(".0") if text.removesuffix(".0").isdigit() else text for text in texts]
@@ -269,7 +277,7 @@ class CellError(SourceError):
 
 @contextmanager
 def explaining_the_system() -> Iterator[None]:
-    """For a block that uses a source. Any other exception is no news about the file, and passes."""
+    """Turn the system's errors in the block into errors about the source. Any other exception passes."""
     try:
         yield
     except MemoryError as error:
@@ -287,7 +295,7 @@ def explaining_the_system() -> Iterator[None]:
 
 @contextmanager
 def blaming_the_file() -> Iterator[None]:
-    """For a block that only parses a source, since the parsers of damaged files raise all kinds."""
+    """Turn any exception in the block into an error about the source, since parsers raise all kinds."""
     try:
         with explaining_the_system():
             yield
@@ -308,7 +316,7 @@ def blaming_the_file() -> Iterator[None]:
 
 @contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """For the import of a format's library."""
+    """Turn a failed import in the block into an error that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -33,7 +33,7 @@ _SURELY_WHOLE_FROM = 10**11
 
 
 class TimeParser:
-    """For one file. `scan` reads the whole column again, to find the order of day and month."""
+    """A parser of one file's times. `scan` reads the whole column again, to find the order of day and month."""
 
     def __init__(
         self, column: Column, form: str | None, decimal: str | None, scan: Callable[[], Iterable[Cells]]
@@ -143,7 +143,7 @@ class TimeParser:
 
 
 def common_axis(axes: list[TimeAxis]) -> TimeAxis:
-    """One for files whose times may be whole in some and fractional in others, or differ in their offset."""
+    """Return one axis for files whose times may be whole in some and fractional in others, or differ in offset."""
     families = [time_family(axis) for axis in axes]
     alike = [axis for axis in axes if time_family(axis) == max(families, key=families.count)]
     if len({axis.zone for axis in alike}) > 1:

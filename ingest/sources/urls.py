@@ -72,7 +72,7 @@ def stamp_of(objects: Objects) -> tuple[int, int]:
 
 
 def expand(url: Url, access: Access, store: str) -> Iterator[tuple[str, list[tuple[list[str], Url]]]]:
-    """For each file or folder that `url` names: the folder that it is or lies in, and its files.
+    """Yield each file or folder that `url` names: the folder that it is or lies in, and its files.
 
     Each file comes with the names that lead to it from a named folder. A Zarr folder counts as a file.
     Nothing in the `store` that is being written is a source.
@@ -104,7 +104,7 @@ def expand(url: Url, access: Access, store: str) -> Iterator[tuple[str, list[tup
 
 @contextmanager
 def local_copy(path: str) -> Iterator[str]:
-    """`path` itself, or for a `Url` a download in the temporary folder, which this thread's inner blocks share."""
+    """Yield `path` itself, or for a `Url` a temporary download, which this thread's inner blocks share."""
     name = threading.get_ident(), path
     if not isinstance(path, Url) or name in _copies:
         yield _copies.get(name, path)
@@ -136,7 +136,7 @@ def _files(objects: Objects, least: int) -> dict[tuple[str, ...], list[Mapping[s
 
 
 def _matches(names: Sequence[str], pattern: Sequence[str]) -> bool:
-    """As `glob` does: "**" is any number of folders, and no wildcard matches a leading dot."""
+    """Whether a path matches as in `glob`: "**" is any number of folders, and no wildcard matches a leading dot."""
     if not pattern or (not names and pattern[0] != "**"):
         return not names and not pattern
     if pattern[0] == "**":

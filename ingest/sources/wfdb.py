@@ -26,7 +26,7 @@ def has_wfdb_header(path: str) -> bool:
 
 
 def open_wfdb(path: str, options: Options, stack: ExitStack) -> SourceTable:
-    """In physical units."""
+    """Open a WFDB record, with its signals in physical units."""
     wfdb, record, header = _record(path)
     if isinstance(header, wfdb.MultiRecord):
         raise SourceError("it is a record of several segments. Ingest their .dat files, each as a series.")

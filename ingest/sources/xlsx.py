@@ -49,7 +49,10 @@ def open_xlsx(path: str, options: Options, stack: ExitStack) -> SourceTable:
 
 
 def _write_as_text(sheet: Any, with_formulas: Callable[[], Any], path: str) -> bool:
-    """False for an empty sheet. Each row is a line, so that --header counts as the sheet does."""
+    """Write a sheet as text, and return False if it is empty.
+
+    Each row is a line, so --header counts as the sheet does.
+    """
     used: set[int] = set()
     rows = 0
     has_holes = False
@@ -57,7 +60,7 @@ def _write_as_text(sheet: Any, with_formulas: Callable[[], Any], path: str) -> b
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as ragged:
         writer = csv.writer(ragged)
         for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
-            filled = [place for place, cell in enumerate(row) if cell is not None]
+            filled = [index for index, cell in enumerate(row) if cell is not None]
             used.update(filled)
             rows = number if filled else rows
             has_holes |= len(filled) < len(row)

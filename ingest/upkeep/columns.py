@@ -113,7 +113,7 @@ def _warn_of_readers(schema: Schema, replacing: Sequence[AddedColumn]) -> None:
 
 
 def _functions(given: Mapping[str, Any]) -> dict[tuple[str, str], SeriesFunction]:
-    """By name and field."""
+    """Check the functions, and return them by name and field."""
     found = {}
     for field, functions in given.items():
         if functions is not None and not isinstance(functions, Mapping):
@@ -157,7 +157,7 @@ def _with_columns(schema: Schema, wanted: Iterable[tuple[str, str]], parts: Sequ
 
 @dataclass(frozen=True)
 class _Filling:
-    """Of some columns whose functions see the same ones. `schema` has all that the call adds."""
+    """The filling in of some columns whose functions see the same ones. `schema` has all columns that the call adds."""
 
     store: StoreWriter
     runner: Runner
@@ -167,7 +167,7 @@ class _Filling:
     quiet: bool
 
     def run(self) -> dict[str, int]:
-        """Returns the rows of each part that was given values, by its path."""
+        """Fill in the columns, and return the number of rows of each part that was given values, by its path."""
         storage = self.store.storage
         manifest = self.store.manifest
         assert manifest is not None
@@ -193,7 +193,7 @@ class _Filling:
         return {part.path: part.rows for part in wanted}
 
     def _values(self, column: AddedColumn, snapshot: Snapshot) -> dict[str, PartValues]:
-        """By the path of each part that is to get the column."""
+        """Return the values of a column by the path of each part that is to get it."""
         field = column_field(column.name)
         paths = {index.path for index in snapshot.indexes if self.replace or field not in index.arrays}
         job = partial(_of_series, self.functions[column], column.name, self.schema.spec(field).dtype)

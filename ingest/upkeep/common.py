@@ -68,7 +68,7 @@ def commit_by_commit(parts: Sequence[PartIndex]) -> Iterator[list[PartIndex]]:
 def named_series(
     schema: Schema, parts: Sequence[PartIndex], series: Any, advice: str = ""
 ) -> dict[str, list[int]]:
-    """By the path of a part, the places of the series with these names. A source's name stands for all its series."""
+    """Return the indexes of the named series by the path of their part. A source's name stands for all its series."""
     names = list(series) if isinstance(series, Iterable) and not isinstance(series, str) else [series]
     if not names or not all(isinstance(name, str) for name in names):
         raise ShardwinError(f"series takes one name or several, not [{listing(names)}].{advice}")
@@ -77,10 +77,12 @@ def named_series(
     found = {}
     for part in parts:
         pairs = [*enumerate(part.series_names), *enumerate(names_as_read(part, schema.joined))]
-        pairs += [(place, name) for name, places in part.source_series().items() for place in places]
+        pairs += [
+            (position, name) for name, positions in part.source_series().items() for position in positions
+        ]
         unknown.difference_update(name for _, name in pairs)
-        if places := sorted({place for place, name in pairs if name in wanted}):
-            found[part.path] = places
+        if positions := sorted({position for position, name in pairs if name in wanted}):
+            found[part.path] = positions
     if unknown:
         there = listing(
             dict.fromkeys(name for part in parts for name in names_as_read(part, schema.joined)), 6

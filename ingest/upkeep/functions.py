@@ -49,7 +49,7 @@ class StoredSeries:
     _unfilled: Set[str] = field(repr=False)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """(rows, features)."""
+        """Return the features of some rows, with the shape (rows, features)."""
         self._require_filled(self.columns)
         return self._read(FEATURES, start, stop)
 
@@ -58,7 +58,7 @@ class StoredSeries:
         return self._read(TARGETS, start, stop)
 
     def column(self, name: str | int, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """One feature, by name or position, or one target, by name. It takes no memory for the others."""
+        """Return one feature, by name or position, or one target, by name. The others take no memory."""
         values = (*self.columns, *self._schema.targets)
         if isinstance(name, int | np.integer) and -len(self.columns) <= name < len(self.columns):
             name = self.columns[name]
@@ -82,7 +82,7 @@ class StoredSeries:
         return times.view("M8[ns]") if axis and axis.kind == "datetime" else times
 
     def labels(self, name: str | None = None, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """Those of a label set, by default the first, as they were written. No label is NaN, or None among text."""
+        """Return the labels of a label set, by default the first, as written. No label is NaN, or None among text."""
         sets = self._schema.label_sets
         found = next((each for each in sets if name in (None, each.name)), None)
         if found is None:
@@ -119,18 +119,21 @@ def series_in(
     rows: NDArray[np.int64],
     unfilled: Mapping[str, Set[str]] | None = None,
 ) -> list[StoredSeries]:
-    """`unfilled` has, by the name of a series, the added columns that some of its rows lack."""
-    places = zip(names, rows.tolist(), offsets(rows).tolist(), strict=False)
+    """Return the series of one part.
+
+    `unfilled` has, by the name of a series, the added columns that some of its rows lack.
+    """
+    positions = zip(names, rows.tolist(), offsets(rows).tolist(), strict=False)
     return [
         StoredSeries(
             name, count, schema.columns, part, first, schema, (unfilled or {}).get(name, frozenset())
         )
-        for name, count, first in places
+        for name, count, first in positions
     ]
 
 
 def series_by_part(snapshot: Snapshot) -> list[list[StoredSeries]]:
-    """For each of the parts that readers see."""
+    """Return the series of each part that readers see."""
     assert snapshot.manifest is not None
     schema = snapshot.manifest.schema
     unfilled: dict[str, set[str]] = defaultdict(set)
@@ -145,7 +148,7 @@ def series_by_part(snapshot: Snapshot) -> list[list[StoredSeries]]:
 
 
 def results_for(function: SeriesFunction, series: StoredSeries, noun: str) -> Iterator[NDArray[Any]]:
-    """What it returns or yields, a few rows at a time. Raises SourceError unless that is one value for each row."""
+    """Yield what the function returns or yields, a few rows at a time. Raise unless that is one value for each row."""
     wanted = f"the function must return {series.rows} {noun}, one a row"
     done = 0
     try:
@@ -207,7 +210,7 @@ def spool(
     job: SeriesJob,
     quiet: bool,
 ) -> dict[str, list[Spooled]]:
-    """For the stored parts with these `paths`, the results for each of their series."""
+    """Compute and store the results for each series of the parts with these `paths`, and return where they lie."""
     assert snapshot.storage is not None
     pieces: dict[str, list[tuple[str, int, int]]] = {path: [] for path in paths}
     first_wanted: dict[str, int] = {}

@@ -148,8 +148,10 @@ def relabel(
 def _sources(
     storage: Storage, parts: Sequence[PartIndex], options: Options, messages: Messages
 ) -> dict[str, SourceFile]:
-    places = (pair for part in parts for pair in zip(source_places(storage, part), part.sources, strict=True))
-    sources = [describe(place, record["name"], (), options) for place, record in places]
+    positions = (
+        pair for part in parts for pair in zip(source_places(storage, part), part.sources, strict=True)
+    )
+    sources = [describe(position, record["name"], (), options) for position, record in positions]
     if options.label_ranges:
         sources = with_ranges(sources, options, 0, messages)
     return {source.name: source for source in sources}
@@ -175,7 +177,7 @@ class _Relabeling:
     def by_function(
         self, function: SeriesFunction, runner: Runner, snapshot: Snapshot, quiet: bool
     ) -> list[PartLabeler]:
-        """For each stored part."""
+        """Return a labeler for each stored part."""
         if not self.schema.joined:
             return [partial(_of_each, function, series) for series in series_by_part(snapshot)]
         paths = [index.path for index in snapshot.indexes]
@@ -190,8 +192,10 @@ class _Relabeling:
             raise ShardwinError("The store does not know its source files. Label it with --function.")
         stored = StoredPart(self.storage, self.schema, part.arrays, part.rows)
         series = series_in(stored, self.schema, part.series_names, part.series_rows)
-        for source, record, places in zip(sources, part.sources, part.source_series().values(), strict=True):
-            yield source.path, self._by_source(source, record, series[places.start : places.stop])
+        for source, record, positions in zip(
+            sources, part.sources, part.source_series().values(), strict=True
+        ):
+            yield source.path, self._by_source(source, record, series[positions.start : positions.stop])
 
     def _encoder(self) -> LabelEncoder:
         encoder = LabelEncoder(self.numbering, self.options)
@@ -253,7 +257,7 @@ def _check_source(
     options: Options,
     axis: TimeAxis | None,
 ) -> None:
-    """What ingest would answer with one of its own flags, which are of no use once the rows are stored."""
+    """Raise for a source that no longer fits its stored rows. Ingest's own flags are no remedy once rows are stored."""
     if is_lost(record) and (options.label is not None or record["reordered"]):
         raise SourceError("the store's record of it was lost with the index. Run its ingest again first.")
     if options.label is not None and not exists(source.path):

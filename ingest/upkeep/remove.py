@@ -27,7 +27,7 @@ from shardwin.store.write.garbage import find_garbage, free
 from shardwin.util.units import format_bytes
 
 Places = Mapping[str, Sequence[int]]
-"""By the path of a part, the places of some of its series."""
+"""By the path of a part, the indexes of some of its series."""
 
 
 def remove(
@@ -88,7 +88,7 @@ def remove(
             removed = [*manifest.ingest.get("removed", ()), *_whole_sources(touched, dropped)]
             writer.commit(schema, rest, list(dropped), True, {**manifest.ingest, "removed": removed})
     pairs = ((names_as_read(part, schema.joined), dropped[part.path]) for part in touched)
-    names = list(dict.fromkeys(own[place] for own, places in pairs for place in places))
+    names = list(dict.fromkeys(own[position] for own, positions in pairs for position in positions))
     rows = sum(int(part.series_rows[dropped[part.path]].sum()) for part in touched)
     what = f"{counted(rows, 'row')} of {listing(names, 6)}"
     freeing = f"`{command('gc', writer.storage)} --keep 1` frees them."
@@ -101,22 +101,24 @@ def remove(
 
 
 def _whole_sources(parts: Sequence[PartIndex], dropped: Places) -> list[dict[str, Any]]:
-    """What ingest knows those by that lose all their series."""
+    """Return the records by which ingest knows the sources that lose all their series."""
     return [
         {key: record[key] for key in ("name", "size", "digest")}
         for part in parts
-        for record, places in zip(part.sources, part.source_series().values(), strict=True)
-        if set(places) <= set(dropped[part.path])
+        for record, positions in zip(part.sources, part.source_series().values(), strict=True)
+        if set(positions) <= set(dropped[part.path])
     ]
 
 
 def _doubts(manifest: Manifest, parts: Sequence[PartIndex], dropped: Places) -> Iterator[str]:
-    """What the removal does to the series that stay."""
+    """Yield warnings about what the removal does to the series that stay."""
     schema = manifest.schema
     pieces = []
     for part in parts:
         own = set(dropped.get(part.path, ()))
-        pieces += [(name, place in own) for place, name in enumerate(names_as_read(part, schema.joined))]
+        pieces += [
+            (name, position in own) for position, name in enumerate(names_as_read(part, schema.joined))
+        ]
     before = dict.fromkeys(name for name, _ in pieces)
     after = dict.fromkeys(name for name, is_dropped in pieces if not is_dropped)
     if renumbered := [name for name, earlier in zip(after, before, strict=False) if name != earlier]:

@@ -98,7 +98,7 @@ def open_repaired(
 def open_store(
     storage: Storage, messages: Messages, dry_run: bool, repair: bool, wait: bool
 ) -> Iterator[StoreWriter]:
-    """As these flags of `ingest` ask."""
+    """Yield the store's writer, opened as these flags of `ingest` ask."""
     if repair and not dry_run:
         with open_repaired(storage, messages, wait=wait) as (writer, _):
             yield writer

@@ -122,7 +122,7 @@ def damage_error(
     damaged: Sequence[tuple[PartIndex, list[Damage]]],
     *more: str,
 ) -> DamagedStoreError:
-    """It lists the damage, and says how to repair it."""
+    """Return an error that lists the damage, and says how to repair it."""
     found = [*above_parts, *(each for _, some in damaged for each in some)]
     lines = [f"The store {storage.url} is damaged:", *(f"  {each}" for each in found)]
     in_rows = [
@@ -165,12 +165,12 @@ def _audit(
 
 
 def _spans_of(schema: Schema, parts: Sequence[PartIndex], series: Any) -> PartRows:
-    """One for each named series, in order."""
+    """Return the part rows of each named series, in order."""
     named = named_series(schema, parts, series, " Leave it out for all.")
     spans = {}
     for part in (part for part in parts if part.path in named):
         edges = [0, *accumulate(part.series_rows.tolist())]
-        spans[part.path] = [(edges[place], edges[place + 1]) for place in named[part.path]]
+        spans[part.path] = [(edges[position], edges[position + 1]) for position in named[part.path]]
     return spans
 
 

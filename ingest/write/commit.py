@@ -269,7 +269,7 @@ class IngestRun:
         self.report.bytes += (part.bytes - part.bytes_in_place) * rows // max(part.rows, 1)
 
     def _confirm(self, planned: PlannedPart, new: PartIndex, names: Names) -> PartIndex | None:
-        """Without --replace, no other rows may get in than the store had. Returns `new` if it is to be committed."""
+        """Return `new` if it is to be committed. Without --replace, no other rows may get in than the store had."""
         assert planned.replaces is not None and self.store.manifest is not None
         manifest = self.store.manifest
         old = self.store.parts[planned.replaces]
@@ -299,7 +299,7 @@ class IngestRun:
         return known and have_same_rows(old, new, [label_field(DEFAULT_LABELS)])
 
     def _record_moves(self) -> None:
-        """Only a command that changes the store anyway, or may, notes where its sources lie now."""
+        """Note where the sources lie now. Only a command that changes the store anyway, or may, does so."""
         places = {name: {"path": str(s.path), "modified": s.modified} for name, s in self.plan.moved.items()}
         parts = [
             replace(part, sources=[{**record, **places.get(record["name"], {})} for record in part.sources])
@@ -362,7 +362,7 @@ class IngestRun:
         return replace(self._schema, label_sets=tuple(sets.values()))
 
     def _other_label_sets(self, schema: Schema) -> list[str]:
-        """Those that `relabel` added, and to which this command gives no labels."""
+        """Return the label sets that `relabel` added, and to which this command gives no labels."""
         own = DEFAULT_LABELS if self.options.has_labels else None
         return [labels.name for labels in schema.label_sets if labels.name != own]
 

@@ -29,7 +29,7 @@ Ended = Sequence[tuple[PlannedPart, PartResult]]
 
 
 class _PieceEnds(NamedTuple):
-    """Of one file's rows of a series. `repeats`: some of them have equal times."""
+    """The first and last time of one file's rows of a series. `repeats` says that some rows have equal times."""
 
     path: str
     name: str
@@ -99,7 +99,7 @@ class Joining:
         self._removed = sorted(removed - stored - coming, key=natural_rank)
 
     def accepted(self, rounds: Iterable[Ended]) -> Iterator[Ended]:
-        """What may be committed, which must be before the next is asked for. It ends at a source that fails.
+        """Yield what may be committed, up to a source that fails. Commit each before asking for the next.
 
         The parts that replace others come first, and together: two neighbours may have been corrected at once.
         """
@@ -135,13 +135,13 @@ class Joining:
         return refused
 
     def _first_refused(self, planned: PlannedPart, result: PartResult) -> int | None:
-        """The place of the first source that must stay out. Its reason is then among the result's failures."""
+        """Return the index of the first source that must stay out. Its reason is among the result's failures."""
         paths = [source.path for source in planned.sources]
         if result.part and (clash := self._clash(result.part)):
             assert self._axis is not None
             blamed = clash.later.path if clash.later.path in paths else clash.earlier.path
             result.failures[blamed] = clash.in_words(self._axis)
-        return next((place for place, path in enumerate(paths) if path in result.failures), None)
+        return next((position for position, path in enumerate(paths) if path in result.failures), None)
 
     def _clash(self, part: PartIndex) -> _Clash | None:
         if part.order > self._ends.order:
@@ -169,7 +169,7 @@ class Joining:
         return planned, shorter
 
     def _warn_of_order(self, part: PartIndex) -> None:
-        """Without times, only the names can show that a file has come late, or that one is missing."""
+        """Warn if names show that a file has come late or is missing. Without times, nothing else can show that."""
         for series, piece in _pieces_of(part) if self._axis is None else ():
             before = self._ends.pieces.get(series)
             if before and not self._out_of_turn and (doubt := self._doubt_about_join(before, piece)):
@@ -182,10 +182,10 @@ class Joining:
         join = f"{piece.path} is joined after {before.path}"
         if later < earlier:
             return f"{join}, although its name comes first. If its rows do too, ingest into a new store."
-        place = bisect_right(self._removed, earlier, key=natural_rank)
-        if place < len(self._removed) and natural_rank(self._removed[place]) < later:
+        position = bisect_right(self._removed, earlier, key=natural_rank)
+        if position < len(self._removed) and natural_rank(self._removed[position]) < later:
             return (
-                f"{join}, and {self._removed[place]} was removed from between them. Windows will cross the hole, "
+                f"{join}, and {self._removed[position]} was removed from between them. Windows will cross the hole, "
                 "and there are no times to show it."
             )
         return None
@@ -222,6 +222,6 @@ def _indexed_again(storage: Storage, manifest: Manifest, part: PartIndex, progre
 
 
 def _pieces_of(part: PartIndex) -> Iterator[tuple[str, _PieceEnds]]:
-    for place, (source, text) in enumerate(ids_in(part)):
-        first, last, repeats = (0, 0, 0) if part.series_times is None else part.series_times[place]
+    for position, (source, text) in enumerate(ids_in(part)):
+        first, last, repeats = (0, 0, 0) if part.series_times is None else part.series_times[position]
         yield text or ALL, _PieceEnds(source["path"], source["name"], first, last, bool(repeats))

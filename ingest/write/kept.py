@@ -22,7 +22,7 @@ _COPY_BYTES = 2**22
 
 
 class OldPart:
-    """The part that a task replaces. `series_of` has the places of each source's series."""
+    """The part that a task replaces. `series_of` has the indexes of each source's series."""
 
     def __init__(self, storage: Storage, schema: Schema, index: PartIndex) -> None:
         self._index = index
@@ -33,15 +33,15 @@ class OldPart:
         self.series_of = index.source_series()
 
     def spans(self, series: Sequence[int]) -> list[tuple[int, int]]:
-        return [(self._starts[place], self._starts[place + 1]) for place in series]
+        return [(self._starts[position], self._starts[position + 1]) for position in series]
 
     def copy(self, series: Sequence[int], writer: PartWriter, progress: Progress) -> None:
         """Give `writer` some series of one source as they are stored."""
         schema = self._schema
         row_bytes = schema.spec(FEATURES).row_bytes
         step = schema.chunk_rows * max(_COPY_BYTES // schema.spec(FEATURES).chunk_bytes, 1)
-        for place, (start, stop) in zip(series, self.spans(series), strict=True):
-            writer.begin_series(self._names[place])
+        for position, (start, stop) in zip(series, self.spans(series), strict=True):
+            writer.begin_series(self._names[position])
             for first in range(start, stop, step):
                 last = min(first + step, stop)
                 progress.advance((last - first) * row_bytes)
@@ -70,9 +70,9 @@ def rewritten(
     """A task: a new part with all that `old` has but its `dropped` series, to be committed as `version`."""
     part = OldPart(storage, schema, old)
     groups = list(part.series_of.values()) or [range(len(old.series_names))]
-    kept = [[place for place in group if place not in dropped] for group in groups]
+    kept = [[position for position in group if position not in dropped] for group in groups]
     records = [
-        _without(record, [old.series_names[place] for place in group if place in dropped])
+        _without(record, [old.series_names[position] for position in group if position in dropped])
         for record, group, own in zip(old.sources, groups, kept, strict=False)
         if own
     ]
@@ -86,7 +86,7 @@ def rewritten(
 
 
 def _without(record: Record, names: Sequence[str]) -> Record:
-    """It names the series that are gone, so that they stay out when the source is read again."""
+    """Return the record with the series that are gone, so that they stay out when the source is read again."""
     if not names:
         return record
     removed = [*record.get("removed", ()), *names]
@@ -111,7 +111,7 @@ def carried(
     label_sets: Sequence[str],
     doubts: set[str],
 ) -> PartIndex:
-    """`new` with what `relabel` gave to its unchanged sources, and with the added columns if all are unchanged."""
+    """Return `new` with what `relabel` gave its unchanged sources, and with the added columns if all are unchanged."""
     is_same = have_same_rows(old, new, fields_but_labels(schema))
     pairs = zip(old.sources, new.sources, strict=True)
     unchanged = {before["name"] for before, after in pairs if is_same or same_rows(before, after)}

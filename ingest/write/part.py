@@ -31,7 +31,10 @@ _HAND_OVER_BYTES = 2**17  # Less is written sooner than another thread wakes.
 
 @dataclass
 class PartResult:
-    """`names` says which label each id in the part stands for. `failures` has reasons by path."""
+    """What the task of one part wrote.
+
+    `names` says which label each id in the part stands for. `failures` has reasons by path.
+    """
 
     part: PartIndex | None = None
     names: dict[int, ClassName] = field(default_factory=dict)
@@ -123,7 +126,7 @@ class PartTask:
         record: dict[str, Any],
         progress: Progress,
     ) -> Any:
-        """Once they have all been taken, `record` is that of the source. One that is read in place has a "link"."""
+        """Yield the pieces of a source, and then fill in its `record`, which has a "link" if it is read in place."""
         before = stamp(source.path)
         with open_reader(source, self.options, progress) as reader:
             reader.table.threads = threads

@@ -106,7 +106,7 @@ def add_storage_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def storage_options(arguments: argparse.Namespace) -> dict[str, Any] | None:
-    """Not parsed by argparse, which would print a bad value with the keys in it."""
+    """Parse --storage-options. argparse must not, since it would print a bad value with the keys in it."""
     text = arguments.storage_options
     if text is None:
         return None
@@ -136,7 +136,7 @@ def add_task_flags(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def task_keywords(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """All the arguments as keywords for the library, with a `client` in the place of --scheduler and --dashboard."""
+    """Yield all arguments as keywords for the library, with a `client` instead of --scheduler and --dashboard."""
     keywords: dict[str, Any] = vars(arguments) | {"storage_options": storage_options(arguments)}
     address = keywords.pop("scheduler")
     watched = keywords.pop("dashboard")

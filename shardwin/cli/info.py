@@ -64,11 +64,11 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def _metadata_lines(records: list[dict[str, Any]]) -> Iterator[str]:
-    for place, column in enumerate(dict.fromkeys(column for record in records for column in record)):
+    for index, column in enumerate(dict.fromkeys(column for record in records for column in record)):
         values = dict.fromkeys(record[column] for record in records if column in record)
         lacking = sum(column not in record for record in records)
         shown = f"{column!r}, {len(values):,} different: {listing(values, 5)}"
-        yield f"{'' if place else 'Metadata':<10}{shown}" + f"; none for {lacking:,} series" * bool(lacking)
+        yield f"{'' if index else 'Metadata':<10}{shown}" + f"; none for {lacking:,} series" * bool(lacking)
 
 
 def _class_lines(labels: dict[str, Any], total: int) -> Iterator[str]:

@@ -162,7 +162,7 @@ def _balance(arguments: argparse.Namespace, corpus: Corpus, window: Window) -> B
 
 
 def _stratum(text: str, window: Window) -> By:
-    """One of --by: "label", "label:SET", "COLUMN:EDGE:EDGE", "series" or a metadata column."""
+    """Parse one value of --by: "label", "label:SET", "COLUMN:EDGE:EDGE", "series" or a metadata column."""
     name, *rest = text.split(":")
     if name == "label" and rest:
         return Label(name=":".join(rest))

@@ -27,7 +27,7 @@ def concat(corpora: Mapping[str, Corpus]) -> Corpus:
 
     Returns:
         A corpus whose series are named "name/series". It has the labels, targets, times and mask that all have.
-        As in any view, `info.series` has each series' `index`, which need not be its place in `series`.
+        As in any view, `info.series` has each series' `index`, which need not be its position in `series`.
 
     Example:
         >>> both = sw.concat({"lab": sw.from_arrays(np.zeros((50, 3))), "field": sw.from_arrays(np.ones((900, 3)))})
@@ -113,7 +113,7 @@ def _common_schema(by_name: Mapping[str, Schema]) -> Schema:
 
 
 def _in_all(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
-    """In the order of the first."""
+    """Return the names that every list has, in the order of the first list."""
     common = set(lists[0]).intersection(*lists[1:])
     return tuple(name for name in lists[0] if name in common)
 

@@ -35,7 +35,7 @@ class Series:
     Attributes:
         name: Its name in the store; "0", "1" and so on for arrays.
         rows: How many of its rows the view holds.
-        index: Its place among all series of the store, which selecting and splitting do not change.
+        index: Its number among all series of the store, which selecting and splitting do not change.
         start: The first of its rows that the view holds.
         metadata: Its id columns, and what a table of metadata says of it.
         ranges: The rows that the view holds. There are several after a union, or around a fold.
@@ -146,7 +146,7 @@ class Corpus:
         """Read the features of some rows of one series.
 
         Args:
-            series: Its name, its place in `self.series`, or an item of that.
+            series: Its name, its position in `self.series`, or an item of that.
             start: The first row, counted from the first that this view holds of the series.
             stop: The row after the last; by default the series' end in this view.
 
@@ -161,10 +161,10 @@ class Corpus:
         return read_spans(self._view.snapshot, FEATURES, spans).take(self._view.columns, axis=1)
 
     def to_pandas(self, series: int | str | Series, start: int = 0, stop: int | None = None) -> Any:
-        """Some rows of one series as a data frame: their time, features, targets, labels and mask.
+        """Return some rows of one series as a data frame: their time, features, targets, labels and mask.
 
         Args:
-            series: Its name, its place in `self.series`, or an item of that.
+            series: Its name, its position in `self.series`, or an item of that.
             start: The first row, counted from the first that this view holds of the series.
             stop: The row after the last; by default the series' end in this view.
 
@@ -189,7 +189,7 @@ class Corpus:
         """Draw some rows of one series: a panel for each of the first columns, with the label runs shaded.
 
         Args:
-            series: Its name, its place in `self.series`, or an item of that.
+            series: Its name, its position in `self.series`, or an item of that.
             start: The first row, counted from the first that this view holds of the series.
             stop: The row after the last. The picture ends with the series at the latest.
             name: The label set to shade; by default the first.
@@ -239,8 +239,8 @@ class Corpus:
         """Narrow the corpus to some series, columns or times. What is not given stays whole.
 
         Args:
-            series: A name, a place or a `Series`; a list of them; a slice; or a mask. They keep the corpus's order.
-            columns: A feature's name or place, a list of them, a slice or a mask. They come in the order given.
+            series: A name, a position or a `Series`; a list of them; a slice; or a mask. They keep their order.
+            columns: A feature's name or position, a list of them, a slice or a mask. They come in that order.
             start: The earliest time to keep: a number, or a date such as "2024-05-17 08:00" if the times
                 are dates. A date without a zone is in the corpus's zone, but a `datetime64` is UTC.
             stop: The time from which rows are left out.
@@ -261,7 +261,7 @@ class Corpus:
             spans = spans.take(np.isin(spans.series, self._find_series(series)))
         if columns is not None:
             columns = as_list(columns, len(kept))
-            kept = tuple(kept[place] for place in find_names("column", columns, view.column_names))
+            kept = tuple(kept[position] for position in find_names("column", columns, view.column_names))
         if start is not None or stop is not None:
             axis = time_axis(view.snapshot, "select(start=, stop=)")
             first = spans.floors
@@ -393,15 +393,15 @@ class Corpus:
         view = self._view
         schema = view.snapshot.schema
         known = (*schema.columns, *schema.targets)
-        places = list(view.columns)
+        positions = list(view.columns)
         if columns is not None:
-            places = find_names("column", [columns] if isinstance(columns, str) else list(columns), known)
-        names = tuple(known[place] for place in places)
+            positions = find_names("column", [columns] if isinstance(columns, str) else list(columns), known)
+        names = tuple(known[position] for position in positions)
         if by is None:
-            return stats_from(names, view_moments(view.snapshot, view.spans)[:, places])
+            return stats_from(names, view_moments(view.snapshot, view.spans)[:, positions])
         one_of("by, unless it is None,", by, ("series",))
         series = {view.snapshot.series_names[index]: index for index in view.spans.distinct_series.tolist()}
-        return stats_from(names, series_moments(view.snapshot, view.spans)[..., places], series)
+        return stats_from(names, series_moments(view.snapshot, view.spans)[..., positions], series)
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
@@ -451,14 +451,14 @@ class Corpus:
         return list(rows_by_class(snapshot, self._view.spans, snapshot.label_set(None))[:-1].tolist())
 
     def _find_series(self, wanted: Sequence[Any]) -> list[int]:
-        """Their indexes in the whole store."""
+        """Return the indexes of the wanted series in the whole snapshot."""
         indexes = self._view.spans.distinct_series.tolist()
         names = [self._view.snapshot.series_names[index] for index in indexes]
         wanted = [item.name if isinstance(item, Series) else item for item in wanted]
-        return [indexes[place] for place in find_names("series", wanted, names)]
+        return [indexes[position] for position in find_names("series", wanted, names)]
 
     def _some_rows(self, series: Any, start: int, stop: int | None) -> Spans:
-        """Those that `read` is asked for."""
+        """Return the spans of the rows from `start` to `stop` of one series, counted within this view."""
         (index,) = self._find_series([series])
         spans = self._view.spans.take(self._view.spans.series == index)
         rows = int(spans.lengths.sum())

@@ -26,7 +26,10 @@ _TIME_TICKS = 4
 
 
 class Outline(NamedTuple):
-    """`edges` bound the stretches, counted in the rows drawn. `lows` and `highs` are NaN where none is finite."""
+    """The least and the greatest value in each stretch of a series, which is all that a picture can show.
+
+    `edges` bound the stretches, counted in the rows drawn. `lows` and `highs` are NaN where none is finite.
+    """
 
     edges: Ints
     lows: NDArray[np.float64]
@@ -34,7 +37,7 @@ class Outline(NamedTuple):
 
 
 def outline(snapshot: Snapshot, spans: Spans, columns: list[int]) -> Outline:
-    """Of the spans of one series, laid end to end."""
+    """Return the outline of some columns over the spans of one series, laid end to end."""
     total = int(spans.lengths.sum())
     size = snapshot.schema.block_rows
     step = -(-total // MOST_STRETCHES)
@@ -76,7 +79,10 @@ def outline(snapshot: Snapshot, spans: Spans, columns: list[int]) -> Outline:
 
 
 def draw_series(view: View, spans: Spans, first: int, name: str | None) -> Any:
-    """`spans` are the rows to draw, of which the first has the number `first`. `name` is the label set's."""
+    """Return a figure of one series.
+
+    `spans` are the rows to draw, of which the first has the number `first`. `name` is the label set's.
+    """
     require("plot", "plot", "matplotlib", "pandas")
     from matplotlib import pyplot
 
@@ -88,9 +94,9 @@ def draw_series(view: View, spans: Spans, first: int, name: str | None) -> Any:
         len(columns), figsize=(10, 1.3 + 1.1 * len(columns)), sharex=True, squeeze=False, layout="constrained"
     )
     panels = list(grid[:, 0])
-    for place, axes in enumerate(panels):
-        _draw_column(axes, shape, place, first)
-        axes.set_ylabel(plain_text(view.column_names[place], 18), rotation=0, ha="right", va="center")
+    for position, axes in enumerate(panels):
+        _draw_column(axes, shape, position, first)
+        axes.set_ylabel(plain_text(view.column_names[position], 18), rotation=0, ha="right", va="center")
         for join in np.cumsum(spans.lengths)[:-1]:  # The view leaves out rows here.
             axes.axvline(first + join - 0.5, color="black", linestyle=":")
     panels[-1].set(xlim=(first - 0.5, first + shape.edges[-1] - 0.5), xlabel="row")
@@ -109,14 +115,14 @@ def draw_series(view: View, spans: Spans, first: int, name: str | None) -> Any:
     return figure
 
 
-def _draw_column(axes: Any, shape: Outline, place: int, first: int) -> None:
+def _draw_column(axes: Any, shape: Outline, position: int, first: int) -> None:
     """A line through every row; or where a pixel has several, the band between their extremes."""
-    lows = shape.lows[:, place]
+    lows = shape.lows[:, position]
     if shape.edges[-1] == len(lows):
         axes.plot(first + shape.edges[:-1], lows, color="0.15", linewidth=0.8, marker="." * (len(lows) < 80))
         return
     rows = np.repeat(first + shape.edges - 0.5, 2)[1:-1]
-    axes.fill_between(rows, lows.repeat(2), shape.highs[:, place].repeat(2), color="0.15", linewidth=0.5)
+    axes.fill_between(rows, lows.repeat(2), shape.highs[:, position].repeat(2), color="0.15", linewidth=0.5)
 
 
 def _shade_labels(

@@ -41,7 +41,7 @@ def read_spans(snapshot: Snapshot, field: str, spans: Spans) -> NDArray[Any]:
 
 
 def data_frame(snapshot: Snapshot, spans: Spans, columns: Sequence[int]) -> Any:
-    """Of spans of one series. A name that a feature or an earlier column has taken gets an underscore more."""
+    """Return spans of one series as a data frame. A column whose name is already taken gets a trailing underscore."""
     require("to_pandas", "pandas", "pandas")
     import pandas
 
@@ -52,10 +52,10 @@ def data_frame(snapshot: Snapshot, spans: Spans, columns: Sequence[int]) -> Any:
     features = read_spans(snapshot, FEATURES, spans).take(columns, axis=1)
     frame = pandas.DataFrame(features, index, [schema.columns[column] for column in columns])
 
-    def add(name: str, values: Any, place: int | None = None) -> None:
+    def add(name: str, values: Any, position: int | None = None) -> None:
         while name in frame.columns:
             name += "_"
-        frame.insert(len(frame.columns) if place is None else place, name, values.copy())
+        frame.insert(len(frame.columns) if position is None else position, name, values.copy())
 
     if axis := schema.time:
         add(axis.name, _as_shown(read_spans(snapshot, TIME, spans), axis), 0)
@@ -92,7 +92,10 @@ def _as_shown(times: NDArray[Any], axis: TimeAxis) -> Any:
 
 
 class LabelRuns(NamedTuple):
-    """In corpus rows and corpus order. `spans` numbers the span that each lies in, and `stops` are exclusive."""
+    """Runs of rows with one label, in corpus rows and corpus order.
+
+    `spans` numbers the span that each run lies in, and `stops` are exclusive.
+    """
 
     spans: Ints
     starts: Ints
@@ -101,7 +104,10 @@ class LabelRuns(NamedTuple):
 
 
 def label_runs(snapshot: Snapshot, spans: Spans, labels: LabelSet, wanted: int | None = None) -> LabelRuns:
-    """Of the class id `wanted`, or else of every class and of the unlabelled rows. A run ends with its span."""
+    """Return the runs of the class id `wanted`, or else those of every class and of the unlabelled rows.
+
+    A run ends with its span.
+    """
     found = [np.empty((4, 0), np.int64)]
     reader = RowReader(ExtentTable.of(snapshot))
     for number, which, own in spans.by_part(snapshot):

@@ -12,7 +12,7 @@ from shardwin.store.read.snapshot import Snapshot
 def metadata_values(
     snapshot: Snapshot, indexes: Iterable[int], columns: Sequence[str], asker: str
 ) -> list[tuple[Any, ...]]:
-    """Each series' values in some metadata columns, whose case need not match. `asker` is named in errors."""
+    """Return each series' values in some metadata columns, whose case need not match. `asker` is named in errors."""
     metadata = series_metadata(snapshot)
     found = []
     for index in indexes:
@@ -33,7 +33,7 @@ def metadata_values(
 
 
 def _of_one_kind(values: Sequence[Any]) -> list[Any]:
-    """One corpus may hold the subject 3 as a number, and another as text. It is one subject, and becomes text."""
+    """Return the values as text if some are text, so that the subjects 3 and "3" of two corpora are one."""
     texts = {value for value in values if isinstance(value, str)}
     if not texts:
         return list(values)
@@ -42,23 +42,23 @@ def _of_one_kind(values: Sequence[Any]) -> list[Any]:
 
 
 def find_names(kind: str, wanted: Sequence[Any], names: Sequence[str]) -> list[int]:
-    """The place of each wanted item, given by name or by place, among `names`."""
-    by_name = {name: place for place, name in enumerate(names)}
-    places = []
+    """Return the index of each wanted item, given by name or by position, among `names`."""
+    by_name = {name: position for position, name in enumerate(names)}
+    positions = []
     for item in map(_plain, wanted):
         if isinstance(item, str) and item in by_name:
-            places.append(by_name[item])
+            positions.append(by_name[item])
         elif (
             isinstance(item, numbers.Integral)
             and not isinstance(item, bool)
             and -len(names) <= int(item) < len(names)
         ):
-            places.append(int(item) % len(names))
+            positions.append(int(item) % len(names))
         else:
             raise ShardwinError(f"There is no {kind} {item!r}. The {len(names):,} here are {listing(names)}.")
-    if not places or len(set(places)) < len(places):
+    if not positions or len(set(positions)) < len(positions):
         raise ShardwinError(f"Name at least one {kind}, and each only once, not [{listing(wanted)}].")
-    return places
+    return positions
 
 
 def _plain(value: Any) -> Any:
@@ -78,4 +78,4 @@ def as_list(wanted: Any, count: int) -> list[Any]:
         raise ShardwinError(
             f"A mask needs one True or False for each of the {count:,} here, not {len(items):,}."
         )
-    return [place for place, chosen in enumerate(items) if chosen]
+    return [position for position, chosen in enumerate(items) if chosen]

@@ -13,7 +13,7 @@ Id = Metadata
 
 
 def series_metadata(snapshot: Snapshot) -> Sequence[Metadata]:
-    """One for each series of the snapshot. A series lacks the columns in which it has no value."""
+    """Return the metadata of each series of the snapshot. A series lacks the columns in which it has no value."""
     if snapshot.metadata is None and snapshot.storage and snapshot.manifest:
         snapshot.metadata = metadata_of(snapshot.storage, snapshot.manifest, snapshot.indexes)
     return [{} for _ in snapshot.series_names] if snapshot.metadata is None else snapshot.metadata
@@ -32,7 +32,7 @@ def given_metadata(table: Any, series: int) -> list[Metadata]:
         raise ShardwinError(
             f"metadata must be a data frame, a dict of columns, or a dict for each of the {series:,} series."
         )
-    return [_record(place, record) for place, record in enumerate(table)]
+    return [_record(position, record) for position, record in enumerate(table)]
 
 
 def _column(name: str, values: Any, series: int) -> list[Any]:
@@ -41,7 +41,7 @@ def _column(name: str, values: Any, series: int) -> list[Any]:
     return list(values)
 
 
-def _record(place: int, given: Mapping[Any, Any]) -> Metadata:
+def _record(position: int, given: Mapping[Any, Any]) -> Metadata:
     record = {}
     for name, value in given.items():
         plain = value.item() if hasattr(value, "item") else value
@@ -49,14 +49,14 @@ def _record(place: int, given: Mapping[Any, Any]) -> Metadata:
             continue
         if not isinstance(plain, str | int | float):
             raise ShardwinError(
-                f"The metadata of series {place} has {listing([value])} for {name!r}. Give text or a number."
+                f"The metadata of series {position} has {listing([value])} for {name!r}. Give text or a number."
             )
         record[str(name)] = plain
     return record
 
 
 def series_ids(snapshot: Snapshot) -> list[Id]:
-    """One for each series of the store. It is empty for a series that has none."""
+    """Return the id that `ingest --series` gave each series. The id of a series without one is empty."""
     if snapshot.storage is None or snapshot.manifest is None:
         return [{} for _ in snapshot.series_names]
     return metadata_of(snapshot.storage, replace(snapshot.manifest, metadata=None), snapshot.indexes)

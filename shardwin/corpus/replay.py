@@ -10,7 +10,7 @@ from shardwin.store.read.snapshot import open_snapshot
 
 
 def at_version(view: View, version: int) -> View:
-    """The same selections, splits and unions, made on another version of the store."""
+    """Return the view that the same selections, splits and unions give on another version of the store."""
     assert view.snapshot.storage is not None
     whole = Corpus(View.whole(open_snapshot(view.snapshot.storage, version)))
     with warnings.catch_warnings(action="ignore", category=ShardwinWarning):

@@ -48,8 +48,8 @@ def save_rows(snapshot: Snapshot, spans: Spans, columns: Sequence[int], storage:
         store.commit(schema, [], [], False, {})
         parts = []
         for number, group in groupby(range(len(spans)), numbers.__getitem__):
-            places = list(group)
-            series = [(names[i], int(spans.starts[i]), int(spans.stops[i])) for i in places]
+            positions = list(group)
+            series = [(names[i], int(spans.starts[i]), int(spans.stops[i])) for i in positions]
             parts.append(_write_part(snapshot, series, columns, schema, store.storage, number))
         store.commit(schema, parts, [], True, {}, _table_of(snapshot, spans, names))
 
@@ -58,8 +58,8 @@ def _names_of(snapshot: Snapshot, spans: Spans) -> list[str]:
     """Windows must not cross a hole in a view, so the rows after one become a series called "name@row"."""
     rows = spans.starts - snapshot.series_starts[spans.series]
     follows = np.diff(spans.series, prepend=-1) == 0
-    places = zip(spans.series.tolist(), rows.tolist(), follows.tolist(), strict=True)
-    return [snapshot.series_names[series] + f"@{row}" * after_hole for series, row, after_hole in places]
+    positions = zip(spans.series.tolist(), rows.tolist(), follows.tolist(), strict=True)
+    return [snapshot.series_names[series] + f"@{row}" * after_hole for series, row, after_hole in positions]
 
 
 def _write_part(

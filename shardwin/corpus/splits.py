@@ -25,7 +25,7 @@ from shardwin.store.schema import TIME
 
 @dataclass(frozen=True)
 class Gap:
-    """In `rows`, or as a `pause` in time. A negative one lies before its cut."""
+    """What is left out beside a cut: some `rows`, or a `pause` in time. A negative gap lies before its cut."""
 
     rows: int = 0
     pause: float = 0
@@ -138,7 +138,10 @@ def split_spans(
 
 
 def split_at_rows(snapshot: Snapshot, spans: Spans, sizes: Any, gap: Any, context: bool) -> list[Spans]:
-    """Each series gives each view its number of rows. The one size that is None takes what is left."""
+    """Cut each series into views of the given numbers of rows.
+
+    Each series gives each view its number of rows. The one size that is None takes what is left.
+    """
     listed = list(sizes) if isinstance(sizes, list | tuple | np.ndarray) else []
     if len(listed) < 2 or sum(size is None for size in listed) > 1:
         raise ShardwinError(

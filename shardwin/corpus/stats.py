@@ -116,7 +116,7 @@ class Stats:
             ) from error
 
     def _beside(self, values: Any, columns: Any, series: Any) -> list[Any]:
-        """`values` as floats, and the terms of `in_terms`, of their kind and shaped to broadcast."""
+        """Return `values` as floats, with the terms of `in_terms` as the same kind of array, shaped to broadcast."""
         if isinstance(values, tuple) and hasattr(values, "mask"):
             raise ShardwinError("These are values with their mask. Pass only their `.values`.")
         is_tensor = hasattr(values, "new_tensor")
@@ -164,8 +164,8 @@ def stats_from(columns: tuple[str, ...], moments: Moments, series: Mapping[str, 
 
 def scale_of(stats: Stats, names: Sequence[str], series: Sequence[Any]) -> NDArray[np.float64]:
     """The mean and the std: (2, names); or by series (2, series, names), for `series` by name or by number."""
-    places = {name: place for place, name in enumerate(stats.columns)}
-    if missing := [name for name in names if name not in places]:
+    indexes = {name: index for index, name in enumerate(stats.columns)}
+    if missing := [name for name in names if name not in indexes]:
         raise _no_figures(listing(missing))
     scale = np.stack([stats.mean, stats.std])
     if stats.series is not None:
@@ -176,10 +176,10 @@ def scale_of(stats: Stats, names: Sequence[str], series: Sequence[Any]) -> NDArr
                 'stats(by="series") of a view that holds rows of each series, or scale all alike with stats().'
             )
         scale = scale[:, [rows[each] for each in series]]
-    scale = scale[..., [places[name] for name in names]]
+    scale = scale[..., [indexes[name] for name in names]]
     if len(unusable := np.argwhere(~(np.isfinite(scale).all(axis=0) & (scale[1] >= 0)))):
         where = "" if stats.series is None else f" in the series {series[unusable[0, 0]]!r}"
-        raise _no_figures(listing(names[place] for place in np.unique(unusable[:, -1]).tolist()) + where)
+        raise _no_figures(listing(names[index] for index in np.unique(unusable[:, -1]).tolist()) + where)
     scale[1][scale[1] == 0] = 1.0
     return scale
 

@@ -41,7 +41,7 @@ def time_axis(snapshot: Snapshot, name: str) -> TimeAxis:
 
 
 def duration(name: str, value: Any, axis: TimeAxis) -> int | float:
-    """`value` in the units of the axis."""
+    """Return the duration `value` in the units of the time axis."""
     if axis.kind != "datetime":
         length = _number(name, value, axis)
     elif isinstance(value, datetime.timedelta):
@@ -61,7 +61,10 @@ def duration(name: str, value: Any, axis: TimeAxis) -> int | float:
 
 
 def instant(name: str, value: Any, axis: TimeAxis) -> int | float:
-    """`value` on the axis. Dates without a zone are in the corpus's; a datetime64 is UTC, as in NumPy."""
+    """Return the moment `value` on the time axis.
+
+    A date without a zone is in the corpus's zone. A datetime64 is UTC, as in NumPy.
+    """
     if axis.kind != "datetime":
         number = _number(name, value, axis)
         return math.ceil(number) if axis.kind == "int" else number
@@ -88,7 +91,7 @@ def instant(name: str, value: Any, axis: TimeAxis) -> int | float:
 
 
 def rows_at(snapshot: Snapshot, spans: Spans, when: Any) -> Ints:
-    """For each span, its first corpus row whose time is not before `when` (one time, or one per span)."""
+    """Return each span's first corpus row whose time is not before `when`, which is one time or one per span."""
     rows = spans.starts.copy()
     when = np.broadcast_to(when, len(spans))
     for span, start, stop, low, high, times in _segments(snapshot, spans):
@@ -126,7 +129,7 @@ def gap_rows(snapshot: Snapshot, spans: Spans, longest: int | float) -> Iterator
 
 
 def _segments(snapshot: Snapshot, spans: Spans) -> Iterator[tuple[int, int, int, Any, Any, _ReadTimes]]:
-    """Where a span meets a block: the span, its part rows there, bounds on their times, and a reader."""
+    """Yield each meeting of a span and a block: the span, its part rows there, bounds on their times, and a reader."""
     size = snapshot.schema.block_rows
     for part, which, own in spans.by_part(snapshot):
         ranges = snapshot.summaries[part].times.tolist()

@@ -15,7 +15,7 @@ _BLOCKS_PER_READ = 256
 
 
 def rows_by_class(snapshot: Snapshot, spans: Spans, labels: LabelSet) -> Ints:
-    """Rows by class id, and in the last place the unlabelled ones."""
+    """Return the number of rows of each class id, followed by that of the unlabelled rows."""
     totals = np.zeros(len(labels.classes) + 1, np.int64)
     size = snapshot.schema.chunk_rows
     for number, _, own in spans.by_part(snapshot):
@@ -36,7 +36,7 @@ def rows_by_class(snapshot: Snapshot, spans: Spans, labels: LabelSet) -> Ints:
 
 
 def view_moments(snapshot: Snapshot, spans: Spans) -> Moments:
-    """Of all features, then all targets."""
+    """Return the moments of all features, and then all targets, over the spans."""
     total = no_moments(snapshot.schema.value_count)
     with ThreadPool(snapshot.concurrency, "shardwin-stats") as pool:
         for moments in pool.map(partial(_part_moments, snapshot), spans.by_part(snapshot)):
@@ -45,7 +45,7 @@ def view_moments(snapshot: Snapshot, spans: Spans) -> Moments:
 
 
 def series_moments(snapshot: Snapshot, spans: Spans) -> Moments:
-    """(5, series in view, values)."""
+    """Return the moments of each series in view, with the shape (5, series, values)."""
 
     def moments(own: Spans) -> Moments:
         found = [_part_moments(snapshot, in_view) for in_view in own.by_part(snapshot)]
@@ -64,7 +64,7 @@ def _part_moments(snapshot: Snapshot, in_view: tuple[int, slice, Spans]) -> Mome
 
 
 def moments_in(part: Part, schema: Schema, spans: Spans) -> Moments:
-    """Of `spans` in part rows."""
+    """Return the moments of one part over `spans`, which count in part rows."""
     total = no_moments(schema.value_count)
     covered, whole = spans.cover(part.rows, schema.block_rows)
     for first in range(0, len(whole), _BLOCKS_PER_READ):

@@ -19,7 +19,9 @@ Step = tuple[str, tuple[Any, ...], dict[str, Any], int | None]
 
 @dataclass(frozen=True)
 class Spans:
-    """In corpus order. `stops` are exclusive. A series may have several, which do not touch.
+    """Ranges of corpus rows in corpus order, each within one series.
+
+    `stops` are exclusive. A series may have several spans, which do not touch.
 
     With `context`, the `x` of a window may reach back before its span, as far as that row.
     """
@@ -80,13 +82,13 @@ class Spans:
         return narrow.reaching_back(narrow.floors)
 
     def with_context(self, rows: int) -> "Spans":
-        """All rows that windows may take, if they reach back at most so many."""
+        """Return the spans of all rows that windows may take if they reach back at most `rows` rows."""
         if self.context is None:
             return self
         return Spans.union(Spans(self.series, np.maximum(self.context, self.starts - rows), self.stops))
 
     def ranks_in_series(self) -> tuple[Ints, Ints]:
-        """For each span, the rows in view that its series has before it, and in all."""
+        """Return, for each span, how many rows in view its series has before it, and how many in all."""
         bounds = self.series_bounds
         before = np.append(0, np.cumsum(self.lengths))
         counts = np.diff(bounds)
@@ -99,7 +101,7 @@ class Spans:
         return (self.take(slice(first, stop)) for first, stop in pairwise(bounds))
 
     def by_part(self, snapshot: Snapshot) -> Iterator[tuple[int, slice, "Spans"]]:
-        """For each part with rows in view: its number, which spans are its own, and those in part rows."""
+        """Yield each part that has rows in view: its number, which spans lie in it, and those spans in part rows."""
         parts, firsts = np.unique(snapshot.part_at(self.starts), return_index=True)
         for part, (first, stop) in zip(parts.tolist(), pairwise([*firsts.tolist(), len(self)]), strict=True):
             own = slice(first, stop)
@@ -109,7 +111,7 @@ class Spans:
                 yield part, own, spans
 
     def rows_before(self, rows: Ints) -> Ints:
-        """How many rows in view lie before each of `rows`."""
+        """Return how many rows in view lie before each of `rows`."""
         span = np.maximum(np.searchsorted(self.starts, rows, "right") - 1, 0)
         lengths = self.lengths
         inside: Ints = np.clip(rows - self.starts[span], 0, lengths[span])
@@ -127,7 +129,7 @@ class Spans:
 
 @dataclass(frozen=True)
 class View:
-    """Some rows of a snapshot. `columns` are places among the stored features."""
+    """Some rows of a snapshot. `columns` are indexes among the stored features."""
 
     snapshot: Snapshot
     spans: Spans

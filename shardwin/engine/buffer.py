@@ -68,7 +68,7 @@ class HostBuffer(RowsInRam):
 
 
 class UnbufferedRows(RowsInRam):
-    """The corpus itself in the place of a buffer, whose rows are then corpus rows: the caller's arrays, or a store."""
+    """The corpus itself serving as the buffer, whose rows are then corpus rows: the caller's arrays, or a store."""
 
     def __init__(self, reader: OutputReader) -> None:
         self._reader = reader

@@ -149,7 +149,7 @@ class Gatherer:
         }
 
     def gather(self, windows: Windows, bundle: dict[str, torch.Tensor], offset: int) -> None:
-        """Put `windows` into the bundle from its place `offset` on."""
+        """Put `windows` into the bundle from the index `offset` on."""
         if not self._has_work:
             return
         began = time.perf_counter()

@@ -92,8 +92,8 @@ class OutputReader:
         table = self.rows.table
         dtype = table.schema.spec(field).dtype
         columns = sorted({column for cut in copier.cuts for column in cut.columns})
-        places = {column: place for place, column in enumerate(columns)}
-        stored = Format(dtype, tuple(places.get(column, -1) for column in range(table.width(field))))
+        indexes = {column: index for index, column in enumerate(columns)}
+        stored = Format(dtype, tuple(indexes.get(column, -1) for column in range(table.width(field))))
         wanted = wanted.take(wanted.bounds()[0].argsort())
         begins, ends = wanted.bounds()
         ends = np.maximum.accumulate(ends)

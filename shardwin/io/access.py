@@ -61,7 +61,7 @@ def cloud_variables() -> dict[str, str]:
 
 @contextmanager
 def credentials_travel() -> Iterator[None]:
-    """What this thread pickles in the block goes to a cluster's workers, and not to a file."""
+    """Let credentials into what this thread pickles in the block, which goes to a cluster and not to a file."""
     before = _travelling.set(True)
     try:
         yield
@@ -109,7 +109,7 @@ class Access:
         return float(self._options().get(name, _OURS[name]))
 
     def scrub(self, text: str) -> str:
-        """`text` from a library or a server, without the credentials that it may quote."""
+        """Return `text` from a library or a server, without the credentials that it may quote."""
         secrets = {*_secrets(self._options()), *_secrets(cloud_variables())}
         for secret in sorted((secret for secret in secrets if len(secret) > 3), key=len, reverse=True):
             text = text.replace(secret, "***")

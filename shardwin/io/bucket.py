@@ -75,7 +75,10 @@ class Bucket:
 
     @cached_property
     def upload_store(self) -> Any:
-        """For large uploads: only obstore can repeat a single piece, and it counts sending as silence."""
+        """The connection for large uploads.
+
+        Only obstore can repeat a single piece, and it counts sending as silence.
+        """
         retries = {
             "max_retries": 1000,
             "retry_timeout": timedelta(seconds=self._retry_seconds),
@@ -84,7 +87,9 @@ class Bucket:
         return self._connect(retries, self._time_limit(PIECE_BYTES))
 
     def request(self, call: Callable[[Any], T], size: int = 0, *, hedge: bool = False) -> T:
-        """`call(store)`, which moves about `size` bytes, repeated while it fails in a way that may pass.
+        """Return `call(store)`, which moves about `size` bytes.
+
+        It is repeated while it fails in a way that may pass.
 
         With `hedge`, a call that takes unusually long is made a second time, and the first answer counts.
         """
@@ -123,7 +128,10 @@ class Bucket:
         return value
 
     def explain(self, error: BaseException) -> OSError:
-        """Of a server's answer only the status and the code are kept, since S3 quotes keys and tokens back."""
+        """Return an error that is safe to show.
+
+        Only the status and the code of a server's answer are kept, since S3 quotes keys and tokens back.
+        """
         text = str(error)
         kind = type(error).__name__
         status = _STATUS.search(text)

@@ -78,13 +78,13 @@ class DiskCache:
                     _write_usage(usage, _read_usage(usage) - _remove(file))
 
     def held(self, key: str, first: int, count: int) -> bytes:
-        """For `count` chunks of a shard from `first` on, 1 for each that is here."""
+        """Return a byte for each of `count` chunks of a shard from `first` on, which is 1 if the chunk is cached."""
         with suppress(OSError), self._file(key, os.O_RDONLY) as file:
             return os.pread(file, count, first).ljust(count, b"\0")
         return bytes(count)
 
     def read_into(self, key: str, entries: int, offset: int, buffers: Sequence[memoryview]) -> int:
-        """As `Storage.read_into`, from a shard with room for `entries` chunks."""
+        """Read as `Storage.read_into` does, from a cached shard with room for `entries` chunks."""
         with suppress(OSError), self._file(key, os.O_RDONLY) as file:
             return fill(file, _rounded(entries) + offset, buffers)
         return 0
@@ -111,7 +111,7 @@ class DiskCache:
                 log.warning(f"The cache {printable(self.folder)} cannot be written to for now: {error}.")
 
     def index(self, key: str, size: int) -> tuple[bytes, int] | None:
-        """As `Storage.read_tail`, if a shard's index is here."""
+        """Return what `Storage.read_tail` would, if the shard's index is cached."""
         data = memoryview(bytearray(size + 8))
         if self.held(f"{key}/index", 0, 1) == b"\1" and self.read_into(f"{key}/index", 1, 0, [data]):
             return bytes(data[:size]), int.from_bytes(data[size:], "little", signed=True)

@@ -26,7 +26,7 @@ _CLEANUP_SECONDS = 3.0
 
 
 class _Threads:
-    """As many as there are calls. ThreadPoolExecutor would hold up the interpreter's exit for them.
+    """A pool with a thread for each call. ThreadPoolExecutor would hold up the interpreter's exit for them.
 
     They are reused, since a new thread for each request costs a quarter more CPU time.
     """
@@ -83,7 +83,7 @@ def pause(seconds: float) -> None:
 
 
 def side_by_side(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
-    """`function` of each item. After an error or an interruption the others are abandoned."""
+    """Return `function` of each item, computed in threads. After an error or an interruption the rest is abandoned."""
     ended = threading.Event()
     results = []
     with ThreadPool(threads, "shardwin-side", adopt_thread, (ended,)) as pool:
@@ -100,7 +100,7 @@ def side_by_side(function: Callable[[Any], T], items: Iterable[Any], threads: in
 
 @contextmanager
 def best_effort() -> Iterator[None]:
-    """For tidying up that can be done without: the block is left if a server keeps it waiting."""
+    """Leave the block if a server keeps it waiting. This is for tidying up that may be left undone."""
     over = threading.Event()
     timer = threading.Timer(_CLEANUP_SECONDS, over.set)
     with starting_threads():

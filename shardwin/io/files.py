@@ -27,7 +27,7 @@ def opened(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> Iterator[i
 
 
 def sync(descriptor: int) -> None:
-    """Some mounts cannot sync a folder, or anything. That is no failure to write, as EIO or ENOSPC is."""
+    """Flush a file or folder to the disk. Unlike EIO or ENOSPC, a mount that cannot sync is no failure to write."""
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -48,7 +48,7 @@ def unlock(descriptor: int) -> None:
 
 
 def fill(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> int:
-    """One scattered read, repeated where the system call stops short of the end of the file."""
+    """Fill the buffers with one scattered read, which is repeated if it stops short of the end of the file."""
     pending = list(buffers)
     done = 0
     wanted = sum(map(len, pending))

@@ -1,4 +1,4 @@
-"""A lock that runs out, for places where nothing lets go of it when its holder dies.
+"""A lock that runs out, for storage where nothing lets go of it when its holder dies.
 
 The holder renews it every few seconds. One that has not been renewed for LEASE_SECONDS, by the storage's own
 clock, may be taken over. Its holder may then only be stalled, so each kind of lock sees to it that a writer
@@ -107,7 +107,7 @@ def _machine() -> str:
 
 
 def _pid_space() -> str | None:
-    """The same for processes that see each other's ids, which a host name does not tell in containers."""
+    """Return a name that processes share if they see each other's ids. In containers a host name does not tell that."""
     with suppress(OSError):
         return _machine() + os.readlink("/proc/self/ns/pid")
     return None

@@ -23,7 +23,9 @@ _PAGE = 4096
 
 
 class LocalStorage:
-    """No file is kept open: reads hop between thousands of shards, and opening costs microseconds.
+    """A store's files in a local folder.
+
+    No file is kept open: reads hop between thousands of shards, and opening costs microseconds.
 
     `guard` is called before anything is replaced or deleted, and raises if that is no longer allowed.
     """
@@ -120,7 +122,10 @@ class LocalStorage:
 
 
 def _contents_first(path: Path) -> Iterator[tuple[Path, bool]]:
-    """Each path from `path` down, and whether it is a folder. No link is followed."""
+    """Yield each path from `path` down, a folder after its contents, and whether it is a folder.
+
+    No link is followed.
+    """
     is_folder = path.is_dir() and not path.is_symlink()
     for inner in path.iterdir() if is_folder else ():
         yield from _contents_first(inner)
@@ -133,7 +138,7 @@ def _in_whole_pages(offset: int, buffers: Sequence[memoryview]) -> bool:
 
 
 def _fill_and_drop(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> int:
-    """Through the page cache, but without reading ahead, and leaving nothing there."""
+    """Read through the page cache without reading ahead, and leave nothing there."""
     if not hasattr(os, "posix_fadvise"):
         return fill(descriptor, offset, buffers)
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)

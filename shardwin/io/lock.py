@@ -37,7 +37,7 @@ _SIGNING_SECONDS = 1.0
 
 @contextmanager
 def writer_lock(storage: Storage, wait: bool = False) -> Iterator[None]:
-    """In the block, the storage replaces and deletes files only while the lock is still ours."""
+    """Hold the store's lock. In the block, the storage replaces and deletes files only while the lock is still ours."""
     pause = 0.1
     jitter = random.SystemRandom()  # The ranks of a job may all have seeded the usual one alike.
     with ExitStack() as stack:
@@ -81,7 +81,7 @@ def folder_lock(storage: LocalStorage, holder: lease.Holder) -> Iterator[None]:
 
 @contextmanager
 def _lock_file(root: Path, holder: lease.Holder) -> Iterator[Callable[[], None]]:
-    """Gives the function that renews the lease, or raises if it is lost."""
+    """Hold the lock file, and yield the function that renews the lease or raises if it is lost."""
     path = root / LOCK
     _clear_dead_lock(path)
 
@@ -115,7 +115,10 @@ def _lock_file(root: Path, holder: lease.Holder) -> Iterator[Callable[[], None]]
 
 
 def _clear_dead_lock(path: Path) -> None:
-    """Of two writers that do this at once, one may clear the other's new lock, and so succeed it."""
+    """Remove the lock file of a dead writer.
+
+    If two writers do this at once, one may clear the other's new lock, and so succeed it.
+    """
     url = str(path.parent)
     deadline = time.monotonic() + _SIGNING_SECONDS
     with suppress(FileNotFoundError):
@@ -143,7 +146,7 @@ def _clear_dead_lock(path: Path) -> None:
 
 @contextmanager
 def _flocked(root: Path, descriptor: int) -> Iterator[bool]:
-    """Gives whether the file system has such locks. The kernel lets go of one when its holder dies."""
+    """Hold a `flock`, and yield whether the file system has such locks. The kernel frees one when its holder dies."""
     try:
         if not try_lock(descriptor):
             raise lease.busy(str(root), _holder_of(root / LOCK))
@@ -165,7 +168,7 @@ def _holder_of(path: Path) -> lease.Holder:
 
 
 def _now(folder: Path) -> float:
-    """By the clock that stamps the files, which on a shared file system is not this machine's."""
+    """Return the time by the clock that stamps the files, which on a shared file system is not this machine's."""
     try:
         os.utime(folder)
         return folder.stat().st_mtime
@@ -183,7 +186,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _refuse_links(root: Path) -> None:
-    """Through a link, a writer would create and delete files outside the store."""
+    """Raise if the store has a link, through which a writer would create and delete files outside it."""
     for name in ("parts", "index", "versions", LOCK):
         place = root / name
         for path in filter(Path.is_symlink, [place, *(place.iterdir() if place.is_dir() else ())]):
@@ -241,7 +244,7 @@ class _LockObject:
         self._storage.remove_unchanged(LOCK, self._seen)
 
     def _content(self) -> bytes:
-        """Never the same twice, since the tag of an object follows from its content."""
+        """Return content that is never the same twice, since the tag of an object follows from its content."""
         return json.dumps({**self._holder, "renewal": uuid.uuid4().hex}).encode()
 
     def _probe(self) -> float:

@@ -40,7 +40,7 @@ def obstore() -> Any:
 
 
 def keep(inherited: object) -> None:
-    """Never free what the parent made: its clean-up would go to the parent's runtime."""
+    """Keep what the parent process made from being freed, since its clean-up would go to the parent's runtime."""
     _kept.append(inherited)
 
 

@@ -32,7 +32,7 @@ def open_storage(path: str | os.PathLike[str], options: Mapping[str, Any] | None
 
 
 def refuse_bucket_settings(storage: Storage) -> None:
-    """For a store none of whose sources is read from a bucket."""
+    """Raise if a local store, none of whose sources is read from a bucket, was given settings for one."""
     if isinstance(storage, LocalStorage) and (storage.access or storage.source_cache):
         setting = "storage_options are" if storage.access else "cache= is"
         raise ShardwinError(

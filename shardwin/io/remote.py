@@ -24,7 +24,9 @@ _small_files = LruCache[bytes](SMALL_FILES_BYTES)
 
 
 class RemoteStorage:
-    """Only names and settings: the connection belongs to the process. Copies of one storage are equal.
+    """A store's files in a bucket.
+
+    It holds only names and settings, since the connection belongs to the process. Copies of one storage are equal.
 
     `guard` is called before anything is replaced or deleted, and raises if that is no longer allowed.
     """
@@ -113,7 +115,7 @@ class RemoteStorage:
 
     @contextmanager
     def streaming(self, key: str, end: int) -> Iterator[None]:
-        """In the block, this thread's reads that go forward through the object up to byte `end` share one request."""
+        """Let this thread's forward reads of an object, up to byte `end`, share one request in the block."""
         _local.stream = stream = ObjectStream(self.bucket, self.path(key), end)
         try:
             yield
@@ -215,7 +217,10 @@ class RemoteStorage:
         self.bucket.request(remove, 2**12 * len(paths))
 
     def remove_unchanged(self, key: str, seen: Mapping[str, Any]) -> None:
-        """Each attempt looks first: after a lost answer, the object may already be someone else's."""
+        """Delete an object if it is still as `seen`.
+
+        Each attempt looks first, because after a lost answer the object may already be someone else's.
+        """
         path = self.path(key)
 
         def remove(store: Any) -> None:

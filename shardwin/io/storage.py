@@ -25,7 +25,7 @@ class Storage(Protocol):
 
     @property
     def url(self) -> str:
-        """The place, for messages. It holds no credentials."""
+        """The path or URL, for messages. It holds no credentials."""
 
     @property
     def concurrency(self) -> int:

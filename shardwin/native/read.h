@@ -1,4 +1,4 @@
-/* Running a read: ranges of corpus rows are split at extents, sorted by their place in the store, and merged with
+/* Running a read: ranges of corpus rows are split at extents, sorted by their offset in the store, and merged with
  * their neighbours. Each stretch is fetched once, checked, decoded, and copied to every range that wants its rows.
  *
  * Nothing is explained here. On any failure the caller reads the same ranges again in Python, which says why.

@@ -139,8 +139,8 @@ def later_quotas(balance: Balance, classes: Sequence[Any], available: Ints, wind
             "the offset out."
         )
     # If there are more classes than draws, those with the least shares wait for another epoch.
-    for place in sorted(range(len(shares)), key=shares.__getitem__)[:-windows]:
-        shares[place] = 0
+    for index in sorted(range(len(shares)), key=shares.__getitem__)[:-windows]:
+        shares[index] = 0
     return np.array(_apportioned(windows, shares), np.int64)
 
 

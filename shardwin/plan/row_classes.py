@@ -80,8 +80,8 @@ def choose_row_classes(
     if len(set(found)) < len(found):
         raise ShardwinError(f"by={tuple(by)} names the same thing twice. Leave one out.")
     weighted = {
-        replace(each, weight=math.prod(later.size for later in found[place + 1 :])): balanced[place]
-        for place, each in enumerate(found)
+        replace(each, weight=math.prod(later.size for later in found[position + 1 :])): balanced[position]
+        for position, each in enumerate(found)
     }
     for label in labels:
         needed = label_classes(view, label, x)

@@ -165,12 +165,12 @@ def named_targets(window: Window) -> dict[str, Target]:
 
 def value_columns(schema: Schema, output: Output) -> list[int]:
     """Return the index of each column of `output`, counted through the features and then the stored targets."""
-    places = {
-        place: column + len(schema.columns) * (column_map.field == TARGETS)
+    indexes = {
+        index: column + len(schema.columns) * (column_map.field == TARGETS)
         for column_map in output.column_maps
-        for column, place in zip(column_map.columns, column_map.output_columns, strict=True)
+        for column, index in zip(column_map.columns, column_map.output_columns, strict=True)
     }
-    return [places[place] for place in range(output.width)]
+    return [indexes[index] for index in range(output.width)]
 
 
 def _stored_mask(view: View, window: Window, rows: Rows) -> Output:

@@ -55,8 +55,8 @@ def value_maps(view: View, target: Values, rows_meet: bool) -> tuple[ColumnMap, 
         )
     column_maps = []
     for field in (TARGETS, FEATURES):
-        if places := tuple(place for place, each in enumerate(found) if each[0] == field):
-            column_maps.append(ColumnMap(field, tuple(found[place][1] for place in places), places))
+        if indexes := tuple(index for index, each in enumerate(found) if each[0] == field):
+            column_maps.append(ColumnMap(field, tuple(found[index][1] for index in indexes), indexes))
     return tuple(column_maps)
 
 

@@ -82,7 +82,7 @@ def _entries_of(file: LinkedFile, chunk_rows: int, advance: Callable[[float], No
 
 
 def audit_root(storage: Storage, manifest: Manifest, owed: bool = False) -> list[Damage]:
-    """Of the files above the parts, those that shardwin itself can do without.
+    """Return the damage to those files above the parts that only other Zarr readers need.
 
     `owed`: a commit may be under way, or have been cut short. It ends with some of them.
     """
@@ -107,7 +107,7 @@ def audit_part(
     advance: Advance,
     spans: Sequence[tuple[int, int]] | None = None,
 ) -> list[Damage]:
-    """What is wrong with the part, or with those `spans` of its rows, which takes checksum tables."""
+    """Return the damage to a part, or only to these `spans` of its rows, which needs checksum tables."""
     found = list(_audit_group(storage, schema, part))
     for field, record in part.arrays.items():
         if record.links:
@@ -169,7 +169,7 @@ def scan_array(
 
 
 def chunk_batches(array: ShardedArray) -> Iterator[tuple[int, NDArray[Any], list[int]]]:
-    """Some chunks at a time: the first one's number, their padded rows in reused memory, and their checksums."""
+    """Yield some chunks at a time: the first one's number, their padded rows in reused memory, and their checksums."""
     size = array.spec.chunk_rows
     step = max(_READ_BYTES // array.spec.chunk_bytes, 1)
     buffer = array.spec.empty(min(step, array.chunks) * size)
@@ -184,7 +184,7 @@ def extend_digest(digest: int, checksums: Sequence[int]) -> int:
 
 
 def read_json(storage: Storage, key: str) -> dict[str, Any]:
-    """Empty for a file that is missing or holds no JSON object."""
+    """Return a file's JSON object, or an empty dict if the file is missing or holds none."""
     try:
         return dict(json.loads(storage.read(key)))
     except TransientFailure as error:  # It says nothing about the file.

@@ -1,4 +1,4 @@
-"""An array's checksum table: what proves that some rows are those that were written at their place.
+"""An array's checksum table: what proves that some rows are those that were written at that offset.
 
 Entry n is the running checksum of the array's first n *units*, so two entries check any range of units. A unit of
 an uncompressed array is some rows. That of a compressed one is a chunk, for which its own checksum stands.
@@ -29,7 +29,7 @@ _pages = LruCache[Sequence[int]](CACHED_BYTES)
 
 
 class BadTable(Exception):
-    """Its text says what is wrong with the table."""
+    """A checksum table cannot be used. The message says why."""
 
 
 class TableBuilder:
@@ -40,7 +40,7 @@ class TableBuilder:
         self._entries = array("I", [0])
 
     def add_raw(self, chunk: bytes | memoryview) -> int:
-        """Returns the chunk's own checksum, which follows from the running one without a second pass."""
+        """Add an uncompressed chunk, and return its own checksum, which follows from the running one."""
         before = self._entries[-1]
         for start in range(0, len(chunk), self._unit_bytes):
             self._entries.append(crc32c(chunk[start : start + self._unit_bytes], self._entries[-1]))
@@ -71,14 +71,14 @@ class ChecksumTable:
 
     def bounds(self, first: int, stop: int) -> tuple[int, int]:
         """The running checksum before and after the units `first` to `stop`."""
-        number, place = divmod(first, _PAGE_ENTRIES)
+        number, index = divmod(first, _PAGE_ENTRIES)
         page = self._page(number)
-        if (end := place + stop - first) < _PAGE_ENTRIES:
-            return page[place], page[end]
-        return page[place], self._page(stop // _PAGE_ENTRIES)[stop % _PAGE_ENTRIES]
+        if (end := index + stop - first) < _PAGE_ENTRIES:
+            return page[index], page[end]
+        return page[index], self._page(stop // _PAGE_ENTRIES)[stop % _PAGE_ENTRIES]
 
     def entries(self, first: int, stop: int) -> bytes:
-        pages = (self._page(place // _PAGE_ENTRIES)[place % _PAGE_ENTRIES] for place in range(first, stop))
+        pages = (self._page(index // _PAGE_ENTRIES)[index % _PAGE_ENTRIES] for index in range(first, stop))
         return array("I", pages).tobytes()
 
     def read_all(self) -> bytes:
@@ -137,10 +137,10 @@ class ChecksumTable:
 
 
 def table_key(path: str) -> str:
-    """Inside the array's folder, where Zarr readers look only for zarr.json and chunks."""
+    """Return the key of an array's table. It lies in the array's folder, where Zarr readers ignore it."""
     return f"{path}/{TABLE_NAME}"
 
 
 def _seal(entries: bytes | memoryview, digest: int, number: int) -> bytes:
-    place = struct.pack("<IQ", digest, number)
-    return crc32c(entries, crc32c(place)).to_bytes(4, "little")
+    index = struct.pack("<IQ", digest, number)
+    return crc32c(entries, crc32c(index)).to_bytes(4, "little")

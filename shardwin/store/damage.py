@@ -16,7 +16,7 @@ COLLECTED = "versions/collected"
 
 @dataclass(frozen=True)
 class Damage:
-    """`content` is what the file should hold, where that follows from the rest of the store.
+    """A fault of one file. `content` is what the file should hold, where that follows from the rest of the store.
 
     For a file that is read in place, `source` is its place among its part's sources, and `key` its path or URL.
     """
@@ -46,14 +46,17 @@ def command(name: str, storage: Storage) -> str:
 
 
 def oldest_kept(storage: Storage) -> int:
-    """Without a readable note, a freed version still fails at the first file that it lacks."""
+    """Return the oldest version that `gc` has kept.
+
+    If its note cannot be read, a freed version still fails at the first file that it lacks.
+    """
     with suppress(OSError, ValueError, KeyError, TypeError):
         return int(json.loads(storage.read(f"{COLLECTED}/zarr.json"))["attributes"]["oldest"])
     return 1
 
 
 def advice_if_collected(storage: Storage) -> str:
-    """For a reader that misses a file."""
+    """Return what to tell a reader that misses a file, if `gc` may have freed it."""
     if (oldest := oldest_kept(storage)) == 1:
         return ""
     return f"`shardwin gc` has freed the versions before {oldest}: if this is one of them, open the store again. "

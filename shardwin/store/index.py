@@ -24,7 +24,9 @@ _NAME = re.compile(r"(?:labels|column|moments)-(\d+)-[0-9a-f]+")
 
 @dataclass(frozen=True)
 class ArrayRecord:
-    """`digest` is the CRC-32C of the array's chunk checksums in order: it exposes a misplaced shard.
+    """What the index knows of one array.
+
+    `digest` is the CRC-32C of the array's chunk checksums in order: it exposes a misplaced shard.
 
     With `links`, the rows stay in those source files, `bytes` of them, and `path` has only their checksum table.
     """
@@ -58,7 +60,7 @@ class LabelIndex:
     runs: NDArray[np.int64] | None = None
 
     def totals(self, rows: int, classes: int) -> NDArray[np.int64]:
-        """Rows by class id in a part of `rows` rows, and in the last place the unlabelled ones."""
+        """Return the rows of each class id in a part of `rows` rows, followed by the unlabelled ones."""
         totals = np.zeros(classes + 1, np.int64)
         np.add.at(totals, self.entries[:, 1], self.entries[:, 2].astype(np.int64))
         totals[self.background] += rows - totals.sum()
@@ -67,7 +69,7 @@ class LabelIndex:
 
 @dataclass(frozen=True)
 class ColumnIndex:
-    """Of an added column, as `PartIndex` has them of the others."""
+    """What the index knows of an added column, as `PartIndex` does of the other columns."""
 
     name: str
     moments: Moments
@@ -126,7 +128,7 @@ class PartIndex:
 
     @property
     def finite_columns(self) -> NDArray[np.bool_]:
-        """For each feature and then each target, whether it is known to be finite in all rows."""
+        """Return, for each feature and then each target, whether it is known to be finite in all rows."""
         return np.asarray(self.moments[0] == self.rows)
 
     @property
@@ -136,7 +138,7 @@ class PartIndex:
 
     @property
     def bytes_in_place(self) -> int:
-        """Those of `bytes` that lie in the sources."""
+        """The share of `bytes` that lies in the source files."""
         return self.arrays[FEATURES].bytes if self.links else 0
 
     @property
@@ -149,12 +151,12 @@ class PartIndex:
         )
 
     def source_series(self) -> dict[str, range]:
-        """By the name of each source, the places of its series in the part."""
+        """Return the indexes of each source's series in the part, by the name of the source."""
         edges = [0, *accumulate(record["series"] for record in self.sources)]
         return {record["name"]: range(*edges[i : i + 2]) for i, record in enumerate(self.sources)}
 
     def source_rows(self) -> dict[str, tuple[int, int]]:
-        """By the name of each source, its first part row and the one after its last."""
+        """Return each source's first part row and the row after its last, by the name of the source."""
         edges = [0, *accumulate(self.series_rows.tolist())]
         return {name: (edges[some.start], edges[some.stop]) for name, some in self.source_series().items()}
 
@@ -206,7 +208,7 @@ class LabelCounter:
 
 
 def class_runs(labels: NDArray[Any], first: int) -> NDArray[np.int64]:
-    """As `LabelIndex.runs`, of the labels from row `first` on."""
+    """Return the runs of the labels that begin at row `first`, in the form of `LabelIndex.runs`."""
     starts = np.flatnonzero(np.diff(labels, prepend=UNLABELED - 1))
     return np.column_stack([first + starts, labels[starts]])
 

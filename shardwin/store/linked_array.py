@@ -76,7 +76,7 @@ class LinkedFile:
         advice = f"Put it back, or take it as it is: `shardwin ingest {shlex.quote(self.url)} -o {store} --replace`."
         if problem == GONE:
             advice = (
-                f"Put it back or, if it has moved, name its new place: `shardwin ingest NEW_PLACE -o {store}`. "
+                f"Put it back or, if it has moved, name its new path: `shardwin ingest NEW_PLACE -o {store}`. "
                 "If only an earlier version reads it, as after `materialize`, it must be put back."
             )
         error = DamagedFileError(
@@ -89,7 +89,7 @@ class LinkedFile:
 
 
 class LinkedArray:
-    """It is read as a `ShardedArray` is."""
+    """Features that lie in their source files, with the interface of a `ShardedArray`."""
 
     def __init__(self, storage: Storage, schema: Schema, record: ArrayRecord, once: bool = False) -> None:
         self.storage = storage
@@ -108,7 +108,9 @@ class LinkedArray:
         self.rows = self._starts[-1]
 
     def stretches(self, start: int, stop: int) -> Iterator[tuple[LinkedFile, int, int, int]]:
-        """For some of the array's rows: each file, its first row and the one after its last, and the rows before."""
+        """Yield each file that has some of the rows: the file, the start and stop of its rows, and the rows before
+        them.
+        """
         row = start
         stop = min(stop, self.rows)
         place = bisect_right(self._starts, start) - 1
@@ -140,7 +142,7 @@ class LinkedArray:
         return out
 
     def reading_up_to(self, stop: int) -> AbstractContextManager[object]:
-        """As `ShardedArray.reading_up_to`, for the rows of one file."""
+        """Let reads of one file up to row `stop` share a request, as `ShardedArray.reading_up_to` does."""
         ((file, _, last, _),) = self.stretches(stop - 1, stop)
         if not isinstance(file.storage, RemoteStorage):
             return nullcontext()
@@ -183,7 +185,10 @@ class LinkedArray:
     def _attempts(
         self, file: LinkedFile, units: range, offset: int, pages: memoryview, skipped: int, size: int
     ) -> Iterator[int]:
-        """Each fills `pages` from `skipped` on, and gives the bytes. Damage may be the cache's or the network's."""
+        """Fill `pages` from `skipped` on, and yield the number of bytes, once for each source worth trying.
+
+        Damage may be the cache's or the network's, so a failed check is followed by another attempt.
+        """
         cache = self.storage.source_cache if file.link.is_remote else None
         key = self._cache_key(file)
         if cache and cache.held(key, units.start, len(units)) == b"\1" * len(units):
@@ -200,7 +205,7 @@ class LinkedArray:
         return f"{self.path}/{file.number}"
 
     def entries(self, file: LinkedFile) -> bytes:
-        """Those of the table that are the file's."""
+        """Return the entries of the checksum table that belong to one file."""
         with self._checking(file):
             return self.table.entries(file.first_entry, file.first_entry + file.units + 1)
 

@@ -43,7 +43,7 @@ class SourceLink:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "SourceLink":
-        """Raises ValueError, KeyError or TypeError where they make no sense."""
+        """Parse a link. Raise ValueError, KeyError or TypeError if the fields make no sense."""
         figures = [operator.index(fields[name]) for name in ("size", "checksum", "offset", "pitch", "rows")]
         size, checksum, offset, pitch, rows = figures
         columns = _spans_within(fields["columns"], pitch)
@@ -61,7 +61,7 @@ class SourceLink:
         return rows_in_a_unit(chunk_rows, self.pitch)
 
     def placed(self, url: str, store: Storage) -> "SourceLink":
-        """For the file at `url`."""
+        """Return the link for the same file at `url`."""
         bucket, root = _split(_real(store))
         own_bucket, path = _split(url)
         return replace(
@@ -69,7 +69,7 @@ class SourceLink:
         )
 
     def place(self, store: Storage) -> str:
-        """Where the file is now. It may have moved with the store, or the store without it."""
+        """Return where the file is now. It may have moved with the store, or the store may have moved without it."""
         bucket, root = _split(_real(store))
         if self.relative is None or bool(bucket) != self.is_remote:
             return self.url
@@ -82,7 +82,7 @@ class SourceLink:
 
 
 def links_digest(links: Iterable[SourceLink]) -> int:
-    """It stands for the rows, wherever their files lie."""
+    """Return a digest of the linked rows, which does not depend on where their files lie."""
     return json_checksum({"links": [[k.checksum, k.offset, k.pitch, k.columns, k.spans] for k in links]})
 
 
@@ -96,7 +96,7 @@ def file_at(url: str, store: Storage) -> tuple[Storage, str]:
 
 
 def size_of(url: str, store: Storage) -> int | None:
-    """None if there is no such file."""
+    """Return the size of a file, or None if there is no such file."""
     storage, key = file_at(url, store)
     if isinstance(storage, RemoteStorage):
         head = storage.head(key)
@@ -107,7 +107,7 @@ def size_of(url: str, store: Storage) -> int | None:
 
 
 def joined_spans(spans: Iterable[tuple[int, int]]) -> Stretches:
-    """With those as one that follow each other."""
+    """Return the spans, with each run of adjacent ones merged into one."""
     joined: list[tuple[int, int]] = []
     for start, stop in spans:
         if joined and joined[-1][1] == start:
@@ -137,7 +137,9 @@ def _split(url: str) -> tuple[str, str]:
 
 
 class FileChecksums:
-    """It goes through the file once. It takes what another reader has fetched anyway, and reads the rest itself.
+    """The checksums of a source file, computed in one pass.
+
+    The pass takes the bytes that another reader has fetched anyway, and reads the rest itself.
 
     `read(offset, size)` gives bytes of the file. Only the geometry of `link` counts.
     """

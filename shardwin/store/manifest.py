@@ -39,7 +39,7 @@ _NONSENSE = (ValueError, KeyError, TypeError, AttributeError, IndexError, Recurs
 
 
 class NoStoreError(ShardwinError):
-    """There is nothing at a path, or something other than a store."""
+    """A path holds nothing, or something other than a store."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class SegmentRecord:
 
 @dataclass(frozen=True)
 class TableRecord:
-    """Of the table of metadata."""
+    """What the manifest knows of the table of metadata."""
 
     name: str
     checksum: int
@@ -71,7 +71,9 @@ class TableRecord:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`complete` is False while an ingest has sources left to add. `ingest` belongs to ingest.
+    """One version of a store.
+
+    `complete` is False while an ingest has sources left to add. `ingest` belongs to ingest.
 
     `retired` are the paths of parts that only earlier versions list. `added` are those that this version is the
     first of format 2 to list: when a segment is lost, they tell its parts from those of a killed writer.
@@ -249,7 +251,7 @@ def _fetch(storage: Storage, key: str) -> bytes | None:
 
 
 def _no_store(storage: Storage) -> NoStoreError:
-    """A place that holds something else is more likely the sources than where the store is meant to be."""
+    """Return the error for a path without a store. If it holds something else, that is likely the sources."""
     url = storage.url
     try:
         names = storage.list("")
@@ -289,7 +291,7 @@ def newest_copy(storage: Storage) -> int:
 
 
 def warn_if_overtaken(storage: Storage, version: int) -> None:
-    """For a reader that has just found `version` in the root. It costs one read if all is well."""
+    """Warn if there is a later version than the root's `version`. The check costs one read if all is well."""
     with suppress(OSError):  # A bucket that may not be listed refuses to say that an object is absent.
         if _has_copy(storage, version + 1) and read_manifest(storage).version == version:
             error = overtaken_error(storage, version, newest_copy(storage))

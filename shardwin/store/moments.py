@@ -18,7 +18,7 @@ def no_moments(columns: int) -> Moments:
 
 
 def moments_of(rows: NDArray[Any]) -> Moments:
-    """Of (rows, columns), in slabs that stay in the cache."""
+    """Return the moments of (rows, columns), computed in slabs that stay in the processor's cache."""
     step = max(_SLAB_VALUES // max(rows.shape[1], 1), 64)
     of_slab = _with_kernel if kernels.moments else _with_numpy
     slabs = [of_slab(rows[start : start + step]) for start in range(0, len(rows), step)]
@@ -26,7 +26,7 @@ def moments_of(rows: NDArray[Any]) -> Moments:
 
 
 def merged(stack: NDArray[np.float64]) -> Moments:
-    """One set of moments from (n, 5, columns)."""
+    """Merge n sets of moments, of the shape (n, 5, columns), into one."""
     count, mean, squares, low, high = stack.transpose(1, 0, 2)
     total = count.sum(0)
     with np.errstate(over="ignore", invalid="ignore"):

@@ -14,7 +14,7 @@ from shardwin.store.series import metadata_of, rows_by_series
 
 
 def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
-    """`classes` and `class_counts` are those of the default label set."""
+    """Return the facts of a store. `classes` and `class_counts` are those of the default label set."""
     manifest, parts = read_version(storage, version)
     if version is None:
         warn_if_overtaken(storage, manifest.version)
@@ -61,7 +61,7 @@ def _added(column: AddedColumn, parts: Sequence[PartIndex]) -> dict[str, Any]:
 
 
 def _units(sources: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
-    """By column, each unit that some source states."""
+    """Return, by column, each unit that some source states."""
     units: dict[str, list[str]] = {}
     for column, unit in dict.fromkeys(pair for source in sources for pair in source.get("units", {}).items()):
         units.setdefault(column, []).append(unit)

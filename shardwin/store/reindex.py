@@ -41,7 +41,7 @@ class ColumnSums:
         self._held = values[whole:]
 
     def by_block(self) -> NDArray[np.float64]:
-        """(blocks, 5), once all values are in."""
+        """Return the moments of each block, with the shape (blocks, 5), once all values have been added."""
         last = [moments_of(self._held[:, None])] if len(self._held) else []
         return np.stack(self._blocks + last)[1:, :, 0]
 
@@ -51,7 +51,9 @@ class ColumnSums:
 
 
 def reindex(storage: Storage, manifest: Manifest, path: str, listed: Mapping[str, Any]) -> PartIndex:
-    """`listed` is the part's record in some segment, or empty. Where no record is left, `order` is empty.
+    """Compute a part's index from its arrays.
+
+    `listed` is the part's record in some segment, or empty. Where no record is left, `order` is empty.
 
     Features are read only if no record has their digest. Raises DamagedFileError.
     """
@@ -108,7 +110,7 @@ def reindex(storage: Storage, manifest: Manifest, path: str, listed: Mapping[str
 
 
 class _Tables:
-    """Each method takes the rows of one array in order."""
+    """The figures of an index while they are summed up. Each method takes the rows of one array in order."""
 
     def __init__(self, schema: Schema, series_rows: NDArray[np.int64]) -> None:
         self.times = TimeRanges(schema.block_rows, schema.time.dtype if schema.time else "int64")
@@ -141,7 +143,10 @@ class _Tables:
 def _label_folders(
     storage: Storage, manifest: Manifest, path: str, named: Mapping[str, str]
 ) -> dict[str, str]:
-    """By label set. The group that `named` them is rewritten after a commit, so a kill may have left it behind."""
+    """Return the folder of each label set.
+
+    The group that `named` them is rewritten after a commit, so a kill may have left it out of date.
+    """
     folders = dict(named)
     newest = max(map(written_for, folders.values()), default=0)
     names = [name for name in storage.list(path) if name.startswith("labels")]
@@ -159,7 +164,7 @@ def _label_folders(
 def _column_folders(
     storage: Storage, manifest: Manifest, path: str, names: Sequence[str], group: Mapping[str, Any]
 ) -> dict[str, str]:
-    """By field, the newest arrays of the added columns. The `group` may be behind here too."""
+    """Return the folders of the newest arrays of the added columns, by field. The `group` may be out of date."""
     fields = {array["path"]: field for field, array in group.get("arrays", {}).items()}
     folders = {
         field: place.rpartition("/")[2] for place, field in fields.items() if field.startswith(_OF_COLUMNS)

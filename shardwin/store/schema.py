@@ -32,12 +32,12 @@ def label_field(name: str) -> str:
 
 
 def column_field(name: str) -> str:
-    """Of the values of an added column."""
+    """Return the name of the field that holds an added column's values."""
     return f"column:{name}"
 
 
 def moments_field(name: str) -> str:
-    """Of the moments of an added column."""
+    """Return the name of the field that holds an added column's moments."""
     return f"{MOMENTS}:{name}"
 
 
@@ -56,14 +56,17 @@ def default_block_rows(chunk_rows: int) -> int:
 
 @lru_cache(maxsize=64)
 def rows_in_a_unit(chunk_rows: int, row_bytes: int) -> int:
-    """Of uncompressed rows."""
+    """Return how many uncompressed rows share one entry of the checksum table."""
     least = -(-_LEAST_UNIT_BYTES // row_bytes)
     return next((rows for rows in range(least, chunk_rows) if chunk_rows % rows == 0), chunk_rows)
 
 
 @dataclass(frozen=True)
 class LabelSet:
-    """`classes[id]` is the label as the user wrote it. `ranked`: the order of the ids was chosen."""
+    """A named way of labelling the rows.
+
+    `classes[id]` is the label as the user wrote it, and `ranked` says that the order of the ids was chosen.
+    """
 
     name: str
     classes: tuple[ClassName, ...]
@@ -182,7 +185,7 @@ class Schema:
         return (dtype if dtype.kind == "f" else np.result_type(dtype, np.float32)).name
 
     def as_read(self) -> "Schema":
-        """What readers see, to whom an added column is like any other, and a joined series too."""
+        """Return the schema that readers see, to whom added columns and joined series are like any others."""
         features = self.added_to(FEATURES)
         targets = self.added_to(TARGETS)
         return replace(

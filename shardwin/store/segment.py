@@ -63,7 +63,7 @@ def record_of(part: PartIndex) -> dict[str, Any]:
 
 
 def decode_segment(data: bytes, schema: Schema) -> Iterator[PartIndex]:
-    """Raises ValueError, KeyError, TypeError or the like where the content makes no sense."""
+    """Yield the parts of a segment. Raise ValueError, KeyError, TypeError or the like if it makes no sense."""
     with np.load(io.BytesIO(data), allow_pickle=False) as file:
         records = json.loads(str(file["records"].data, "utf-8"), object_hook=_with_packed_names)
         tables = {name: file[name] for name in file.files if name != "records"}
@@ -117,7 +117,9 @@ def is_whole(file: bytes) -> bool:
 
 
 def salvage_records(file: bytes) -> dict[str, Mapping[str, Any]]:
-    """By the part's path; none if the damage is in them. They are the archive's first member.
+    """Return the records that can still be read of a damaged segment, by the part's path.
+
+    They are the archive's first member, so they survive damage to the others.
 
     zipfile cannot open an archive whose end is lost.
     """

@@ -53,13 +53,13 @@ def split_id(text: str) -> list[str]:
 
 
 def ids_in(part: PartIndex) -> Iterator[tuple[Mapping[str, Any], str]]:
-    """For each of its series: the record of its source, and its id. Either is empty where there is none."""
+    """Yield the record of the source and the id of each of a part's series. Either is empty where there is none."""
     if not part.sources:
         yield from (({}, "") for _ in part.series_names)
     names = list(part.series_names)
-    for source, places in zip(part.sources, part.source_series().values(), strict=True):
+    for source, positions in zip(part.sources, part.source_series().values(), strict=True):
         text = ""
-        for name in names[places.start : places.stop]:
+        for name in names[positions.start : positions.stop]:
             rest = name.removeprefix(source["name"])
             # Where time stepped back, a series goes on as "name@row".
             begun, _, row = rest.rpartition("@")
@@ -71,12 +71,12 @@ def ids_in(part: PartIndex) -> Iterator[tuple[Mapping[str, Any], str]]:
 
 
 def names_as_read(part: PartIndex, joined: bool) -> Sequence[str]:
-    """For each of its series, the name of the series that readers find those rows in."""
+    """Return, for each of a part's series, the name of the series in which readers find its rows."""
     return [text or ALL for _, text in ids_in(part)] if joined else part.series_names
 
 
 def rows_by_series(schema: Schema, parts: Sequence[PartIndex]) -> dict[str, int]:
-    """As readers see them, in their order."""
+    """Return the number of rows of each series as readers see it, in corpus order."""
     rows = Counter[str]()
     for part in parts:
         for name, count in zip(names_as_read(part, schema.joined), part.series_rows.tolist(), strict=True):
@@ -99,7 +99,10 @@ def id_columns(source: Mapping[str, Any], text: str, settings: Mapping[str, Any]
 
 @dataclass(frozen=True)
 class SeriesTable:
-    """`rows[i]` is of the series that have the values `keys[i]` in `by`: BY_NAME, BY_FILE or id columns."""
+    """A table of metadata.
+
+    `rows[i]` describes the series that have the values `keys[i]` in `by`, which is BY_NAME, BY_FILE or id columns.
+    """
 
     by: list[str]
     keys: list[list[str]]
@@ -111,7 +114,7 @@ class SeriesTable:
 
 
 class SeriesOrigin(NamedTuple):
-    """Of a stored series. `name` is the one that readers see, and `file` the name of its source."""
+    """Where a stored series comes from. `name` is the one that readers see, and `file` is the name of its source."""
 
     name: str
     file: str
@@ -141,21 +144,24 @@ def origins_of(manifest: Manifest, parts: Sequence[PartIndex]) -> Iterator[Serie
 
 
 def matched(table: SeriesTable, origins: Sequence[SeriesOrigin]) -> Iterator[int | None]:
-    """The place of each one's row in the table. A file may be named without its suffix."""
-    places = {tuple(key): place for place, key in enumerate(table.keys)}
+    """Return the index of each series' row in the table. A file may be named without its suffix."""
+    positions = {tuple(key): position for position, key in enumerate(table.keys)}
     for name, file, ids in origins:
         spellings = ({BY_NAME: name, BY_FILE: each, **ids} for each in (file, posixpath.splitext(file)[0]))
         keys = (tuple(str(own.get(column, "")) for column in table.by) for own in spellings)
-        yield next((places[key] for key in keys if key in places), None)
+        yield next((positions[key] for key in keys if key in positions), None)
 
 
 def metadata_of(storage: Storage, manifest: Manifest, parts: Sequence[PartIndex]) -> list[Metadata]:
-    """For each series as readers see it: its ids and its row. A joined one has what all its pieces agree on."""
+    """Return the ids and the table's row of each series as readers see it.
+
+    A joined series has the values on which all its pieces agree.
+    """
     table = read_table(storage, manifest.metadata) if manifest.metadata else SeriesTable([], [], [])
     origins = list(origins_of(manifest, parts))
     by_series: dict[str | int, Metadata] = {}
-    for number, (origin, place) in enumerate(zip(origins, matched(table, origins), strict=True)):
-        own = origin.ids | ({} if place is None else table.rows[place]) | origin.ids
+    for number, (origin, position) in enumerate(zip(origins, matched(table, origins), strict=True)):
+        own = origin.ids | ({} if position is None else table.rows[position]) | origin.ids
         series = origin.name if manifest.schema.joined else number
         if (known := by_series.setdefault(series, own)) != own:
             by_series[series] = {column: value for column, value in known.items() if own.get(column) == value}

@@ -35,7 +35,7 @@ def scratch(size: int) -> memoryview:
 
 
 class BadIndex(Exception):
-    """Its text says what is wrong with the shard."""
+    """A shard's index cannot be used. The message says why."""
 
 
 def extents(storage: Storage, key: str, entries: int, used: int, chunks: slice) -> list[list[int]]:

@@ -42,7 +42,7 @@ def shard_key(path: str, shard: int, spec: ArraySpec) -> str:
 
 @dataclass(frozen=True)
 class ShardedArray:
-    """`origin` names the source files, for errors. `once` is passed on to `Storage.read_into`.
+    """One array of a part. `origin` names the source files, for errors. `once` is passed on to `Storage.read_into`.
 
     Without a `table`, a read shows only that each chunk is sound, and not that it belongs here.
     """
@@ -70,7 +70,7 @@ class ShardedArray:
         return self.spec.unit_rows if self.table else self.spec.chunk_rows
 
     def unchecked(self) -> "ShardedArray":
-        """The same array without its table."""
+        """Return the same array, to be read without its checksum table."""
         return replace(self, table=None)
 
     def read(self, start: int, stop: int, cost: ReadCost | None = None) -> NDArray[Any]:
@@ -111,8 +111,8 @@ class ShardedArray:
         try:
             for run in self._runs(first, stop):
                 key = run.key
-                place = target[(run.chunk - first) * size :][: len(run.extents) * size]
-                checksums += self._read_run(run, place, cost or ReadCost())
+                position = target[(run.chunk - first) * size :][: len(run.extents) * size]
+                checksums += self._read_run(run, position, cost or ReadCost())
         except OSError as error:
             raise self._failure(key, error) from error
         return checksums
@@ -144,7 +144,10 @@ class ShardedArray:
             yield from self._by_source(_ChunkRun(key, chunk, run))
 
     def _by_source(self, run: _ChunkRun) -> list[_ChunkRun]:
-        """What is cached at either end, and the rest in one request: a second costs more than some bytes."""
+        """Cut a run of chunks into what is cached at either end, and the rest.
+
+        The rest is one request even if some of it is cached, because a second request costs more than some bytes.
+        """
         if self.storage.cache is None:
             return [run]
         held = self.storage.cache.held(run.key, run.chunk % self._per_shard, len(run.extents))
@@ -180,8 +183,8 @@ class ShardedArray:
                 cost.bytes += got
                 if got < len(fetched):
                     return False
-                for offset, place, count in pieces:
-                    out[place : place + count] = fetched[offset - first :][:count]
+                for offset, position, count in pieces:
+                    out[position : position + count] = fetched[offset - first :][:count]
         except OSError as error:
             raise self._failure(key, error) from error
         before, expected = self._bounds(run, start // self.unit_rows, stop // self.unit_rows)
@@ -241,7 +244,7 @@ class ShardedArray:
         return checksums
 
     def _raw_buffers(self, run: _ChunkRun, out: memoryview) -> list[memoryview]:
-        """For one scattered read that puts the rows in `out`, and each checksum with its padding aside."""
+        """Return the buffers of one scattered read that puts the rows in `out`, and each checksum and padding aside."""
         size = self.spec.chunk_bytes
         end = sum(run.extents[-1])
         if self.once:  # Direct I/O reads whole pages.
@@ -288,8 +291,8 @@ class ShardedArray:
                 raise self._bad_chunk(run, i, "cannot be decoded")
         return checksums
 
-    def _bad_chunk(self, run: _ChunkRun, place: int, problem: str) -> DamagedStoreError:
-        chunk = run.chunk + place
+    def _bad_chunk(self, run: _ChunkRun, position: int, problem: str) -> DamagedStoreError:
+        chunk = run.chunk + position
         start = chunk * self.spec.chunk_rows
         stop = min(start + self.spec.chunk_rows, self.rows)
         where = f"chunk {chunk}, rows {start} to {stop - 1}"

@@ -46,7 +46,7 @@ def array_metadata(
 
 
 def array_attributes(schema: Schema, field: str) -> dict[str, Any]:
-    """What other Zarr readers would want to know."""
+    """Return the attributes that tell other Zarr readers what an array holds."""
     if field == TIME and schema.time and schema.time.kind == "datetime":
         return {"units": "nanoseconds since 1970-01-01", "calendar": "proleptic_gregorian"}
     if field.startswith(label_field("")):
@@ -75,7 +75,7 @@ def root_files(manifest: Manifest) -> dict[str, bytes]:
 
 
 def part_metadata(part: PartIndex) -> bytes:
-    """`labels` tells other Zarr readers which array holds each label set."""
+    """Return a part's zarr.json. `labels` tells other Zarr readers which array holds each label set."""
     shown = {
         "series": list(part.series_names),
         "series_rows": part.series_rows.tolist(),

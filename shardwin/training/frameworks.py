@@ -90,7 +90,7 @@ def check_length(dataset: object, length: int, shuffled: bool) -> None:
             )
     if shuffled and not hasattr(loader, "state_dict") and _nearest(*_LIGHTNING_FIT):
         _warn(
-            "Through a plain DataLoader, Lightning can neither tell the dataset the epoch nor save its place, "
+            "Through a plain DataLoader, Lightning can neither tell the dataset the epoch nor save its position, "
             "so limit_train_batches and a resumed run would repeat batches. Give it data.loader()."
         )
 

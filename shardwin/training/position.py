@@ -222,7 +222,7 @@ class Tracker:
         self._set_at = start.moved_at
         if discards:
             _warn(
-                f"set_epoch({epoch}) discards the place in epoch {before} that was just loaded. To go on "
+                f"set_epoch({epoch}) discards the position in epoch {before} that was just loaded. To go on "
                 "from there, loop over range(data.epoch, epochs)."
             )
         elif repeats:

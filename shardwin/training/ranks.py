@@ -12,11 +12,11 @@ def given_rank(rank: object, world_size: object) -> tuple[int, int] | None:
         return None
     if rank is None or world_size is None:
         raise ShardwinError("Give both rank and world_size, or neither to take them from torch.distributed.")
-    place = whole_number("rank", rank, 0)
+    index = whole_number("rank", rank, 0)
     size = whole_number("world_size", world_size, 1)
-    if place >= size:
-        raise ShardwinError(f"rank counts from 0, so it must be below world_size={size}, not {place}.")
-    return place, size
+    if index >= size:
+        raise ShardwinError(f"rank counts from 0, so it must be below world_size={size}, not {index}.")
+    return index, size
 
 
 def detect_rank() -> tuple[int, int]:

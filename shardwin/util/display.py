@@ -45,7 +45,7 @@ def table_lines(table: Sequence[Sequence[str]]) -> Iterator[str]:
 
 
 def plain_text(value: object, most: int) -> str:
-    """For a picture: at most so many characters, and no dollar sign that matplotlib would take for a formula."""
+    """Return text for a picture: at most `most` characters, and no dollar sign that matplotlib takes for a formula."""
     text = printable(value)
     if len(text) > most:
         text = f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"

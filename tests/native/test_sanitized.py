@@ -23,7 +23,7 @@ for path in Path(sys.argv[1]).glob("*.so"):
     spec = spec_from_file_location(f"shardwin.native.{path.stem}", path)
     sys.modules[spec.name] = module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
-from shardwin import kernels
+from shardwin.native import kernels
 
 modules = kernels.engine, kernels.moments
 assert all(module.__file__.startswith(sys.argv[1]) for module in modules)

@@ -64,10 +64,10 @@ class _TextTable(SourceTable):
         return bool(self._dialect.heading)
 
     def _batches(self, numbers: Sequence[int], cells: Sequence[int]) -> Iterator[Batch]:
-        places = self._dialect.places
+        indexes = self._dialect.places
         # Cells without a column must stay empty, which Arrow's null type checks.
-        types = dict.fromkeys(set(range(self._dialect.width)) - set(places), pa.null())
-        types |= {places[c]: pa.float64() for c in numbers} | {places[c]: pa.string() for c in cells}
+        types = dict.fromkeys(set(range(self._dialect.width)) - set(indexes), pa.null())
+        types |= {indexes[c]: pa.float64() for c in numbers} | {indexes[c]: pa.string() for c in cells}
         done = 0
         empty: list[int] = []
         for line, block, parsed in self.threads.map(
@@ -79,7 +79,7 @@ class _TextTable(SourceTable):
                 done += rows
                 if empty and empty[0] < done and not self._options.empty_rows:
                     self.empty_row = empty[0]
-                wanted = {column: arrays[places[column]] for column in (*numbers, *cells)}
+                wanted = {column: arrays[indexes[column]] for column in (*numbers, *cells)}
                 yield ArrowBatch(wanted, rows, self.decimal, self._options.missing_words)
 
     def _blocks(self) -> Iterator[tuple[int, bytes]]:
@@ -107,7 +107,7 @@ class _TextTable(SourceTable):
             self.warnings.add(self.total)
 
     def _parse(self, block: bytes, types: dict[int, Any]) -> dict[int, Any] | None:
-        """None if the block needs a closer look."""
+        """Parse a block with Arrow, or return None if it must be read cell by cell."""
         delimiter = self._dialect.delimiter
         quoted = b'"' in block
         if block.startswith((b"#", b"//")) or (b"#" in block and b"\n#" in block):
@@ -128,7 +128,7 @@ class _TextTable(SourceTable):
                 ),
                 csv.ParseOptions(delimiter=delimiter, newlines_in_values=quoted),
                 csv.ConvertOptions(
-                    column_types={str(place): kind for place, kind in types.items()},
+                    column_types={str(index): kind for index, kind in types.items()},
                     include_columns=list(map(str, types)),
                     null_values=[*_nulls_in(block), *self._options.missing_words],
                     decimal_point=self.decimal or ".",
@@ -136,13 +136,13 @@ class _TextTable(SourceTable):
             )
         except pa.ArrowInvalid:
             return None
-        arrays = {place: column.combine_chunks() for place, column in zip(types, table.columns, strict=True)}
+        arrays = {index: column.combine_chunks() for index, column in zip(types, table.columns, strict=True)}
         if quoted and self._dialect.width > 1 and f'{delimiter} "'.encode() in block:
             return None  # Arrow would keep quotes that follow a space as part of the cell.
         return arrays if self._all_rows_are_data(arrays) else None
 
     def _all_rows_are_data(self, arrays: dict[int, Any]) -> bool:
-        """Empty rows and repeated headers have no number in them."""
+        """Whether every row has a number, which empty rows and repeated headers have not."""
         filled = None
         for array in arrays.values():
             if array.type == pa.float64():
@@ -155,11 +155,14 @@ class _TextTable(SourceTable):
     def _parse_slowly(
         self, block: bytes, types: dict[int, Any], line: int, done: int, empty: list[int]
     ) -> dict[int, Any]:
-        """`done` rows came before. `empty` gets the number of rows before the first empty one that is skipped."""
+        """Parse a block cell by cell, after `done` rows of the file.
+
+        `empty` gets the number of rows before the first empty one that is skipped.
+        """
         dialect = self._dialect
         lines = self._text(block).split("\n")[:-1]
         rows = []
-        unused = [place for place, kind in types.items() if kind == pa.null()]
+        unused = [index for index, kind in types.items() if kind == pa.null()]
         for row in self._with_empty_rows(lines, line):
             if not row.cells:
                 if self._options.empty_rows == "keep":
@@ -175,7 +178,7 @@ class _TextTable(SourceTable):
                 rows.append(self._checked(row, unused))
         if len(rows) < len(lines):
             self.note("Lines that hold no row are skipped.")
-        return {place: pa.array([cells[place] for cells in rows], pa.string()) for place in types}
+        return {index: pa.array([cells[index] for cells in rows], pa.string()) for index in types}
 
     def _with_empty_rows(self, lines: Sequence[str], first_line: int) -> Iterator[Row]:
         """An empty row has no cells."""
@@ -204,7 +207,7 @@ class _TextTable(SourceTable):
                 "--footer leaves out the last ones."
             )
         cells = cells + [""] * (width - len(cells))
-        if any(cells[place] for place in unused):
+        if any(cells[index] for index in unused):
             raise SourceError(f"line {row.line} has a value in a column without a name. Name the column.")
         return cells
 
@@ -216,7 +219,10 @@ class _TextTable(SourceTable):
 
 
 def _nulls_in(block: bytes) -> list[str]:
-    """Those that it may hold. Arrow builds a tree of them for each column, which outlasts parsing a small file."""
+    """Return the words for no value that a block may hold.
+
+    Arrow builds a tree of those words for each column, which takes longer than parsing a small file.
+    """
     # Of an initial that has several bytes one is enough, and is found much faster.
     return [word for initial, words in _NULLS_BY_INITIAL.items() if initial[-1:] in block for word in words]
 

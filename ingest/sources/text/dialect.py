@@ -188,7 +188,7 @@ def _delimiter(lines: Sequence[str]) -> str:
 
 
 def plain_dialect(lines: Sequence[str], options: Options) -> Dialect | None:
-    """What `sniff` gives, or None if the table is not plain."""
+    """Return what `sniff` would, or None if the table is not plain."""
     rows = lines[1:] if lines[-1] else lines[1:-1]
     if len(rows) < _LEAST_ROWS or options.reader or options.given("header") or options.given("rows_from"):
         return None
@@ -209,7 +209,7 @@ def plain_dialect(lines: Sequence[str], options: Options) -> Dialect | None:
 
 @lru_cache(maxsize=16)
 def _row_pattern(header: str, delimiter: str, are_times: tuple[bool, ...]) -> re.Pattern[str] | None:
-    """None unless each column has a name that is a word."""
+    """Return a pattern for the rows of a plain table, or None unless each column's name is a word."""
     names = header.split(delimiter)
     are_words = all(_NAME.fullmatch(name) and cell_kind(name.strip()) == "text" for name in names)
     if len(names) != len(are_times) or not are_words:

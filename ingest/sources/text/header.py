@@ -33,16 +33,16 @@ def joined(rows: Sequence[Row]) -> Row:
         return Row(rows[0].line, rows[-1].end, [levels[-1][0], *joined(rows[:-1]).cells[1:]])
     uses = Counter(levels[-1])
     for level in levels[:-1]:
-        for place in range(1, width):
-            lowest = levels[-1][place]
-            if not level[place] and lowest and uses[lowest] > 1:
-                level[place] = level[place - 1]
+        for position in range(1, width):
+            lowest = levels[-1][position]
+            if not level[position] and lowest and uses[lowest] > 1:
+                level[position] = level[position - 1]
     names = [" ".join(filter(None, cells)) for cells in zip(*levels, strict=True)]
     return Row(rows[0].line, rows[-1].end, names)
 
 
 def names_the_index(row: Row) -> bool:
-    """Under several levels of names, pandas gives the name of the index a row of its own."""
+    """Whether a row has only the name of the index, which pandas writes so under several levels of names."""
     return len(row.cells) > 1 and not any(row.cells[1:]) and not is_number(row.cells[0])
 
 
@@ -60,7 +60,7 @@ def has_index(rows: Sequence[Row], names: Sequence[str], data: Sequence[list[str
 
 
 def column_names(header: Row | None, width: int, data: Sequence[list[str]], delimiter: str) -> list[str]:
-    """One for each cell of a row; empty where there is none."""
+    """Return a name for each cell of a row, which is empty where the header has none."""
     one_number = delimiter == "," and width == 2 and all(_COMMA_NUMBER.fullmatch(",".join(c)) for c in data)
     if header is None:
         if one_number and any(cells[1].startswith("0") and cells[1] != "0" for cells in data):
@@ -97,7 +97,10 @@ def _are_row_names(cells: Sequence[str]) -> bool:
 
 @dataclass(frozen=True)
 class Header:
-    """`rows` hold the names, and the data begins after `skip` lines. `doubt` tells of another reading."""
+    """The header of a text file.
+
+    `rows` hold the names, and the data begins after `skip` lines. `doubt` tells of another reading.
+    """
 
     rows: Sequence[Row]
     skip: int
@@ -177,12 +180,12 @@ def _inferred(
 
 
 def _is_states(row: Row) -> bool:
-    """What a logger writes for a sensor that gives no value."""
+    """Whether a row has only the words that a logger writes for a sensor that gives no value."""
     return 2 * sum(bool(_STATE.search(cell)) for cell in row.cells) >= max(len(row.cells), 3)
 
 
 def _without_words(rows: Sequence[Row], data: int, width: int, typed: Sequence[int]) -> Header:
-    """No row above the data can be a header, but the first row of numbers may be one."""
+    """Return the header of a file with no row of names above its data. The first row of numbers may be one."""
     following = rows[data + 1 : data + 20]
     if following and _is_numbering(rows[data], following):
         row = rows[data]
@@ -200,9 +203,9 @@ def _without_words(rows: Sequence[Row], data: int, width: int, typed: Sequence[i
 
 def _levels(row: Row, above: Sequence[Row], width: int) -> list[Row]:
     """The row of names. If some come twice, also the rows next to it that tell them apart."""
-    place = above.index(row)
-    spans = [(place - count, place + 1) for count in range(_MOST_LEVELS)]
-    spans += [(place, place + count) for count in range(2, _MOST_LEVELS + 1)]
+    position = above.index(row)
+    spans = [(position - count, position + 1) for count in range(_MOST_LEVELS)]
+    spans += [(position, position + count) for count in range(2, _MOST_LEVELS + 1)]
     for start, stop in spans if has_repeats(row) else ():
         levels = list(above[max(start, 0) : stop])
         touch = all(a.end + 1 == b.line for a, b in pairwise(levels))
@@ -214,7 +217,7 @@ def _levels(row: Row, above: Sequence[Row], width: int) -> list[Row]:
 
 
 def _with_descriptions(names: Sequence[Row], rows: Sequence[Row]) -> Header:
-    """Under the names there may be units and the like.
+    """Return the header, with the rows of units and the like that stand under its names.
 
     Other words or dashes could be bad or missing values, unless the row has no date where the data has one.
     """
@@ -244,7 +247,7 @@ def _has_values(row: Row) -> bool:
 
 
 def _is_all_names(row: Row, width: int) -> bool:
-    """As the row of a title or of groups is not. An index has no name."""
+    """Whether a row names every column but an index. A title or a row of groups does not."""
     cells = row.cells[int(not row.cells[0]) : width]
     is_full = all(cells[:-1]) and sum(map(bool, row.cells)) >= max(width - 1, min(width, 2))
     return is_full and not has_repeats(row) and not _has_values(row)

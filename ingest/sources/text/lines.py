@@ -55,7 +55,7 @@ class Lines:
                 return os.path.getsize(self._raw.name) * self._bytes_out / taken
 
     def blocks(self, size: int) -> Iterator[bytes]:
-        """Each ends with a line end that is not inside quotes."""
+        """Yield blocks of about `size` bytes. Each ends with a line end that is not inside quotes."""
         held = b""
         line = 1
         while data := self._read(size):

@@ -22,7 +22,7 @@ _LAST_LINES = 5
 
 @dataclass(slots=True)
 class Row:
-    """`line` is the number of its first line, from 1, and `end` that of its last."""
+    """The cells of one row. `line` is the number of its first line, from 1, and `end` that of its last."""
 
     line: int
     end: int
@@ -73,7 +73,7 @@ def _splits(cell: str) -> bool:
 
 
 def without_footer(blocks: Iterable[bytes], count: int) -> Iterator[bytes]:
-    """Without the last `count` lines that are not blank."""
+    """Yield the blocks without the last `count` lines that are not blank."""
     if not count:
         yield from blocks
         return

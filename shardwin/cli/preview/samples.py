@@ -52,31 +52,31 @@ def sample_classes(
     keywords = keywords | {"shuffle": "global", "batch_size": 1, "drop_last": False, "info": True}
     with WindowDataset(corpus, **keywords) as data:
         counts = data.counts()
-    served = [place for place, kept in enumerate(counts.kept) if kept]
+    served = [index for index, kept in enumerate(counts.kept) if kept]
     chosen = sorted(sorted(served, key=counts.available.__getitem__)[:MOST_CLASSES])
     if wanted is not None:
-        places = {spelled(counts.classes[place]): place for place in served}
-        if unknown := [name for name in wanted if name not in places]:
+        indexes = {spelled(counts.classes[index]): index for index in served}
+        if unknown := [name for name in wanted if name not in indexes]:
             raise ShardwinError(
-                f"--classes names {listing(unknown)}, of which an epoch has no window. It has {listing(places)}."
+                f"--classes names {listing(unknown)}, of which an epoch has no window. It has {listing(indexes)}."
             )
-        chosen = [places[name] for name in wanted]
+        chosen = [indexes[name] for name in wanted]
     if counts.classes != [None]:
         shares = dict.fromkeys(counts.classes, 0.0)
-        for place in chosen:
-            shares[counts.classes[place]] = min(count / counts.available[place], 1)
+        for index in chosen:
+            shares[counts.classes[index]] = min(count / counts.available[index], 1)
         keywords["balance"] = Balance(keep=shares, by=keywords["balance"].by)
-    samples = {place: ClassSample(counts.classes[place], counts.kept[place], []) for place in chosen}
+    samples = {index: ClassSample(counts.classes[index], counts.kept[index], []) for index in chosen}
     with WindowDataset(corpus, **keywords) as data:
         snapshot = corpus._view.snapshot
         first = FirstEpoch(data._pipeline.planner, 1)
         rows, strata, _ = first.find(first.draws(0, min(count * len(chosen), first.windows)))
         anchors = rows + first.planner.rule.geometry.anchor
-        for row, series, place in zip(rows.tolist(), snapshot.series_at(anchors), strata, strict=True):
+        for row, series, index in zip(rows.tolist(), snapshot.series_at(anchors), strata, strict=True):
             start = row - int(snapshot.series_starts[series])
             x, *targets, _ = data.lookup(series, start)
             y = targets[0].numpy() if targets else None
-            samples[place].windows.append(
+            samples[index].windows.append(
                 SampledWindow(snapshot.series_names[series], start, x.double().numpy(), y)
             )
     return list(samples.values()), 0 if wanted else len(served) - len(chosen)

@@ -23,7 +23,7 @@ class CurveSegment:
 
 
 class _Curve:
-    """Of one pass or one command. It never joins another's, so there is a gap where nothing ran."""
+    """The curve of one pass or one command. It never joins another, so there is a gap where nothing ran."""
 
     def __init__(self, sample: Sample, when: float) -> None:
         self.latest = sample
@@ -62,7 +62,7 @@ class _Curve:
 
 
 def pause_seconds(sample: Sample) -> float:
-    """How long the caller must stay away for that to be more than a training step."""
+    """Return how long the caller must stay away for that to be more than a training step."""
     steps = sample["seconds"] - sample["wait_seconds"] if sample["kind"] == "dataset" else 0
     return max(3 * steps / max(sample.get("batches", 0), 1), _LEAST_PAUSE_SECONDS)
 
@@ -157,7 +157,9 @@ class NameHistory:
 
 
 class History:
-    """`names` are in the order of their first samples, and `dropped` ones have made way for newer.
+    """The recent samples of all names.
+
+    `names` are in the order of their first samples, and `dropped` ones have made way for newer ones.
 
     `ending` says how the `with` block of a cluster inside the process has ended. A page was last `viewed` then.
     """

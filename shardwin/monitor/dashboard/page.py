@@ -52,7 +52,9 @@ setInterval(() => {
 
 
 class Charts:
-    """Only data changes after the start: to add a line, Bokeh would walk all its models, under training's GIL.
+    """The charts of one name, with axes of their own, so that a fast validation does not flatten training.
+
+    Only their data changes after the start. To add a line, Bokeh would walk all its models under training's GIL.
 
     So the curves of all ranks are the segments of one table, in which a row leads from a point to the next.
     """

@@ -28,7 +28,7 @@ class HistoryPlugin(SchedulerPlugin):
 
 
 def install_on(scheduler: Any) -> str | None:
-    """What went wrong, if anything. An exception would also be logged as a fault of the cluster."""
+    """Add the page, and return what went wrong, if anything. An exception would be logged as a fault of the cluster."""
     if TOPIC in scheduler.plugins:
         return None
     # Bokeh uses pandas as soon as it is in sys.modules, and fails if a task's pyarrow is still importing it.

@@ -125,7 +125,7 @@ def dashboard(
 
 
 def _add_page(client: Any) -> None:
-    """Once for each cluster, however many ranks ask."""
+    """Add the page to the cluster, once however many ranks ask."""
     if not hasattr(client, "run_on_scheduler") or client.status != "running":
         raise ShardwinError(f"client must be a running distributed.Client, not {client!r}.")
 

@@ -73,7 +73,7 @@ def share_done(sample: Sample) -> float:
 
 
 def place_in_words(row: StatusRow) -> str:
-    """How far it has come."""
+    """Say how far a pass or a command has come."""
     sample = row.latest
     share = share_done(sample)
     if sample["kind"] == "dataset":
@@ -100,7 +100,7 @@ def failures_in_words(sample: Sample) -> list[str]:
 
 
 def order_in_words(sample: Sample) -> str:
-    """How well the order shuffles, and what it reads. It is empty before the first batch."""
+    """Say how well the order shuffles, and what it reads. The text is empty before the first batch."""
     if "shuffle" not in sample:
         return ""
     over = " and ".join(
@@ -176,7 +176,7 @@ def _row(named: NameHistory, row: StatusRow, now: float, is_last: bool) -> str:
 
 
 def _class_mix(named: NameHistory) -> str:
-    """Over all ranks, in the order of the class ids."""
+    """Return the table of the class mix over all ranks, in the order of the class ids."""
     samples = [row.latest for row in named.sorted_rows() if row.latest.get("class_windows")]
     if not samples:
         return ""

@@ -21,7 +21,7 @@ OrderName = Literal["sequential", "permutation", "lanes", "global", "revisits"]
 
 @dataclass(frozen=True)
 class Shares:
-    """Batch j starts at the same place in every rank's windows. Worker w of n makes batches w, w + n, ..."""
+    """Batch j starts at the same index in every rank's windows. Worker w of n makes batches w, w + n, ..."""
 
     windows: int
     ranks: int

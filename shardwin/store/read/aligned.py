@@ -19,7 +19,9 @@ from shardwin.util.arithmetic import Ints, ranges, sums_by_pair
 
 @dataclass(frozen=True)
 class AlignedPart:
-    """`part` has the schema `own`. By field, `columns` picks among its own, and `ids` renumbers its classes.
+    """A part seen in another schema than its `own`.
+
+    By field, `columns` picks among the part's own columns, and `ids` renumbers its classes.
 
     The `columns` of MOMENTS are those of the features and then the targets.
     """
@@ -86,9 +88,12 @@ class AlignedPart:
 
 
 def aligned(snapshot: Snapshot, schema: Schema) -> Iterator[tuple[Part, Summary]]:
-    """`schema` has nothing that the snapshot lacks. Parts that fit it already come as they are."""
+    """Yield each part and its summary in `schema`, which has nothing that the snapshot lacks.
+
+    Parts that fit the schema already come as they are.
+    """
     own = snapshot.schema
-    features = {name: place for place, name in enumerate(own.columns)}
+    features = {name: position for position, name in enumerate(own.columns)}
     columns = {
         FEATURES: [features[name] for name in schema.columns],
         TARGETS: [own.targets.index(name) for name in schema.targets],
@@ -140,14 +145,14 @@ def _summary(part: AlignedPart, summary: Summary) -> PartIndex:
 
 
 def _overlaps(cells: Ints, size: int, new_size: int, rows: int) -> tuple[Ints, Ints]:
-    """Each pair of one of `cells` of `size` rows and a cell of `new_size` that shares a row with it."""
+    """Return each pair of one of `cells` of `size` rows and a cell of `new_size` that shares a row with it."""
     firsts = cells * size // new_size
     counts = (np.minimum((cells + 1) * size, rows) - 1) // new_size + 1 - firsts
     return np.repeat(cells, counts), ranges(firsts, counts)
 
 
 def _label_index(part: AlignedPart, name: str, index: LabelIndex) -> LabelIndex:
-    """Where the old chunks do not add up to the new ones, the labels are counted again."""
+    """Return the label index in the new chunks. If those are no multiple of the old ones, the labels are read again."""
     field = label_field(name)
     size = part.schema.chunk_rows
     if size % part.own.chunk_rows:

@@ -35,7 +35,7 @@ class Mappings:
     """What Linux says of this process. A tensor of `torch.load(mmap=True)` shows nothing of its file itself."""
 
     def files_of(self, fields: Mapping[str, NDArray[Any]]) -> dict[str, MappedFile]:
-        """Of those arrays that are mapped without being memmaps."""
+        """Return the file of each array that is mapped without being a memmap."""
         found = {}
         for field, rows in fields.items():
             address = rows.ctypes.data
@@ -52,7 +52,7 @@ class Mappings:
 
     @cached_property
     def _mappings(self) -> list[tuple[int, int, int, str]]:
-        """Those of files, in order: their first address, the one after their last, their offset and their path."""
+        """The mappings of files, in order: the first address, the one after the last, the offset and the path."""
         found = _MAPPING.findall(_read("/proc/self/maps"))
         return [
             (int(a, 16), int(b, 16), int(at, 16), path)
@@ -77,7 +77,7 @@ def is_mapped(rows: NDArray[Any]) -> bool:
 
 
 def portable(rows: NDArray[Any], file: MappedFile | None) -> object:
-    """What to pickle for the array: its place in its file, if the file has its values."""
+    """Return what to pickle for an array: where it lies in its file if the file has its values, and else itself."""
     memmap = _memmap_of(rows)
     if memmap is not None and memmap.filename and memmap.mode != "c":  # A copy on write is not in the file.
         file = MappedFile(memmap.filename, memmap.ctypes.data - memmap.offset)
@@ -206,7 +206,7 @@ class ArrayPart:
         return np.asarray(self.moments[0] == self.rows)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A mapped array travels to a spawned worker as its place in its file, not as a copy of its rows."""
+        """A mapped array travels to a spawned worker as its offset in its file, not as a copy of its rows."""
         fields = {field: portable(rows, self.files.get(field)) for field, rows in self.fields.items()}
         # The worker must plan as this process does, but has other addresses.
         return vars(self) | {"fields": fields, "files": dict.fromkeys(self.files, MappedFile())}
@@ -216,7 +216,10 @@ class ArrayPart:
 
 
 def find_echoes(features: NDArray[Any], fields: Mapping[str, NDArray[Any]]) -> Echoes:
-    """As in `from_arrays(table, table[:, -1])`, which leaves the answer among the features."""
+    """Find the columns of labels and targets that are views of a feature column.
+
+    For instance, `from_arrays(table, table[:, -1])` leaves the answer among the features.
+    """
 
     def addresses(rows: NDArray[Any]) -> list[int]:
         rows = rows[:, None] if rows.ndim == 1 else rows

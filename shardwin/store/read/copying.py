@@ -174,12 +174,12 @@ def in_memory(rows: NDArray[Any]) -> tuple[int, ...]:
 
 
 def _columns(cut: Cut, stored: Format) -> tuple[Ints, Ints, Ints]:
-    """Return the cut's columns that the format has, by place: their indexes in the cut, stored columns and places."""
+    """Return the cut's columns that the format has, in order: their indexes in the cut, the store and the output."""
     sources = np.array(stored.sources)[list(cut.columns)]
-    places = np.array(cut.output_columns)
+    positions = np.array(cut.output_columns)
     own = np.flatnonzero(sources >= 0)
-    own = own[places[own].argsort()]
-    return own, sources[own], places[own]
+    own = own[positions[own].argsort()]
+    return own, sources[own], positions[own]
 
 
 def _work_dtype(cut: Cut) -> str:
@@ -196,14 +196,14 @@ def _rule(cut: Cut, stored: Format, held: list[Any]) -> list[int]:
         held.append(np.ascontiguousarray(array))
         return int(held[-1].ctypes.data)
 
-    own, sources, places = _columns(cut, stored)
+    own, sources, positions = _columns(cut, stored)
     apart = 1
     if stored.offsets:
         sources = np.array(stored.offsets)[sources]
         apart = np.dtype(stored.dtype).itemsize
     # Columns that follow each other in the file and in the output are copied as one run.
-    heads = np.flatnonzero((np.diff(sources, prepend=-9) != apart) | (np.diff(places, prepend=-9) != 1))
-    runs = np.column_stack([sources[heads], places[heads], np.diff(heads, append=len(own))])
+    heads = np.flatnonzero((np.diff(sources, prepend=-9) != apart) | (np.diff(positions, prepend=-9) != 1))
+    runs = np.column_stack([sources[heads], positions[heads], np.diff(heads, append=len(own))])
     terms = period = 0
     if cut.scale is not None and len(own):
         # Narrow rows are scaled many at a time, as one long vector.
@@ -222,13 +222,13 @@ def _rule(cut: Cut, stored: Format, held: list[Any]) -> list[int]:
 
 
 def _copy_with_numpy(rows: NDArray[Any], stored: Format, ranges: Ranges, cut: Cut, blocks: Blocks) -> None:
-    own, sources, places = _columns(cut, stored)
+    own, sources, positions = _columns(cut, stored)
     begins, ends = ranges.bounds()
     origins = ranges.starts + cut.first
     lows = np.maximum(-((origins - np.maximum(begins, 0)) // cut.step), 0)
     highs = np.minimum(-((origins - np.minimum(ends, len(rows))) // cut.step), cut.count)
     table = np.stack([origins, ranges.slots, lows, highs])[:, (lows < highs) & bool(len(own))]
-    stored_columns, output_columns = _as_index(sources), _as_index(places)
+    stored_columns, output_columns = _as_index(sources), _as_index(positions)
     scale = None if cut.scale is None else cut.scale[:, own]
     with np.errstate(all="ignore"):
         for origin, slot, low, high in table.T.tolist():

@@ -1,7 +1,7 @@
 """The extent table: where each run of a corpus's rows lies, and how it is checked and decoded.
 
 A corpus row is found in two steps. *JoinedPieces* lead from it to a *stored row*, which counts through the stored parts
-and the caller's arrays end to end; the two differ only where series are joined. *Extents* lead from there to a place
+and the caller's arrays end to end; the two differ only where series are joined. *Extents* lead from there to an offset
 in one file or one array. Each field has a table of extents, and one more for each column that was added to it.
 
 The fields of an extent (`copying.EXTENT`):

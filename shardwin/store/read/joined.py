@@ -95,14 +95,14 @@ class JoinedPart:
         if field == MOMENTS:
             return np.stack([self._moments(block * size, (block + 1) * size) for block in range(start, stop)])
         out = self._schema.spec(field).empty(max(min(stop, self.rows) - start, 0))
-        rows, counts, places = self._stored_ranges(start, stop)
+        rows, counts, positions = self._stored_ranges(start, stop)
         for which, (part, first, last) in self._by_stretch(rows, counts, self._schema.spec(field).chunk_rows):
             values = part.read(field, first, last, cost)
             if which.stop - which.start == 1:
-                out[places[which.start] :][: last - first] = values
+                out[positions[which.start] :][: last - first] = values
             else:
                 own = ranges(rows[which] - rows[which.start], counts[which])
-                out[ranges(places[which], counts[which])] = values[own]
+                out[ranges(positions[which], counts[which])] = values[own]
         return out
 
     @cached_property
@@ -238,7 +238,7 @@ class Joins:
 
     @cached_property
     def arrays(self) -> list[dict[str, ArrayRecord]]:
-        """For each joined part. The bytes are its share of the stored ones."""
+        """The array records of each joined part, whose bytes are its share of the stored ones."""
         found: list[dict[str, ArrayRecord]] = [{} for _ in self.parts]
         absent = ArrayRecord("", 0, 0)
         for field in dict.fromkeys(field for index in self._indexes for field in index.arrays):
@@ -260,7 +260,7 @@ class Joins:
 
     @cached_property
     def nonfinite_chunks(self) -> list[Ints]:
-        """For each joined part, all that have rows of a stored chunk with a value that is not finite."""
+        """The chunks of each joined part that overlap a stored chunk with a value that is not finite."""
         size = self._schema.chunk_rows
         found = [np.empty(0, np.int64)]
         for number, index in enumerate(self._indexes):
@@ -272,7 +272,7 @@ class Joins:
 
     @cached_property
     def times(self) -> list[NDArray[Any]]:
-        """For each joined part. They are bounds: no time lies outside them, and no step is longer."""
+        """Bounds on the times of each joined part: no time lies outside them, and no step is longer."""
         size = self._schema.block_rows
         dtype = self._schema.spec(TIME).dtype
         all_ends = [index.series_times for index in self._indexes if index.series_times is not None]
@@ -331,15 +331,15 @@ class Joins:
             for runs, stop in self._runs(number, name):
                 _, run, chunk, rows = self._overlaps(number, runs[:, 0], stop, self._schema.chunk_rows)
                 rare = runs[run, 1] != background
-                own, places = np.unique(
+                own, positions = np.unique(
                     (chunk * (MAX_CLASSES + 1) + runs[run, 1] - UNLABELED)[rare], return_inverse=True
                 )
                 keys.append(own)
-                counts.append(sums_by(places, rows[rare], len(own)))
-        different, places = np.unique(np.concatenate(keys), return_inverse=True)
+                counts.append(sums_by(positions, rows[rare], len(own)))
+        different, positions = np.unique(np.concatenate(keys), return_inverse=True)
         chunks, shifted = np.divmod(different, MAX_CLASSES + 1)
         entries = np.column_stack(
-            [chunks, shifted + UNLABELED, sums_by(places, np.concatenate(counts), len(chunks))]
+            [chunks, shifted + UNLABELED, sums_by(positions, np.concatenate(counts), len(chunks))]
         )
         return [
             LabelIndex(background, (entries[some] - (first, 0, 0)).astype(np.int32))
@@ -347,7 +347,10 @@ class Joins:
         ]
 
     def _runs(self, number: int, name: str) -> Iterator[tuple[Ints, int]]:
-        """Those of a stored part's labels, each time with the row where they end. Only many must be read."""
+        """Yield the runs of a stored part's labels, with the row where they end.
+
+        They are read only if the index lacks them.
+        """
         part = self._stored[number]
         if (runs := self._indexes[number].labels[name].runs) is not None:
             yield runs, part.rows
@@ -357,14 +360,14 @@ class Joins:
             yield class_runs(part.read(label_field(name), start, stop), start), stop
 
     def _by_part(self, chunks: Ints) -> Iterator[tuple[slice, int]]:
-        """For each joined part: which of these sorted chunks are its own, and its first."""
+        """Yield, for each joined part, which of these sorted chunks are its own, and the number of its first chunk."""
         firsts = self._first_block * (self._schema.block_rows // self._schema.chunk_rows)
         edges = np.searchsorted(chunks, firsts).tolist()
         return ((slice(*edges[i : i + 2]), first) for i, first in enumerate(firsts[:-1].tolist()))
 
 
 class JoinedSummary:
-    """As a `PartIndex`, for the `number`th joined part. Each figure is worked out when it is first asked for."""
+    """What a `PartIndex` tells, for the joined part of this `number`. Each figure is computed on first use."""
 
     def __init__(self, joins: Joins, number: int, names: Sequence[str], rows: Ints) -> None:
         self._joins = joins

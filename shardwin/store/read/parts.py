@@ -66,7 +66,7 @@ class StoredPart:
         return self.array(field).read(start, stop, cost)
 
     def feature_files(self) -> Iterator[tuple[Storage, str, int]]:
-        """As `Snapshot.feature_files`."""
+        """Yield the storage, the key and about the size of each file that holds this part's features."""
         array = self.array(FEATURES)
         if isinstance(array, LinkedArray):
             yield from ((file.storage, file.key, file.link.size) for file in array.files)
@@ -78,7 +78,7 @@ class StoredPart:
 
 
 class WidePart:
-    """It reads in `Schema.as_read`. An added column can also be read alone, by its own field."""
+    """A stored part that is read in `Schema.as_read`. An added column can also be read alone, by its own field."""
 
     def __init__(self, stored: StoredPart) -> None:
         self.rows = stored.rows

@@ -1,6 +1,6 @@
 """Reading ranges of corpus rows into outputs.
 
-The ranges are split where extents end, sorted by their place in the store and merged with their neighbours. Each
+The ranges are split where extents end, sorted by their offset in the store and merged with their neighbours. Each
 stretch is then fetched once, checked, decoded and copied to every range that wants its rows. For local files and for
 arrays, one call of the compiled engine (native/read.h) does all of that. The same steps in Python serve buckets, and
 whatever the compiled engine lacks or finds fault with: only they can say what is wrong with a store.

@@ -1,6 +1,6 @@
 """One version of a store, or some arrays: parts laid end to end, and what is known of them.
 
-A *corpus row* is a row's place in that whole; a *part row* and a *series row* count from their own start.
+A *corpus row* is a row's index in that whole; a *part row* and a *series row* count from their own start.
 """
 
 import os
@@ -34,7 +34,11 @@ Summary = PartIndex | ArrayPart | JoinedSummary
 
 
 class Snapshot:
-    """`storage` and `version` are None for arrays. The `_starts` are corpus rows, closed by the total."""
+    """Parts laid end to end.
+
+    `storage` and `version` are None for arrays. `series_starts` and `part_starts` are corpus rows, and end with the
+    total.
+    """
 
     metadata: Sequence[Metadata] | None = None
     """Of each series, unless the store has to be asked."""
@@ -104,7 +108,7 @@ class Snapshot:
                 yield from part.feature_files()
 
     def advice_on(self, column: str) -> str:
-        """For an error about a NaN in that column. It is empty unless the column has yet to be filled in."""
+        """Return advice for an error about a NaN in a column, or "" unless the column has yet to be filled in."""
         is_added = self.manifest and any(each.name == column for each in self.manifest.schema.added)
         if not is_added or all(column_field(column) in index.arrays for index in self.indexes):
             return ""
@@ -134,7 +138,7 @@ def open_snapshot(storage: Storage, version: int | None = None) -> Snapshot:
 
 
 def snapshot_of(storage: Storage, manifest: Manifest, indexes: Sequence[PartIndex]) -> Snapshot:
-    """`indexes` are in order."""
+    """Return the snapshot of one version, whose `indexes` are in corpus order."""
     schema = manifest.schema
     size = sum(index.bytes for index in indexes)
     once = outgrows_page_cache(size)

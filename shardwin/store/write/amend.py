@@ -63,7 +63,7 @@ def carry_labels(
     name: str,
     sources: Set[str],
 ) -> tuple[PartIndex, bool]:
-    """`new` with the labels that `old` has for these `sources`, and whether those were all of its sources."""
+    """Return `new` with the labels that `old` has for these `sources`, and whether those are all of its sources."""
     before = old.source_rows()
     after = new.source_rows()
     carried = {
@@ -113,7 +113,7 @@ def carry_columns(
     new: PartIndex,
     spans: Sequence[tuple[int, int]],
 ) -> PartIndex:
-    """`new`, which has these `spans` of the rows of `old`, with the added columns of `old`."""
+    """Return `new`, which has these `spans` of the rows of `old`, with the added columns of `old`."""
     for column in old.columns:
         field = column_field(column.name)
         values = (some for span in spans for some in stored_blocks(storage, schema, old, field, *span))
@@ -123,7 +123,7 @@ def carry_columns(
 
 @dataclass
 class AddedTables:
-    """`problems` are those of the arrays that got no table."""
+    """How many checksum tables a part was given, and the `problems` of the arrays that got none."""
 
     count: int = 0
     problems: list[Damage] = field(default_factory=list)

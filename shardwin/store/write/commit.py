@@ -54,7 +54,7 @@ def _segment_files(record: SegmentRecord, data: bytes) -> dict[str, bytes]:
 
 
 def absent_arrays(storage: Storage, schema: Schema, arrays: Sequence[tuple[PartIndex, str]]) -> list[str]:
-    """Of these fields of parts, the paths of those that lack a shard."""
+    """Return the paths of those of the parts' fields that lack a shard."""
 
     def absent(item: tuple[PartIndex, str]) -> str | None:
         part, field = item

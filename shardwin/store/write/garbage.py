@@ -21,7 +21,7 @@ _FIRST_LABELS = re.compile(r"labels\d*")
 
 @dataclass(frozen=True)
 class Garbage:
-    """Of the versions before `oldest`: the paths of their `segments`, and of all `others`."""
+    """The files that only versions before `oldest` need: the paths of their `segments`, and of all `others`."""
 
     oldest: int
     segments: list[str]
@@ -30,7 +30,7 @@ class Garbage:
 
 
 def find_garbage(storage: Storage, current: Manifest, keep: int) -> Garbage:
-    """`keep` counts complete versions."""
+    """Return what can be deleted if the newest `keep` complete versions are kept."""
     kept = [current]
     complete = int(current.complete)
     oldest = oldest_kept(storage)

@@ -101,7 +101,10 @@ class PartWriter(ExitStack):
         return part
 
     def _finish_links(self) -> ArrayRecord:
-        """To other Zarr readers it is a group. An array without chunks would read as zeros."""
+        """Write the record of features that stay in their sources.
+
+        Other Zarr readers see a group there, because an array without chunks would read as zeros.
+        """
         links = tuple(link for link, _ in self._links)
         size = sum((stop - start) * link.pitch for link in links for start, stop in link.spans)
         record = ArrayRecord(f"{self.path}/{FEATURES}", size, links_digest(links), links)

@@ -54,7 +54,7 @@ class Repair:
 
 @dataclass(frozen=True)
 class Rebuilt:
-    """`parts` are in the order that their segment had, as far as that is known. `dropped` are paths."""
+    """The rebuilt `parts`, in the order of their segment as far as that is known, and the paths of `dropped` ones."""
 
     parts: list[PartIndex]
     dropped: list[str]
@@ -67,7 +67,10 @@ def rebuild(
     sound: Collection[str],
     repair: Repair,
 ) -> Rebuilt:
-    """`sound` are the paths of the parts in the other segments. Nothing is written."""
+    """Index the parts of damaged segments again.
+
+    `sound` are the paths of the parts in the other segments. Nothing is written.
+    """
     by_segment = _surviving_records(storage, manifest, damaged)
     records = {path: record for some in by_segment.values() for path, record in some.items()}
     copies = _copies(storage, manifest)
@@ -96,15 +99,15 @@ def rebuild(
                 part, order=orders.get(part.series_names[0], part.order)
             )  # That of one it replaced.
         parts.append(part)
-    places = {path: place for place, path in enumerate(by_segment.get(damaged[0].name, ()))}
-    parts.sort(key=lambda part: (places.get(part.path, 0), part.order))
+    positions = {path: position for position, path in enumerate(by_segment.get(damaged[0].name, ()))}
+    parts.sort(key=lambda part: (positions.get(part.path, 0), part.order))
     return Rebuilt(parts, [*unsure, *lost])
 
 
 def _surviving_records(
     storage: Storage, manifest: Manifest, damaged: Sequence[SegmentRecord]
 ) -> dict[str, Records]:
-    """By segment, oldest first: those of earlier versions, and what can be read of the damaged ones."""
+    """Return the records of earlier versions and what can be read of the damaged segments, oldest segment first."""
     versions = {name: int(m[1]) for name in storage.list("index") if (m := _SEGMENT_NAME.fullmatch(name))}
     names = sorted(
         (name for name in versions if versions[name] <= manifest.version), key=versions.__getitem__
@@ -177,7 +180,7 @@ def _require_consent(storage: Storage, problems: Sequence[str], repair: Repair) 
 
 
 def current_manifest(storage: Storage, repair: Repair | None, read_only: bool) -> Manifest | None:
-    """None where a store can be made."""
+    """Return the manifest that a writer starts from, or None where a new store can be made."""
     newest = newest_copy(storage)
     try:
         root = read_manifest(storage)
@@ -219,7 +222,9 @@ def _restore(storage: Storage, version: int, repair: Repair) -> Manifest:
 
 
 def _after_first_release(storage: Storage, root: Manifest, read_only: bool) -> Manifest:
-    """It wrote the copy before the root, so one more version may be a commit that a kill cut short.
+    """Return the newest whole version of a store that the first release wrote.
+
+    That release wrote the copy before the root, so one more version may be a commit that a kill cut short.
 
     If all of it is there it is taken, since it may as well have been committed.
     """

@@ -40,7 +40,7 @@ class TaskThreads:
             self._pool.shutdown(cancel_futures=True)
 
     def start(self, job: Callable[[], R]) -> Callable[[], R]:
-        """Returns a function that waits for the job's result."""
+        """Start a job, and return a function that waits for its result."""
         if self._pool:
             return self._pool.submit(job).result
         result = job()
@@ -79,7 +79,7 @@ class Turns:
         self._unfinished.append(self._threads.start(job))
 
     def run(self, job: Job) -> None:
-        """In the caller's thread."""
+        """Run a job in the caller's thread, after those before it."""
         self.close()
         job()
 
@@ -133,7 +133,7 @@ class ShardWriter(ExitStack):
         return ArrayRecord(self._path, self._bytes, self._digest)
 
     def _full_chunks(self, rows: NDArray[Any]) -> Iterator[NDArray[Any]]:
-        """Those that `rows` complete. The rest is held for the next call."""
+        """Yield the chunks that `rows` complete. The rest is held for the next call."""
         size = self._spec.chunk_rows
         done = 0
         while done < len(rows):

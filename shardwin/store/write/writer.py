@@ -37,7 +37,7 @@ _REMEDIES = {
     errno.EDQUOT: "Make room or raise the quota",
     errno.EACCES: "Get the right to write there",
     errno.EPERM: "Get the right to write there",
-    errno.EROFS: "Name a place that can be written",
+    errno.EROFS: "Name a folder that can be written",
 }
 
 
@@ -49,7 +49,10 @@ def _is_amended(part: PartIndex) -> bool:
 
 
 class StoreWriter:
-    """`manifest` is None until there is a store. `parts` are the current ones, by path."""
+    """A store that is open for writing.
+
+    `manifest` is None until there is a store. `parts` are the current ones, by path.
+    """
 
     def __init__(self, storage: Storage, read_only: bool, repair: Repair | None) -> None:
         self.storage = storage
@@ -111,7 +114,7 @@ class StoreWriter:
         self.describe(changed)
 
     def amend(self, parts: Sequence[PartIndex], schema: Schema | None = None, **ingest: Any) -> None:
-        """Commit parts in the place of those with their paths, and change nothing else but what is given."""
+        """Commit parts that replace those with their paths, and change nothing else but what is given."""
         old = self.manifest
         assert old is not None
         self.commit(
@@ -165,7 +168,7 @@ class StoreWriter:
         self.manifest = None
 
     def _rebuild(self, damaged: Sequence[SegmentRecord], repair: Repair) -> None:
-        """In its place where that can be done, since earlier versions may list the segment too."""
+        """Rebuild damaged segments, under their old names if possible, since earlier versions may list them too."""
         manifest = self.manifest
         assert manifest is not None
         rebuilt = rebuild(self.storage, manifest, damaged, self.parts, repair)
@@ -199,7 +202,9 @@ class StoreWriter:
             )
 
     def _drop_unused_arrays(self, part: PartIndex) -> None:
-        """Those that no version has listed: labels with stand-in ids, and the work of a task that ran twice."""
+        """Delete the arrays that no version has listed: labels with stand-in ids, and the work of a task that ran
+        twice.
+        """
         path = part.path
         used = {array.path for array in part.arrays.values()}
         for name in self.storage.list(path):
@@ -231,7 +236,10 @@ class StoreWriter:
 def open_writer(
     storage: Storage, *, read_only: bool = False, repair: Repair | None = None, wait: bool = False
 ) -> Iterator[StoreWriter]:
-    """`repair` mends a damaged manifest and index first. `read_only` locks, clears and mends nothing."""
+    """Lock a store, and yield its writer.
+
+    `repair` mends a damaged manifest and index first. `read_only` locks, clears and mends nothing.
+    """
     try:
         if read_only:
             yield StoreWriter(storage, True, None)
@@ -257,7 +265,7 @@ def open_writer(
 
 
 def _sweep_after(writer: StoreWriter) -> None:
-    """After an error in a commit, only the store itself knows whether that commit took place."""
+    """Delete what the writer left unlisted. After an error in a commit, only the store knows whether it took place."""
     with suppress(OSError, ShardwinError), best_effort() if sys.exception() else nullcontext():
         if _stored_version(writer.storage) == writer.next_version - 1:
             writer.sweep()
