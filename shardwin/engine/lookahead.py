@@ -43,6 +43,8 @@ _BUNDLE_BYTES = 2**23
 _BUNDLES_IN_MEMORY = 8
 _MOST_BUNDLE_BATCHES = 256
 _RESIDENT_BYTES = 2**26
+_MOST_MAPPED_MEMORIES = 32
+_MOST_MAPPED_WINDOW_BYTES = 2**14
 _SPARSE_ROUND_BYTES = 2**28
 _SPARSE_ROUND_WINDOWS = 4096
 _LARGE_WINDOW_BYTES = 2**17
@@ -67,7 +69,8 @@ class LookaheadSizes:
     """How a layout's room is spent. Up to `bundles` of `bundle_batches` each are being filled or wait.
 
     A round of `dense_from` windows has one for each stretch of the store that a single read takes in. The
-    windows of `cold_classes` are read past the page cache, to leave it to the rare classes.
+    windows of `cold_classes` are read past the page cache, to leave it to the rare classes. Small
+    windows of a store that the page cache holds are `mapped`.
     """
 
     bundle_batches: int
@@ -78,6 +81,7 @@ class LookaheadSizes:
     in_bucket: bool = False
     dense_from: float = 1.0
     cold_classes: tuple[int, ...] = ()
+    mapped: bool = False
 
     @property
     def round_bundles(self) -> int:
@@ -115,7 +119,10 @@ class LookaheadSizes:
             found = replace(found, bundles=min(bundles, 2 * enough))
         if window_bytes >= _LARGE_WINDOW_BYTES and not in_bucket and outgrows_page_cache(stored // 2):
             found = replace(found, cold_classes=_common_classes(planner))
-        return replace(found, in_bucket=in_bucket, dense_from=stored / shared)
+        # Page tables take a 500th of what is mapped, which must stay small beside `memory`.
+        fits = stored <= _MOST_MAPPED_MEMORIES * room and not outgrows_page_cache(2 * stored)
+        mapped = fits and window_bytes <= _MOST_MAPPED_WINDOW_BYTES
+        return replace(found, in_bucket=in_bucket, dense_from=stored / shared, mapped=mapped)
 
 
 def _common_classes(planner: Planner) -> tuple[int, ...]:

@@ -354,7 +354,12 @@ class Pipeline:
             route = open_route(planner, spec, layout, self._options, threads, bundles)
         options = ReadOptions(reader_bytes // threads // 2)
         if ahead and layout.direct:
-            options = replace(options, window_bytes=ahead.window_bytes, checksum_bytes=ahead.checksum_bytes)
+            options = replace(
+                options,
+                window_bytes=ahead.window_bytes,
+                checksum_bytes=ahead.checksum_bytes,
+                mapped=ahead.mapped,
+            )
         elif (
             layout.slots
         ):  # These orders are chosen to save bytes, so their visits do not read what lies between.

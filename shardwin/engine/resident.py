@@ -23,6 +23,7 @@ from shardwin.store.read.copying import Blocks, Ranges
 from shardwin.store.schema import TIME
 from shardwin.util.arithmetic import Ints, ranges
 
+_LEAST_TASK_DRAWS = 2**14
 _MOST_TASK_DRAWS = 2**17
 
 
@@ -143,7 +144,9 @@ class ResidentFeed:
             found[first:stop] = starts << 16 | classes
 
         first, stop = (int(firsts[groups[0]]), int(firsts[groups[-1] + 1])) if len(groups) else (0, 0)
-        step = _draws_per_task(reader)
+        step = min(
+            _draws_per_task(reader), max(-(-(stop - first) // reader.runner.threads), _LEAST_TASK_DRAWS)
+        )
         _run_all(
             reader, (partial(find, start, min(start + step, stop)) for start in range(first, stop, step))
         )

@@ -1,6 +1,6 @@
 /* The engine's inner loops, which run without the GIL. This file only turns arguments into the headers' structures.
  *
- * Arrays are of int64 unless their use says otherwise. Tables that hold addresses are made by shardwin.engine, which
+ * Arrays are of int64 unless their use says otherwise. Tables that hold addresses are made by store/read/, which
  * keeps that memory alive.
  */
 #define Py_LIMITED_API 0x030B0000
@@ -30,6 +30,7 @@ static inline int64_t last_at_most(const int64_t *values, int64_t step, int64_t 
 #include "checksum.h"
 #include "copy.h"
 #include "locate.h"
+#include "mapping.h"
 #include "read.h"
 
 /* The buffers of a tuple of arrays. */
@@ -66,7 +67,7 @@ static char *carve(char **scratch, int64_t size) {
     return first;
 }
 
-enum { EXTENTS, CHECKSUMS, STARTS, SLOTS, FIRSTS, STOPS, PIECE_STARTS, PIECE_ROWS, PATHS, LEARNED, RULES, BLOCKS };
+enum { EXTENTS, CHECKSUMS, MAPS, STARTS, SLOTS, FIRSTS, STOPS, PIECE_STARTS, PIECE_ROWS, PATHS, LEARNED, RULES, BLOCKS };
 
 /* Check what can be checked of the tables, and return the bytes of scratch memory that they need, or 0. */
 static int64_t size_scratch(Read *r, const Py_buffer *b, int64_t unit_bytes) {
@@ -75,6 +76,7 @@ static int64_t size_scratch(Read *r, const Py_buffer *b, int64_t unit_bytes) {
     fits = fits && b[PIECE_STARTS].len == b[PIECE_ROWS].len + 8 && r->most_segments > 0 && r->slab_bytes > 0;
     fits = fits && (r->firsts_step ? b[FIRSTS].len == b[STARTS].len : 1) && (r->stops_step ? b[STOPS].len == b[STARTS].len : 1);
     fits = fits && (!r->learned || b[LEARNED].len == (r->extent_count + 1) * (int64_t)sizeof(Learned)) && formats > 0;
+    fits = fits && (!r->maps || b[MAPS].len == (r->extent_count + 1) * (int64_t)sizeof(Map));
     for (int64_t k = 0; k < r->output_count; k++) fits = fits && r->block_counts[k] > 0;
     if (!require(fits && unit_bytes >= 0 && r->index_bytes >= 0)) return 0;
     for (const Rule *rule = r->rules; rule < r->rules + formats * r->output_count; rule++) {
@@ -112,6 +114,7 @@ static PyObject *read_ranges(PyObject *module, PyObject *args) {
         .piece_starts = b[PIECE_STARTS].buf, .piece_rows = b[PIECE_ROWS].buf, .piece_count = b[PIECE_ROWS].len / 8,
         .extents = b[EXTENTS].buf, .extent_count = b[EXTENTS].len / (int64_t)sizeof(Extent) - 1, .paths = b[PATHS].buf,
         .learned = b[LEARNED].len ? b[LEARNED].buf : NULL, .checksums = b[CHECKSUMS].buf, .checksum_count = b[CHECKSUMS].len / 4,
+        .maps = b[MAPS].len ? b[MAPS].buf : NULL,
         .uncached_from = uncached_from, .slab_bytes = slab_bytes, .decompress = (Decompress)(intptr_t)decompress,
         .rules = b[RULES].buf, .blocks = blocks, .block_counts = block_counts, .output_count = outputs,
         .most_segments = most_segments, .index_bytes = index_bytes, .file = -1, .table = -1,
@@ -130,8 +133,9 @@ static PyObject *read_ranges(PyObject *module, PyObject *args) {
             r.segments = (Segment *)carve(&next, sizeof(Segment) * r.most_segments);
             r.sorted = (Segment *)carve(&next, sizeof(Segment) * r.most_segments);
             int done;
+            if (r.maps) catch_bus_errors();
             Py_BEGIN_ALLOW_THREADS
-            done = run_read(&r);
+            done = run_guarded_read(&r);
             finish_streaming();
             Py_END_ALLOW_THREADS
             result = Py_BuildValue("NLdddL", PyBool_FromLong(done), (long long)r.bytes, r.reading, r.checking,
@@ -142,6 +146,15 @@ static PyObject *read_ranges(PyObject *module, PyObject *args) {
     Py_XDECREF(memory);
     release(&arrays);
     return result;
+}
+
+/* unmap(maps) ends the maps that reads have noted in that table. No read may be using it. */
+static PyObject *unmap_files(PyObject *module, PyObject *args) {
+    Py_buffer maps;
+    if (!PyArg_ParseTuple(args, "w*", &maps)) return NULL;
+    unmap(maps.buf, maps.len / sizeof(Map));
+    PyBuffer_Release(&maps);
+    Py_RETURN_NONE;
 }
 
 enum {
@@ -217,12 +230,12 @@ static PyObject *pack_groups(PyObject *module, PyObject *tuple) {
     return PyErr_Occurred() ? NULL : PyLong_FromLongLong(used);
 }
 
-/* permute(places, keys, side, size) moves `places` through the permutation of range(size), in place. */
-static PyObject *permute_places(PyObject *module, PyObject *args) {
-    Py_buffer places, keys;
+/* permute(indexes, keys, side, size) moves `indexes` through the permutation of range(size), in place. */
+static PyObject *permute_indexes(PyObject *module, PyObject *args) {
+    Py_buffer indexes, keys;
     long long side, size;
-    if (!PyArg_ParseTuple(args, "w*y*LL", &places, &keys, &side, &size)) return NULL;
-    int64_t *values = places.buf, count = places.len / 8;
+    if (!PyArg_ParseTuple(args, "w*y*LL", &indexes, &keys, &side, &size)) return NULL;
+    int64_t *values = indexes.buf, count = indexes.len / 8;
     int fits = keys.len == 8 * ROUNDS && side > 0 && side < 1 << 30 && side * side >= size;
     for (int64_t i = 0; i < count; i++) fits &= values[i] >= 0 && values[i] < size;
     if (require(fits)) {
@@ -230,7 +243,7 @@ static PyObject *permute_places(PyObject *module, PyObject *args) {
         permute(values, count, keys.buf, side, size);
         Py_END_ALLOW_THREADS
     }
-    PyBuffer_Release(&places);
+    PyBuffer_Release(&indexes);
     PyBuffer_Release(&keys);
     if (PyErr_Occurred()) return NULL;
     Py_RETURN_NONE;
@@ -257,21 +270,25 @@ static PyObject *running(PyObject *module, PyObject *args) {
     return result;
 }
 
-/* pretend(streaming_pays, has_avx2) lets the tests run the code of other processors. The second can only be taken away. */
+/* pretend(streaming_pays, has_avx2, has_avx512) lets the tests run the code of other processors. Vectors can only be
+ * taken away. */
 static PyObject *pretend(PyObject *module, PyObject *args) {
-    int streaming, vectors;
-    if (!PyArg_ParseTuple(args, "pp", &streaming, &vectors)) return NULL;
+    int streaming, avx2, avx512;
+    if (!PyArg_ParseTuple(args, "ppp", &streaming, &avx2, &avx512)) return NULL;
+    if (HAS_CRC) prepare_checksums();
     prepare_copying();
     streaming_pays = streaming;
-    has_avx2 &= vectors;
+    has_avx2 &= avx2;
+    has_avx512 &= avx512;
     Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
     {"read", read_ranges, METH_VARARGS, NULL},
+    {"unmap", unmap_files, METH_VARARGS, NULL},
     {"locate", locate_draws, METH_VARARGS, NULL},
     {"pack", pack_groups, METH_O, NULL},
-    {"permute", permute_places, METH_VARARGS, NULL},
+    {"permute", permute_indexes, METH_VARARGS, NULL},
     {"running", running, METH_VARARGS, NULL},
     {"pretend", pretend, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -1,7 +1,8 @@
 /* CRC-32C with the processor's own instruction. */
 
 #if defined(__x86_64__) && defined(__GNUC__)
-#include <nmmintrin.h>
+#include <immintrin.h>
+#define WITH_AVX512 __attribute__((target("sse4.2,avx512f,avx512dq,vpclmulqdq")))
 #define WITH_CRC __attribute__((target("sse4.2")))
 #define HAS_CRC __builtin_cpu_supports("sse4.2")
 #define CRC_WORD _mm_crc32_u64
@@ -48,9 +49,47 @@ WITH_CRC static inline uint32_t crc_of_lanes(uint32_t crc, const char *bytes, si
     return crc;
 }
 
+static int has_avx512;
+
+#ifdef WITH_AVX512
+#define FOLD_BYTES 256
+#define FOLD_FROM_BYTES 1024
+static uint64_t fold_factors[2];
+
+/* Folding: a carry-less multiplication moves 256 bytes on to the next 256 without changing the checksum of the whole.
+ * What is left at the end is one such block, whose checksum is that of all `size` bytes. */
+WITH_AVX512 static uint32_t crc_by_folding(uint32_t crc, const char *bytes, size_t size) {
+    __m512i block[4], factors = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)fold_factors));
+    for (int k = 0; k < 4; k++) block[k] = _mm512_loadu_si512(bytes + 64 * k);
+    block[0] ^= _mm512_maskz_set1_epi32(1, (int)crc);
+    for (size_t done = FOLD_BYTES; done < size; done += FOLD_BYTES)
+        for (int k = 0; k < 4; k++)
+            block[k] = _mm512_clmulepi64_epi128(block[k], factors, 0) ^ _mm512_clmulepi64_epi128(block[k], factors, 0x11) ^
+                       _mm512_loadu_si512(bytes + done + 64 * k);
+    uint64_t left = 0;
+    for (size_t done = 0; done < FOLD_BYTES; done += 8) left = CRC_WORD(left, word_at((const char *)block + done));
+    return (uint32_t)left;
+}
+
+/* Return x to a power, modulo the checksum's polynomial, with its bits in reverse as the checksum has them. */
+static uint32_t power_of_x(int power) {
+    uint32_t value = 0x80000000u;
+    while (power--) value = value >> 1 ^ (value & 1 ? 0x82F63B78u : 0);
+    return value;
+}
+#endif
+
 /* Return the checksum of some earlier bytes, whose own is `checksum`, followed by these. */
 WITH_CRC static uint32_t crc32c(uint32_t checksum, const char *bytes, size_t size) {
     uint32_t crc = ~checksum;
+#ifdef WITH_AVX512
+    if (has_avx512 && size >= FOLD_FROM_BYTES) {
+        size_t folded = size - size % FOLD_BYTES;
+        crc = crc_by_folding(crc, bytes, folded);
+        bytes += folded;
+        size -= folded;
+    }
+#endif
     for (; size >= LANES * LONG_LANE; bytes += LANES * LONG_LANE, size -= LANES * LONG_LANE)
         crc = crc_of_lanes(crc, bytes, LONG_LANE, long_shifts);
     for (; size >= LANES * SHORT_LANE; bytes += LANES * SHORT_LANE, size -= LANES * SHORT_LANE)
@@ -69,11 +108,17 @@ static int ends_in_checksum(uint32_t checksum, const char *bytes, size_t size) {
 
 static void make_shifts(Shifts shifts, size_t lane) {
     static const char zeros[LONG_LANE];
-    for (int place = 0; place < 4; place++)
-        for (uint32_t byte = 0; byte < 256; byte++) shifts[place][byte] = ~crc32c(~(byte << 8 * place), zeros, lane);
+    for (int index = 0; index < 4; index++)
+        for (uint32_t byte = 0; byte < 256; byte++) shifts[index][byte] = ~crc32c(~(byte << 8 * index), zeros, lane);
 }
 
 static void prepare_checksums(void) {
     make_shifts(short_shifts, SHORT_LANE); /* First, because the long lanes are measured with the short ones. */
     make_shifts(long_shifts, LONG_LANE);
+#ifdef WITH_AVX512
+    fold_factors[0] = power_of_x(8 * FOLD_BYTES + 31);
+    fold_factors[1] = power_of_x(8 * FOLD_BYTES - 33);
+    /* Processors with this multiplication are recent enough not to slow down for AVX-512. */
+    has_avx512 = __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("vpclmulqdq");
+#endif
 }

@@ -19,9 +19,9 @@
 enum { BOOL, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64 };
 static const int64_t SIZES[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
 
-/* `count` stored columns from `from` on, which go to the output's columns from `place` on. */
+/* `count` stored columns from `from` on, which go to the output's columns from `to` on. */
 typedef struct {
-    int64_t from, place, count;
+    int64_t from, to, count;
 } ColumnRun;
 
 /* How one output is made from one format of stored rows. `runs`, `terms` and `ids` are addresses. */
@@ -51,6 +51,14 @@ typedef struct {
 
 static int streaming_pays = 1, has_avx2 = 0;
 
+#ifdef WITH_AVX512
+WITH_AVX512 static void stream_lines(char *out, const char *in, size_t size) {
+    for (size_t done = 0; done < size; done += LINE) _mm512_stream_si512((void *)(out + done), _mm512_loadu_si512(in + done));
+}
+#else
+#define stream_lines memcpy
+#endif
+
 /* Streaming stores spare the read of each cache line that is about to be overwritten, and leave the caches to the
  * training step. Intel's Skylake servers are slow at those, and do better with lines that were fetched ahead. */
 static inline void put(char *out, const char *in, size_t size, int streaming) {
@@ -58,7 +66,10 @@ static inline void put(char *out, const char *in, size_t size, int streaming) {
     if (streaming && size >= 4 * LINE) {
         size_t done = -(uintptr_t)out % LINE;
         if (done) memcpy(out, in, done);
-        if (streaming_pays) {
+        if (has_avx512) {
+            stream_lines(out + done, in + done, (size - done) / LINE * LINE);
+            done += (size - done) / LINE * LINE;
+        } else if (streaming_pays) {
             for (; done + LINE <= size; done += LINE)
                 for (size_t k = done; k < done + LINE; k += 16)
                     _mm_stream_si128((__m128i *)(out + k), _mm_loadu_si128((const __m128i *)(in + k)));
@@ -304,12 +315,12 @@ static void write_rows(const Rule *rule, char *out, const char *in, int64_t coun
     if (rule->columns == rule->width) run = &all, runs = 1;
     for (; runs--; in += run->count * item, run++) {
         if (!rule->transposed) {
-            copy_items(out + run->place * item, rule->width * item, in, pitch, count, run->count * item);
+            copy_items(out + run->to * item, rule->width * item, in, pitch, count, run->count * item);
             continue;
         }
         for (int64_t first = 0; first < run->count; first += TURNED_COLUMNS) {
             int64_t columns = least(run->count - first, TURNED_COLUMNS), size = count * item;
-            char *to = out + (run->place + first) * rule->count * item;
+            char *to = out + (run->to + first) * rule->count * item;
             transpose(tile, size, in + first * item, pitch, count, columns, item);
             if (count == rule->count) put(to, tile, columns * size, streaming);
             else for (int64_t k = 0; k < columns; k++) put(to + k * rule->count * item, tile + k * size, size, streaming);

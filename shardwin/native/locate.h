@@ -23,26 +23,52 @@ static inline uint64_t remainder_of(uint64_t value, uint64_t divisor, uint64_t i
     return wrapped(rest, divisor);
 }
 
-/* The Feistel network of the true permutation. Several places go through it together, to hide each one's latency. */
-static void permute(int64_t *places, int64_t count, const uint64_t *keys, uint64_t side, int64_t size) {
-    enum { TOGETHER = 16 };
+enum { TOGETHER = 64 };
+
+/* One round of the Feistel network: shift each column by a hash of its row, and swap the two. */
+static void mix(uint64_t *rows, uint64_t *columns, int count, uint64_t key, uint64_t side) {
     uint64_t inverse = UINT64_MAX / side;
-    for (; count > 0; places += TOGETHER, count -= TOGETHER) {
-        int own = (int)least(count, TOGETHER), pending[TOGETHER];
-        for (int k = 0; k < own; k++) pending[k] = k;
-        while (own) {
+    for (int k = 0; k < count; k++) {
+        uint64_t shifted = remainder_of(hashed(key, rows[k]), side, inverse) + columns[k];
+        columns[k] = rows[k];
+        rows[k] = wrapped(shifted, side);
+    }
+}
+
+#ifdef WITH_AVX512
+/* The same in a form that compilers turn into vectors, which cannot multiply to 128 bits. A division of doubles leaves
+ * a remainder that is a few thousand off, and a second one leaves it at most `side` off. */
+WITH_AVX512 static void mix_vectors(uint64_t *rows, uint64_t *columns, int count, uint64_t key, uint64_t side) {
+    double inverse = 1.0 / side;
+    for (int k = 0; k < count; k++) {
+        uint64_t value = hashed(key, rows[k]);
+        int64_t rest = (int64_t)(value - (uint64_t)((double)value * inverse) * side);
+        rest -= (int64_t)((double)rest * inverse) * (int64_t)side;
+        rest += rest < 0 ? side : 0;
+        uint64_t shifted = wrapped(rest, side) + columns[k];
+        columns[k] = rows[k];
+        rows[k] = wrapped(shifted, side);
+    }
+}
+#else
+#define mix_vectors mix
+#endif
+
+/* The true permutation, for several indexes together. One that lands beyond `size` is mixed again. */
+static void permute(int64_t *indexes, int64_t count, const uint64_t *keys, uint64_t side, int64_t size) {
+    for (int64_t first = 0; first < count; first += TOGETHER) {
+        int64_t *own = indexes + first;
+        int left = (int)least(count - first, TOGETHER), pending[TOGETHER];
+        for (int k = 0; k < left; k++) pending[k] = k;
+        while (left) {
             uint64_t rows[TOGETHER], columns[TOGETHER];
-            for (int k = 0; k < own; k++) rows[k] = places[pending[k]] / side, columns[k] = places[pending[k]] % side;
+            for (int k = 0; k < left; k++) rows[k] = own[pending[k]] / side, columns[k] = own[pending[k]] % side;
             for (int round = 0; round < ROUNDS; round++)
-                for (int k = 0; k < own; k++) {
-                    uint64_t shifted = remainder_of(hashed(keys[round], rows[k]), side, inverse) + columns[k];
-                    columns[k] = rows[k];
-                    rows[k] = wrapped(shifted, side);
-                }
+                (has_avx512 && side > 1 ? mix_vectors : mix)(rows, columns, left, keys[round], side);
             int beyond = 0;
-            for (int k = 0; k < own; k++)
-                if ((places[pending[k]] = rows[k] * side + columns[k]) >= size) pending[beyond++] = pending[k];
-            own = beyond;
+            for (int k = 0; k < left; k++)
+                if ((own[pending[k]] = rows[k] * side + columns[k]) >= size) pending[beyond++] = pending[k];
+            left = beyond;
         }
     }
 }
@@ -94,7 +120,7 @@ typedef struct {
     const Circle *circles;
     int64_t group_count, anchor_runs, cell_count, stride, chunk_rows, in_time_order;
     uint64_t key;
-    /* The packed classes: by group, or by place among the `packed_groups` if there are any. An offset of 0 is none. */
+    /* The packed classes: by group, or by index among the `packed_groups` if there are any. An offset of 0 is none. */
     const int64_t *packed_groups, *packed_offsets;
     const int32_t *packed;
     int64_t packed_group_count;
@@ -110,8 +136,8 @@ typedef struct {
 } Search;
 
 /* As `permuted` in arithmetic.py. */
-static int64_t permuted(const Search *s, uint64_t key, int64_t place, uint64_t size) {
-    uint64_t bits = key >> 1, moved = ((uint64_t)place * s->slopes[bits % SLOPES] + (bits >> 6 & 0x7FFFFFFF)) % size;
+static int64_t permuted(const Search *s, uint64_t key, int64_t index, uint64_t size) {
+    uint64_t bits = key >> 1, moved = ((uint64_t)index * s->slopes[bits % SLOPES] + (bits >> 6 & 0x7FFFFFFF)) % size;
     for (int shift = 11; shift <= 37; shift += 13) {
         uint64_t mirrored = (bits >> shift) % size;
         mirrored += mirrored < moved ? size - moved : -moved;
@@ -127,8 +153,8 @@ static int64_t scaled(int64_t a, int64_t b, int64_t plus, int64_t divisor) {
     return sum >> 63 ? (int64_t)(sum / divisor) : (int64_t)sum / divisor;
 }
 
-static int64_t draws_before(const Circle *c, int64_t place) {
-    return place / c->size * c->draws + scaled(least(place % c->size, c->arc), c->draws, c->phase, c->arc);
+static int64_t draws_before(const Circle *c, int64_t index) {
+    return index / c->size * c->draws + scaled(least(index % c->size, c->arc), c->draws, c->phase, c->arc);
 }
 
 static int64_t place_of(const Circle *c, int64_t draw) {
@@ -244,9 +270,9 @@ static int enter_group(Search *s, int64_t draw, int64_t most_cells) {
         s->run_count = 1;
         return KNOWN;
     }
-    int64_t place = s->packed_group_count ? last_at_most(s->packed_groups, 1, s->packed_group_count, group) : group;
-    int64_t offset = __atomic_load_n(s->packed_offsets + place, __ATOMIC_ACQUIRE);
-    if (!offset || (s->packed_group_count && s->packed_groups[place] != group)) return UNKNOWN;
+    int64_t index = s->packed_group_count ? last_at_most(s->packed_groups, 1, s->packed_group_count, group) : group;
+    int64_t offset = __atomic_load_n(s->packed_offsets + index, __ATOMIC_ACQUIRE);
+    if (!offset || (s->packed_group_count && s->packed_groups[index] != group)) return UNKNOWN;
     s->runs = (const Run *)(s->packed + offset + 1);
     if (!(s->run_count = s->packed[offset])) s->bytes = (const uint8_t *)s->runs;
     /* Listed groups have just been read, and the others have been through this before. */
@@ -277,11 +303,11 @@ static int next_chunk(Search *s) {
     return 1;
 }
 
-/* Return the anchor of the window at `place` of its circle. The windows of a set lie there in a shuffled order. */
-static int64_t anchor_on_circle(const Search *s, int64_t cell, int64_t place) {
+/* Return the anchor of the window at `index` of its circle. The windows of a set lie there in a shuffled order. */
+static int64_t anchor_on_circle(const Search *s, int64_t cell, int64_t index) {
     int64_t label = s->cell_classes[s->first_cell + cell];
     uint64_t key = hashed(s->key, (uint64_t)s->row << 16 | label);
-    return select_anchor(s, label, permuted(s, key, place - s->sets[cell].first, s->sets[cell].size));
+    return select_anchor(s, label, permuted(s, key, index - s->sets[cell].first, s->sets[cell].size));
 }
 
 /* List the chunk's drawn windows by time, each with the number of draws up to its last. */
@@ -293,10 +319,10 @@ static int list_by_time(Search *s) {
         /* A repeated class is listed by its windows and a thinned one by its draws, whichever are fewer. */
         int repeated = circle->draws > circle->arc;
         for (int64_t i = 0; i < (repeated ? set->size : set->draws); i++) {
-            int64_t place = repeated ? set->first + i : place_of(circle, set->before + i);
-            int64_t anchor = anchor_on_circle(s, cell, place);
+            int64_t index = repeated ? set->first + i : place_of(circle, set->before + i);
+            int64_t anchor = anchor_on_circle(s, cell, index);
             if (anchor < 0) return 0;
-            s->ends[anchor - s->begin] = repeated ? draws_before(circle, place + 1) - draws_before(circle, place) : 1;
+            s->ends[anchor - s->begin] = repeated ? draws_before(circle, index + 1) - draws_before(circle, index) : 1;
         }
     }
     for (int64_t i = 0, draws = 0; i < s->end - s->begin; i++)

@@ -41,6 +41,7 @@ typedef struct {
     const char *paths;
     const Learned *learned;
     uint32_t *checksums;
+    Map *maps; /* One for each extent, or NULL if no file is to be mapped. */
     int64_t checksum_count, uncached_from, slab_bytes;
     Decompress decompress;
     /* Where it goes. `rules` has one for each format and output. */
@@ -56,6 +57,7 @@ typedef struct {
     int64_t most_segments, fetched_bytes, decoded_bytes, index_bytes, most_found;
     /* The open extent. */
     int file, table, direct, dropping, may_ask;
+    const Map *map;
     int64_t page_number, advised;
     uint32_t page[PAGE_ENTRIES + 1];
     /* The cost. */
@@ -126,8 +128,8 @@ static const char *fetch(Read *r, int64_t offset, int64_t size) {
 /* As `fetch`, but NULL at once unless the page cache has the bytes. */
 static const char *fetch_cached(Read *r, int64_t offset, int64_t size) {
 #ifdef RWF_NOWAIT
-    struct iovec place = {r->fetched, size};
-    ssize_t got = size > r->fetched_bytes ? 0 : preadv2(r->file, &place, 1, offset, RWF_NOWAIT);
+    struct iovec buffer = {r->fetched, size};
+    ssize_t got = size > r->fetched_bytes ? 0 : preadv2(r->file, &buffer, 1, offset, RWF_NOWAIT);
     if (got == size) return r->fetched;
     if (got >= 0 || errno == EAGAIN) return NULL;
 #endif
@@ -180,6 +182,7 @@ static int open_extent(Read *r, Extent *e) {
     r->may_ask = !uncached;
     if (!r->direct && (r->file = open(r->paths + e->path, O_RDONLY | O_CLOEXEC)) < 0) return 0;
     if (!r->direct) advise(r->file, 0, 0, POSIX_FADV_RANDOM); /* We know better than the system what comes next. */
+    r->map = r->maps && !uncached && is_read_by_units(e) ? map_of(r->maps + (e - r->extents), r->file) : NULL;
     if (__atomic_load_n(&e->index_checked, __ATOMIC_RELAXED)) return 1;
     struct stat state;
     if (fstat(r->file, &state)) return 0;
@@ -276,6 +279,16 @@ static int check_stretch(Read *r, const Extent *e, Stretch t, const char *bytes)
     return 1;
 }
 
+/* As `fetch`, from the file's map. The bytes are copied before their check, so that none can change after it. Rows whose
+ * checksums have not been learned were not read before, and are left to system calls, which can read ahead. */
+static const char *fetch_mapped(Read *r, const Extent *e, Stretch t, const Segment *later) {
+    if (!r->map || !t.before || !t.after || t.size > r->fetched_bytes || t.offset + t.size > r->map->size) return NULL;
+    int64_t next = r->map->address + offset_of(e, later->row - e->row + e->skip);
+    for (int64_t done = 0; done < least(later->count * e->pitch, BYTES_AHEAD); done += LINE)
+        __builtin_prefetch((void *)(next + done));
+    return memcpy(r->fetched, (const char *)r->map->address + t.offset, t.size);
+}
+
 /* Small stretches are checked and copied in less time than it takes to read the clock twice. So only some of them are
  * timed, and what those took for each byte is moved out of the others' time for reading. */
 static int read_units(Read *r, const Extent *e, const Segment *s, const Segment *end) {
@@ -286,7 +299,8 @@ static int read_units(Read *r, const Extent *e, const Segment *s, const Segment 
         const Segment *later = s + least(WINDOWS_AHEAD, end - 1 - s);
         __builtin_prefetch(learned_entry(r, e, later->row - shift));
         Stretch t = next_stretch(r, e, s, end, done);
-        const char *bytes = r->may_ask ? fetch_cached(r, t.offset, t.size) : NULL;
+        const char *bytes = fetch_mapped(r, e, t, later);
+        if (!bytes && r->may_ask) bytes = fetch_cached(r, t.offset, t.size);
         if (!bytes && r->may_ask) read_ahead(r, e, s, end, done);
         if (!bytes && !(bytes = fetch(r, t.offset, t.size))) return 0;
         int is_timed = t.size > 4 * GAP_BYTES || number % 16 == 8;
@@ -359,10 +373,10 @@ static Segment *sort_segments(Segment *from, Segment *to, int64_t count) {
         high = most(high, from[i].row);
     }
     for (int shift = 0; !sorted && shift < 64 && (high - low) >> shift; shift += 8) {
-        int32_t places[257] = {0};
-        for (int64_t i = 0; i < count; i++) places[((from[i].row - low) >> shift & 255) + 1]++;
-        for (int digit = 0; digit < 256; digit++) places[digit + 1] += places[digit];
-        for (int64_t i = 0; i < count; i++) to[places[(from[i].row - low) >> shift & 255]++] = from[i];
+        int32_t offsets[257] = {0};
+        for (int64_t i = 0; i < count; i++) offsets[((from[i].row - low) >> shift & 255) + 1]++;
+        for (int digit = 0; digit < 256; digit++) offsets[digit + 1] += offsets[digit];
+        for (int64_t i = 0; i < count; i++) to[offsets[(from[i].row - low) >> shift & 255]++] = from[i];
         Segment *spare = from;
         from = to;
         to = spare;
@@ -434,4 +448,17 @@ static int run_read(Read *r) {
         }
     }
     return !count || serve(r, count, in_files);
+}
+
+/* As `run_read`, but a mapped page that cannot be read is a failure like any other. */
+static int run_guarded_read(Read *r) {
+    sigjmp_buf after_bus_error;
+    volatile int done = 0;
+    if (!sigsetjmp(after_bus_error, 0)) {
+        escape = r->maps ? &after_bus_error : NULL;
+        done = run_read(r);
+    }
+    escape = NULL;
+    close_extent(r);
+    return done;
 }

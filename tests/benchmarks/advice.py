@@ -80,7 +80,7 @@ CASES = {
         {"the --dtype that you train in and leave normalize out": {"store": "plain", "normalize": False}},
     ),
     "global": (
-        Setup(options={"shuffle": "global"}, place="disk"),
+        Setup(options={"shuffle": True}, place="disk"),
         {"Shuffle(per_visit=16)": {"options": {"shuffle": sw.Shuffle(16)}}},
     ),
     "revisits": (

@@ -109,4 +109,6 @@ def narrow(folder):
         "resident": ("shardwin", {"memory": "4GB"}),
         "index_select": ("index_select on a strided view", "NORMAL"),
     }
-    return in_new_process(in_turns, folder, "narrow", loaders, 9).items()
+    yield from in_new_process(in_turns, folder, "narrow", loaders, 5).items()
+    plain = "Memory-mapped Dataset in DataLoader"
+    yield plain, in_new_process(sampled, folder, "narrow", plain, SAMPLE_SECONDS)[1]

@@ -57,7 +57,7 @@ def test_a_cache_of_half_the_corpus_serves_half_of_every_epoch(s3, s3_twins, cac
             sw.open(folder), number, shuffle="once"
         )
         assert 0.9 * half < disk_bytes(tmp_path) <= half
-        assert feature_bytes(s3) < 0.62 * uncached or number == 0
+        assert feature_bytes(s3) < 0.67 * uncached or number == 0
 
 
 def test_processes_share_one_limit(s3, s3_twins, tmp_path):

@@ -28,15 +28,15 @@ STORED = [
 ]
 
 
-@pytest.fixture(params=["numpy", "streaming stores", "plain stores and no AVX2"])
+@pytest.fixture(params=["numpy", "this processor", "no AVX-512", "plain stores and no AVX2"])
 def processor(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "numpy":
             patch.setattr(kernels, "engine", None)
         else:
-            kernels.engine.pretend(*[request.param == "streaming stores"] * 2)
+            kernels.engine.pretend(*["plain" not in request.param] * 2, request.param == "this processor")
         yield
-    kernels.engine.pretend(True, True)
+    kernels.engine.pretend(True, True, True)
 
 
 def copied(rows, cut, starts, length):

@@ -43,12 +43,14 @@ def case(seed):
     return np.concatenate(labels), Locator(known, epoch.thinning, epoch.first_draws, 2**16), draws
 
 
-@given(st.integers(0, 2**64 - 1), st.sampled_from([4097, 70_001, 5 * 10**9, 2**49 + 7]))
-def test_the_permutation_is_that_of_numpy(key, size):
-    places = np.random.default_rng(key).integers(size, size=100)
-    moved = Bijection(key, size)(places)
+@given(st.integers(0, 2**64 - 1), st.sampled_from([4097, 70_001, 5 * 10**9, 2**49 + 7, 2**59]), st.booleans())
+def test_the_permutation_is_that_of_numpy(key, size, avx512):
+    indexes = np.random.default_rng(key).integers(size, size=1000)
+    kernels.engine.pretend(True, True, avx512)
+    moved = Bijection(key, size)(indexes)
+    kernels.engine.pretend(True, True, True)
     with mock.patch.object(kernels, "engine", None):
-        np.testing.assert_array_equal(moved, Bijection(key, size)(places))
+        np.testing.assert_array_equal(moved, Bijection(key, size)(indexes))
 
 
 @settings(max_examples=100)

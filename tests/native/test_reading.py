@@ -1,8 +1,12 @@
 """The engine's reads, compiled and in Python, against slices of the rows that were stored."""
 
+import mmap
 import os
 import resource
+import shutil
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +26,7 @@ from tests.stores import write_store
 
 pytestmark = pytest.mark.skipif(not kernels.engine, reason="the engine is not compiled")
 
-LEARNING = ReadOptions(2**20, window_bytes=64, checksum_bytes=2**20)
+LEARNING = ReadOptions(2**20, window_bytes=64, checksum_bytes=2**20, mapped=True)
 LAYOUTS = [
     (256, 200, {"chunk_rows": 128, "chunks_per_shard": 3, "codec": "none"}),
     (37, 1000, {"chunk_rows": 512, "chunks_per_shard": 1, "codec": "none"}),
@@ -76,10 +80,12 @@ def can_read_directly(path):
     return True
 
 
-@given(st.integers(1, 40_000), st.integers(0, 7), st.integers(0, 2**32 - 1))
-def test_its_checksum_is_the_librarys(size, skip, before):
+@given(st.integers(1, 40_000), st.integers(0, 7), st.integers(0, 2**32 - 1), st.booleans())
+def test_its_checksum_is_the_librarys(size, skip, before, avx512):
     data = np.random.default_rng(size).bytes(size + skip)
+    kernels.engine.pretend(True, True, avx512)
     found = kernels.engine.running(memoryview(data)[skip:], before, size)
+    kernels.engine.pretend(True, True, True)
     assert int.from_bytes(found, "little") == crc32c(data[skip:], before)
 
 
@@ -194,3 +200,32 @@ def test_a_sources_checksums_are_right_however_it_is_cut(seed, compiled):
     assert np.frombuffer(entries, "<u4").tolist() == [
         crc32c(content[: offset + row * pitch]) for row in edges
     ]
+
+
+def mapped_files(folder):
+    return [line for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="maps are listed in /proc")
+def test_a_mapped_page_that_is_gone_fails_the_compiled_read_and_not_the_process(tmp_path, monkeypatch):
+    x = np.random.default_rng(0).standard_normal((50_000, 8), np.float32)
+    reader = reader_of(write_store(tmp_path / "store", [x], chunk_rows=4096, chunks_per_shard=64))
+    starts = np.arange(0, 49_000, 500)
+    windows(reader, starts, 16)
+    assert len(mapped_files(tmp_path)) == 1
+    # A file that shrinks between two reads is seen by its size. This map loses its pages as if it had during one.
+    (shard,) = (tmp_path / "store").glob("parts/*/features/c/0/0")
+    with open(shutil.copy(shard, tmp_path / "copy"), "r+b") as file:
+        shrunk = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+        file.truncate(4096)
+    maps = reader._layers[0][1][1]
+    own, maps[0, 0] = maps[0, 0], shrunk.ctypes.data
+    plain_reads = []
+    read = FieldReader._read_in_python
+    monkeypatch.setattr(FieldReader, "_read_in_python", lambda *given: plain_reads.append(read(*given)))
+    got, _ = windows(reader, starts, 16)
+    maps[0, 0] = own
+    np.testing.assert_array_equal(got, x[starts[:, None] + np.arange(16)])
+    assert len(plain_reads) == 1
+    del reader
+    assert not mapped_files(tmp_path / "store")

@@ -155,7 +155,7 @@ class Copier:
         extents[0] = in_memory(rows)
         extents["row"][1] = len(rows)
         pieces = np.array([0, len(rows), 0])
-        tables = extents, NOTHING, *ranges, pieces[:2], pieces[2:], b"", NOTHING, self.rules(stored)
+        tables = extents, NOTHING, NOTHING, *ranges, pieces[:2], pieces[2:], b"", NOTHING, self.rules(stored)
         blocks_of_each = (blocks.table for blocks in outs)
         if not kernels.engine.read((*tables, *blocks_of_each), scratch, 0, 0, 1, _SEGMENTS_AT_ONCE, 0, 0)[0]:
             raise IndexError("The ranges do not fit their outputs.")

@@ -6,6 +6,7 @@ arrays, one call of the compiled engine (native/read.h) does all of that. The sa
 whatever the compiled engine lacks or finds fault with: only they can say what is wrong with a store.
 """
 
+import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -39,6 +40,7 @@ _CACHED_SLAB_BYTES = 2**18
 _LARGEST_SLAB_BYTES = 2**22
 _SEGMENT_BYTES = 48
 _LEAST_LEARNED_BYTES = 512
+_MOST_MAPS = 4096  # Linux allows a process 65,530.
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,15 @@ class ReadOptions:
     """One read may use about `memory` bytes for itself.
 
     `window_bytes` is given where single windows are read again and again. The page cache is then used as long as it
-    can keep the rare classes, and up to `checksum_bytes` hold checksums that are finer than the store's. Ranges
-    that are up to `request_gap_bytes` apart share one request to a bucket.
+    can keep the rare classes, and up to `checksum_bytes` hold checksums that are finer than the store's. With
+    `mapped`, rows that have been read once are copied from a map of their file. Ranges that are up to
+    `request_gap_bytes` apart share one request to a bucket.
     """
 
     memory: int = 2**24
     window_bytes: int = 0
     checksum_bytes: int = 0
+    mapped: bool = False
     request_gap_bytes: int = REQUEST_GAP_BYTES
 
 
@@ -94,7 +98,11 @@ class FieldReader:
         uncached = (extents["uncached"] >= self._uncached_from).any()
         slab_bytes = self._slab_bytes if uncached else min(self._slab_bytes, _CACHED_SLAB_BYTES)
         learned, checksums = _room_to_learn(extents, options.window_bytes, options.checksum_bytes // layers)
-        return checksums, learned, rules, slab_bytes
+        maps = NOTHING
+        if options.mapped and len(checksums) and len(extents) <= _MOST_MAPS:
+            maps = np.zeros((len(extents), 3), np.int64)  # `Map` in native/mapping.h.
+            weakref.finalize(self, kernels.engine.unmap, maps).atexit = False
+        return checksums, maps, learned, rules, slab_bytes
 
     def _read_compiled(
         self,
@@ -105,8 +113,8 @@ class FieldReader:
         cost: ReadCost,
         cold: bool,
     ) -> bool:
-        checksums, learned, rules, slab_bytes = prepared
-        tables = layer.extents, checksums, *wanted, *self._table.pieces, layer.paths, learned, rules
+        checksums, maps, learned, rules, slab_bytes = prepared
+        tables = layer.extents, checksums, maps, *wanted, *self._table.pieces, layer.paths, learned, rules
         is_done, *spent = kernels.engine.read(
             (*tables, *(blocks.table for blocks in outs)),
             scratch,

@@ -53,7 +53,7 @@ class Study:
             reads = []
             batches = self.loaded(data, epochs, reads)
         else:
-            data = self.dataset(seed, shuffle="global")
+            data = self.dataset(seed, shuffle=True)
             rng = np.random.default_rng(seed)
             epochs = [
                 self.rearranged(rng, np.concatenate([described(*batch) for batch in data]), order)
