@@ -144,7 +144,7 @@ def ingest(
     Raises:
         IngestError: Some sources cannot be read. The others are committed first.
 
-    Example:
+    Examples:
         >>> np.save("monday.npy", [[0.5, 7, 0], [1.5, 9, 1]])
         >>> report = ingest("monday.npy", "pumps.zarr", label=-1, quiet=True)
         >>> report.rows, report.columns, report.classes

@@ -35,7 +35,7 @@ class IngestReport:
         classes: The labels, by class id.
         notes: What was inferred, such as a delimiter.
 
-    Example:
+    Examples:
         >>> report = ingest("monday.npy", "pumps.zarr", quiet=True)  # For the second time.
         >>> report.rows, len(report.skipped)
         (0, 1)
@@ -63,7 +63,7 @@ class IngestError(ShardwinError):
     Attributes:
         report: The `IngestReport`, whose `failed` has the reasons.
 
-    Example:
+    Examples:
         >>> Path("empty.csv").touch()
         >>> try:
         ...     ingest("empty.csv", "pumps.zarr", quiet=True)

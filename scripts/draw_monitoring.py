@@ -1,4 +1,4 @@
-"""Draw the pictures of docs/monitoring.md and docs/planning.md, and print the plan that the second quotes.
+"""Draw the pictures of docs/monitoring.md and docs/sizing.md, and print a plan like the one there.
 
     python -m scripts.draw_monitoring FOLDER
 
@@ -22,7 +22,7 @@ from tests.benchmarks.watching import make_store
 from tests.browser import open_tab
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-PLAN = "--window 512 --batch-size 256 --balance equal --memory 400MB"
+PLAN = "--window 512 --batch-size 256 --balance equal --memory 1GB"
 
 
 @contextlib.contextmanager

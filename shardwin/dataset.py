@@ -73,7 +73,7 @@ class WindowDataset(IterableDataset[Any]):
         world_size: How many processes share each epoch.
         name: What the dashboard calls it. Datasets of one name share a row there.
 
-    Example:
+    Examples:
         >>> corpus = sw.from_arrays(np.zeros((1000, 8), "float32"), labels=np.arange(1000) % 2)
         >>> data = sw.WindowDataset(corpus, window=64, batch_size=32, balance="equal")
         >>> x, y = next(iter(data))
@@ -177,7 +177,7 @@ class WindowDataset(IterableDataset[Any]):
 
         In lockstep it is the same on all ranks.
 
-        Example:
+        Examples:
             >>> data = sw.WindowDataset(sw.open("corpus.zarr"), window=64, batch_size=32)
             >>> batch = next(iter(data))
             >>> resumed = sw.WindowDataset(sw.open("corpus.zarr"), window=64, batch_size=32)

@@ -10,7 +10,7 @@ from typing import Any
 class ShardwinError(Exception):
     """Base of every error that shardwin raises. The message names the cause and the remedy.
 
-    Example:
+    Examples:
         >>> try:
         ...     sw.from_arrays(np.zeros((10, 2)), labels=np.zeros(9))
         ... except sw.ShardwinError as error:
@@ -26,7 +26,7 @@ class DamagedStoreError(ShardwinError):
 class ShardwinWarning(UserWarning):
     """Something that works, but probably not as the caller means it to.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(action="ignore", category=sw.ShardwinWarning):
         ...     train, val = sw.from_arrays([np.zeros((10, 2))] * 2).split(0.5, 0.5)  # It has no times.

@@ -27,7 +27,7 @@ class Prefetcher:
         device: Where the tensors go, such as "cuda".
         depth: How many batches are kept ready.
 
-    Example:
+    Examples:
         >>> data = sw.WindowDataset(sw.open("corpus.zarr"), window=64, batch_size=32)
         >>> with sw.Prefetcher(data.loader(), "cpu") as loader:
         ...     for x, y in loader:

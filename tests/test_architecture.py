@@ -41,7 +41,7 @@ def test_no_import_goes_in_a_circle():
 
 def test_each_layer_imports_only_those_before_it():
     page = (ROOT / "docs" / "architecture.md").read_text()
-    table = page.partition("## Folders")[2].partition("\n## ")[0]
+    table = page.partition("## Packages")[2].partition("\n## ")[0]
     layers = [name for row in re.findall(r"(?m)^\| (.*?) \|", table) for name in re.findall(r"`(\w+)", row)]
 
     def layer(module):
@@ -51,16 +51,27 @@ def test_each_layer_imports_only_those_before_it():
         (name, imported)
         for name, path in MODULES.items()
         for imported in imports_of(path)
-        if name != "shardwin" and imported in MODULES and layer(imported) > layer(name)
+        if name != "shardwin" and imported in MODULES.keys() - {"shardwin"} and layer(imported) > layer(name)
     ]
     assert upward == []
 
 
 def test_an_order_does_no_io():
-    allowed = ("numpy", "shardwin.order", "shardwin.plan.groups", "shardwin.plan.thinning")
-    allowed += tuple(f"shardwin.{name}" for name in ("arithmetic", "errors", "kernels", "settings", "units"))
+    ours = (
+        "errors",
+        "native",
+        "util",
+        "plan.orders",
+        "plan.groups",
+        "plan.memory",
+        "plan.settings",
+        "plan.thinning",
+    )
+    allowed = ("numpy", *(f"shardwin.{name}" for name in ours))
     allowed += ("abc", "bisect", "collections", "dataclasses", "functools", "itertools", "math", "typing")
-    found = {name for path in (ROOT / "shardwin" / "order").glob("*.py") for name in imports_of(path)}
+    found = {
+        name for path in (ROOT / "shardwin" / "plan" / "orders").glob("*.py") for name in imports_of(path)
+    }
     assert found and [name for name in found if not name.startswith(allowed)] == []
 
 

@@ -3,8 +3,6 @@
 import doctest
 import inspect
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +11,14 @@ import torch
 
 import shardwin as sw
 from shardwin import cli
+from tests.forked import Program
 from tests.pages import blocks, commands, program
 from tests.stores import bursts, write_store
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_A_SERVER = {"object-storage.md"}  # Its blocks run in tests/io, beside the S3 server.
-WITH_COMMANDS = {"README.md", "tutorial.md", "looking.md"}  # Those of the other pages are only parsed.
+WITH_COMMANDS = {"README.md", "tutorial.md", "corpus.md"}  # Those of the other pages are only parsed.
 
 
 def prepare(page, folder):
@@ -44,11 +43,8 @@ def test_the_python_of_a_page_runs(page, tmp_path):
     prepare(page, tmp_path)
     text = page.read_text()
     script = program(text) if page.name in WITH_COMMANDS else "\n".join(blocks(text, "python"))
-    (tmp_path / "page.py").write_text(script)
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and not re.search("ShardwinWarning|shardwin: warning", done.stderr), (
-        done.stderr
-    )
+    status, _, errors = Program(script, folder=tmp_path).finish()
+    assert status == 0 and not re.search("ShardwinWarning|shardwin: warning", errors), errors
 
 
 @pytest.mark.parametrize("name", sw.__all__)

@@ -75,7 +75,7 @@ def add_columns(
     Returns:
         The number of rows that were given values.
 
-    Example:
+    Examples:
         >>> add_columns("pumps.zarr", features={"sum": lambda series: series.read().sum(1)}, quiet=True)
         2
     """

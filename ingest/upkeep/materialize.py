@@ -34,7 +34,7 @@ def materialize(
     Returns:
         The number of sources that were copied.
 
-    Example:
+    Examples:
         >>> _ = ingest("monday.npy", "index.zarr", label=-1, in_place=True, quiet=True)
         >>> materialize("index.zarr", quiet=True)
         1

@@ -94,7 +94,7 @@ def relabel(
     Returns:
         The set's classes, by id.
 
-    Example:
+    Examples:
         >>> relabel("pumps.zarr", "high", function=lambda series: series.read()[:, 0] > 1, quiet=True)
         [False, True]
     """

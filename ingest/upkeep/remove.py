@@ -57,7 +57,7 @@ def remove(
     Returns:
         The names of the series that lose rows.
 
-    Example:
+    Examples:
         >>> np.save("tuesday.npy", [[2.5, 8, 0]])
         >>> _ = ingest("tuesday.npy", "pumps.zarr", quiet=True)
         >>> remove("pumps.zarr", "tuesday.npy", quiet=True)
@@ -185,7 +185,7 @@ def gc(
     Returns:
         The `oldest` version that is kept, and the `bytes` that are freed.
 
-    Example:
+    Examples:
         >>> gc("pumps.zarr", keep=1, quiet=True).bytes > 0
         True
     """

@@ -47,7 +47,7 @@ def repair(
     Raises:
         ShardwinError: Rows are damaged. All else is mended, and it names the sources to ingest again.
 
-    Example:
+    Examples:
         >>> segment = max(Path("pumps.zarr/index").glob("*/c/0"))
         >>> segment.unlink()
         >>> len(repair("pumps.zarr", quiet=True))

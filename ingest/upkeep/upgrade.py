@@ -46,7 +46,7 @@ def upgrade(
     Raises:
         ShardwinError: Some rows are not those that were ingested. The store keeps its format until it is repaired.
 
-    Example:
+    Examples:
         >>> upgrade("pumps.zarr", quiet=True)  # A new store has its tables.
         0
     """

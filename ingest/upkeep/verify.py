@@ -64,7 +64,7 @@ def verify(
     Raises:
         ShardwinError: The store is damaged. It says how to repair it.
 
-    Example:
+    Examples:
         >>> verify("pumps.zarr", quiet=True).complete
         True
         >>> verify("pumps.zarr", series="monday.npy", quiet=True).parts

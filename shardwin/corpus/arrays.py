@@ -65,7 +65,7 @@ def from_arrays(
     Returns:
         A corpus whose series are named "0", "1" and so on.
 
-    Example:
+    Examples:
         >>> corpus = sw.from_arrays(np.zeros((4, 3)), labels=["walk", "run", "walk", "walk"])
         >>> corpus.classes, corpus.class_counts
         (['run', 'walk'], [1, 3])

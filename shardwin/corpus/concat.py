@@ -29,7 +29,7 @@ def concat(corpora: Mapping[str, Corpus]) -> Corpus:
         A corpus whose series are named "name/series". It has the labels, targets, times and mask that all have.
         As in any view, `info.series` has each series' `index`, which need not be its position in `series`.
 
-    Example:
+    Examples:
         >>> both = sw.concat({"lab": sw.from_arrays(np.zeros((50, 3))), "field": sw.from_arrays(np.ones((900, 3)))})
         >>> mixture = sw.Balance(ratio={"lab": 1, "field": 9}, by="corpus", windows=1000)
         >>> sw.WindowDataset(both, 16, 10, balance=mixture).counts().kept

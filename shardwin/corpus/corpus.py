@@ -40,7 +40,7 @@ class Series:
         metadata: Its id columns, and what a table of metadata says of it.
         ranges: The rows that the view holds. There are several after a union, or around a fold.
 
-    Example:
+    Examples:
         >>> sw.from_arrays(np.zeros((100, 3))).split(0.8, 0.2)[1].series
         (Series(name='0', rows=20, index=0, start=80),)
     """
@@ -59,7 +59,7 @@ class Corpus:
     A corpus never changes. `select`, `split`, `kfold` and `a | b` give *views*: corpora that copy no rows. It can
     be pickled: a store or a memmap by its path, and other arrays whole.
 
-    Example:
+    Examples:
         >>> train, val = sw.open("corpus.zarr").split(0.8, 0.2, by="within")
         >>> data = sw.WindowDataset(train, window=16, batch_size=8, normalize=train.stats())
     """
@@ -153,7 +153,7 @@ class Corpus:
         Returns:
             A new array of (stop - start, columns), in the stored dtype.
 
-        Example:
+        Examples:
             >>> sw.from_arrays(np.zeros((100, 3))).read(0, 10, 15).shape
             (5, 3)
         """
@@ -171,7 +171,7 @@ class Corpus:
         Returns:
             A `pandas.DataFrame`. Its index counts rows in the whole series, as `info.start` does.
 
-        Example:
+        Examples:
             >>> corpus = sw.from_arrays(np.zeros((100, 2)), np.arange(100) % 2, columns=["load", "heat"])
             >>> list(corpus.to_pandas(0, 10, 15).columns)
             ['load', 'heat', 'label']
@@ -197,7 +197,7 @@ class Corpus:
         Returns:
             A matplotlib figure.
 
-        Example:
+        Examples:
             >>> sw.open("corpus.zarr").plot(0, 0, 1000).savefig("series.png")
         """
         rows = int(self._some_rows(series, 0, None).lengths.sum())
@@ -218,7 +218,7 @@ class Corpus:
             A `pandas.DataFrame` of `series`, `label`, `start`, `stop` and `rows`, counted as `read` counts
             them. With times it also has `first_time` and `last_time`.
 
-        Example:
+        Examples:
             >>> sw.from_arrays(np.zeros((6, 2)), np.array([0, 1, 1, 0, 1, 0])).runs(1).start.tolist()
             [1, 4]
         """
@@ -227,7 +227,7 @@ class Corpus:
     def time_ranges(self) -> Any:
         """A `pandas.DataFrame` of each series' `rows`, `first_time` and `last_time` in this view.
 
-        Example:
+        Examples:
             >>> sw.from_arrays(np.zeros((5, 2)), time=np.arange(10, 15)).time_ranges().last_time.tolist()
             [14]
         """
@@ -248,7 +248,7 @@ class Corpus:
         Returns:
             The narrower view.
 
-        Example:
+        Examples:
             >>> corpus = sw.from_arrays(np.zeros((100, 2)), time=np.arange(100), columns=["load", "heat"])
             >>> corpus.select(columns="heat", start=10, stop=30)
             <Corpus of arrays: 20 rows x 1 columns in 1 series>
@@ -308,7 +308,7 @@ class Corpus:
         Returns:
             One view for each fraction, or for each of `rows`.
 
-        Example:
+        Examples:
             >>> train, val = sw.from_arrays(np.zeros((100, 3))).split(0.8, 0.2, gap=5)
             >>> train.rows, val.rows
             (80, 15)
@@ -349,7 +349,7 @@ class Corpus:
             context: Let the `x` of `val` reach back into earlier rows. Its targets stay its own.
             seed: Decides which series go where with `by="series"`.
 
-        Example:
+        Examples:
             >>> folds = sw.from_arrays(np.zeros((100, 3))).kfold(3, gap=5, walk_forward=True)
             >>> [(train.rows, val.rows) for train, val in folds]
             [(20, 25), (45, 25), (70, 25)]
@@ -386,7 +386,7 @@ class Corpus:
             by: With "series", each series gets figures of its own, and `normalize` scales it by those.
             columns: A name or a list of names, of features or of stored targets. By default the view's features.
 
-        Example:
+        Examples:
             >>> sw.from_arrays(np.arange(10.0)).split(0.5, 0.5)[0].stats().mean
             array([2.])
         """
@@ -415,7 +415,7 @@ class Corpus:
         Returns:
             The corpus of the new store.
 
-        Example:
+        Examples:
             >>> sw.from_arrays(np.zeros((100, 3)), labels=np.arange(100) % 2).save("saved.zarr").class_counts
             [50, 50]
         """
@@ -493,7 +493,7 @@ def open(
     Returns:
         The whole corpus at that version. Later appends do not change it.
 
-    Example:
+    Examples:
         >>> corpus = sw.open("corpus.zarr")
         >>> remote = sw.open("s3://bucket/corpus.zarr", cache="cache", cache_size="500GB")  # doctest: +SKIP
     """

@@ -31,7 +31,7 @@ class Stats:
         max: The greatest.
         series: With `by="series"`, the name of each row's series, and its number as in `info.series`.
 
-    Example:
+    Examples:
         >>> sw.from_arrays(np.array([1.0, np.nan, 3.0])).stats().save("stats.json")
         >>> stats = sw.Stats.load("stats.json")
         >>> stats.count, stats.mean, stats.std
@@ -55,7 +55,7 @@ class Stats:
             series: For statistics by series: one name or number, or one for each item of the first axis, as
                 `info.series` has them.
 
-        Example:
+        Examples:
             >>> sw.from_arrays(np.array([1.0, 5.0])).stats().apply(np.array([[7.0]]))
             array([[2.]])
         """
@@ -70,7 +70,7 @@ class Stats:
             columns: Their names, if they are not all of `self.columns`.
             series: For statistics by series, as in `apply`.
 
-        Example:
+        Examples:
             >>> sw.from_arrays(np.array([1.0, 5.0])).stats().invert(torch.tensor([[2.0]]))
             tensor([[7.]])
         """

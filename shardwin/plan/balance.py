@@ -25,7 +25,7 @@ class Bins:
         ahead: How many rows after the window's last the value lies. By default it is the first that the window's
             `Values` predict of this column, or else that of its last row.
 
-    Example:
+    Examples:
         >>> peaks_too = sw.Balance("equal", by=sw.Bins("load", [0.5, 2.0]))
     """
 
@@ -68,7 +68,7 @@ class Balance:
         windows: The size of an epoch, over all ranks. `ratio` and `keep` then give only the proportions, and a
             stratum that is too small is repeated.
 
-    Example:
+    Examples:
         >>> four_to_one = sw.Balance(ratio={0: 4, 1: 1})
         >>> thinned = sw.Balance(keep={0: 0.05}, read_fraction=0.5)
         >>> fair = sw.Balance("equal", by=("subject", sw.Label()), windows=100_000)

@@ -23,7 +23,7 @@ class Shuffle:
         per_visit: The most windows that one read of a stretch gives. Fewer shuffle better, and read more. Where
             `memory` holds too few stretches to mix a batch well, visits shrink, down to single windows.
 
-    Example:
+    Examples:
         >>> data = sw.WindowDataset(sw.open("corpus.zarr"), 64, 32, shuffle=sw.Shuffle(per_visit=16))
     """
 

@@ -31,7 +31,7 @@ class Label:
         ahead: Take the labels this many rows later, to predict what is yet to come.
         name: The label set, if it is not the default one.
 
-    Example:
+    Examples:
         >>> window = sw.Window(64, target=sw.Label("last", ahead=10))
     """
 
@@ -59,7 +59,7 @@ class Values:
         nan: With "mask", a NaN or an infinity becomes 0 and costs no window, and `y` is a pair `(values, mask)`.
             By default the window's `nan` decides.
 
-    Example:
+    Examples:
         >>> next_day = sw.Window(96, target=sw.Values("load", ahead=1, steps=24))
     """
 
@@ -93,7 +93,7 @@ class Times:
         calendar: In place of the times, these fields of the date in the corpus's zone, as int64 on a last axis:
             "year", "quarter", "month", "day", "weekday" (Monday is 0), "dayofyear", "hour", "minute" or "second".
 
-    Example:
+    Examples:
         >>> marks = sw.Times(ahead=1, steps=24, calendar=["hour", "weekday"])
     """
 
@@ -116,7 +116,7 @@ class Static:
     Args:
         columns: A name or a list of names, as in `corpus.series[i].metadata`.
 
-    Example:
+    Examples:
         >>> window = sw.Window(64, target={"class": sw.Label(), "patient": sw.Static(["age", "weight"])})
     """
 
@@ -167,7 +167,7 @@ class Window:
         min_length: Also serve windows that have only this many real rows. They are padded on the left with zeros,
             and `info.mask` is False there.
 
-    Example:
+    Examples:
         >>> window = sw.Window(64, stride=16, layout="channels", nan="drop")
         >>> x, y = next(iter(sw.WindowDataset(sw.open("corpus.zarr"), window, batch_size=8)))
         >>> x.shape[::2]

@@ -2,11 +2,10 @@
 
 import hashlib
 import json
-import subprocess
-import sys
 from contextlib import closing
 
 import shardwin as sw
+from tests.forked import Program
 
 
 def dataset(corpus, **settings):
@@ -39,15 +38,10 @@ def feature_bytes(proxy):
 def launch(code, *arguments):
     """A Python process that has `arguments` in a list of that name."""
     start = "import json, sys; arguments = json.loads(sys.argv[1]); import shardwin as sw\n"
-    command = [sys.executable, "-c", start + code, json.dumps(arguments, default=str)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return Program(start + code, json.dumps(arguments, default=str))
 
 
-def output_of(process, seconds=120):
-    with process:
-        try:
-            out, err = process.communicate(timeout=seconds)
-        finally:
-            process.kill()
-    assert process.returncode == 0, err
+def output_of(program):
+    status, out, err = program.finish(120)
+    assert status == 0, err
     return out

@@ -98,7 +98,7 @@ def dashboard(
     Returns:
         A context manager that gives the client. Pass that as `client=` to whatever is to be watched.
 
-    Example:
+    Examples:
         >>> with sw.dashboard(port=0, quiet=True) as client:
         ...     for x, y in sw.WindowDataset(sw.open("corpus.zarr"), 16, 256, client=client):
         ...         pass
