@@ -14,20 +14,20 @@ from typing import Any
 
 _FORMER_MODULES = (
     *("background", "batch", "description", "device", "metrics", "notices", "order", "parts", "pipeline"),
-    *(
-        "planner",
-        "processes",
-        "read",
-        "resume",
-        "select",
-        "settings",
-        "storage",
-        "stream",
-        "tasks",
-        "threads",
-    ),
-    *("corpus.aligned", "corpus.spans", "store.access", "store.array_part", "store.cache", "store.corpus"),
-    *("store.remote", "store.series_table", "store.snapshot", "store.spans", "store.stats", "store.storage"),
+    *("planner", "processes", "read", "resume", "select", "settings", "storage", "stream", "tasks"),
+    *("threads", "corpus.aligned", "corpus.spans", "store.access", "store.array_part", "store.cache"),
+    *("store.corpus", "store.remote", "store.series_table", "store.snapshot", "store.spans", "store.stats"),
+    "store.storage",
+)
+
+_FORMER_TUPLES = (
+    "ArrayRead",
+    "FetchedUnits",
+    "LabelRuns",
+    "PartRows",
+    "SeriesOrigin",
+    "StoredRows",
+    "UnitRange",
 )
 
 _MODULE_TODAY = {
@@ -66,12 +66,19 @@ class _Record:
             vars(self).update(state)
 
 
+class _TupleRecord(tuple[object, ...]):
+    """A named tuple of a class that is gone."""
+
+    def __new__(cls, *fields: object) -> "_TupleRecord":
+        return super().__new__(cls, fields)
+
+
 def _find(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)  # Tools look for names such as __file__ in every module.
     name = name.removeprefix("_")
     if name not in _MODULE_TODAY:
-        return _Record
+        return _TupleRecord if name in _FORMER_TUPLES else _Record
     return getattr(import_module(f"shardwin.{_MODULE_TODAY[name]}"), name)
 
 

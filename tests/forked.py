@@ -27,6 +27,17 @@ class Program:
         self._process = _context.Process(target=_run, args=given)
         self._process.start()
 
+    @property
+    def pid(self):
+        return self._process.pid
+
+    def has_ended(self):
+        return not self._process.is_alive()
+
+    def output_so_far(self):
+        path = Path(self._files.name, "out")
+        return path.read_text() if path.exists() else ""
+
     def finish(self, seconds=240):
         with self._files as folder:
             self._process.join(seconds)

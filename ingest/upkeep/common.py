@@ -19,14 +19,22 @@ COMMIT_BYTES = 2**37
 
 @contextmanager
 def open_existing(
-    store: PathLike, storage_options: Mapping[str, Any] | None, read_only: bool = False
+    store: PathLike,
+    storage_options: Mapping[str, Any] | None,
+    read_only: bool = False,
+    *,
+    reads_sources: bool = False,
 ) -> Iterator[tuple[StoreWriter, Manifest]]:
-    """The store's writer, and the manifest that it starts from."""
+    """Yield the store's writer and the manifest that it starts from.
+
+    A command that `reads_sources` may need `storage_options` for them, even if the store is local.
+    """
     storage = open_storage(store, storage_options)
     read_manifest(storage)  # Before the writer makes a folder at a mistyped path.
     with open_writer(storage, read_only=read_only) as writer:
         assert writer.manifest is not None
-        refuse_unused_settings(storage, writer.parts.values())
+        if not reads_sources:
+            refuse_unused_settings(storage, writer.parts.values())
         yield writer, writer.manifest
 
 

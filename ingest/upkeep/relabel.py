@@ -109,7 +109,10 @@ def relabel(
     given |= {"label_every": label_every} | ({"reader": reader} if reader else {})
     own = Options.of(**given)
     messages = Messages([], quiet)
-    with open_existing(store, storage_options) as (writer, manifest), open_runner(threads, client) as runner:
+    with (
+        open_existing(store, storage_options, reads_sources=True) as (writer, manifest),
+        open_runner(threads, client) as runner,
+    ):
         require_complete(manifest)
         manifest = upgrade_first(writer, runner, quiet)
         storage = writer.storage

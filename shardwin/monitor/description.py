@@ -58,7 +58,7 @@ def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) ->
         cluster=cluster.address and ("remote" if cluster.remote else "in process"),
         codec=codecs.pop() if len(codecs) == 1 else None,
         # The buffer is full once a window has been taken from each of its lanes.
-        startup_batches=_startup_batches(batches),
+        startup_batches=-(-batches.segment.lanes // batches.segment.batch_size),
         order=batches.segment.order,
         ranks=batches.worker.ranks,
         lanes=batches.segment.lanes * batches.segment.workers,
@@ -97,14 +97,6 @@ def _enough_memory(batches: WorkerBatches) -> int:
         settings = replace(planner.settings, memory=memory, shuffle=batches.shuffle)
         layout = lay_out(planner.sizes, settings, planner.windows, batches.worker.workers)
     return memory if memory > 2 * planner.settings.memory else 0
-
-
-def _startup_batches(batches: WorkerBatches) -> int:
-    """Return how many batches it takes to fill the buffer. Until then new memory is touched, which is slow."""
-    if not batches.layout.direct:
-        return -(-batches.segment.lanes // batches.segment.batch_size)
-    sizes = LookaheadSizes.of(batches.planner, batches.layout, batches.worker.workers)
-    return min((sizes.bundles + 1) * sizes.bundle_batches, batches.total // 4)
 
 
 def _is_roomy(planner: Planner, layout: Layout) -> bool:

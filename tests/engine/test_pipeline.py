@@ -207,7 +207,7 @@ def test_only_the_common_class_of_a_store_beyond_the_page_cache_is_read_past_it(
     x = positions(0, 40_000, 256)
     labels = bursts(np.random.default_rng(0), len(x), (0.01,))
     write_store(tmp_path, [x], [labels], chunk_rows=256)
-    for module in ("parts.snapshot", "read.lookahead"):
+    for module in ("store.read.snapshot", "engine.lookahead"):
         monkeypatch.setattr(f"shardwin.{module}.outgrows_page_cache", lambda size: size > x.nbytes / 4)
     classes = {True: set(), False: set()}
     read = Reader.read_windows

@@ -264,7 +264,7 @@ def test_replace_takes_no_change_of_a_source_that_it_does_not_name(raw):
 @pytest.mark.parametrize("moved", ["both", "the store", "the sources", "a copy of large sources"])
 def test_moves(tmp_path, raw, moved, monkeypatch):
     if "large" in moved:
-        for module in ("discover.files", "plan.records"):
+        for module in ("discover", "plan.records"):
             monkeypatch.setattr(f"shardwin.ingest.{module}.WHOLE_DIGEST_BYTES", 100)
     before = contents(store := indexed(raw))
     if moved == "both":
@@ -279,7 +279,7 @@ def test_moves(tmp_path, raw, moved, monkeypatch):
         with pytest.raises(sw.ShardwinError, match="NEW_PLACE"):
             contents(store)
         report = ingest(tmp_path / "elsewhere", store, quiet=True)
-        assert report.ingested == [] and "reads 5 sources from a new place" in report.notes[0]
+        assert report.ingested == [] and "reads 5 sources from a new path" in report.notes[0]
         assert_same(contents(store, before.version), before)
     assert_same(contents(store), before)
     assert verify(store, quiet=True).complete

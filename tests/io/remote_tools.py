@@ -41,7 +41,7 @@ def launch(code, *arguments):
     return Program(start + code, json.dumps(arguments, default=str))
 
 
-def output_of(program):
-    status, out, err = program.finish(120)
+def output_of(program, seconds=120):
+    status, out, err = program.finish(seconds)
     assert status == 0, err
     return out

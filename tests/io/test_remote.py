@@ -1,6 +1,7 @@
 """Reading a store in a bucket, from servers good and bad."""
 
 import itertools
+import os
 import signal
 import threading
 import time
@@ -199,8 +200,8 @@ except KeyboardInterrupt:
     print("interrupted")
 """
     process = launch(code, s3_twins["none"][1], s3.options | {"retry_seconds": 3600, "timeout": 3600})
-    wait_for(lambda: s3.faults or process.poll() is not None)
-    process.send_signal(signal.SIGINT)
+    wait_for(lambda: s3.faults or process.has_ended())
+    os.kill(process.pid, signal.SIGINT)
     assert output_of(process, 30) == "interrupted\n"
 
 

@@ -80,8 +80,7 @@ def half(file, buffers, offset):
     return write(file, buffers, offset)
 os.pwritev = half
 """
-    with launch(dying + READER, folder, url, s3.options, tmp_path / "cache", "1GB", 0) as process:
-        assert process.wait(60) == -9
+    assert launch(dying + READER, folder, url, s3.options, tmp_path / "cache", "1GB", 0).finish(60)[0] == -9
     assert entries(tmp_path)
     assert epoch(cached(url)) == epoch(sw.open(folder))
     feature_bytes(s3)

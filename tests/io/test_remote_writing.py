@@ -180,13 +180,15 @@ with open_writer(open_storage(*arguments)):
     print("locked", flush=True)
     time.sleep(120)
 """
-    with launch(code, s3.url, s3.options) as first:
-        try:
-            assert first.stdout.readline() == "locked\n"
-            with pytest.raises(sw.ShardwinError, match=f"Another process is writing.*{first.pid}"):
-                put(s3, raw)
-        finally:
-            first.kill()
+    first = launch(code, s3.url, s3.options)
+    try:
+        while not first.output_so_far() and not first.has_ended():
+            time.sleep(0.02)
+        assert first.output_so_far().startswith("locked")
+        with pytest.raises(sw.ShardwinError, match=f"Another process is writing.*{first.pid}"):
+            put(s3, raw)
+    finally:
+        first.finish(0)
     put(s3, raw)
     assert_holds(s3, 3)
 

@@ -109,7 +109,7 @@ def test_set_epoch_keeps_a_loaded_place_and_warns_when_it_goes_back(corpus):
     data = resumed(dataset(corpus), state)
     data.set_epoch(2)
     assert data.state_dict() == state and plain(data, 1) == whole[5:6] and plain(data) == whole[5:]
-    with pytest.warns(sw.ShardwinWarning, match=r"set_epoch\(0\) discards the place in epoch 2"):
+    with pytest.warns(sw.ShardwinWarning, match=r"set_epoch\(0\) discards the position in epoch 2"):
         resumed(data, state).set_epoch(0)
 
 

@@ -15,6 +15,7 @@ import torch
 from shardwin.cli.preview.first_epoch import FirstEpoch
 from shardwin.cli.preview.reads import compare_orders, epoch_reads
 from shardwin.dataset import WindowDataset
+from shardwin.engine.lookahead import LookaheadSizes
 from shardwin.errors import ShardwinError, printable
 from shardwin.io.local import LocalStorage
 from shardwin.io.storage import Storage
@@ -212,12 +213,13 @@ def _run(data: WindowDataset, seconds: float) -> dict[str, Any]:
     device = data._options.device
     began = started = perf_counter()
     first = data.report(quiet=True)
+    warm_up = _warm_up_batches(data)
     batches: Any = iter(data)
     with data, closing(batches):
-        for batch in batches:
+        for count, batch in enumerate(batches):
             window_bytes = (batch if isinstance(batch, torch.Tensor) else batch[0])[0].nbytes
             del batch  # Or its memory could not be used for the next.
-            if first["bound"] == "unknown":
+            if first["bound"] == "unknown" or (count < warm_up and perf_counter() - began < 5 * seconds):
                 first = data.report(quiet=True)
                 started = _synchronized(device)
             elif perf_counter() - started > seconds:
@@ -240,6 +242,16 @@ def _run(data: WindowDataset, seconds: float) -> dict[str, Any]:
         "read_bytes_per_second": rate("bytes_read"),
         "startup_read_bytes_per_second": first["bytes_read"] / (started - began),
     }
+
+
+def _warm_up_batches(data: WindowDataset) -> int:
+    """Return how many batches are made in new memory, which is slow to touch, before any is used again."""
+    planner = data._pipeline.planner
+    layout = planner.layout()
+    if not layout.direct:
+        return 0
+    sizes = LookaheadSizes.of(planner, layout, 1)
+    return min((sizes.bundles + 1) * sizes.bundle_batches, len(data) // 4)
 
 
 def _synchronized(device: torch.device) -> float:

@@ -119,7 +119,7 @@ def test_relabel_finds_moved_sources_as_it_advises(tmp_path, out):
 
 @pytest.mark.parametrize("way", [shutil.move, shutil.copytree])
 def test_a_large_file_that_differs_between_its_samples(tmp_path, out, monkeypatch, way):
-    for module in ("discover.files", "plan.records"):
+    for module in ("discover", "plan.records"):
         monkeypatch.setattr(f"shardwin.ingest.{module}.WHOLE_DIGEST_BYTES", 1000)
     rows = recording(0, 10_000)
     write(tmp_path / "raw/large.npy", rows)

@@ -68,7 +68,7 @@ DAMAGE = {
     "in its records": lambda path: spoil(path, 100),
     "in its tables": lambda path: spoil(path, -500),
     "cut short": lambda path: path.write_bytes(path.read_bytes()[:-700]),
-    "deleted": lambda path: shutil.rmtree(path.parents[2]),
+    "deleted": lambda path: shutil.rmtree(path.parents[1]),
     "another store's": lambda path: shutil.copy(segments(RELEASED)[0], path),
 }
 
@@ -144,7 +144,7 @@ def test_metadata_and_tables_need_no_sources(tmp_path, store):
     shutil.rmtree(tmp_path / "raw")
     part = (store / contents(store).parts[0]).parent
     paths = [part / name for name in ("zarr.json", "time/zarr.json", "features/checksums")]
-    paths += [store / "parts/zarr.json", segments(store)[0].parents[2] / "zarr.json"]
+    paths += [store / "parts/zarr.json", segments(store)[0].parents[1] / "zarr.json"]
     right = [path.read_bytes() for path in paths]
     for path in paths:
         path.write_bytes(b"{}")

@@ -192,7 +192,7 @@ def test_a_store_that_cannot_be_written_takes_a_command_with_nothing_to_add(out,
 
     monkeypatch.setattr(os, "open", refusing)
     assert len(ingest(raw / "0.npy", out).skipped) == 1
-    assert "Name a place that can be written" in refusal(raw, out)
+    assert "Name a folder that can be written" in refusal(raw, out)
 
 
 @pytest.mark.parametrize("files_too", [False, True])
