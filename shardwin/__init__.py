@@ -14,9 +14,13 @@ if TYPE_CHECKING:
     from shardwin.dataset import WindowDataset as WindowDataset
     from shardwin.errors import ShardwinError as ShardwinError
     from shardwin.errors import ShardwinWarning as ShardwinWarning
+    from shardwin.inference.predictions import Predictions as Predictions
+    from shardwin.inference.recipe import Recipe as Recipe
     from shardwin.monitor.dashboard.start import dashboard as dashboard
     from shardwin.plan.balance import Balance as Balance
     from shardwin.plan.balance import Bins as Bins
+    from shardwin.plan.samplers.cross_sections import CrossSections as CrossSections
+    from shardwin.plan.samplers.streams import Streams as Streams
     from shardwin.plan.settings import Shuffle as Shuffle
     from shardwin.plan.window import Label as Label
     from shardwin.plan.window import Static as Static
@@ -36,6 +40,10 @@ _MODULES = {
     "ShardwinError": "errors",
     "ShardwinWarning": "errors",
     "dashboard": "monitor.dashboard.start",
+    "Predictions": "inference.predictions",
+    "Recipe": "inference.recipe",
+    "CrossSections": "plan.samplers.cross_sections",
+    "Streams": "plan.samplers.streams",
     "Balance": "plan.balance",
     "Bins": "plan.balance",
     "Shuffle": "plan.settings",

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+import shardwin
 from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.stats import Stats
 from shardwin.engine import cuda
@@ -126,7 +127,7 @@ class WindowDataset(IterableDataset[Any]):
         if self._given_rank:
             # It raises if the ranks cannot share an epoch.
             self._pipeline.planner.shares(self._given_rank[1])
-        notice_on_making(self._pipeline.planner)
+        notice_on_making(self._pipeline.planner, self._options)
         if info:
             notice_numbers_of_stats(self._pipeline.planner, normalize)
         self._rank_tracker = Tracker(SharedStart(Position(0, view.snapshot.version), bool(settings.shuffle)))
@@ -262,6 +263,10 @@ class WindowDataset(IterableDataset[Any]):
                 f"(or length 1, of two classes), not {logits.dtype} of the shape {tuple(logits.shape)}."
             )
         return torch.add(logits, torch.from_numpy(shifts).to(logits.dtype).to(logits.device))
+
+    def recipe(self) -> "shardwin.Recipe":
+        """Return all that turns raw data into this dataset's `x`, so that new data can be prepared in the same way."""
+        return shardwin.Recipe._of(self)
 
     def report(self, *, quiet: bool = False) -> dict[str, Any]:
         """Return this rank's figures of the current or the last pass, workers included, as a flat dict of numbers.

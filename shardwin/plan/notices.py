@@ -11,6 +11,7 @@ from shardwin.plan.anchors import earliest_starts
 from shardwin.plan.memory import Layout
 from shardwin.plan.orders.variety import variety_of_lanes
 from shardwin.plan.planner import Planner
+from shardwin.plan.settings import BatchOptions
 from shardwin.plan.window import Label, Values
 
 log = logging.getLogger("shardwin")
@@ -50,7 +51,7 @@ def surprises(planner: Planner) -> Iterator[str]:
             )
 
 
-def notice_on_making(planner: Planner) -> None:
+def notice_on_making(planner: Planner, options: BatchOptions) -> None:
     for surprise in surprises(planner):
         log.warning(surprise)
     _notice_poor_variety(planner)
