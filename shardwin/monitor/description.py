@@ -13,6 +13,7 @@ from shardwin.io.files import outgrows_page_cache
 from shardwin.io.local import LocalStorage
 from shardwin.monitor.info import CheaperOrder, DatasetInfo, PassInfo, PlanOutline
 from shardwin.plan.memory import Layout, lay_out
+from shardwin.plan.orders.epoch import Shares
 from shardwin.plan.orders.variety import variety_of_lanes
 from shardwin.plan.planner import Planner
 from shardwin.plan.settings import Shuffle, ShuffleChoice, describe_shuffle
@@ -192,15 +193,18 @@ def _cheaper_orders(planner: Planner, info: PassInfo) -> list[CheaperOrder]:
     return found
 
 
-def in_a_line(planner: Planner, shape: tuple[int, ...]) -> str:
+def in_a_line(planner: Planner, shape: tuple[int, ...], rank: tuple[int, int] = (0, 1)) -> str:
+    """Return the repr of a dataset. `rank` is this process's rank and the world size."""
     settings = planner.settings
+    share = _share_of_rank(planner, *rank)
     return (
         f"<WindowDataset: {planner.windows:,} of {planner.available.sum():,} windows {shape} per epoch, "
-        f"{_order(planner)}, in batches of {settings.batch_size}>"
+        f"{_order(planner)}, in batches of {settings.batch_size}{share and f'; {share}'}>"
     )
 
 
-def in_html(planner: Planner, shape: tuple[int, ...]) -> str:
+def in_html(planner: Planner, shape: tuple[int, ...], rank: tuple[int, int] = (0, 1)) -> str:
+    """Return a dataset's table for notebooks. `rank` is this process's rank and the world size."""
     settings = planner.settings
     layout = planner.layout()
     rolling = (
@@ -216,6 +220,8 @@ def in_html(planner: Planner, shape: tuple[int, ...]) -> str:
         + f" with seed {settings.seed}" * bool(settings.shuffle),
         "memory": f"{format_bytes(settings.memory)}, which holds {'all rows' if layout.resident else rolling}",
     }
+    if share := _share_of_rank(planner, *rank):
+        facts["share"] = share
     counts = zip(planner.strata.names, planner.available.tolist(), planner.quotas.tolist(), strict=False)
     rows = (
         (repr(label), available, kept, f"{kept / planner.windows:.2%}")
@@ -223,6 +229,18 @@ def in_html(planner: Planner, shape: tuple[int, ...]) -> str:
         if available
     )
     return html_card("WindowDataset", facts, ("class", "available", "kept", "share"), rows)
+
+
+def _share_of_rank(planner: Planner, rank: int, ranks: int) -> str:
+    """Say what one of several ranks gets, since a loop under `if rank == 0:` is easily taken for the whole epoch."""
+    if ranks == 1:
+        return ""
+    # Not `planner.shares`, which raises if the ranks cannot share the epoch evenly. A repr must not.
+    shares = Shares(planner.windows, ranks, planner.settings.batch_size, planner.settings.drop_last)
+    return (
+        f"rank {rank} of {ranks} gets {shares.rank_windows(rank):,} of these windows "
+        "(with rank=0, world_size=1 it gets all)"
+    )
 
 
 def _order(planner: Planner) -> str:

@@ -77,3 +77,14 @@ def test_of_many_classes_the_rarest_and_the_commonest_are_shown():
     shown = np.flatnonzero((sizes <= 30) | (sizes > 170))
     assert [label for label, _ in sample["class_windows"]] == list(map(str, shown))
     assert (sample["classes"], sample["classified_windows"]) == (200, 64)
+
+
+@pytest.mark.parametrize("describe", [description.in_a_line, description.in_html])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_one_of_several_ranks_is_told_its_share(describe, drop_last):
+    corpus = sw.from_arrays(positions(0, 1003))
+    for rank in (0, 3):
+        data = sw.WindowDataset(corpus, 1, 64, drop_last=drop_last, rank=rank, world_size=4)
+        text = describe(data._pipeline.planner, (1, 2), (rank, 4))
+        assert f"rank {rank} of 4 gets {sum(map(len, data))} of these" in text and "world_size=1" in text
+    assert "rank" not in describe(data._pipeline.planner, (1, 2))
