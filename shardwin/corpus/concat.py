@@ -67,9 +67,12 @@ def _columns_in_view(views: Mapping[str, View]) -> tuple[str, ...]:
     common = _in_all(names)
     for name, own in zip(views, names, strict=True):
         if extra := sorted(set(own) - set(common), key=own.index):
-            remedy = "They have none in common, so name the columns alike at ingest, or with columns= in from_arrays."
+            remedy = "They have none in common, so name the columns alike with `rename`."
             if common:
-                remedy = f"Narrow each to the {len(common):,} that all have, with select(columns=[{listing(common)}])."
+                remedy = (
+                    f"Narrow each to the {len(common):,} that all have, with select(columns=[{listing(common)}]), "
+                    "or name them alike with `rename`."
+                )
             raise ShardwinError(
                 f"The corpora have different columns: not all have {listing(extra)} of {name!r}. {remedy}"
             )

@@ -1,5 +1,6 @@
 """The corpus: an immutable view of one version of a store, or of arrays."""
 
+import copy
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,16 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.corpus.drawing import draw_series
-from shardwin.corpus.frames import data_frame, read_spans, runs_table, time_ranges_table
-from shardwin.corpus.keys import as_list, find_names
+from shardwin.corpus.frames import data_frame, events_table, label_runs_table, read_spans, time_ranges_table
+from shardwin.corpus.keys import as_list, find_names, new_names
 from shardwin.corpus.metadata import series_metadata
 from shardwin.corpus.pickling import Packed, pack, unpack
 from shardwin.corpus.saving import save_rows
-from shardwin.corpus.splits import fold_spans, split_at_rows, split_spans
+from shardwin.corpus.splits import fold_spans, split_at_rows, split_at_times, split_spans
 from shardwin.corpus.stats import Stats, stats_from
 from shardwin.corpus.times import instant, rows_at, time_axis
 from shardwin.corpus.totals import rows_by_class, series_moments, view_moments
-from shardwin.corpus.view import Spans, View
+from shardwin.corpus.view import Spans, Step, View
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, one_of, printable, whole_number
 from shardwin.io.opening import add_cache, open_storage
 from shardwin.store.read.snapshot import open_snapshot
@@ -56,8 +57,8 @@ class Series:
 class Corpus:
     """Series of feature rows, with their labels, targets and times. Made by `open` and `from_arrays`.
 
-    A corpus never changes. `select`, `split`, `kfold` and `a | b` give *views*: corpora that copy no rows. It can
-    be pickled: a store or a memmap by its path, and other arrays whole.
+    A corpus never changes. `select`, `rename`, `split`, `kfold` and `a | b` give *views*: corpora that copy no rows.
+    It can be pickled: a store or a memmap by its path, and other arrays whole.
 
     Examples:
         >>> train, val = sw.open("corpus.zarr").split(0.8, 0.2, by="within")
@@ -207,22 +208,46 @@ class Corpus:
         spans = self._some_rows(series, start, stop)
         return draw_series(self._view, spans, int(start), name)
 
-    def runs(self, label: ClassName | None = None, *, name: str | None = None) -> Any:
-        """The stretches of rows that have one label. No feature is read.
+    def runs(
+        self,
+        label: ClassName | None = None,
+        *,
+        name: str | None = None,
+        column: str | int | None = None,
+        above: float | None = None,
+    ) -> Any:
+        """List the stretches of rows that have one label, or whose values in a column are above a threshold.
 
         Args:
             label: The label whose runs to list; by default all, and the unlabelled stretches too.
             name: The label set; by default the first.
+            column: In place of labels: a feature or a stored target by its name, or a feature by its position.
+            above: With `column`, the threshold. It is compared as in `values > above`, so a NaN ends a run.
 
         Returns:
             A `pandas.DataFrame` of `series`, `label`, `start`, `stop` and `rows`, counted as `read` counts
-            them. With times it also has `first_time` and `last_time`.
+            them. With times it also has `first_time` and `last_time`. The `label` of a column's runs is its name.
 
         Examples:
             >>> sw.from_arrays(np.zeros((6, 2)), np.array([0, 1, 1, 0, 1, 0])).runs(1).start.tolist()
             [1, 4]
+            >>> sw.from_arrays(np.array([0.2, 0.95, 0.97, np.nan, 1.0])).runs(column=0, above=0.9).rows.tolist()
+            [2, 1]
         """
-        return runs_table(self._view.snapshot, self._view.spans, label, name)
+        view = self._view
+        if column is None and above is None:
+            return label_runs_table(view.snapshot, view.spans, label, name)
+        if column is None or label is not None or name is not None:
+            raise ShardwinError(
+                'runs takes a label, as in runs("leak"), or a column with its threshold, as in '
+                'runs(column="score", above=0.9).'
+            )
+        schema = view.snapshot.schema
+        if isinstance(column, str):
+            (value,) = find_names("column", [column], (*schema.columns, *schema.targets))
+        else:
+            value = view.columns[find_names("column", [column], view.column_names)[0]]
+        return events_table(view.snapshot, view.spans, value, above)
 
     def time_ranges(self) -> Any:
         """A `pandas.DataFrame` of each series' `rows`, `first_time` and `last_time` in this view.
@@ -279,6 +304,28 @@ class Corpus:
             replace(view.after(("select", (series, columns, start, stop), {}, None), spans), columns=kept)
         )
 
+    def rename(self, columns: Mapping[Any, str] | Sequence[str]) -> "Corpus":
+        """Give columns other names, for instance so that `concat` or statistics match them. No store is changed.
+
+        Args:
+            columns: A dict from the names or positions of features, or the names of stored targets, to their new
+                names. Or a list with a name for each feature in view.
+
+        Returns:
+            A view of the same rows.
+
+        Examples:
+            >>> sw.from_arrays(np.zeros((100, 2)), columns=["MLII", "V5"]).rename({"V5": "chest"}).columns
+            ['MLII', 'chest']
+        """
+        view = self._view
+        schema = view.snapshot.schema
+        width = len(schema.columns)
+        names = new_names(columns, (*schema.columns, *schema.targets), view.columns, width)
+        step: Step = ("rename", (copy.copy(columns),), {}, None)
+        snapshot = view.snapshot.renamed(names[:width], names[width:])
+        return Corpus(replace(view, snapshot=snapshot, steps=(*view.steps, step)))
+
     def split(
         self,
         *fractions: float,
@@ -287,6 +334,7 @@ class Corpus:
         seed: int = 0,
         group: str | Sequence[str] | None = None,
         rows: Sequence[int | None] | None = None,
+        at: Any = None,
         context: bool = False,
     ) -> tuple["Corpus", ...]:
         """Cut the corpus into views that share no row.
@@ -303,25 +351,43 @@ class Corpus:
                 and the fractions count its values.
             rows: In place of fractions, how many rows of each series each view gets. One may be None, for all
                 that the others leave. Without that, later rows are in no view.
+            at: In place of fractions, a time or a list of rising times to cut all series at: numbers, or dates as in
+                `select`. A row with the time of a cut comes after it. An append moves no row to another view.
             context: Let `x` reach back into earlier rows. Targets stay in their own view.
 
         Returns:
-            One view for each fraction, or for each of `rows`.
+            One view for each fraction or each of `rows`, or one more than there are times in `at`.
 
         Examples:
             >>> train, val = sw.from_arrays(np.zeros((100, 3))).split(0.8, 0.2, gap=5)
             >>> train.rows, val.rows
             (80, 15)
+            >>> [view.rows for view in sw.from_arrays(np.zeros((100, 3)), time=np.arange(100)).split(at=[60, 90])]
+            [60, 30, 10]
         """
         view = self._view
-        if rows is None:
+        if at is not None:
+            if fractions or group is not None or rows is not None or by not in (None, "time"):
+                raise ShardwinError(
+                    "at= cuts all series at given times, so it takes no fractions, `by`, group or rows."
+                )
+            found = split_at_times(view.snapshot, view.spans, at, gap, context)
+        elif rows is None:
             by = _cut_by(by, group)
             found = split_spans(view.snapshot, view.spans, fractions, by, gap, seed, group, context)
         elif fractions or group is not None or by not in (None, "within"):
             raise ShardwinError("rows= cuts within each series, so it takes no fractions, `by` or group.")
         else:
             found = split_at_rows(view.snapshot, view.spans, rows, gap, context)
-        keywords = {"by": by, "gap": gap, "seed": seed, "group": group, "rows": rows, "context": context}
+        keywords = {
+            "by": by,
+            "gap": gap,
+            "seed": seed,
+            "group": group,
+            "rows": rows,
+            "at": at,
+            "context": context,
+        }
         return tuple(
             Corpus(view.after(("split", fractions, keywords, taken), spans))
             for taken, spans in enumerate(found)

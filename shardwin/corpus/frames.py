@@ -1,6 +1,8 @@
 """A view's rows, its runs of labels and the time ranges of its series, as arrays and data frames."""
 
-from collections.abc import Sequence
+import math
+import numbers
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +14,14 @@ from shardwin.errors import ShardwinError, listing
 from shardwin.io.storage import ReadCost
 from shardwin.store.index import LabelIndex
 from shardwin.store.read.extents import ExtentTable
+from shardwin.store.read.parts import Part, StoredPart, WidePart
 from shardwin.store.read.reading import RowReader
 from shardwin.store.read.snapshot import Snapshot
 from shardwin.store.schema import (
     DEFAULT_LABELS,
     FEATURES,
     MASK,
+    MOMENTS,
     TARGETS,
     TIME,
     UNLABELED,
@@ -31,6 +35,7 @@ from shardwin.util.display import require
 
 _MIXED = UNLABELED - 1
 _BLOCKS_PER_READ = 128
+_SCAN_BYTES = 2**23
 
 
 def read_spans(snapshot: Snapshot, field: str, spans: Spans) -> NDArray[Any]:
@@ -108,16 +113,35 @@ def label_runs(snapshot: Snapshot, spans: Spans, labels: LabelSet, wanted: int |
 
     A run ends with its span.
     """
-    found = [np.empty((4, 0), np.int64)]
     reader = RowReader(ExtentTable.of(snapshot))
-    for number, which, own in spans.by_part(snapshot):
-        part = snapshot.parts[number]
+
+    def changes_in(number: int, own: Spans) -> tuple[Ints, Ints]:
+        rows = snapshot.parts[number].rows
         classes = _chunk_classes(
-            snapshot.summaries[number].labels[labels.name], part.rows, snapshot.schema, wanted
+            snapshot.summaries[number].labels[labels.name], rows, snapshot.schema, wanted
         )
-        in_view = own.cover(part.rows, snapshot.schema.chunk_rows)[0] > 0
+        in_view = own.cover(rows, snapshot.schema.chunk_rows)[0] > 0
+        return _changes(
+            reader, snapshot.part_starts[number], rows, label_field(labels.name), classes, in_view
+        )
+
+    return _runs(snapshot, spans, changes_in, wanted)
+
+
+def _runs(
+    snapshot: Snapshot,
+    spans: Spans,
+    changes_in: Callable[[int, Spans], tuple[Ints, Ints]],
+    wanted: int | None,
+) -> LabelRuns:
+    """Cut runs at the ends of the spans.
+
+    `changes_in` takes a part's number and its spans. It returns the part rows where a class begins, and those classes.
+    """
+    found = [np.empty((4, 0), np.int64)]
+    for number, which, own in spans.by_part(snapshot):
         origin = snapshot.part_starts[number]
-        changes, ids = _changes(reader, origin, part.rows, label_field(labels.name), classes, in_view)
+        changes, ids = changes_in(number, own)
         cuts = np.unique(np.concatenate([changes, own.starts, own.stops]))
         starts = cuts[:-1]
         span = np.searchsorted(own.starts, starts, "right") - 1
@@ -160,28 +184,87 @@ def _changes(
         ids = reader.read(field, origin + starts, np.minimum(part_rows - starts, size), ReadCost())[:, 0]
         heads = np.union1d(_heads(ids), np.arange(0, len(ids), size))
         found.append(np.stack([starts[heads // size] + heads % size, ids[heads]]))
+    return _in_order(found)
+
+
+def _in_order(found: Sequence[Ints]) -> tuple[Ints, Ints]:
+    """Sort some (2, n) arrays of rows and classes by row, and keep the rows at which the class changes."""
     points = np.hstack(found)
     rows, ids = points[:, points[0].argsort()]
     heads = _heads(ids)
     return rows[heads], ids[heads]
 
 
-def _heads(ids: Ints) -> Ints:
+def _heads(ids: NDArray[Any]) -> Ints:
     return np.append(0, np.flatnonzero(ids[1:] != ids[:-1]) + 1)
 
 
-def runs_table(snapshot: Snapshot, spans: Spans, label: Any, name: str | None) -> Any:
-    require("runs", "pandas", "pandas")
-    import pandas
+def _crossings(part: Part, schema: Schema, spans: Spans, value: int, above: float) -> tuple[Ints, Ints]:
+    """Return the part rows at which a value crosses a threshold, from row 0, and 1 where it is above from there on.
 
+    `value` counts through the features and then the targets. Blocks that are out of view are not read, nor are those
+    whose stored minimum and maximum lie on one side.
+    """
+    width = len(schema.columns)
+    field, column = (FEATURES, value) if value < width else (TARGETS, value - width)
+    spec = schema.spec(field)
+    size = schema.block_rows
+    starts = np.arange(0, part.rows, size)
+    states = np.where(spans.cover(part.rows, size)[0] > 0, _MIXED, 0)
+    # Other parts read their rows to work out moments, and a float64 minimum is not exact for an int64.
+    if isinstance(part, StoredPart | WidePart) and spec.dtype not in ("int64", "uint64"):
+        for batch in np.unique(np.flatnonzero(states) // _BLOCKS_PER_READ).tolist():
+            blocks = np.arange(batch * _BLOCKS_PER_READ, min((batch + 1) * _BLOCKS_PER_READ, len(starts)))
+            moments = part.read(MOMENTS, int(blocks[0]), int(blocks[-1]) + 1)[:, :, value]
+            are_finite = moments[:, 0] == np.minimum(part.rows - starts[blocks], size)
+            all_above, any_above = (moments[are_finite, 3:].astype(spec.dtype) > above).T
+            states[blocks[are_finite][all_above == any_above]] = all_above[all_above == any_above]
+    mixed = states == _MIXED
+    found = [np.stack([starts[~mixed], states[~mixed]])]
+    step = max(_SCAN_BYTES // spec.row_bytes, 1)
+    for first, last in np.flatnonzero(np.diff(mixed, prepend=False, append=False)).reshape(-1, 2).tolist():
+        stop = min(last * size, part.rows)
+        for start in range(first * size, stop, step):
+            flags = part.read(field, start, min(start + step, stop))[:, column] > above
+            heads = _heads(flags)
+            found.append(np.stack([start + heads, flags[heads]]))
+    return _in_order(found)
+
+
+def label_runs_table(snapshot: Snapshot, spans: Spans, label: Any, name: str | None) -> Any:
     labels = snapshot.label_set(name)
     if label is not None and label not in labels.classes:
         raise ShardwinError(f"There is no label {label!r}. The labels are {listing(labels.classes)}.")
     runs = label_runs(snapshot, spans, labels, None if label is None else labels.classes.index(label))
+    return _runs_table(snapshot, spans, runs, labels.classes)
+
+
+def events_table(snapshot: Snapshot, spans: Spans, value: int, above: Any) -> Any:
+    """Return the runs of rows whose `value`, which counts through the features and then the targets, is `above`."""
+    above = above.item() if getattr(above, "ndim", None) == 0 else above
+    if not isinstance(above, numbers.Real) or math.isnan(above):
+        raise ShardwinError(
+            f"runs(column=) needs a number as its threshold, such as above=0.9, not {above!r}."
+        )
+    schema = snapshot.schema
+
+    def changes_in(number: int, own: Spans) -> tuple[Ints, Ints]:
+        return _crossings(snapshot.parts[number], schema, own, value, above)
+
+    with np.errstate(over="ignore"):  # The threshold may be too large for the column's dtype.
+        runs = _runs(snapshot, spans, changes_in, 1)
+    name = (*schema.columns, *schema.targets)[value]
+    return _runs_table(snapshot, spans, runs._replace(classes=np.zeros_like(runs.classes)), [name])
+
+
+def _runs_table(snapshot: Snapshot, spans: Spans, runs: LabelRuns, classes: Sequence[Any]) -> Any:
+    require("runs", "pandas", "pandas")
+    import pandas
+
     origins = (spans.starts - spans.ranks_in_series()[0])[runs.spans]
     table = {
         "series": _names(snapshot, spans.series[runs.spans]),
-        "label": pandas.Categorical.from_codes(runs.classes, list(labels.classes)),
+        "label": pandas.Categorical.from_codes(runs.classes, list(classes)),
         "start": runs.starts - origins,
         "stop": runs.stops - origins,
         "rows": runs.stops - runs.starts,

@@ -1,7 +1,8 @@
 """Finding the series, the columns and the metadata that a caller names."""
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from shardwin.corpus.metadata import series_metadata
@@ -59,6 +60,38 @@ def find_names(kind: str, wanted: Sequence[Any], names: Sequence[str]) -> list[i
     if not positions or len(set(positions)) < len(positions):
         raise ShardwinError(f"Name at least one {kind}, and each only once, not [{listing(wanted)}].")
     return positions
+
+
+def new_names(given: Any, names: Sequence[str], visible: Sequence[int], features: int) -> list[str]:
+    """Return `names`, which are those of the features and then the targets, as `Corpus.rename` changes them.
+
+    `visible` are the indexes of the view's features, and `features` is the number of stored ones. A feature that is
+    out of view gives up its name to one that is renamed, and gets a trailing underscore.
+    """
+    in_view = [*visible, *range(features, len(names))]
+    if isinstance(given, Mapping):
+        positions = find_names("column", list(given), [names[index] for index in in_view]) if given else []
+        changes = {in_view[position]: name for position, name in zip(positions, given.values(), strict=True)}
+    elif isinstance(_plain(given), list | tuple) and len(given) == len(visible):
+        changes = dict(zip(visible, _plain(given), strict=True))
+    else:
+        raise ShardwinError(
+            f'rename takes a dict such as {{"old": "new"}}, or a list with a name for each of the {len(visible):,} '
+            f"features, not {given!r}."
+        )
+    if odd := [name for name in changes.values() if not isinstance(name, str) or not name]:
+        raise ShardwinError(f"A column's new name must be text that is not empty, not {odd[0]!r}.")
+    result = [changes.get(index, name) for index, name in enumerate(names)]
+    counts = Counter(result[index] for index in in_view)
+    if twice := [name for index, name in changes.items() if counts[name] > 1 and name != names[index]]:
+        raise ShardwinError(
+            f"Two columns would be called {twice[0]!r}. Rename the other one in the same call."
+        )
+    for index in set(range(features)).difference(visible):
+        if result[index] in changes.values():
+            while result.count(result[index]) > 1:
+                result[index] += "_"
+    return result
 
 
 def _plain(value: Any) -> Any:

@@ -38,6 +38,8 @@ def unpack(packed: Packed) -> View:
 
 
 def _pack_source(snapshot: Any) -> Packed:
+    if original := getattr(snapshot, "original", None):
+        return _pack_source(original) | {"names": (snapshot.schema.columns, snapshot.schema.targets)}
     if snapshot.storage:
         return {"storage": snapshot.storage, "version": snapshot.version, "parts": _parts_checksum(snapshot)}
     source = {"schema": snapshot.schema, "metadata": getattr(snapshot, "metadata", None)}
@@ -53,6 +55,8 @@ def _pack_arrays(part: Any) -> Packed:
 
 
 def _unpack_source(source: Packed) -> Snapshot:
+    if names := source.get("names"):
+        return _unpack_source(source | {"names": None}).renamed(*names)
     if "storage" in source:
         snapshot = open_snapshot(source["storage"], source["version"])
         if _parts_checksum(snapshot) != source["parts"]:

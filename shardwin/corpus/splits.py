@@ -4,17 +4,19 @@ import hashlib
 import math
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from shardwin.corpus.keys import metadata_values
 from shardwin.corpus.metadata import Id, series_ids
-from shardwin.corpus.times import duration, rows_at, time_axis, time_of_rank
+from shardwin.corpus.times import duration, instant, rows_at, time_axis, time_of_rank
 from shardwin.corpus.view import Ints, Spans
 from shardwin.errors import ShardwinError, ShardwinWarning, one_of, printable, whole_number
+from shardwin.store.overview import plain_time
 from shardwin.store.read.snapshot import Snapshot
 from shardwin.store.schema import TIME
 
@@ -83,14 +85,20 @@ class Cutter:
         return cuts, np.maximum(cuts, ends) if gap.pause > 0 else np.minimum(cuts, ends)
 
     def _at_time(self, share: float, gap: Gap) -> tuple[Ints, Ints]:
-        snapshot = self._snapshot
         spans = self._spans
         total = int(spans.lengths.sum())
         rank = round(total * share)
         if rank >= total:
             return spans.stops, spans.stops
-        when = time_of_rank(snapshot, spans, rank)
+        return self.at(time_of_rank(self._snapshot, spans, rank), gap, rank)
+
+    def at(self, when: Any, gap: Gap, rank: int | None = None) -> tuple[Ints, Ints]:
+        """Return the cut at a time, and the other end of its gap. `rank` rows come before the gap begins."""
+        snapshot = self._snapshot
+        spans = self._spans
+        total = int(spans.lengths.sum())
         cuts = rows_at(snapshot, spans, when)
+        rank = int((cuts - spans.starts).sum()) if rank is None else rank
         if not gap.rows:
             return cuts, rows_at(snapshot, spans, when + gap.pause) if gap.pause else cuts
         if not 0 <= rank + gap.rows < total:
@@ -123,9 +131,10 @@ def split_spans(
         chosen = _deal(snapshot, spans, fractions, seed, group)
         views = [spans.take(chosen == view) for view in range(len(fractions))]
     else:
-        views = _by_cuts(
-            snapshot, spans.take(spans.lengths > 0), fractions, by, Gap.of(gap, snapshot), context
-        )
+        filled = spans.take(spans.lengths > 0)
+        cut = Cutter(snapshot, filled, by)
+        cuts = [cut(share, Gap.of(gap, snapshot)) for share in np.cumsum(fractions[:-1]).tolist()]
+        views = _between_cuts(filled, cuts, context)
     for number, view in enumerate(views):
         if not view.lengths.any():
             remedy = 'another seed, or by="within"' if by == "series" else "a smaller gap, or another `by`"
@@ -133,6 +142,30 @@ def split_spans(
             raise ShardwinError(
                 f"Splitting {_size(spans)} by {by!r} leaves the fraction {fractions[number]} "
                 f"(number {number + 1}) empty. Use a larger one, {remedy}."
+            )
+    return views
+
+
+def split_at_times(snapshot: Snapshot, spans: Spans, at: Any, gap: Any, context: bool) -> list[Spans]:
+    """Cut all series at the same moments. A row that has the time of a cut comes after it."""
+    axis = time_axis(snapshot, "split(at=)")
+    given = list(at) if np.ndim(at) else [at]
+    moments = [instant("each of at", each, axis) for each in given]
+    if not moments or any(later <= earlier for earlier, later in pairwise(moments)):
+        raise ShardwinError(f"at lists one or more times to cut at, each later than the last, not {at!r}.")
+    _check(spans, "time", gap, 0, None, context)
+    spans = spans.take(spans.lengths > 0)
+    cut = Cutter(snapshot, spans, "time")
+    views = _between_cuts(spans, [cut.at(moment, Gap.of(gap, snapshot)) for moment in moments], context)
+    for number, view in enumerate(views):
+        if not len(view):
+            where = f"from {given[number - 1]!r} on" if number else f"before {given[0]!r}"
+            where += f" and before {given[number]!r}" if 0 < number < len(given) else ""
+            first, last = (time_of_rank(snapshot, spans, rank) for rank in (0, int(spans.lengths.sum()) - 1))
+            remedy = "Move the cut, or shorten the gap" if gap else "Move the cut"
+            raise ShardwinError(
+                f"No row is left {where}. The times run from {plain_time(first, axis)} to "
+                f"{plain_time(last, axis)}{' UTC' if axis.zone else ''}. {remedy}."
             )
     return views
 
@@ -271,15 +304,12 @@ def _warn_of_shared_ids(ids: Sequence[Id], chosen: Sequence[int]) -> None:
             return
 
 
-def _by_cuts(
-    snapshot: Snapshot, spans: Spans, fractions: Sequence[float], by: str, gap: Gap, context: bool
-) -> list[Spans]:
-    cut = Cutter(snapshot, spans, by)
+def _between_cuts(spans: Spans, cuts: Iterable[tuple[Ints, Ints]], context: bool) -> list[Spans]:
+    """Return the views before, between and after some cuts, each of which comes with the end of its gap."""
     floors = spans.floors if context else None
     views = []
     starts = spans.starts
-    for share in np.cumsum(fractions[:-1]).tolist():
-        stops, resumes = cut(share, gap)
+    for stops, resumes in cuts:
         views.append(spans.between(starts, stops, floors))
         starts = resumes
     return [*views, spans.between(starts, spans.stops, floors)]

@@ -162,15 +162,16 @@ class View:
 
     def require_joinable(self, other: "View") -> None:
         same_store = self.snapshot.storage and other.snapshot.storage and self.origin == other.origin
-        if self.snapshot is not other.snapshot and not same_store:
+        mine, theirs = (view.snapshot.original or view.snapshot for view in (self, other))
+        if mine is not theirs and not same_store:
             raise ShardwinError(
                 printable(
                     f"a | b joins views of one corpus, but a is of {self.origin} and b of other rows, from "
                     f'{other.origin}. To join corpora, use sw.concat({{"a": a, "b": b}}).'
                 )
             )
-        if self.columns != other.columns:
+        if self.columns != other.columns or self.column_names != other.column_names:
             raise ShardwinError(
                 f"a | b needs the same columns on both sides, but a has {listing(self.column_names)} and b has "
-                f"{listing(other.column_names)}. Make them alike with select(columns=)."
+                f"{listing(other.column_names)}. Make them alike with select(columns=) or rename."
             )

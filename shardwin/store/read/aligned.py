@@ -189,4 +189,4 @@ class ConcatSnapshot(Snapshot):
         return all(snapshot.may_be_cached for snapshot in self.members.values())
 
     def advice_on(self, column: str) -> str:
-        return max(snapshot.advice_on(column) for snapshot in self.members.values())
+        return max(snapshot.advice_on(self.stored_name(column)) for snapshot in self.members.values())

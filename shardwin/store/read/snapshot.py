@@ -3,6 +3,7 @@
 A *corpus row* is a row's index in that whole; a *part row* and a *series row* count from their own start.
 """
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -47,6 +48,8 @@ class Snapshot:
     """A store's own parts, which `parts` may widen and join."""
     indexes: Sequence[PartIndex] = ()
     """Those of `stored`."""
+    original: "Snapshot | None" = None
+    """The same rows under the column names that they are stored with, if this snapshot is `renamed`."""
 
     def __init__(
         self,
@@ -80,6 +83,19 @@ class Snapshot:
         url = next(remote, None)
         return file_at(url, self.storage)[0] if url and self.storage else self.storage
 
+    def renamed(self, columns: Sequence[str], targets: Sequence[str]) -> "Snapshot":
+        """Return the same rows with other names. Parts find their columns by position, and so stay as they are."""
+        other = copy.copy(self)
+        other.schema = replace(self.schema, columns=tuple(columns), targets=tuple(targets))
+        other.original = self.original or self
+        return other
+
+    def stored_name(self, column: str) -> str:
+        """Return the name that a feature or a target had before it was `renamed`."""
+        old = (self.original or self).schema
+        names = zip((*self.schema.columns, *self.schema.targets), (*old.columns, *old.targets), strict=True)
+        return next((stored for name, stored in names if name == column), column)
+
     def part_at(self, rows: Any) -> Any:
         """The part that holds each corpus row."""
         return np.searchsorted(self.part_starts, rows, "right") - 1
@@ -109,6 +125,7 @@ class Snapshot:
 
     def advice_on(self, column: str) -> str:
         """Return advice for an error about a NaN in a column, or "" unless the column has yet to be filled in."""
+        column = self.stored_name(column)
         is_added = self.manifest and any(each.name == column for each in self.manifest.schema.added)
         if not is_added or all(column_field(column) in index.arrays for index in self.indexes):
             return ""
