@@ -88,7 +88,7 @@ class Cut:
         return np.where(real, scaled(values, stats, names, self.name), 0), real
 
     def stratum(self, key):
-        """None if it has none."""
+        """None if it has none, and -100 for a missing label that is kept."""
         if isinstance(key, str):
             return self.name if key == "series" else self.series.metadata[key]
         rows = target_rows(self.rows, key)
@@ -100,8 +100,8 @@ class Cut:
         if key.at == "majority":
             label = max(known, key=lambda label: (known.count(label), label))
         else:
-            label = max(known) if key.at == "max" else seen[-1]
-        return None if label < 0 else label
+            label = max(known) if key.at == "max" else known[-1]
+        return label if label >= 0 else -100 if key.missing == "keep" else None
 
     def output(self, target):
         rows = target_rows(self.rows, target)
@@ -138,7 +138,8 @@ def cuts(data, view, window, targets, by, context):
                     and (floor >= own.start or start + scored >= own.start)
                 ]
                 origin = 0 if window.offset == "series" else min(fitting, default=0)
-                for start in (start for start in fitting if (start - origin) % window.stride == 0):
+                last_too = fitting[-1:] if window.cover else []
+                for start in (s for s in fitting if (s - origin) % window.stride == 0 or s in last_too):
                     yield seen.index, Cut(series, seen.name, [start + row for row in shape], floor)
 
 
@@ -156,6 +157,7 @@ def all_windows(data, view, window, by=(), context=None, normalize=None):
         stratum = tuple(cut.stratum(key) for key in by)
         if None in stratum or None in map(cut.stratum, labels):
             continue
+        stratum = tuple(None if each == -100 else each for each in stratum)
         stratum = stratum if len(by) > 1 else stratum[0] if by else None
         x, real = cut.numbers(view.columns, cut.rows, normalize)
         y = {key: cut.output(each) for key, each in targets.items()}

@@ -53,7 +53,9 @@ def corpus_of(rng, data, folder):
 
 def draw_corpus(rng, folder):
     """The series, their corpus, and the names of its stored targets."""
-    classes = pick(rng, [0], [0, 0, 0, 0, 1, 2], [0, 0, 3, -1], list(range(9)), list(range(-1, 40)))
+    classes = pick(
+        rng, [0], [0, 0, 0, 0, 1, 2], [0, 0, 3, -1], [0, 1, -1, -1], list(range(9)), list(range(-1, 40))
+    )
     spoil = rng.random() < 0.4
     data = [draw_series(rng, i, classes, spoil) for i in range(rng.integers(2, 8))]
     stored = rng.random() < 0.8
@@ -86,9 +88,8 @@ def draw_stats(rng, corpus, columns=None):
 
 
 def draw_label(rng):
-    return sw.Label(
-        pick(rng, "last", "last", "first", "center", "max", "majority", "each"), pick(rng, 0, 0, 1, 20)
-    )
+    at = pick(rng, "last", "last", "first", "center", "max", "majority", "each", "each")
+    return sw.Label(at, pick(rng, 0, 0, 1, 20), missing=pick(rng, "drop", "drop", "keep"))
 
 
 def draw_target(rng, corpus, stored, length):
@@ -122,6 +123,7 @@ def draw_window(rng, corpus, stored, by):
         nan=pick(rng, "error", "drop", "drop", "mask", "keep"),
         offset=pick(rng, None, None, "series"),
         min_length=pick(rng, None, None, least, (least + length) // 2),
+        cover=rng.random() < 0.4,
     )
 
 
@@ -186,8 +188,12 @@ def test_an_epoch_equals_naive_slicing(tmp_path, monkeypatch, seed):
             sw.WindowDataset(view, window, 4, balance=sw.Balance(by=by or None), info=True)
         return
     available = Counter(fields["class"] for fields in expected.values())
-    balance, kept = (None, available) if None in available else draw_balance(rng, available, shuffle, by)
+    balance, kept = sw.Balance(by=by or None), available
+    if list(available) != [None]:
+        balance, kept = draw_balance(rng, available, shuffle, by)
     size, ranks, workers = pick(rng, 7, 16, 64), pick(rng, 1, 1, 3), 2 if rng.random() < 0.03 else 0
+    if balance.ratio and sum(kept.values()) < size:
+        balance = replace(balance, windows=sum(kept.values()))  # So small an epoch must be asked for.
     drop_last = rng.random() < 0.2 or sum(kept.values()) < ranks
 
     def make(**options):

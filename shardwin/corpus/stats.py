@@ -1,21 +1,31 @@
 """Column statistics, scaling by them, and their file."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.corpus.totals import series_moments
+from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError, listing
 from shardwin.store.moments import Moments
+from shardwin.store.schema import FEATURES
 
-FORMAT_VERSION = 2
-"""Only statistics by series need it. The others are still written in format 1."""
+FORMAT_VERSION = 3
+"""Format 2 added the series, and format 3 their origins. Statistics of all series are still written in format 1."""
 _FIGURES = ("mean", "std", "min", "max")
+
+_UNRELATED_STDS = 10
+
+_disputed_numbers: "WeakKeyDictionary[Stats, set[int]]" = WeakKeyDictionary()
+"""The numbers that a dataset's `info.series` gives to other series than the statistics do."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +40,7 @@ class Stats:
         min: The least of them.
         max: The greatest.
         series: With `by="series"`, the name of each row's series, and its number as in `info.series`.
+        origins: By the same names, a digest of the store or the array that each series came from.
 
     Examples:
         >>> sw.from_arrays(np.array([1.0, np.nan, 3.0])).stats().save("stats.json")
@@ -45,12 +56,14 @@ class Stats:
     min: NDArray[np.float64]
     max: NDArray[np.float64]
     series: Mapping[str, int] | None = None
+    origins: Mapping[str, str] | None = field(default=None, repr=False)
 
     def apply(self, values: Any, columns: str | Sequence[str] | None = None, series: Any = None) -> Any:
         """Scale as `normalize` does: (values - mean) / std, with a std of 0 counted as 1.
 
         Args:
             values: An array or a tensor whose last axis is the columns. The result is a new one of the same kind.
+                A data frame's columns go by their names, and the result is an array with them in the same order.
             columns: Their names, if they are not all of `self.columns`.
             series: For statistics by series: one name or number, or one for each item of the first axis, as
                 `info.series` has them.
@@ -66,7 +79,7 @@ class Stats:
         """Take scaled values, such as a model's predictions, back to their own units.
 
         Args:
-            values: An array or a tensor whose last axis is the columns.
+            values: An array, a tensor or a data frame, as in `apply`.
             columns: Their names, if they are not all of `self.columns`.
             series: For statistics by series, as in `apply`.
 
@@ -77,20 +90,30 @@ class Stats:
         values, high, low, std = self._beside(values, columns, series)
         return values * std + low + high
 
+    def matched_to(self, corpus: Any) -> "Stats":
+        """Return these statistics by series for another corpus, whose series of the same names are the same ones.
+
+        Args:
+            corpus: The other corpus. The result takes the numbers of its series, and leaves out those that it lacks.
+
+        Examples:
+            >>> monday, tuesday = sw.from_arrays(np.arange(5.0)), sw.from_arrays(np.arange(3.0))
+            >>> stats = monday.stats(by="series").matched_to(tuesday)
+            >>> next(iter(sw.WindowDataset(tuesday, 1, 1, shuffle=False, normalize=stats)))
+            tensor([[[-1.4142]]])
+        """
+        if self.series is None:
+            return self
+        numbers = series_numbers(corpus._view)
+        rows = [row for row, name in enumerate(self.series) if name in numbers]
+        figures = {name: getattr(self, name)[rows] for name in ("count", *_FIGURES)}
+        series = {name: numbers[name] for name in self.series if name in numbers}
+        return replace(self, **figures, series=series, origins=_origins(corpus._view))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file `path`, or overwrite it: JSON that keeps every digit, with null for NaN."""
-        document: dict[str, Any] = {
-            "shardwin_stats": 1,
-            "columns": self.columns,
-            "count": self.count.tolist(),
-        }
-        for name in _FIGURES:
-            figures = getattr(self, name)
-            document[name] = np.where(np.isnan(figures), np.array(None), figures).tolist()
-        if self.series is not None:
-            document |= {"shardwin_stats": FORMAT_VERSION, "series": list(self.series.items())}
         try:
-            Path(path).write_text(json.dumps(document))
+            Path(path).write_text(json.dumps(to_document(self)))
         except OSError as error:
             raise ShardwinError(
                 f"Cannot save statistics to {path}: {error.strerror}. Give a file in a folder that you can write."
@@ -100,16 +123,7 @@ class Stats:
     def load(cls, path: str | os.PathLike[str]) -> "Stats":
         """Read the file `path`, which `save` wrote."""
         try:
-            document = json.loads(Path(path).read_bytes())
-            if document["shardwin_stats"] > FORMAT_VERSION:
-                raise ShardwinError(f"The statistics in {path} have a newer format. Upgrade shardwin.")
-            columns = tuple(document["columns"])
-            series = dict(document["series"]) if "series" in document else None
-            shape = (len(columns),) if series is None else (len(series), len(columns))
-            mean, std, low, high = (np.array(document[name], np.float64).reshape(shape) for name in _FIGURES)
-            return cls(
-                columns, np.array(document["count"], np.int64).reshape(shape), mean, std, low, high, series
-            )
+            return from_document(json.loads(Path(path).read_bytes()))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ShardwinError(
                 f"Cannot load statistics from {path}: {error!r}. Give a file that Stats.save wrote."
@@ -120,10 +134,8 @@ class Stats:
         if isinstance(values, tuple) and hasattr(values, "mask"):
             raise ShardwinError("These are values with their mask. Pass only their `.values`.")
         is_tensor = hasattr(values, "new_tensor")
+        names = self._names_of(values, columns)
         values = values if is_tensor else np.asarray(values)
-        names = (
-            self.columns if columns is None else (columns,) if isinstance(columns, str) else tuple(columns)
-        )
         if tuple(values.shape[-1:]) != (len(names),):
             raise ShardwinError(
                 f"The last axis of the values must be the {len(names):,} columns {listing(names)}, but their shape "
@@ -136,6 +148,12 @@ class Stats:
             raise ShardwinError(f"These statistics are {remedy}.")
         series = series.tolist() if hasattr(series, "tolist") else series
         several = isinstance(series, list | tuple)
+        if _disputed_numbers.get(self, set()).intersection(series if several else [series]):
+            raise ShardwinError(
+                "A dataset that these statistics scale numbers its series otherwise than they do, so a number may "
+                "stand for either of two series. Give that dataset statistics of its own, as in "
+                "own = stats.matched_to(corpus), and call own.invert; or pass the names of the series."
+            )
         scale = scale_of(self, names, series if several else [series])
         if several:
             if values.ndim < 2 or len(values) != len(series):
@@ -153,13 +171,151 @@ class Stats:
             return [values, *values.new_tensor(terms)]
         return [values.astype(terms.dtype, copy=False), *terms]
 
+    def _names_of(self, values: Any, columns: Any) -> tuple[str, ...]:
+        """Return the names of the values' columns: those given, or those of a table, or else all of these."""
+        given = None if columns is None else (columns,) if isinstance(columns, str) else tuple(columns)
+        # Arrow, then pandas and polars, then one row of a pandas frame.
+        headers = (getattr(values, name, None) for name in ("column_names", "columns", "index"))
+        header = next((list(each) for each in headers if each is not None and not callable(each)), [])
+        if not hasattr(values, "columns") and not all(isinstance(name, str) for name in header):
+            header = []
+        own = tuple(map(str, header))
+        if (
+            not own
+            or _are_positions(own)
+            or (_are_positions(self.columns) and not set(own) <= set(self.columns))
+        ):
+            return given or self.columns
+        if given and given != own and set(own) & set(self.columns):
+            raise ShardwinError(
+                f"columns= names {listing(given)}, but the values have the columns {listing(own)}. Leave it out."
+            )
+        return given or own
 
-def stats_from(columns: tuple[str, ...], moments: Moments, series: Mapping[str, int] | None = None) -> Stats:
+
+def to_document(stats: Stats) -> dict[str, Any]:
+    """Return statistics as the plain JSON of their file."""
+    document: dict[str, Any] = {
+        "shardwin_stats": 1,
+        "columns": list(stats.columns),
+        "count": stats.count.tolist(),
+    }
+    for name in _FIGURES:
+        figures = getattr(stats, name)
+        document[name] = np.where(np.isnan(figures), np.array(None), figures).tolist()
+    if stats.series is not None:
+        series = [list(pair) for pair in stats.series.items()]
+        document |= {"shardwin_stats": FORMAT_VERSION, "series": series, "origins": dict(stats.origins or {})}
+    return document
+
+
+def from_document(document: Mapping[str, Any]) -> Stats:
+    """Undo `to_document`, for a document of any format so far."""
+    if document["shardwin_stats"] > FORMAT_VERSION:
+        raise ShardwinError("The statistics have a newer format. Upgrade shardwin.")
+    columns = tuple(document["columns"])
+    series = dict(document["series"]) if "series" in document else None
+    shape = (len(columns),) if series is None else (len(series), len(columns))
+    mean, std, low, high = (np.array(document[name], np.float64).reshape(shape) for name in _FIGURES)
+    count = np.array(document["count"], np.int64).reshape(shape)
+    return Stats(columns, count, mean, std, low, high, series, document.get("origins"))
+
+
+def stats_from(
+    columns: tuple[str, ...],
+    moments: Moments,
+    series: Mapping[str, int] | None = None,
+    view: View | None = None,
+) -> Stats:
     count, mean, squares, low, high = moments
     mean, std, low, high = np.where(
         count > 0, [mean, np.sqrt(squares / np.maximum(count, 1)), low, high], np.nan
     )
-    return Stats(columns, count.astype(np.int64), mean, std, low, high, series)
+    return Stats(columns, count.astype(np.int64), mean, std, low, high, series, view and _origins(view))
+
+
+def series_numbers(view: View) -> dict[str, int]:
+    """Return the number that `info.series` has for each series in view, by its name."""
+    return {view.snapshot.series_names[index]: index for index in view.spans.distinct_series.tolist()}
+
+
+def note_numbers(stats: Stats, view: View) -> None:
+    """Note that a dataset numbers its series as the view does, so that `invert` can refuse an ambiguous number."""
+    if stats.series is not None:
+        others = (number for name, number in series_numbers(view).items() if stats.series.get(name) != number)
+        _disputed_numbers.setdefault(stats, set()).update(others)
+
+
+def require_fitting(stats: Stats, view: View, columns: list[int]) -> None:
+    """Raise if the statistics share only names with these value columns of the view, and are of other rows.
+
+    Arrays name their columns and their series by position, so equal names say nothing there. Files of one name in two
+    stores may well be one machine in two periods, and are refused only if their values are nowhere near each other.
+    """
+    schema = view.snapshot.schema
+    if (
+        _are_positions(stats.columns)
+        and _are_positions(schema.columns)
+        and len(stats.columns) > len(schema.columns)
+    ):
+        raise ShardwinError(
+            f"The statistics are of {len(stats.columns):,} unnamed columns and the corpus has {len(schema.columns):,}, "
+            "so nothing says which is which. Name the columns of both, or narrow the corpus with select(columns=)."
+        )
+    if stats.series is None:
+        return
+    before = stats.origins or {}
+    now = _origins(view)
+    others = [name for name in now if before.get(name) != now[name]]
+    unrelated = [
+        name for name in others if before.get(name, "").startswith("array") and now[name].startswith("array")
+    ]
+    if others and not unrelated:
+        far = _far_series(stats, view, columns)
+        unrelated = [name for name in others if name in far]
+    if unrelated:
+        raise ShardwinError(
+            f"The statistics are by series, and their series {listing(unrelated, 3)} are other rows than those that "
+            'have these names here. Take stats(by="series") of this corpus, or scale all series alike with stats(). '
+            "If the series are the same ones at another time, pass stats.matched_to(corpus)."
+        )
+
+
+def _far_series(stats: Stats, view: View, columns: list[int]) -> set[str]:
+    """Return the series in view that lie far outside the statistics' range in most of the columns that vary."""
+    schema = view.snapshot.schema
+    rows = {name: row for row, name in enumerate(stats.series or ())}
+    names = list(series_numbers(view))
+    known = (*schema.columns, *schema.targets)
+    cells = np.ix_([rows[name] for name in names], [stats.columns.index(known[each]) for each in columns])
+    count, _, _, low, high = series_moments(view.snapshot, view.spans)[..., columns]
+    std = stats.std[cells]
+    compared = (count > 0) & (std > 0)
+    is_far = compared & (np.maximum(low - stats.max[cells], stats.min[cells] - high) > _UNRELATED_STDS * std)
+    return {names[row] for row in np.flatnonzero(2 * is_far.sum(axis=1) > compared.sum(axis=1))}
+
+
+def _origins(view: View) -> dict[str, str]:
+    """Return a digest of where each series in view comes from: its store's address, or a sample of its array."""
+    origins: list[str] = []
+    for source in view.sources:
+        if source.storage:
+            digest = hashlib.sha256(os.fsencode(source.storage.url)).hexdigest()[:8]
+            origins += [f"store {digest}"] * len(source.series_names)
+        else:
+            origins += (
+                f"array {part.arrays[FEATURES].digest:08x}"
+                for part in source.summaries
+                for _ in part.series_names
+            )
+    return {
+        view.snapshot.series_names[index]: origins[index] for index in view.spans.distinct_series.tolist()
+    }
+
+
+def _are_positions(names: Sequence[str]) -> bool:
+    """Whether columns have only the names that an array's get: "0", "1" and so on."""
+    return all(name == str(position) for position, name in enumerate(names))
 
 
 def scale_of(stats: Stats, names: Sequence[str], series: Sequence[Any]) -> NDArray[np.float64]:

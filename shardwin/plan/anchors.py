@@ -174,8 +174,17 @@ class Unbroken:
             # Every shift must leave as many windows, and every row must be within reach of some shift.
             counts = np.maximum((highs - lows) // geometry.stride, counts > 0)
             slack = (highs - 1 - lows - (counts - 1) * geometry.stride)[counts > 0]
-        floors = self.floors[counts > 0] if geometry.padding else None
-        return Anchors(firsts[counts > 0], counts[counts > 0], geometry.stride, floors, slack)
+        floors = self.floors
+        if self.rule.window.cover:
+            # Each range gets a second run, which is its last possible anchor unless the first run ends with that.
+            is_short = (highs > lows) & ((highs - 1 - firsts) % geometry.stride > 0)
+            firsts = np.column_stack([firsts, highs - 1]).ravel()
+            counts = np.column_stack([counts, is_short]).ravel()
+            floors = floors.repeat(2)
+        used = counts > 0
+        return Anchors(
+            firsts[used], counts[used], geometry.stride, floors[used] if geometry.padding else None, slack
+        )
 
     def lost(self) -> tuple[Anchors, Anchors]:
         """Return the anchors of the windows that an edge of the view cuts off, and of those that a gap does."""

@@ -49,6 +49,8 @@ def rows_by_label(snapshot: Snapshot, groups: Groups, labels: LabelClasses) -> C
             np.subtract.at(rest, tables[-1].groups, tables[-1].counts)
     tables.append(Cells(np.arange(len(groups)), np.repeat(backgrounds, np.diff(groups.firsts)), rest))
     rows = Cells.merge(tables)
+    if labels.keeps_unlabeled:
+        rows = Cells.tally(rows.groups, labels.of(rows.classes), rows.counts)
     return rows if labels.weight else Cells.tally(rows.groups, np.minimum(rows.classes, 0), rows.counts)
 
 

@@ -49,6 +49,14 @@ def highest(labels: NDArray[Any], rows: Rows) -> NDArray[Any]:
     return labels
 
 
+def latest(labels: NDArray[Any], rows: Rows) -> NDArray[Any]:
+    """Return the label of each window's last row that has one."""
+    positions = np.full((len(labels) // rows.step + 1, rows.step), -1)
+    positions.ravel()[: len(labels)] = np.where(labels >= 0, np.arange(len(labels)), -1)
+    found = np.maximum.accumulate(positions).ravel()[rows.last - rows.first : len(labels)]
+    return np.where(found >= np.arange(len(found)), labels[found], NO_LABEL)
+
+
 def commonest(labels: NDArray[Any], rows: Rows) -> NDArray[Any]:
     """Return the commonest label among each window's labelled rows. A tie goes to the higher class."""
     classes = np.flatnonzero(np.bincount(labels[labels >= 0]))
@@ -110,6 +118,7 @@ def _windows(values: NDArray[Any], rows: Rows) -> int:
 _OF_ALL_ROWS: dict[str, Callable[[NDArray[Any], Rows], NDArray[Any]]] = {
     "max": highest,
     "majority": commonest,
+    "latest": latest,
 }
 
 
@@ -214,9 +223,8 @@ class _Line:
         if rows.count > 1:
             line.fill(NO_LABEL)  # For the padding.
         reader.read_into(line, kind.field, self._ranges(rows), self._cost)
-        return self._at_windows(
-            _OF_ALL_ROWS[kind.rule](line[:, 0], rows) if rows.count > 1 and kind.rule else line[:, 0]
-        )
+        labels = _OF_ALL_ROWS[kind.rule](line[:, 0], rows) if rows.count > 1 and kind.rule else line[:, 0]
+        return kind.of(self._at_windows(labels))
 
     def spoilt(self, check: FiniteCheck) -> NDArray[np.bool_]:
         """Return which windows hold a value that is not finite."""

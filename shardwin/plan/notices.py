@@ -11,8 +11,9 @@ from shardwin.plan.anchors import earliest_starts
 from shardwin.plan.memory import Layout
 from shardwin.plan.orders.variety import variety_of_lanes
 from shardwin.plan.planner import Planner
+from shardwin.plan.refusals import refuse_unsound
 from shardwin.plan.settings import BatchOptions
-from shardwin.plan.window import Label, Values
+from shardwin.plan.window import Label
 
 log = logging.getLogger("shardwin")
 
@@ -52,21 +53,14 @@ def surprises(planner: Planner) -> Iterator[str]:
 
 
 def notice_on_making(planner: Planner, options: BatchOptions) -> None:
+    refuse_unsound(planner, options)
     for surprise in surprises(planner):
         log.warning(surprise)
     _notice_poor_variety(planner)
 
 
 def notice_numbers_of_stats(planner: Planner, normalize: Stats | None) -> None:
-    """Warn if `info.series` numbers the series otherwise than the statistics, whose `invert` takes those numbers."""
-    targets = [target.normalize for target in planner.rule.targets.values() if isinstance(target, Values)]
-    for stats in (normalize, *targets):
-        if stats and stats.series and (others := _numbered_otherwise(planner, stats.series)):
-            log.warning(
-                f"info.series has other numbers for {others} than the statistics. Give invert and apply the "
-                "names of the series."
-            )
-            return
+    """Do nothing: `refuse_unsound` notes the numbers."""
 
 
 def notice_numbers_of_version(planner: Planner, given: Planner) -> None:

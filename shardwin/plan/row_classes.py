@@ -26,7 +26,7 @@ class RowClasses:
     """
 
     rows: Rows
-    names: tuple[ClassName, ...]
+    names: tuple[ClassName | None, ...]
     weight: int = field(default=0, compare=False, kw_only=True)
 
     @property
@@ -36,7 +36,10 @@ class RowClasses:
 
 @dataclass(frozen=True)
 class LabelClasses(RowClasses):
-    """Classes from the label set `name`. The `rule` "max" or "majority" makes one label of several rows."""
+    """Classes from the label set `name`. The `rule` "max", "majority" or "latest" makes one label of several rows.
+
+    If windows without a label are kept, the last of the `names` is None, and stands for them.
+    """
 
     name: str
     rule: str | None
@@ -44,6 +47,14 @@ class LabelClasses(RowClasses):
     @property
     def field(self) -> str:
         return label_field(self.name)
+
+    @property
+    def keeps_unlabeled(self) -> bool:
+        return self.names[-1:] == (None,)
+
+    def of(self, labels: NDArray[Any]) -> NDArray[Any]:
+        """Return the class that each label stands for."""
+        return np.where(labels < 0, np.int32(self.size - 1), labels) if self.keeps_unlabeled else labels
 
 
 @dataclass(frozen=True)
@@ -85,8 +96,7 @@ def choose_row_classes(
     }
     for label in labels:
         needed = label_classes(view, label, x)
-        indexes = (summary.labels[needed.name] for summary in view.snapshot.summaries)
-        if needed not in weighted and any(i.background < 0 or (i.entries[:, 1] < 0).any() for i in indexes):
+        if needed not in weighted and label.missing == "drop" and _has_unlabeled_rows(view, needed.name):
             weighted[needed] = label
     return weighted
 
@@ -100,9 +110,18 @@ def label_classes(view: View, label: Label, x: Rows) -> LabelClasses:
             "--classes at ingest or classes= in from_arrays."
         )
     rows = rows_of(label, x)
+    may_lack = (label.at == "each" or label.missing == "keep") and _has_unlabeled_rows(view, labels.name)
+    names = (*labels.classes, None) if may_lack and label.missing == "keep" else labels.classes
     if label.at in ("max", "majority"):
-        return LabelClasses(rows, labels.classes, labels.name, label.at)
-    return LabelClasses(Rows(rows.last), labels.classes, labels.name, None)
+        return LabelClasses(rows, names, labels.name, label.at)
+    if label.at == "each" and may_lack:
+        return LabelClasses(rows, names, labels.name, "latest")
+    return LabelClasses(Rows(rows.last), names, labels.name, None)
+
+
+def _has_unlabeled_rows(view: View, name: str) -> bool:
+    indexes = (summary.labels[name] for summary in view.snapshot.summaries)
+    return any(index.background < 0 or (index.entries[:, 1] < 0).any() for index in indexes)
 
 
 def _bin_classes(view: View, bins: Bins, x: Rows, targets: Iterable[Target]) -> BinClasses:

@@ -140,7 +140,7 @@ def make_rule(view: View, window: Window, by: Sequence[By] = ()) -> WindowRule:
             own = label_classes(view, target, x)
             if rows_of(target, x).meets(x):
                 refuse_labels_in_x(view, own.name)
-            if target.at != "each" and own in balanced:
+            if target.at != "each" and own in balanced and not own.keeps_unlabeled:
                 from_class[name] = balanced[own]
         if name not in from_class and not isinstance(target, Static):
             outputs[name] = _output(view, target, x)

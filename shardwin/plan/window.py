@@ -27,9 +27,11 @@ class Label:
     Args:
         at: Whose label counts. That of the window's "last", "first" or "center" (number length // 2) row; over all
             its rows, the highest id ("max") or the commonest ("majority", ties to the higher id); or one for each
-            step ("each", balanced by the last, with -100 for a row without a label).
+            step ("each", balanced by the last label in the window, with -100 for a row without one).
         ahead: Take the labels this many rows later, to predict what is yet to come.
         name: The label set, if it is not the default one.
+        missing: What becomes of a window that has no label: "drop" it, or "keep" it with a `y` of -100, which
+            torch's losses ignore. Those that are kept count as one more class, named None.
 
     Examples:
         >>> window = sw.Window(64, target=sw.Label("last", ahead=10))
@@ -38,10 +40,14 @@ class Label:
     at: Literal["last", "first", "center", "max", "majority", "each"] = "last"
     ahead: int = 0
     name: str | None = None
+    missing: Literal["drop", "keep"] = field(default="drop", kw_only=True)
 
     def __post_init__(self) -> None:
         one_of("at", self.at, (*ONE_ROW_RULES, "max", "majority", "each"))
         object.__setattr__(self, "ahead", whole_number("ahead", self.ahead, 0))
+        one_of("missing", self.missing, ("drop", "keep"))
+        if self.missing == "drop":
+            del vars(self)["missing"]  # A state describes a target by the attributes that it has.
 
 
 @dataclass(frozen=True)
@@ -166,6 +172,8 @@ class Window:
             `info.mask`; or "keep".
         min_length: Also serve windows that have only this many real rows. They are padded on the left with zeros,
             and `info.mask` is False there.
+        cover: Where the strides stop short of the end of a series, a split or a gap, add a last window that ends
+            there, so that the last rows are served too.
 
     Examples:
         >>> window = sw.Window(64, stride=16, layout="channels", nan="drop")
@@ -184,6 +192,7 @@ class Window:
     nan: Literal["error", "drop", "mask", "keep"] = "error"
     offset: Literal["series", "random"] | None = None
     min_length: int | None = None
+    cover: bool = False
 
     def __post_init__(self) -> None:
         for name in ("length", "stride", "dilation"):
@@ -196,6 +205,14 @@ class Window:
                 raise ShardwinError(
                     f"min_length cannot be above the length, {self.length}, and is {self.min_length}."
                 )
+        if self.cover not in (True, False):
+            raise ShardwinError(f"cover must be True or False, not {self.cover!r}.")
+        object.__setattr__(self, "cover", bool(self.cover))
+        if self.cover and self.offset == "random":
+            raise ShardwinError(
+                'cover=True fixes the last window, and offset="random" moves all of them. Leave one out. A random '
+                "offset already reaches every row over the epochs."
+            )
         one_of("layout", self.layout, ("time", "channels", "flat", "image"))
         one_of("nan", self.nan, ("error", "drop", "mask", "keep"))
         if self.target is Ellipsis:  # type: ignore[comparison-overlap]
