@@ -467,7 +467,7 @@ class Corpus:
             return stats_from(names, view_moments(view.snapshot, view.spans)[:, positions])
         one_of("by, unless it is None,", by, ("series",))
         series = {view.snapshot.series_names[index]: index for index in view.spans.distinct_series.tolist()}
-        return stats_from(names, series_moments(view.snapshot, view.spans)[..., positions], series)
+        return stats_from(names, series_moments(view.snapshot, view.spans)[..., positions], series, view)
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
