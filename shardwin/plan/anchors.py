@@ -189,12 +189,15 @@ class Unbroken:
     def lost(self) -> tuple[Anchors, Anchors]:
         """Return the anchors of the windows that an edge of the view cuts off, and of those that a gap does."""
         geometry = self.rule.geometry
+        # A forecast of the view's first rows has its anchor in the context, unless an earlier range has those rows.
+        begins = np.maximum(self.floors, self.begins - max(geometry.scored - geometry.anchor, 0))
+        begins[1:] = np.maximum(begins[1:], self.ends[:-1])
         # Each range falls into five, any of which may be empty: edge, gap, whole, gap, edge.
-        inner_begin = np.clip(self.lows_without_gaps + geometry.anchor, self.begins, self.ends)
+        inner_begin = np.clip(self.lows_without_gaps + geometry.anchor, begins, self.ends)
         inner_end = np.clip(self.stops - geometry.after, inner_begin, self.ends)
         whole_begin = np.clip(self.lows + geometry.anchor, inner_begin, inner_end)
         whole_end = np.clip(self.ends - geometry.after, whole_begin, inner_end)
-        edges = self._between(np.stack([self.begins, inner_end]), np.stack([inner_begin, self.ends]))
+        edges = self._between(np.stack([begins, inner_end]), np.stack([inner_begin, self.ends]))
         gaps = self._between(np.stack([inner_begin, whole_end]), np.stack([whole_begin, inner_end]))
         return edges, gaps
 

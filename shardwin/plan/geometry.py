@@ -79,6 +79,11 @@ class Geometry:
                     f"With min_length={window.min_length}, {asker} could lie wholly in the padding. Raise min_length "
                     f"to {x.count - rows.last // x.step:,}, or take it from a later row."
                 )
+        for target, _ in outputs:
+            if isinstance(target, Values) and target.ahead < 0 and not target.allow_overlap:
+                raise ShardwinError(
+                    f"ahead={target.ahead} takes rows of the window itself. Pass allow_overlap=True to Values."
+                )
         return cls(
             x,
             anchor=class_rows[0][1].last if class_rows else x.last,

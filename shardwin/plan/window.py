@@ -79,10 +79,6 @@ class Values:
 
     def __post_init__(self) -> None:
         _check_rows(self)
-        if self.ahead < 0 and not self.allow_overlap:
-            raise ShardwinError(
-                f"ahead={self.ahead} takes rows of the window itself. Pass allow_overlap=True."
-            )
         if self.nan is not None:
             one_of("The nan of Values, unless it is None,", self.nan, ("mask",))
         if self.columns is not None:

@@ -52,7 +52,7 @@ def levels():
 def test_scaling_by_series_keeps_its_digits_and_can_be_undone(levels, tmp_path):
     x, corpus = levels
     corpus.stats(by="series", columns=["b", "a", "target0"]).save(tmp_path / "stats.json")
-    assert json.loads((tmp_path / "stats.json").read_text())["shardwin_stats"] == 2
+    assert json.loads((tmp_path / "stats.json").read_text())["shardwin_stats"] == 3
     stats = sw.Stats.load(tmp_path / "stats.json")
     window = sw.Window(5, target=sw.Values(ahead=1, steps=2, normalize=stats))
     inputs, y, info = next(
@@ -121,7 +121,6 @@ def make(target=None, normalize=None, info=True, **window):
         (lambda: make({}), "a dict from names"),
         (lambda: make({"a": None}), "a dict from names"),
         (lambda: make({"ok": sw.Label(), "leak": sw.Values("a", ahead=0)}), "allow_overlap"),
-        (lambda: sw.Values("a", ahead=-1), "Pass allow_overlap=True"),
         (lambda: sw.Values("a", ahead=1.5), "ahead must be a whole number"),
         (lambda: sw.Values("a", ahead=1, nan="drop"), "must be one of 'mask'"),
         (lambda: make(sw.Values("a", ahead=-8, allow_overlap=True)), "begins 1 rows before the window"),

@@ -83,10 +83,11 @@ def test_rows_that_came_after_relabel_are_an_error_until_it_is_run_again(tmp_pat
     save_arrays(raw, range(2))
     ingest(raw, store, join_series=join, quiet=True)
     label()
+    before = sw.open(store)
     save_arrays(raw, range(2, 5))
     ingest(raw, store, quiet=True)
     corpus = sw.open(store)
-    for each in (corpus, sw.concat({"a": sw.open(store, version=corpus.version - 1), "b": corpus})):
+    for each in (corpus, sw.concat({"a": before, "b": corpus})):
         with pytest.raises(sw.ShardwinError, match=f"150 rows .*--name {name} --replace"):
             sw.WindowDataset(each, window, 32)
     with pytest.raises(sw.ShardwinError, match="relabel"):

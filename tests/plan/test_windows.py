@@ -31,7 +31,10 @@ def naive_counts(view, labels, times, window):
                 if first <= row < stop:
                     edge, gap = start < seen.start or last >= end, start < first or last >= stop
                     name = "lost_to_edges" if edge else "lost_to_gaps" if gap else "available"
-                    counts[name][labels[seen.index][row] if isinstance(window.target, sw.Label) else 0] += 1
+                    own = labels[seen.index]
+                    if name == "available" and getattr(window.target, "at", None) == "each":
+                        row = max((each for each in later if own[each] >= 0), default=row)
+                    counts[name][own[row] if isinstance(window.target, sw.Label) else 0] += 1
     return counts
 
 
@@ -307,3 +310,28 @@ def test_strides_that_begin_anew_and_add_up_to_even_ones(tmp_path, cut_by):
     window = sw.Window(2, stride=3, target=sw.Label("first"), max_gap=10, nan="drop")
     got, y = one_pass(sw.WindowDataset(sw.open(tmp_path / "store"), window, 8, shuffle=False))
     assert got[:, 0, 0].tolist() == y.tolist() == [0, 3, 8, 12, 15]
+
+
+@pytest.mark.parametrize("ahead", [1, 3])
+def test_a_forecast_that_lacks_its_context_is_lost_to_an_edge(ahead):
+    window = sw.Window(96, target=sw.Values("c0", ahead=ahead, steps=24))
+
+    def counts(*lengths):
+        corpus = sw.from_arrays([np.ones((rows, 1), np.float32) for rows in lengths], columns=["c0"])
+        _, test = corpus.split(rows=(None, 24), context=True)
+        found = sw.WindowDataset(test, window, 4).counts()
+        return found.available[0], found.lost_to_edges[0]
+
+    served, lost = counts(300, 300)
+    assert served == 2
+    assert counts(300, 100) == (1, lost + 1)
+
+
+def test_a_target_before_the_window_gets_one_error_whose_advice_works():
+    corpus = sw.from_arrays(np.ones((500, 1), np.float32), columns=["c0"])
+    with pytest.raises(sw.ShardwinError, match=r"137 rows before the window does\. Raise ahead"):
+        sw.WindowDataset(corpus, sw.Window(64, target=sw.Values("c0", ahead=-200)), 4)
+    with pytest.raises(sw.ShardwinError, match="Pass allow_overlap=True"):
+        sw.WindowDataset(corpus, sw.Window(64, target=sw.Values("c0", ahead=-63)), 4)
+    overlapping = sw.Values("c0", ahead=-63, allow_overlap=True)
+    assert len(sw.WindowDataset(corpus, sw.Window(64, target=overlapping), 1)) == 437
