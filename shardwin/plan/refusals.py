@@ -42,7 +42,7 @@ def _refuse_rows_added_since(planner: Planner, name: str) -> None:
     first_part = 0
     for source in view.sources:
         lacking = _parts_without(source, name)
-        if source.schema.joined:
+        if source.manifest and source.manifest.schema.joined:
             # Any series may have a piece of such a part.
             lacking = lacking if planner.census.unlabeled else []
         else:
