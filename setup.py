@@ -12,7 +12,7 @@ def compiled(name):
         f"shardwin.native.{name}",
         [f"shardwin/native/{name}.c"],
         depends=glob("shardwin/native/*.h"),
-        extra_compile_args=["-O3"],
+        extra_compile_args=["-O3", "-ffp-contract=off"],  # A fused multiply-add rounds unlike NumPy.
         py_limited_api=True,
         optional=True,
     )

@@ -35,8 +35,8 @@ class SourceLinker:
         offset = array.region.offset + array.offset + first
         self._link = SourceLink(file.size, 0, offset, pitch, table.rows, columns, ())
         self._spans: list[tuple[int, int]] = []
-        self._checksums = FileChecksums(self._link, schema.chunk_rows, lambda *span: file.read(*span).data)
-        array.region.watch = self._checksums.offer
+        self.checksums = FileChecksums(self._link, schema.chunk_rows, lambda *span: file.read(*span).data)
+        array.region.watch = self.checksums.offer
 
     def take(self, rows: NDArray[np.int64] | range) -> None:
         """The places in the file of the part's next rows."""
@@ -48,7 +48,7 @@ class SourceLinker:
 
     def finish(self) -> tuple[SourceLink, bytes]:
         """The link, without the file's place, and its entries for the checksum table."""
-        checksum, entries = self._checksums.finish()
+        checksum, entries = self.checksums.finish()
         return replace(self._link, checksum=checksum, spans=joined_spans(self._spans)), entries
 
 

@@ -1,6 +1,6 @@
 """The task that writes one part. It is picklable, and safe to run twice."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,10 +19,11 @@ from shardwin.ingest.read.series import Piece, series_of
 from shardwin.ingest.sources.table import SourceError
 from shardwin.ingest.tasks import Progress
 from shardwin.ingest.write.kept import OldPart
+from shardwin.ingest.write.scan import scanning
 from shardwin.io.storage import Storage
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import FEATURES, UNLABELED, ClassName, Schema
-from shardwin.store.write.part_writer import PartWriter
+from shardwin.store.write.part_writer import KnownMoments, PartWriter
 from shardwin.store.write.shard_writer import TaskThreads, Turns
 
 HELD_BYTES = 2**26
@@ -98,13 +99,14 @@ class PartTask:
                     closing(Turns(threads)) as turns,
                 ):
                     # A small file is read to its end first, so that a bad row in it does not spoil the part.
-                    for piece in chain(_read_ahead(pieces) if len(sources) > 1 else (), pieces):
+                    for piece, known in chain(_read_ahead(pieces) if len(sources) > 1 else (), pieces):
                         if series[-1:] != [piece.name]:
                             series.append(piece.name)
                             turns.run(partial(writer.begin_series, piece.name))
+                        has_work = not (writer.in_place and known)
                         is_large = piece.fields[FEATURES].nbytes >= _HAND_OVER_BYTES
-                        take_turn = turns.start if is_large else turns.run
-                        take_turn(partial(writer.append, self._complete(piece)))
+                        take_turn = turns.start if has_work and is_large else turns.run
+                        take_turn(partial(writer.append, self._complete(piece), known))
             except SourceError as error:
                 result.failures[source.path] = str(error)
                 if series or self.planned.replaces or encoder.is_crowded:
@@ -125,10 +127,16 @@ class PartTask:
         result: PartResult,
         record: dict[str, Any],
         progress: Progress,
-    ) -> Any:
-        """Yield the pieces of a source, and then fill in its `record`, which has a "link" if it is read in place."""
+    ) -> Generator[tuple[Piece, KnownMoments], None, None]:
+        """Yield the pieces of a source, each with the moments that are known of it.
+
+        Then fill in its `record`, which has a "link" if it is read in place.
+        """
         before = stamp(source.path)
-        with open_reader(source, self.options, progress) as reader:
+        with (
+            open_reader(source, self.options, progress) as reader,
+            scanning(reader, self.schema, self.cores) as scan,
+        ):
             reader.table.threads = threads
             blocks = reader.blocks(self.schema, encoder)
             pieces = series_of(source.name, blocks, self.options, self.schema.time, reader.table.warnings)
@@ -139,7 +147,7 @@ class PartTask:
                 rows += len(piece.rows)
                 if reader.linker:
                     reader.linker.take(piece.rows)
-                yield piece
+                yield piece, scan.moments_of(piece.fields[FEATURES]) if scan else {}
             if not rows:
                 raise SourceError(
                     "it has only series that were removed. Remove it too, with `shardwin remove`."
@@ -171,11 +179,11 @@ class PartTask:
         return dict.fromkeys(self.schema.fields, unlabeled) | piece.fields
 
 
-def _read_ahead(pieces: Iterator[Piece]) -> list[Piece]:
+def _read_ahead(pieces: Iterator[tuple[Piece, KnownMoments]]) -> list[tuple[Piece, KnownMoments]]:
     held = []
     size = 0
-    for piece in pieces:
-        held.append(piece)
+    for piece, known in pieces:
+        held.append((piece, known))
         # A piece costs memory even if its rows are next to none.
         size += piece.fields[FEATURES].nbytes + 1000
         if size > HELD_BYTES:

@@ -100,7 +100,7 @@ WITH_CRC static uint32_t crc32c(uint32_t checksum, const char *bytes, size_t siz
 }
 
 /* Whether the last four of `size` bytes are the checksum of the others, continued from `checksum`. */
-static int ends_in_checksum(uint32_t checksum, const char *bytes, size_t size) {
+static inline int ends_in_checksum(uint32_t checksum, const char *bytes, size_t size) {
     uint32_t stored;
     memcpy(&stored, bytes + size - 4, 4);
     return crc32c(checksum, bytes, size - 4) == stored;

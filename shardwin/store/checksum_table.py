@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardwin.io.storage import MISSING, Storage
-from shardwin.store.checksum import crc32c, joined_crc
+from shardwin.store.checksum import crc32c, joined_crc, running_checksums
 from shardwin.store.schema import ArraySpec
 from shardwin.util.lru import LruCache
 
@@ -42,8 +42,7 @@ class TableBuilder:
     def add_raw(self, chunk: bytes | memoryview) -> int:
         """Add an uncompressed chunk, and return its own checksum, which follows from the running one."""
         before = self._entries[-1]
-        for start in range(0, len(chunk), self._unit_bytes):
-            self._entries.append(crc32c(chunk[start : start + self._unit_bytes], self._entries[-1]))
+        self._entries.extend(running_checksums(chunk, self._unit_bytes, before))
         return joined_crc((before, self._entries[-1]), len(chunk))
 
     def add_compressed(self, checksum: int) -> None:

@@ -4,7 +4,7 @@ import operator
 import os
 import posixpath
 from array import array
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,8 +13,7 @@ from shardwin.io.access import is_url, split_url
 from shardwin.io.local import LocalStorage
 from shardwin.io.remote import RemoteStorage
 from shardwin.io.storage import MISSING, Storage
-from shardwin.native import kernels
-from shardwin.store.checksum import crc32c, json_checksum
+from shardwin.store.checksum import chained, crc32c, json_checksum, running_checksums
 from shardwin.store.schema import rows_in_a_unit
 
 Stretches = tuple[tuple[int, int], ...]
@@ -147,15 +146,24 @@ class FileChecksums:
     def __init__(self, link: SourceLink, chunk_rows: int, read: Callable[[int, int], memoryview]) -> None:
         self._link = link
         self._read = read
-        self._unit_bytes = link.unit_rows(chunk_rows) * link.pitch
+        self.unit_bytes = link.unit_rows(chunk_rows) * link.pitch
         self._rows_end = min(link.offset + link.rows * link.pitch, link.size)
         self._entries = array("I", [] if link.offset else [0])
         self._done = 0
         self._checksum = 0
 
-    def offer(self, offset: int, data: memoryview) -> None:
-        """The file's bytes from `offset` on."""
+    def whole_units(self, offset: int, data: memoryview) -> memoryview:
+        """Return the whole units among the file's bytes from `offset` on. Any thread may call this."""
+        first = self._first_unit(offset)
+        count = max(min(offset + len(data), self._rows_end) - first, 0) // self.unit_bytes
+        return data[first - offset :][: count * self.unit_bytes]
+
+    def offer(self, offset: int, data: memoryview, units: Sequence[int] = ()) -> None:
+        """Take the file's bytes from `offset` on. `units` has the checksum of each of its `whole_units`, if known."""
         self._catch_up(offset)
+        if units and self._done <= (first := self._first_unit(offset)):
+            self._add(data[self._done - offset : first - offset])
+            self._add_entries(chained(units, self.unit_bytes, self._checksum))
         self._add(data[self._done - offset :])
 
     def finish(self) -> tuple[int, bytes]:
@@ -167,21 +175,26 @@ class FileChecksums:
         while self._done < offset:
             self._add(self._read(self._done, min(offset - self._done, _READ_BYTES)))
 
-    def _add(self, data: memoryview) -> None:
+    def _first_unit(self, offset: int) -> int:
+        """Return the offset of the first unit that begins at `offset` or later."""
         start = self._link.offset
-        unit = self._unit_bytes
+        return start if offset < start else offset + (start - offset) % self.unit_bytes
+
+    def _add(self, data: memoryview) -> None:
         while data:
-            inside = self._done - start
-            whole = min(len(data), self._rows_end - self._done) // unit * unit
-            if kernels.engine and kernels.engine.HAS_CRC and inside >= 0 and not inside % unit and whole > 0:
-                size = whole
-                self._entries.frombytes(kernels.engine.running(data[:size], self._checksum, unit))
-                self._checksum = self._entries[-1]
+            before = self._done
+            if before == self._first_unit(before) and (units := self.whole_units(before, data)):
+                self._add_entries(running_checksums(units, self.unit_bytes, self._checksum))
             else:
-                edge = start if inside < 0 else min(self._done + unit - inside % unit, self._rows_end)
-                size = min(len(data), edge - self._done) if edge > self._done else len(data)
-                self._checksum = crc32c(data[:size], self._checksum)
-                if self._done + size == edge:
+                edge = min(self._first_unit(before + 1), self._rows_end)
+                some = data[: edge - before] if edge > before else data
+                self._checksum = crc32c(some, self._checksum)
+                self._done += len(some)
+                if self._done == edge:
                     self._entries.append(self._checksum)
-            self._done += size
-            data = data[size:]
+            data = data[self._done - before :]
+
+    def _add_entries(self, running: Sequence[int]) -> None:
+        self._entries.extend(running)
+        self._checksum = running[-1]
+        self._done += len(running) * self.unit_bytes

@@ -1,6 +1,7 @@
 """The zarr.json files of a store's groups and arrays."""
 
 import json
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,31 +19,43 @@ FOLDERS = ("parts", "index", "versions")
 def array_metadata(
     spec: ArraySpec, rows: int, chunks_per_shard: int | None, attributes: Mapping[str, Any] | None = None
 ) -> bytes:
-    """The zarr.json of an array, as zarr-python writes it. Without `chunks_per_shard` it is not sharded."""
-    import zarr  # Slow to import, and only writers need it.
+    """Return the zarr.json of an array. Without `chunks_per_shard` it is not sharded.
 
-    compressors: list[Any] = [{"name": "crc32c"}]
-    filters: list[Any] = []
+    The bytes are those that zarr-python writes. Importing that would add a sixth to the start-up of a command.
+    """
+    dtype = np.dtype(spec.dtype)
+    chunk_shape = [spec.chunk_rows, *spec.row_shape]
+    codecs = [_named("bytes", endian="little") if dtype.itemsize > 1 else _named("bytes"), _named("crc32c")]
     if how := COMPRESSIONS.get(spec.codec):
-        if how.by_column:
-            axes = list(reversed(range(len(spec.dimensions))))
-            filters.append({"name": "transpose", "configuration": {"order": axes}})
         settings = {"cname": how.compressor, "clevel": how.level, "shuffle": how.shuffle, "blocksize": 0}
-        itemsize = np.dtype(spec.dtype).itemsize
-        compressors.insert(0, {"name": "blosc", "configuration": {**settings, "typesize": itemsize}})
-    files: dict[str, Any] = {}
-    zarr.create_array(
-        zarr.storage.MemoryStore(files),
-        shape=(rows, *spec.row_shape),
-        dtype=spec.dtype,
-        chunks=(spec.chunk_rows, *spec.row_shape),
-        shards=(spec.chunk_rows * chunks_per_shard, *spec.row_shape) if chunks_per_shard else None,
-        filters=filters,
-        compressors=compressors,
-        dimension_names=spec.dimensions,
-        attributes=dict(attributes or {}),
-    )
-    return bytes(files["zarr.json"].to_bytes())
+        codecs.insert(1, _named("blosc", typesize=dtype.itemsize, **settings))
+        if how.by_column:
+            codecs.insert(0, _named("transpose", order=list(reversed(range(len(chunk_shape))))))
+    if chunks_per_shard:
+        index = {
+            "index_codecs": [_named("bytes", endian="little"), _named("crc32c")],
+            "index_location": "end",
+        }
+        codecs = [_named("sharding_indexed", chunk_shape=chunk_shape, codecs=codecs, **index)]
+        chunk_shape = [spec.chunk_rows * chunks_per_shard, *spec.row_shape]
+    document = {
+        "shape": [rows, *spec.row_shape],
+        "data_type": dtype.name,
+        "chunk_grid": _named("regular", chunk_shape=chunk_shape),
+        "chunk_key_encoding": _named("default", separator="/"),
+        "fill_value": dtype.type(0).item(),
+        "codecs": codecs,
+        "attributes": dict(attributes or {}),
+        "dimension_names": spec.dimensions,
+        "zarr_format": 3,
+        "node_type": "array",
+        "storage_transformers": [],
+    }
+    return json.dumps(document, indent=2, default=operator.index).encode()
+
+
+def _named(name: str, **configuration: Any) -> dict[str, Any]:
+    return {"name": name, "configuration": configuration} if configuration else {"name": name}
 
 
 def array_attributes(schema: Schema, field: str) -> dict[str, Any]:

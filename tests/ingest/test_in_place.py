@@ -112,14 +112,14 @@ def indexed(raw, store=None, **options):
 @pytest.mark.parametrize("direct", [False, True])
 @pytest.mark.parametrize("name", ["tensor.pth", "dict.pth"])
 def test_the_compiled_reader_needs_no_help_and_misses_no_change(tmp_path, out, name, direct, monkeypatch):
-    pytest.importorskip("shardwin.native._read")
+    pytest.importorskip("shardwin.native._engine")
     monkeypatch.setattr("shardwin.store.read.snapshot.outgrows_page_cache", lambda size: direct)
     save, flags = LAYOUTS[name]
     save(source := tmp_path / name)
     ingest(source, out, in_place=True, chunk_rows=64, quiet=True, **flags)
     read = partial(windows_of, sw.open(out), sw.Window(10, stride=10), memory="300kB", shuffle="global")
     with monkeypatch.context() as patch:
-        patch.setattr("shardwin.store.linked_array.LinkedArray.read_into", None)
+        patch.setattr("shardwin.store.linked_array.LinkedArray.read", None)
         assert b"".join(x for _, (x, _) in sorted(read().items())) == X.tobytes()
     content = source.read_bytes()
     flip_a_bit(source, content.index(X[650].tobytes()))

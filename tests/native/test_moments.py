@@ -1,4 +1,5 @@
 import shutil
+from array import array
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from shardwin.native import kernels
 from shardwin.store import moments
+from shardwin.store.checksum import crc32c
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the kernel needs a C compiler to be built")
 
@@ -42,9 +44,40 @@ def test_the_kernel_gives_what_numpy_does(dtype, rows, columns, layout, nonfinit
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "moments", None)
         expected = moments.moments_of(x)
-    np.testing.assert_allclose(got, expected, rtol=1e-11)
-    np.testing.assert_array_equal(got[[0, 3, 4]], expected[[0, 3, 4]])
+    assert got.tobytes() == expected.tobytes()
     np.testing.assert_array_equal(got[0], np.isfinite(x).sum(0))
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from(["float32", "float64"]),
+    st.sampled_from([1, 5, 300]),
+    st.sets(st.integers(0, 1000), min_size=2, max_size=4).map(sorted),
+    st.integers(0, 9),
+    st.sampled_from([1, 777, 4096, 10**7]),
+)
+def test_one_pass_gives_the_moments_of_each_slice_and_the_checksum_of_each_unit(
+    dtype, columns, edges, skip, unit
+):
+    table = np.random.default_rng(edges).standard_normal((1000, columns + 1)).astype(dtype)
+    data = table.data.cast("B")[skip:][: 50 * unit + 3]
+    got, checksums = moments.summarize(table[:, 1:], edges, data, unit)
+    assert list(checksums) == [crc32c(data[i * unit :][:unit]) for i in range(len(data) // unit)]
+    for figures, rows in zip(got, np.split(table[:, 1:].astype(float), edges)[1:-1], strict=True):
+        naive = np.full(columns, len(rows)), rows.mean(0), rows.var(0) * len(rows), rows.min(0), rows.max(0)
+        np.testing.assert_allclose(figures, naive, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("columns", [1, 3, 40])
+@pytest.mark.parametrize("sets", range(1, 10))
+def test_the_kernel_merges_as_numpy_does(sets, columns, monkeypatch):
+    rng = np.random.default_rng(sets)
+    stack = np.array(
+        [moments.moments_of(rng.normal(9, 2, (rows, columns))) for rows in rng.integers(0, 4, sets)]
+    )
+    got = moments.merged(stack)
+    monkeypatch.setattr(kernels, "moments", None)
+    assert got.tobytes() == moments.merged(stack).tobytes()
 
 
 def test_large_means_and_extremes_cost_no_digits():
@@ -67,4 +100,16 @@ def test_large_means_and_extremes_cost_no_digits():
 )
 def test_the_kernel_refuses_what_does_not_fit(columns, rows):
     with pytest.raises(ValueError, match="do not fit"):
-        kernels.moments.moments(np.empty((5, columns)), rows)
+        kernels.moments.summarize(np.empty((5, columns)), rows, array("q", [0, len(rows)]), b"", 1)
+
+
+@pytest.mark.parametrize("edges", [[], [0], [0, 5], [-1, 4], [2, 2], [3, 1], [0, 2, 4]])
+def test_the_kernel_refuses_edges_that_do_not_fit(edges):
+    with pytest.raises(ValueError, match="do not fit"):
+        kernels.moments.summarize(np.empty((5, 3)), np.ones((4, 3)), array("q", edges), b"", 1)
+
+
+@pytest.mark.parametrize(("out", "stack"), [(15, 0), (15, 20), (14, 28), (0, 15)])
+def test_the_kernel_refuses_sets_that_do_not_fit(out, stack):
+    with pytest.raises(ValueError, match="do not fit"):
+        kernels.moments.merge(np.empty(out), np.ones(stack))

@@ -1,3 +1,6 @@
+import json
+import zlib
+
 import numpy as np
 import pytest
 import xarray
@@ -7,10 +10,12 @@ from hypothesis import strategies as st
 
 from shardwin.errors import ShardwinError
 from shardwin.io.opening import open_storage
-from shardwin.store.checksum import crc32c, joined_crc
-from shardwin.store.codecs import CODECS
+from shardwin.store.checksum import crc32c, joined_crc, zip_crc
+from shardwin.store.codecs import CODECS, COMPRESSIONS
 from shardwin.store.manifest import read_manifest, read_parts
+from shardwin.store.schema import ArraySpec
 from shardwin.store.shards import ShardedArray
+from shardwin.store.zarr_json import array_metadata
 from tests.stores import bursts, positions, write_store
 
 
@@ -28,6 +33,42 @@ def features_of(path, once=False):
 def test_checksums_join(runs):
     assert crc32c(b"123456789") == 0xE3069283
     assert joined_crc(map(crc32c, runs), len(runs[0])) == crc32c(b"".join(runs))
+    assert joined_crc(map(zip_crc, runs), len(runs[0]), zip_crc) == zlib.crc32(b"".join(runs))
+
+
+@pytest.mark.parametrize("per_shard", [None, 3])
+@pytest.mark.parametrize("codec", CODECS)
+def test_the_metadata_is_what_zarr_python_writes(codec, per_shard):
+    for dtype, row_shape in [
+        ("float32", (5,)),
+        ("bool", ()),
+        ("int8", (2,)),
+        ("float16", (5, 2)),
+        ("uint64", ()),
+    ]:
+        spec = ArraySpec(dtype, row_shape, 16, codec, tuple("abc"[: len(row_shape) + 1]))
+        filters, compressors = [], [{"name": "crc32c"}]
+        if how := COMPRESSIONS.get(codec):
+            order = list(range(len(row_shape), -1, -1))
+            filters = [{"name": "transpose", "configuration": {"order": order}}] * how.by_column
+            blosc = {"cname": how.compressor, "clevel": how.level, "shuffle": how.shuffle, "blocksize": 0}
+            compressors.insert(
+                0, {"name": "blosc", "configuration": blosc | {"typesize": np.dtype(dtype).itemsize}}
+            )
+        files = {}
+        zarr.create_array(
+            zarr.storage.MemoryStore(files),
+            shape=(100, *row_shape),
+            dtype=dtype,
+            chunks=(16, *row_shape),
+            shards=per_shard and (16 * per_shard, *row_shape),
+            filters=filters,
+            compressors=compressors,
+            dimension_names=spec.dimensions,
+            attributes={"unit": "µm"},
+        )
+        ours = array_metadata(spec, 100, per_shard, {"unit": "µm"})
+        assert json.loads(ours) == json.loads(files["zarr.json"].to_bytes())
 
 
 @pytest.mark.parametrize("once", [False, True])

@@ -22,6 +22,9 @@ from shardwin.store.zarr_json import group_metadata, part_metadata
 _SMALL_BYTES = 2**15
 _HELD_APPENDS = 128
 
+KnownMoments = Mapping[tuple[int, int], Moments]
+"""The moments of some features that were computed ahead, by the start and stop of their rows."""
+
 
 class PartWriter(ExitStack):
     """Takes checked rows: in the schema's dtypes, labels as class ids, times that never fall in a series.
@@ -60,8 +63,8 @@ class PartWriter(ExitStack):
         self._series_rows.append(0)
         self._times.begin_series()
 
-    def append(self, rows: Mapping[str, NDArray[Any]]) -> None:
-        """More rows of the current series: an array for each of `Schema.fields`."""
+    def append(self, rows: Mapping[str, NDArray[Any]], known: KnownMoments | None = None) -> None:
+        """Take more rows of the current series: an array for each of `Schema.fields`."""
         if self._schema.time:
             self._times.add(rows[TIME])
         self._series_rows[-1] += len(rows[FEATURES])
@@ -71,7 +74,7 @@ class PartWriter(ExitStack):
                 self._write_held()
         else:
             self._write_held()
-            self._write(rows)
+            self._write(rows, known or {})
 
     def link(self, link: SourceLink, entries: bytes) -> None:
         """The source of the rows since the last call, and its entries for the checksum table."""
@@ -117,14 +120,15 @@ class PartWriter(ExitStack):
     def _write_held(self) -> None:
         if self._held:
             joined = {field: np.concatenate([rows[field] for rows in self._held]) for field in self._held[0]}
-            self._write(joined)
+            self._write(joined, {})
             self._held = []
 
-    def _write(self, rows: Mapping[str, NDArray[Any]]) -> None:
+    def _write(self, rows: Mapping[str, NDArray[Any]], known: KnownMoments) -> None:
         values = [rows[field] for field in (FEATURES, TARGETS) if field in self._schema.fields]
-        slices = grid_slices(self._rows, len(rows[FEATURES]), self._schema.block_rows)
-        blocks = [[each[some] for each in values] for _, some in slices]
-        moments = self._threads.start(partial(_moments_of_each, blocks))
+        slices = [some for _, some in grid_slices(self._rows, len(rows[FEATURES]), self._schema.block_rows)]
+        blocks = [[each[some] for each in values] for some in slices]
+        threads = ONE_THREAD if known else self._threads
+        moments = threads.start(partial(_moments_of_each, values, slices, known))
         for field in self._written:
             self._writers[field].append(rows[field])
         for name, counter in self._counters.items():
@@ -147,7 +151,7 @@ class PartWriter(ExitStack):
             self._flag(nonfinite_bits(*values))
         elif NONFINITE in self._writers:
             self._flag_none(count)
-        self._block = merged(np.stack([self._block, moments]))
+        self._block = merged(np.array([self._block, moments]))
         self._rows += count
         if self._rows % self._schema.block_rows == 0:
             self._close_block()
@@ -166,9 +170,18 @@ class PartWriter(ExitStack):
 
     def _close_block(self) -> None:
         self._writers[MOMENTS].append(self._block[None])
-        self._moments = merged(np.stack([self._moments, self._block]))
+        self._moments = merged(np.array([self._moments, self._block]))
         self._block = no_moments(self._schema.value_count)
 
 
-def _moments_of_each(blocks: Sequence[Sequence[NDArray[Any]]]) -> list[Moments]:
-    return [np.hstack([moments_of(some) for some in values]) for values in blocks]
+def _moments_of_each(
+    values: Sequence[NDArray[Any]], slices: Sequence[slice], known: KnownMoments
+) -> list[Moments]:
+    """Return the moments of the features and the targets, side by side, for each slice of their rows."""
+    features, *targets = values
+    moments = []
+    for some in slices:
+        span = some.start, some.stop
+        own = known[span] if span in known else moments_of(features[some])
+        moments.append(np.hstack([own, moments_of(targets[0][some])]) if targets else own)
+    return moments

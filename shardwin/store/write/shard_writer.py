@@ -122,12 +122,10 @@ class ShardWriter(ExitStack):
             self._partial[held:] = 0
             self._write_chunk(self._encode(self._partial))
         per_shard = self._chunks_per_shard if self._shards else max(len(self._entries), 1)
-        # Before the sync, so that the disk has work while zarr is imported.
-        metadata = array_metadata(self._spec, self._rows, per_shard, self._attributes)
         if self._entries:
             self._close_shard(per_shard)
         with self._storage.create(f"{self._path}/zarr.json") as file:
-            file.write(metadata)
+            file.write(array_metadata(self._spec, self._rows, per_shard, self._attributes))
         with self._storage.create(table_key(self._path)) as file:
             file.write(self._table.finish(self._digest))
         return ArrayRecord(self._path, self._bytes, self._digest)
