@@ -2,9 +2,12 @@
 
 import sys
 import threading
+import uuid
+import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -12,10 +15,16 @@ from tqdm import tqdm
 
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.io.tasks import Runner, in_process, meter_bytes
-from shardwin.monitor.broadcast import CommandMetrics
+from shardwin.monitor.broadcast import CommandMetrics, TaskNews, news_of
 from shardwin.util.threads import core_count
 
 T = TypeVar("T")
+
+_TOPIC = "shardwin-progress"
+_NEWS_SECONDS = 0.2
+
+_remote_tasks: weakref.WeakValueDictionary[str, "Progress"] = weakref.WeakValueDictionary()
+"""The tasks that this process has running on a cluster, by the key under which their news comes."""
 
 
 class Stopped(ShardwinError):
@@ -23,11 +32,13 @@ class Stopped(ShardwinError):
 
 
 class Progress:
-    """The bytes that a task has done, and whether it should stop. Neither reaches another process."""
+    """What a task has done so far, and whether it should stop. A task in another process gets a new one."""
 
     def __init__(self) -> None:
         self.bytes = 0.0
         self.stopped = False
+        self.remote_news: TaskNews | None = None
+        self._failure_by_file: dict[str, str] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Progress, ()
@@ -37,6 +48,16 @@ class Progress:
             raise Stopped
         self.bytes += size
         meter_bytes(size)
+
+    def file_ended(self, path: str, failure: str = "") -> None:
+        """Note that the task is done with a source file, and why that has failed if it has. A file counts once."""
+        self._failure_by_file[path] = failure
+
+    def news(self) -> TaskNews:
+        """Return what the task has done so far. Any thread may call this."""
+        files = self._failure_by_file.copy()
+        failures = (f"{path}: {failure}" for path, failure in files.items() if failure)
+        return self.remote_news or news_of(failures, float(self.bytes), len(files))
 
 
 class _ProgressBar(tqdm):  # type: ignore[misc]
@@ -63,17 +84,19 @@ def run_all(
     show_bar: bool,
     *,
     files: Sequence[int] | None = None,
-    failures: Callable[[T], Iterable[str]] = lambda result: (),
+    failures: Callable[[T], Iterable[str]] | None = None,
 ) -> Generator[list[tuple[int, T]], None, None]:
     """Yield the indexes and results of the tasks that have ended since the last time. Close it when done.
 
     A task is taken from `tasks` just before it is handed in, so a generator can use the results so far.
-    The dashboard shows the bytes in `sizes` and the source `files` of each task as they are done, and what
-    `failures` finds in each result, a line each.
+    The dashboard shows the bytes in `sizes` and the source `files` of each task as they are done. It shows the
+    failures that a task tells its `Progress`, or once it has ended, the lines that `failures` finds in its result.
     """
     waiting = enumerate(tasks)
-    running: dict[Future[T], tuple[int, Progress]] = {}
+    running: dict[Future[tuple[T, TaskNews]], tuple[int, Progress]] = {}
     metrics = CommandMetrics(name, sizes, files)
+    if runner.remote and runner.client.status == "running":
+        runner.client.subscribe_topic(_TOPIC, _receive_news)
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     pace = {"mininterval": 0.2, "delay": 0.2} if on_terminal else {"mininterval": 10, "delay": 2}
     bar = _ProgressBar(desc=name, total=sum(sizes), unit="B", unit_scale=True, disable=not show_bar, **pace)
@@ -82,15 +105,18 @@ def run_all(
             while True:
                 for index, task in islice(waiting, 2 * runner.threads - len(running)):
                     progress = Progress()
-                    running[runner.submit(f"shardwin-{name}", task, progress)] = index, progress
+                    running[_submit(runner, f"shardwin-{name}", task, progress)] = index, progress
                 if not running:
                     return
                 ended = wait(running, 0.2, FIRST_COMPLETED).done
                 failed = [future for future in ended if future.exception()]
-                results = [(running.pop(future)[0], future.result()) for future in ended.difference(failed)]
-                for index, result in results:
-                    metrics.task_ended(index, failures(result))
-                metrics.tasks_running((index, progress.bytes) for index, progress in running.values())
+                results = []
+                for future in ended.difference(failed):
+                    index, _ = running.pop(future)
+                    result, news = future.result()
+                    results.append((index, result))
+                    metrics.task_ended(index, news if failures is None else news_of(failures(result)))
+                metrics.tasks_running((index, progress.news()) for index, progress in running.values())
                 bar.update(metrics.bytes - bar.n)
                 if results:
                     yield results
@@ -102,6 +128,47 @@ def run_all(
                 future.cancel()
 
 
+def _submit(
+    runner: Runner, name: str, task: Callable[[Progress], T], progress: Progress
+) -> Future[tuple[T, TaskNews]]:
+    """Start a task, whose result comes with its last news."""
+    if not runner.remote:
+        return runner.submit(name, lambda: (task(progress), progress.news()))
+    key = uuid.uuid4().hex
+    _remote_tasks[key] = progress
+    return runner.submit(name, partial(_run_on_worker, task, key))
+
+
+def _run_on_worker(task: Callable[[Progress], T], key: str) -> tuple[T, TaskNews]:
+    """Run a task on a cluster, beside a thread that sends its news to the command as Dask events."""
+    from distributed import get_worker
+
+    worker = get_worker()
+    progress = Progress()
+    ended = threading.Event()
+
+    def send_news() -> None:
+        sent = progress.news()
+        while not ended.wait(_NEWS_SECONDS):
+            if (news := progress.news()) != sent:
+                worker.log_event(_TOPIC, [key, *news])
+                sent = news
+
+    sender = threading.Thread(target=send_news, name="shardwin-progress", daemon=True)
+    sender.start()
+    try:
+        return task(progress), progress.news()
+    finally:
+        ended.set()
+        sender.join()
+
+
+def _receive_news(event: tuple[float, Sequence[Any]]) -> None:
+    key, *news = event[1]
+    if progress := _remote_tasks.get(key):
+        progress.remote_news = TaskNews(*news)
+
+
 def results_of(
     runner: Runner,
     name: str,
@@ -110,7 +177,7 @@ def results_of(
     *,
     quiet: bool = False,
     files: Sequence[int] | None = None,
-    failures: Callable[[T], Iterable[str]] = lambda result: (),
+    failures: Callable[[T], Iterable[str]] | None = None,
 ) -> list[T]:
     """The results of all tasks, in their order. With `sizes`, in bytes, a progress bar is shown unless `quiet`."""
     show_bar = sizes is not None and not quiet

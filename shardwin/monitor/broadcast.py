@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwin.engine.counters import failure_text, shortened, state_of
 from shardwin.io.client import Cluster
@@ -78,6 +78,29 @@ class Broadcast:
         return sample | {"source": f"{self._name}-{os.getpid()}", "client": client.id}
 
 
+class TaskNews(NamedTuple):
+    """What one task of a command has done: its bytes, its files, its failures, and a line for the first few."""
+
+    bytes: float = 0.0
+    files: int = 0
+    failed: int = 0
+    failures: Sequence[str] = ()
+
+
+def news_of(failures: Iterable[str], size: float = 0.0, files: int = 0) -> TaskNews:
+    lines = list(failures)
+    return TaskNews(size, files, len(lines), [shortened(line) for line in lines[:_FAILURES_SHOWN]])
+
+
+def _summed(some: Sequence[TaskNews]) -> TaskNews:
+    return TaskNews(
+        sum(news.bytes for news in some),
+        sum(news.files for news in some),
+        sum(news.failed for news in some),
+        [line for news in some for line in news.failures][:_FAILURES_SHOWN],
+    )
+
+
 class CommandMetrics:
     """Task i covers `sizes[i]` bytes and `files[i]` source files. Without `files`, the tasks are counted.
 
@@ -85,21 +108,21 @@ class CommandMetrics:
     """
 
     def __init__(self, name: str, sizes: Sequence[int], files: Sequence[int] | None) -> None:
-        self.bytes = 0
-        """Those of the tasks that have ended, and what the running ones have done."""
         self._name = name
         self._sizes = sizes
         # A store that was saved from arrays has no source files.
         self._unit, self._counts = ("file", files) if files and all(files) else ("task", [1] * len(sizes))
         self._totals = {"total": sum(self._counts), "total_bytes": sum(sizes)}
         self._tasks_left = len(sizes)
-        self._done = 0
-        self._ended_bytes = 0
-        self._failed = 0
-        self._failures: list[str] = []
+        self._of_ended_tasks = self._of_all_tasks = TaskNews()
         self._error = ""
         self._began = perf_counter()
         self._ended: float | None = None
+
+    @property
+    def bytes(self) -> int:
+        """The bytes of the tasks that have ended, and those that the running ones have done."""
+        return int(self._of_all_tasks.bytes)
 
     @contextmanager
     def shown_on(self, client: Any) -> Iterator[None]:
@@ -117,21 +140,22 @@ class CommandMetrics:
             finally:
                 self._ended = perf_counter()
 
-    def task_ended(self, index: int, failures: Iterable[str]) -> None:
+    def task_ended(self, index: int, news: TaskNews) -> None:
         self._tasks_left -= 1
-        self._done += self._counts[index]
-        self._ended_bytes += self._sizes[index]
-        for failure in failures:
-            self._failed += 1
-            if len(self._failures) < _FAILURES_SHOWN:
-                self._failures.append(shortened(failure))
+        whole = news._replace(bytes=self._sizes[index], files=self._counts[index])
+        self._of_ended_tasks = _summed([self._of_ended_tasks, whole])
 
-    def tasks_running(self, done: Iterable[tuple[int, float]]) -> None:
-        """Note the progress of the running tasks, given the index of each and the bytes that it has done."""
-        self.bytes = self._ended_bytes + sum(min(int(size), self._sizes[index]) for index, size in done)
+    def tasks_running(self, running: Iterable[tuple[int, TaskNews]]) -> None:
+        """Add up the figures, given the index and the news of each task that is still running."""
+        some = [self._of_ended_tasks]
+        for index, news in running:
+            files = min(news.files, self._counts[index]) if self._unit == "file" else 0
+            some.append(news._replace(bytes=min(int(news.bytes), self._sizes[index]), files=files))
+        self._of_all_tasks = _summed(some)
 
     def _sample(self) -> Sample:
         ended = self._ended
+        news = self._of_all_tasks
         return {
             "kind": "command",
             "name": self._name,
@@ -140,9 +164,9 @@ class CommandMetrics:
             "state": state_of(self._error, bool(ended) and not self._tasks_left, bool(ended)),
             "error": self._error,
             "unit": self._unit,
-            "done": self._done,
-            "bytes": self.bytes,
+            "done": news.files,
+            "bytes": int(news.bytes),
             **self._totals,
-            "failed": self._failed,
-            "failures": list(self._failures),
+            "failed": news.failed,
+            "failures": list(news.failures),
         }
