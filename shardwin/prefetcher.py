@@ -19,7 +19,8 @@ class Prefetcher:
     """Runs any loader ahead of the training loop, in a thread, and moves its batches to a device.
 
     On CUDA the copies run on a side stream, and each batch is safe to use on the stream that is current when
-    it is taken. On "cpu" the loader only runs in the background; to other devices copies are plain.
+    it is taken. On "cpu" the loader only runs in the background; to other devices, such as "mps", the thread
+    that takes a batch copies it.
 
     Args:
         loader: An iterable of tensors, or of tuples, lists and dicts of them. They keep their shapes and
@@ -90,6 +91,7 @@ class Prefetcher:
 
         def close() -> None:
             background.close(_PATIENCE_SECONDS)  # A loader that never returns must not hang the exit as well.
+            transfer.release()
             source.take_back(taken)
 
         with closing_at_exit(close):

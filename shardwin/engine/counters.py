@@ -126,7 +126,7 @@ class Figures:
     each stage. The `startup_` figures are the same until the buffer is `filled`. The seconds of read tasks are
     summed over their threads: `task_seconds` holds those of reading, of decoding and of *placing*, which is
     copying rows into the buffer or the batches, or uploading them; `travel_seconds` are those to Dask and back.
-    `route` is "host", "batches" or "rows", as in `Route`. `error` is what ended the pass, if the loader raised it.
+    `route` is the `name` of a `Route`. `error` is what ended the pass, if the loader raised it.
     """
 
     began: float = field(default_factory=perf_counter)

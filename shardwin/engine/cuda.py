@@ -1,5 +1,7 @@
 """All that touches CUDA itself. The logic above it runs unchanged on the tests' model of streams."""
 
+import gc
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
@@ -22,8 +24,14 @@ class Gpu:
         return torch.cuda.current_stream(self.device)
 
     def new_stream(self) -> Any:
+        """Return a stream that the caller's own calls of `torch.cuda.Stream()` do not give.
+
+        torch makes no new streams. It has 32 for each priority and deals them out in turn, so at the default priority
+        a graph's capture could get ours. Those of the highest priority go only to whoever asks for that.
+        """
         stream: Any = torch.cuda.Stream
-        return stream(self.device)
+        with torch.cuda.device(self.device):
+            return stream(self.device, priority=min(stream.priority_range()))
 
     def side_stream(self, purpose: str) -> Any:
         """Return the side stream for a purpose, which is always the same one.
@@ -91,20 +99,43 @@ class Gpu:
         return free + unused, total
 
 
-def parse_device(device: Any) -> torch.device:
+def parse_device(device: Any, dtype: torch.dtype | None = None) -> torch.device:
+    """Return the device that the caller has named. Raise if this machine lacks it, or it cannot hold `dtype`."""
     try:
         parsed = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ShardwinError(
             f'device must be one such as "cpu", "cuda" or "cuda:1", not {device!r}: {error}'
         ) from None
-    if parsed.type == "cuda" and (parsed.index or 0) >= (count := gpu_count()):
-        found = f"only {count}" if count else f"no GPU (this is torch {torch.__version__})"
-        remedy = (
-            "a lower index" if count else 'device="cpu", or a CUDA build of torch on a machine with a GPU'
-        )
+    if (count := _device_count(parsed)) is not None and (parsed.index or 0) >= count:
+        kind = "GPU" if parsed.type == "cuda" else f"{parsed.type} device"
+        found = f"only {count}" if count else f"no {kind} (this is torch {torch.__version__})"
+        remedy = "a lower index" if count else 'device="cpu", or a machine and a build of torch that have one'
         raise ShardwinError(f'device="{parsed}" was asked for, but torch finds {found}. Use {remedy}.')
+    if dtype is not None and not can_hold(parsed, dtype):
+        raise ShardwinError(
+            f'device="{parsed}" has no {dtype}. Use dtype=torch.float32, with normalize= if the columns have large '
+            'offsets; or device="cpu".'
+        )
     return parsed
+
+
+def can_hold(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type != "mps" or dtype not in (torch.float64, torch.complex128)
+
+
+def _device_count(device: torch.device) -> int | None:
+    """Return how many devices of this type there are, or None if this one is there and the others are not counted."""
+    if device.type == "cuda":
+        return gpu_count()
+    # Counting does not start the device's runtime, which a process that is yet to fork must not do.
+    if device.type != "cpu" and (count := getattr(getattr(torch, device.type, None), "device_count", None)):
+        return int(count())
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, ImportError, AssertionError):
+        return 0
+    return None
 
 
 def gpu_count() -> int:
@@ -126,6 +157,9 @@ def open_gpu(device: torch.device) -> Gpu:
 
 @cache
 def _gpu(index: int) -> Gpu:
+    # A forked worker aborts if it destroys a CUDA object. The traceback of an error can leave one in a reference
+    # cycle, so a child must not collect its parent's garbage.
+    os.register_at_fork(after_in_child=gc.freeze)
     return Gpu(torch.device("cuda", index))
 
 

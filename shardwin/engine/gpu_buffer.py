@@ -104,8 +104,10 @@ class DeviceBuffer:
         return out
 
     def settle(self) -> None:
-        """Wait for all uploads. Call this after the read threads of a pass have stopped."""
+        """Wait for all uploads, and let go of their events. Call this after the read threads of a pass have stopped."""
         self._gpu.mark(self._side).synchronize()
+        for _ in range(self._stages.qsize()):
+            self._stages.put((self._stages.get()[0], None))
 
     def stage(self, upload: "_Upload", outputs: Sequence[str], wanted: Ranges, read: ReadInto) -> None:
         """Do `Destination.fill` in a read thread. The ranges are laid end to end, and cut into staging blocks."""

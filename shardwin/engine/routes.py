@@ -1,8 +1,9 @@
-"""The three ways from the buffer to the caller: where the rows lie, where batches are made, and what moves."""
+"""The ways from the buffer to the caller: where the rows lie, where batches are made, and what moves."""
 
 import logging
 from collections.abc import Iterator
 from itertools import pairwise
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ import torch
 
 from shardwin.engine import cuda
 from shardwin.engine.buffer import HostBuffer
+from shardwin.engine.counters import Counters
 from shardwin.engine.cuda import StreamClock
 from shardwin.engine.gather import Allocator
 from shardwin.engine.gpu_buffer import DeviceBuffer, table_bytes
 from shardwin.engine.host import HostAllocator, separate
 from shardwin.engine.info import assemble
 from shardwin.engine.outputs import OutputSpec
-from shardwin.engine.transfer import Transfer, transfer_to
+from shardwin.engine.transfer import CudaTransfer, Transfer
 from shardwin.errors import ShardwinError
 from shardwin.plan.memory import Layout
 from shardwin.plan.planner import Planner
@@ -61,7 +63,7 @@ class Route:
             for tensors in zip(*columns, strict=True)
         ]
 
-    def receive(self, sent: Any) -> Iterator[Any]:
+    def receive(self, sent: Any, counters: Counters | None = None) -> Iterator[Any]:
         """Yield the batches of a sent bundle in the caller's thread. None is held once it has been handed over."""
         sent.reverse()
         while sent:
@@ -71,16 +73,41 @@ class Route:
         """Wait for what is under way. Call this when the threads of a pass have stopped."""
 
 
+class CopiesRoute(Route):
+    """Batches are gathered in RAM, and the caller's thread copies each to a device other than CUDA as it takes it."""
+
+    name = "copies"
+
+    def __init__(self, host: Route, device: torch.device) -> None:
+        super().__init__(host.rule, host.buffer, host.allocator, host.single)
+        self.device = device
+        self._transfer = Transfer(device)
+
+    @property
+    def bytes_transferred(self) -> int:
+        return self._transfer.bytes_transferred
+
+    def receive(self, sent: Any, counters: Counters | None = None) -> Iterator[Any]:
+        def move(batch: Any) -> Any:
+            began = perf_counter()
+            moved = self._transfer.receive(batch)
+            if counters:
+                counters.spent("transfer", began)
+            return moved
+
+        return map(move, super().receive(sent, counters))
+
+
 class BatchesRoute(Route):
-    """Batches are gathered in RAM, and copied to the device ahead of their use."""
+    """Batches are gathered in RAM, and copied to a GPU ahead of their use."""
 
     name = "batches"
 
-    def __init__(self, host: Route, transfer: Transfer, gpu: cuda.Gpu | None) -> None:
+    def __init__(self, host: Route, gpu: cuda.Gpu) -> None:
         super().__init__(host.rule, host.buffer, host.allocator, host.single)
-        self.device = transfer.device
-        self.clock = StreamClock(gpu) if gpu else None
-        self._transfer = transfer
+        self.device = gpu.device
+        self.clock = StreamClock(gpu)
+        self._transfer = CudaTransfer(gpu)
 
     @property
     def bytes_transferred(self) -> int:
@@ -93,14 +120,19 @@ class BatchesRoute(Route):
         tensors = {name: torch.as_tensor(whole, device="cpu") for name, whole in bundle.items()}
         return self._transfer.send(tensors, ours=True), cuts
 
-    def receive(self, sent: Any) -> Iterator[Any]:
+    def receive(self, sent: Any, counters: Counters | None = None) -> Iterator[Any]:
         """Yield the batches, each received on the stream that is current when it is taken."""
         bundle, cuts = sent
         for begin, end in pairwise(cuts):
             which = begin if self.single else slice(begin, end)
+            # `data` has a version counter of its own. Views share one, so that autograd would take a change of one
+            # batch in place for a change of all in its bundle.
             yield assemble(
-                self.rule, {name: whole[which] for name, whole in self._transfer.receive(bundle).items()}
+                self.rule, {name: whole[which].data for name, whole in self._transfer.receive(bundle).items()}
             )
+
+    def settle(self) -> None:
+        self._transfer.release()
 
 
 class RowsRoute(Route):
@@ -163,9 +195,11 @@ def open_route(
     host = Route(spec.rule, buffer, allocator, options.single)
     if options.device.type == "cpu":
         return host
+    if gpu is None:
+        return CopiesRoute(host, options.device)
     taken = format_bytes(layout.batch_bytes)
     log.info(f"Batches route: the buffer is in RAM, and about {taken} of batches are on {options.device}.")
-    return BatchesRoute(host, transfer_to(options.device), gpu)
+    return BatchesRoute(host, gpu)
 
 
 def _belongs_on_gpu(gpu: cuda.Gpu, where: str, size: int, memory: int) -> bool:

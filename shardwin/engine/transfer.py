@@ -33,7 +33,12 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) ->
 
 
 class Transfer:
-    """Plain copies, and none at all of a tensor that is on the device already."""
+    """Plain copies, for any device but CUDA, and none at all of a tensor that is on the device already.
+
+    The caller's own thread makes them in `receive`. MPS cannot be used from two threads, and "xpu" means the current
+    device of the thread that copies. A tensor of a dtype that the device lacks, such as times in float64 on MPS,
+    stays on the CPU, since a narrower dtype would merge its values.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -47,13 +52,19 @@ class Transfer:
 
         `ours` promises that nothing will write to the batch's memory while a tensor still holds it.
         """
-        return map_tensors(self._move, batch)
+        if ours or self.device.type == "cpu":
+            return batch
+        return map_tensors(lambda tensor: tensor.clone() if tensor.is_cpu else tensor, batch)
 
     def receive(self, sent: Any) -> Any:
-        return sent
+        """Return a sent batch, ready for the calling thread to use on the device."""
+        return map_tensors(self._move, sent)
+
+    def release(self) -> None:
+        """Let go of the device's objects. Call this when the sending thread has stopped."""
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
-        moved = tensor.to(self.device)
+        moved = tensor.to(self.device) if cuda.can_hold(self.device, tensor.dtype) else tensor
         self.bytes_transferred += 0 if moved is tensor else tensor.nbytes
         return moved
 
@@ -119,6 +130,9 @@ class CudaTransfer(Transfer):
             return tensor
 
         return map_tensors(share, batch)
+
+    def release(self) -> None:
+        self._previous = None
 
     def _await_source(self, stream: Any) -> None:
         self._side.wait_event(self.gpu.mark(stream))

@@ -16,7 +16,7 @@ from shardwin.plan.memory import Layout, lay_out
 from shardwin.plan.orders.epoch import Shares
 from shardwin.plan.orders.variety import variety_of_lanes
 from shardwin.plan.planner import Planner
-from shardwin.plan.settings import Shuffle, ShuffleChoice, describe_shuffle
+from shardwin.plan.settings import BatchOptions, Shuffle, ShuffleChoice, describe_shuffle
 from shardwin.store.schema import FEATURES
 from shardwin.training.batches import WorkerBatches
 from shardwin.util.display import html_card
@@ -32,7 +32,7 @@ _BUNDLE_BATCHES = 32
 _READ_AHEAD_BYTES = 2**25
 
 
-def describe_dataset(name: object, planner: Planner) -> DatasetInfo:
+def describe_dataset(name: object, planner: Planner, options: BatchOptions | None = None) -> DatasetInfo:
     if name is None:
         name = f"{_rows_in_words(planner.view)}, {'shuffled' if planner.settings.shuffle else 'in order'}"
     if not isinstance(name, str) or not name.strip():

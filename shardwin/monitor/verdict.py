@@ -111,6 +111,7 @@ def _remedies(info: PassInfo, route: str, bytes_per_second: float) -> dict[str, 
     )
     gathering = {
         "host": [halve_batches, 'cut windows on a GPU with device="cuda"'],
+        "copies": [halve_batches, "use more cores"],
         "batches": ['cut windows on the GPU with buffer="device"', halve_batches],
         "rows": ["raise batch_size: the GPU cuts the windows, and the time goes to launching that for each"],
     }

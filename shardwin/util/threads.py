@@ -142,7 +142,12 @@ class Background(Generic[T]):
             self._asking = False
         if error is not None:
             self._ready.put((None, StopIteration()))
-            raise error
+            try:
+                raise error
+            finally:
+                del (
+                    error
+                )  # Its traceback holds this frame, and the cycle would keep the pass's objects alive.
         self._credits.put(True)
         result: T = item
         return result
