@@ -20,8 +20,10 @@ WINDOW, EPOCHS, SAVE_EVERY = 32, 3, 10
 
 def train(store, checkpoint, device):
     corpus = sw.open(store)
-    # No sampler and no rank: the dataset asks torch.distributed.
-    data = sw.WindowDataset(corpus, WINDOW, 32, balance="equal", normalize=corpus.stats(), device=device)
+    options = {"normalize": corpus.stats(), "device": device}
+    # No sampler and no rank: the dataset asks torch.distributed, and serves only this rank's share.
+    data = sw.WindowDataset(corpus, WINDOW, 32, balance="equal", **options)
+    print(data)
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(WINDOW * len(corpus.columns), len(corpus.classes)))
@@ -43,6 +45,13 @@ def train(store, checkpoint, device):
         save(parts, checkpoint)
         if dist.get_rank() == 0:
             print(f"Epoch {epoch}: loss {loss.item():.4f}")
+
+    if dist.get_rank() == 0:
+        # A rank that iterates alone must say so with world_size=1, or it would get only its share of the windows.
+        whole = sw.WindowDataset(corpus, WINDOW, 256, shuffle=False, rank=0, world_size=1, **options)
+        with torch.no_grad():
+            right = torch.cat([model.module(x).argmax(1) == y for x, y in whole])
+        print(f"Accuracy {right.float().mean():.3f} on all {len(right):,} training windows")
 
 
 def save(parts, checkpoint):

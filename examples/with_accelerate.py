@@ -21,6 +21,7 @@ def main(store, folder):
     data = sw.WindowDataset(
         corpus, WINDOW, 32, balance="equal", normalize=corpus.stats(), device=accelerator.device
     )
+    accelerator.print(data)  # On several ranks this says what share of the windows each one gets.
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(WINDOW * len(corpus.columns), len(corpus.classes)))

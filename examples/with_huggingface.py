@@ -36,11 +36,19 @@ class WindowTrainer(Trainer):
     def get_eval_dataloader(self, eval_dataset=None):
         return (self.eval_dataset if eval_dataset is None else eval_dataset).loader()
 
+    def get_test_dataloader(self, test_dataset):
+        return test_dataset.loader()
+
 
 def as_arguments(batch, generator):
-    """Of the model's `forward`."""
+    """Return a batch as the keywords of the model's `forward`."""
     x, y = batch
     return {"past_values": x, **y}
+
+
+def accuracy(outputs):
+    """The outputs are those of all ranks: one for each window, in the order of the corpus."""
+    return {"accuracy": (outputs.predictions.argmax(1) == outputs.label_ids).mean()}
 
 
 def make_trainer(store, folder):
@@ -54,13 +62,16 @@ def make_trainer(store, folder):
         TrainingArguments(folder, num_train_epochs=EPOCHS, save_steps=SAVE_EVERY, report_to="none"),
         train_dataset=sw.WindowDataset(train, window, 32, balance="equal", **options),
         eval_dataset=sw.WindowDataset(val, window, 256, shuffle=False, **options),
+        compute_metrics=accuracy,
     )
 
 
 def main(store, folder):
     trainer = make_trainer(store, folder)
     trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
-    print(f"Validation loss {trainer.evaluate()['eval_loss']:.4f}")
+    metrics = trainer.evaluate()  # On every rank, since each scores its own share of the windows.
+    if trainer.is_world_process_zero():
+        print(f"Validation loss {metrics['eval_loss']:.4f}, accuracy {metrics['eval_accuracy']:.3f}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Set-ups that would go wrong without a word, recognised by who is calling.
 
-Frameworks tell a dataset nothing about how they drive it, so the call stack is the only witness. It is used only
-to warn or to refuse, and never to choose a batch. Should a framework rename its modules, a check here falls
-silent, and a correct set-up works as before.
+Frameworks tell a dataset nothing about how they drive it, so the call stack is the only witness. It is used only to
+warn, to refuse or to mend the framework's side, and never to choose a batch. Should a framework rename its modules, a
+check here falls silent, and a correct set-up works as before.
 """
 
 import sys
@@ -12,10 +12,12 @@ from typing import Any
 
 from shardwin.errors import ShardwinError, ShardwinWarning
 from shardwin.training.batches import WorkerBatches
+from shardwin.training.huggingface import score_each_window_once
 
 _FETCH = "torch.utils.data._utils.fetch"
 _DATALOADER = "torch.utils.data.dataloader"
 _ACCELERATE = "accelerate.data_loader"
+_TRAINER = "transformers.trainer"
 _KERAS = "keras.src.trainers.data_adapters.torch_data_loader_adapter"
 _LIGHTNING_FIT = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
@@ -72,8 +74,13 @@ def warn_if_batched_again(dataset: object) -> None:
         )
 
 
-def check_length(dataset: object, length: int, shuffled: bool) -> None:
-    """Warn if the DataLoader that asks for the dataset's `length` would get its own length or its epochs wrong."""
+def check_length(dataset: Any, length: int, shuffled: bool) -> None:
+    """Warn if the DataLoader that asks for the dataset's `length` would get its own length or its epochs wrong.
+
+    Hugging Face's Trainer asks before it evaluates, which is the moment to prepare its loop.
+    """
+    if loop := _nearest(_TRAINER, function="evaluation_loop"):
+        score_each_window_once(loop, dataset._rank()[1])
     frame = _nearest(_DATALOADER)
     loader: Any = frame.f_locals.get("self") if frame else None
     if getattr(loader, "dataset", None) is not dataset:
@@ -117,9 +124,11 @@ def warn_if_lightning_cuts_short(batches: WorkerBatches, length: int) -> None:
         )
 
 
-def _nearest(*modules: str) -> FrameType | None:
+def _nearest(*modules: str, function: str | None = None) -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") not in modules:
+    while frame is not None:
+        if frame.f_globals.get("__name__") in modules and function in (None, frame.f_code.co_name):
+            break
         frame = frame.f_back
     return frame
 
