@@ -25,7 +25,7 @@ from shardwin.io.client import Cluster
 from shardwin.monitor.description import describe_dataset, describe_pass, in_a_line, in_html
 from shardwin.monitor.report import PassMetrics
 from shardwin.plan.balance import Balance
-from shardwin.plan.notices import notice_numbers_of_stats, notice_numbers_of_version, notice_on_making
+from shardwin.plan.notices import notice_numbers_of_version, notice_on_making
 from shardwin.plan.planner import WindowCounts
 from shardwin.plan.settings import BatchOptions, Settings, Shuffle
 from shardwin.plan.window import Window
@@ -109,8 +109,8 @@ class WindowDataset(IterableDataset[Any]):
                 f"corpus must come from sw.open or sw.from_arrays, not be a {type(corpus).__name__}."
             )
         view = corpus._view
-        device = cuda.parse_device(device)
         dtype = torch_dtype(dtype)
+        device = cuda.parse_device(device, dtype)
         itemsize = gathered_dtype(dtype, [view.snapshot.schema.dtype], normalize).itemsize
         settings = Settings.checked(window, batch_size, balance, shuffle, seed, drop_last, memory, itemsize)
         self._options = BatchOptions(
@@ -128,13 +128,11 @@ class WindowDataset(IterableDataset[Any]):
             # It raises if the ranks cannot share an epoch.
             self._pipeline.planner.shares(self._given_rank[1])
         notice_on_making(self._pipeline.planner, self._options)
-        if info:
-            notice_numbers_of_stats(self._pipeline.planner, normalize)
         self._rank_tracker = Tracker(SharedStart(Position(0, view.snapshot.version), bool(settings.shuffle)))
         self._worker_tracker: WorkerTracker | None = None
         self._launches = Launches()
         self._prepared: Pass | None = None
-        described = describe_dataset(name, self._pipeline.planner)
+        described = describe_dataset(name, self._pipeline.planner, self._options)
         self._metrics = PassMetrics(cluster, self._pipeline.planner.strata.names, described)
 
     def __len__(self) -> int:
@@ -249,7 +247,7 @@ class WindowDataset(IterableDataset[Any]):
         """
         planner = self._pipeline.planner
         logits = torch.as_tensor(logits)
-        shifts = np.log(np.where(planner.quotas > 0, planner.available / np.maximum(planner.quotas, 1), 1))
+        shifts = planner.prior_shifts()
         if logits.shape[-1:] == (1,) and len(shifts) == 2:
             shifts = np.diff(shifts)
         if planner.strata.names and not planner.strata.predicted:
@@ -299,10 +297,10 @@ class WindowDataset(IterableDataset[Any]):
         return state
 
     def __repr__(self) -> str:
-        return in_a_line(self._pipeline.planner, self._pipeline.spec.final_shape("x"))
+        return in_a_line(self._pipeline.planner, self._pipeline.spec.final_shape("x"), self._rank_if_known())
 
     def _repr_html_(self) -> str:
-        return in_html(self._pipeline.planner, self._pipeline.spec.final_shape("x"))
+        return in_html(self._pipeline.planner, self._pipeline.spec.final_shape("x"), self._rank_if_known())
 
     @property
     def _tracker(self) -> Tracker | WorkerTracker:
@@ -325,6 +323,11 @@ class WindowDataset(IterableDataset[Any]):
         if get_worker_info() and self._parent_rank and self._parent_rank[0] == rank_pid():
             return self._parent_rank[1]
         return detect_rank()
+
+    def _rank_if_known(self) -> tuple[int, int]:
+        with suppress(ShardwinError):
+            return self._rank()
+        return 0, 1
 
     def _pipeline_at(self, position: Position) -> Pipeline:
         """Return the pipeline for the position's version of the store.

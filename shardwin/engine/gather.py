@@ -58,11 +58,12 @@ def highest(labels: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def commonest(labels: torch.Tensor, out: torch.Tensor) -> None:
-    """Reduce labels to the commonest among each window's labelled rows. A tie goes to the higher class."""
+    """Reduce labels to the commonest among each window's labelled rows, or -100. A tie goes to the higher class."""
     rising = labels[..., 0].sort().values
     counts = torch.searchsorted(rising, rising, right=True) - torch.searchsorted(rising, rising)
     scores = (counts * MAX_CLASSES + rising) * (rising >= 0)
-    out.copy_((scores.amax(1) % MAX_CLASSES).view(-1, 1, 1))
+    best = scores.amax(1)
+    out.copy_((best % MAX_CLASSES).masked_fill_(best == 0, IGNORE_INDEX).view(-1, 1, 1))
 
 
 _OF_ALL_ROWS = {"max": highest, "majority": commonest}

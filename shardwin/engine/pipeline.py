@@ -89,7 +89,8 @@ class _Stages:
         self.closed = False
         with ExitStack() as stack:
             stack.callback(self._let_go)
-            self._ready = chain.from_iterable(map(memory.route.receive, self._start(stack)))
+            receive = partial(memory.route.receive, counters=counters)
+            self._ready = chain.from_iterable(map(receive, self._start(stack)))
             threads = stack.pop_all()
         threads.callback(setattr, self, "closed", True)
         self.close = Closer(threads.close)
@@ -118,7 +119,12 @@ class _Stages:
         count = _gather_threads(self._batches.worker.workers)
         pool = stack.enter_context(ThreadPool(count, "shardwin-gather", _set_up_thread))
         sizes = self._memory.ahead
-        if sizes and sizes.bundles > 3 and route.name == "host" and not pipeline.spec.needs_finishing:
+        if (
+            sizes
+            and sizes.bundles > 3
+            and route.name in ("host", "copies")
+            and not pipeline.spec.needs_finishing
+        ):
             # The look-ahead's threads leave nothing to do, and another in between would only pass the GIL around.
             stack.callback(runner.close)
             return self._bundles(reader, Helpers(pool, count - 1, bool), 1)

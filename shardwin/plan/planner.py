@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError
@@ -206,6 +207,11 @@ class Planner:
         thinning = Thinning(census.cells, self.quotas, fraction, settings.seed, turn, in_time_order)
         key = key_of("epoch", settings.seed, number) if settings.shuffle else None
         return Epoch(thinning, census.groups, key, settings.per_visit)
+
+    def prior_shifts(self) -> NDArray[np.float64]:
+        """Return the log of each class's windows over its draws. A model has no logit for windows without a label."""
+        shifts = np.log(np.where(self.quotas > 0, self.available / np.maximum(self.quotas, 1), 1))
+        return shifts[:-1] if self.strata.predicted and self.strata.names[-1] is None else shifts
 
     def counts(self, runner: Runner) -> WindowCounts:
         lost = np.zeros((2, len(self.strata)), np.int64)

@@ -79,6 +79,7 @@ def identity(planner: Planner) -> dict[str, Any]:
         **({"window offset": window.offset} if window.offset else {}),
         "window dilation": window.dilation,
         **({"window min_length": window.min_length} if window.min_length else {}),
+        **({"window cover": True} if window.cover else {}),
         "window target": _described(window.target),
         "window layout": window.layout,
         "window max_gap": rule.max_gap,
@@ -103,7 +104,7 @@ def _described(target: Any) -> Any:
     fields = {
         name: value
         for name, value in vars(target).items()
-        if name != "normalize" and (name != "nan" or value)
+        if name != "normalize" and (name, value) not in (("nan", None), ("missing", "drop"))
     }
     lists = {name: _digest(value) for name, value in fields.items() if isinstance(value, tuple)}
     return {"kind": type(target).__name__} | fields | lists
