@@ -1,20 +1,15 @@
-"""A user's function of a series: what it is given, what it may return, and how its results reach the parts."""
+"""A user's function of a series: what it is given, and what it may return."""
 
-import uuid
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing, printable
-from shardwin.ingest.sources.table import SourceError
-from shardwin.ingest.tasks import Progress, results_of
-from shardwin.io.storage import Storage
-from shardwin.io.tasks import Runner
+from shardwin.ingest.sources.table import SourceError, changed_by_cast, first_true
 from shardwin.store.read.parts import Part
 from shardwin.store.read.snapshot import Snapshot
 from shardwin.store.schema import (
@@ -28,9 +23,7 @@ from shardwin.store.schema import (
     label_field,
 )
 from shardwin.store.series import names_as_read
-from shardwin.store.shards import ShardedArray, part_array
 from shardwin.store.write.amend import BLOCK_ROWS
-from shardwin.store.write.shard_writer import ShardWriter
 from shardwin.util.arithmetic import offsets
 
 _SLAB_BYTES = 2**23
@@ -38,7 +31,10 @@ _SLAB_BYTES = 2**23
 
 @dataclass(frozen=True)
 class StoredSeries:
-    """What a function is given. Each method reads rows `start` to `stop`, by default all."""
+    """What a function is given. Each method reads rows `start` to `stop`, by default all.
+
+    `inputs` collects the fields of the columns and the label sets that have been read.
+    """
 
     name: str
     rows: int
@@ -47,14 +43,19 @@ class StoredSeries:
     _first: int = field(repr=False)
     _schema: Schema = field(repr=False)
     _unfilled: Set[str] = field(repr=False)
+    inputs: set[str] = field(default_factory=set, repr=False)
+
+    @property
+    def has_time(self) -> bool:
+        return self._schema.time is not None
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """Return the features of some rows, with the shape (rows, features)."""
-        self._require_filled(self.columns)
+        self._use(self.columns)
         return self._read(FEATURES, start, stop)
 
     def targets(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        self._require_filled(self._schema.targets)
+        self._use(self._schema.targets)
         return self._read(TARGETS, start, stop)
 
     def column(self, name: str | int, start: int = 0, stop: int | None = None) -> NDArray[Any]:
@@ -64,7 +65,7 @@ class StoredSeries:
             name = self.columns[name]
         if not isinstance(name, str) or name not in values:
             raise ShardwinError(f"There is no column {name!r}; there are {listing(values)}.")
-        self._require_filled([name])
+        self._use([name])
         own, names = (FEATURES, self.columns) if name in self.columns else (TARGETS, self._schema.targets)
         spec = self._schema.spec(own)
         rows = range(self.rows)[start:stop]
@@ -88,6 +89,7 @@ class StoredSeries:
         if found is None:
             there = listing(each.name for each in sets) or "none"
             raise ShardwinError(f"There is no label set {name or 'default'!r}; the store has {there}.")
+        self.inputs.add(label_field(found.name))
         ids = self._read(label_field(found.name), start, stop)
         if any(isinstance(each, str) for each in found.classes):
             return np.array([*found.classes, None], object).take(ids)
@@ -99,7 +101,9 @@ class StoredSeries:
         rows = range(self._first, self._first + self.rows)[start:stop]
         return self._part.read(name, rows.start, rows.stop)
 
-    def _require_filled(self, columns: Sequence[str]) -> None:
+    def _use(self, columns: Sequence[str]) -> None:
+        """Note that these columns are read, and raise if some rows lack one."""
+        self.inputs.update(map(column_field, columns))
         if lacking := [name for name in columns if name in self._unfilled]:
             raise ShardwinError(
                 printable(
@@ -180,87 +184,34 @@ SeriesJob = Callable[[StoredSeries], tuple[Iterator[NDArray[Any]], Mapping[int, 
 """Gives a series' rows of a field and, once those have been taken, the label that each id among them stands for."""
 
 
-# A function's results for joined series, on their way into the stored parts.
-#
-# A function takes a whole series, whose rows lie in many parts, and a part has rows of many series. So tasks first
-# write the results series by series, as parts that no version lists and that the writer sweeps away.
+def checked_values(
+    function: SeriesFunction, name: str, dtype: str, series: StoredSeries
+) -> Iterator[NDArray[Any]]:
+    """Yield the function's results as the added column `name` stores them.
 
-
-@dataclass(frozen=True)
-class Spooled:
-    """The results for some rows of a series are the rows `start` to `stop` of `array`."""
-
-    series: str
-    array: ShardedArray
-    start: int
-    stop: int
-    names: Mapping[int, ClassName]
-
-    def blocks(self) -> Iterator[NDArray[Any]]:
-        for first in range(self.start, self.stop, BLOCK_ROWS):
-            yield self.array.read(first, min(first + BLOCK_ROWS, self.stop))
-
-
-def spool(
-    runner: Runner,
-    snapshot: Snapshot,
-    schema: Schema,
-    field: str,
-    paths: Collection[str],
-    job: SeriesJob,
-    quiet: bool,
-) -> dict[str, list[Spooled]]:
-    """Compute and store the results for each series of the parts with these `paths`, and return where they lie."""
-    assert snapshot.storage is not None
-    pieces: dict[str, list[tuple[str, int, int]]] = {path: [] for path in paths}
-    first_wanted: dict[str, int] = {}
-    done = Counter[str]()
-    for index in snapshot.indexes:
-        for name, rows in zip(names_as_read(index, joined=True), index.series_rows.tolist(), strict=True):
-            if index.path in pieces:
-                pieces[index.path].append((name, done[name], rows))
-                first_wanted.setdefault(name, done[name])
-            done[name] += rows
-    groups = [
-        [(s, first_wanted[s.name]) for s in some if s.name in first_wanted]
-        for some in series_by_part(snapshot)
-    ]
-    groups = list(filter(None, groups))
-    tasks = [partial(_write, snapshot.storage, schema, field, job, group) for group in groups]
-    sizes = [schema.spec(field).row_bytes * sum(series.rows for series, _ in group) for group in groups]
-    wholes = {
-        each.series: each for some in results_of(runner, "series", tasks, sizes, quiet=quiet) for each in some
-    }
-    return {
-        path: [
-            replace(wholes[name], start=wholes[name].start + first, stop=wholes[name].start + first + rows)
-            for name, first, rows in own
-        ]
-        for path, own in pieces.items()
-    }
-
-
-def _write(
-    storage: Storage,
-    schema: Schema,
-    field: str,
-    job: SeriesJob,
-    group: Sequence[tuple[StoredSeries, int]],
-    progress: Progress,
-) -> list[Spooled]:
-    """A task. Each series comes with its first wanted row, and each result starts where its row 0 would lie."""
-    found = []
-    written = 0
-    with ShardWriter(storage, f"parts/{uuid.uuid4().hex[:16]}/spool", schema, field) as writer:
-        for series, first in group:
-            blocks, names = job(series)
-            found.append((series.name, written - first, names))
-            done = 0
-            for block in blocks:
-                progress.advance(block.nbytes)
-                writer.append(block[max(first - done, 0) :])
-                done += len(block)
-            written += series.rows - first
-        record = writer.finish()
-    array = part_array(storage, schema, field, record, written)
-    return [Spooled(name, array, start, start, names) for name, start, names in found]
+    Fractions may be rounded, but no value overflows and no whole number changes.
+    """
+    done = 0
+    try:
+        for values in results_for(function, series, "numbers"):
+            if values.dtype.kind not in "biuf":
+                raise SourceError(
+                    f"the function must return numbers, not {values.dtype}. For classes, use `relabel`."
+                )
+            with np.errstate(over="ignore", invalid="ignore"):
+                stored = values.astype(dtype)
+                lost = (
+                    np.isinf(stored) & np.isfinite(values)
+                    if values.dtype.kind == "f"
+                    else changed_by_cast(values, stored)
+                )
+            if lost.any():
+                row = first_true(lost)
+                remedy = "Scale it, or return floats to have it rounded."
+                raise SourceError(
+                    f"row {done + row} (from 0): {values[row]} does not fit the store's {dtype}. {remedy}"
+                )
+            done += len(values)
+            yield stored
+    except SourceError as error:
+        raise ShardwinError(printable(f"The column {name!r} of {series.name}: {error}")) from None

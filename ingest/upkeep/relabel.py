@@ -28,13 +28,12 @@ from shardwin.ingest.tasks import Progress, open_runner, results_of
 from shardwin.ingest.upkeep.common import open_existing, require_complete, sorted_parts
 from shardwin.ingest.upkeep.functions import (
     SeriesFunction,
-    Spooled,
     StoredSeries,
     results_for,
     series_by_part,
     series_in,
-    spool,
 )
+from shardwin.ingest.upkeep.spool import Spooled, spool
 from shardwin.ingest.upkeep.upgrade import upgrade_first
 from shardwin.io.storage import Storage
 from shardwin.io.tasks import Runner

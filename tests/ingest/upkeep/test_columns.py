@@ -106,11 +106,13 @@ def test_they_read_like_any_other_also_after_an_append(raw, out, layout):
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_the_compiled_reader_puts_them_side_by_side(raw, out, in_place, monkeypatch):
-    pytest.importorskip("shardwin.native._read")
+    pytest.importorskip("shardwin.native._engine")
     ingest(raw, out, label=-1, targets=20, chunk_rows=32, codec="none", in_place=in_place, quiet=True)
     add_columns(out, quiet=True, **FUNCTIONS)
-    monkeypatch.setattr("shardwin.store.bulk._read_plainly", None)
-    np.testing.assert_array_equal(sw.open(out).read(1, 5, 800), as_arrays([table(1)]).read(0, 5, 800))
+    monkeypatch.setattr("shardwin.store.read.copying._copy_with_numpy", None)
+    window = sw.Window(800, stride=800, nan="keep", target=None)
+    (x,) = sw.WindowDataset(sw.open(out), window, 2, shuffle=False)
+    np.testing.assert_array_equal(x[1], as_arrays([table(1)]).read(0, 0, 800))
 
 
 def test_a_function_sees_the_columns_that_it_first_saw(raw, out):
@@ -125,9 +127,72 @@ def test_a_function_sees_the_columns_that_it_first_saw(raw, out):
         add_columns(out, features={"c": width}, quiet=True)
     add_columns(out, features=dict.fromkeys("dcba", width), quiet=True)
     assert np.unique(contents(out).x[:, 2:], axis=0).tolist() == [[2, 2, 4, 5]]
-    with pytest.warns(sw.ShardwinWarning, match="'c', 'd' stay"):
+    with pytest.warns(sw.ShardwinWarning, match="'c', 'd' were worked out from 'b'"):
         add_columns(out, features={"b": lambda series: -width(series)}, replace=True, quiet=True)
+    add_columns(out, features=dict.fromkeys("cd", width), quiet=True)
     assert np.unique(contents(out).x[:, 2:], axis=0).tolist() == [[2, -2, 4, 5]]
+
+
+def test_replacing_a_column_takes_away_only_the_values_that_came_from_it(raw, out):
+    def twice(name):
+        return lambda series: 2 * series.column(name)
+
+    ingest(raw, out, features=[0, 1], quiet=True)
+    for name, source in (("a", "0"), ("b", "a"), ("c", "b"), ("apart", "1")):
+        add_columns(out, features={name: twice(source)}, quiet=True)
+    with pytest.warns(sw.ShardwinWarning, match="'b', 'c' were worked out from 'a'"):
+        add_columns(out, features={"a": twice("1")}, replace=True, quiet=True)
+    with pytest.raises(sw.ShardwinError, match="run the `shardwin add-columns` that added it again"):
+        sw.WindowDataset(sw.open(out), 9, 8)
+    assert np.isfinite(contents(out).x).all(axis=0).tolist() == [True, True, True, False, False, True]
+    add_columns(out, features={"b": twice("a"), "c": twice("b")}, quiet=True)
+    x = contents(out).x
+    np.testing.assert_array_equal(x[:, 2:], x[:, 1:2] * [2, 4, 8, 2])
+    assert verify(out, quiet=True).complete
+
+
+OF_WHOLE_SERIES = {
+    "following": lambda v: np.append(v[1:], np.nan),
+    "far_ahead": lambda v: np.append(v[25:], np.full(25, np.nan))[: len(v)],
+    "centred": lambda v: v - v.mean(),
+    "running": np.cumsum,
+}
+
+
+def write_day(folder, day, ids):
+    rows = [f"{name},{10 * day + i},{(7 * day + i * ord(name)) % 13}" for name in ids for i in range(10)]
+    write(folder / f"{day}.csv", "\n".join(["id,t,v", *rows]))
+
+
+def add_all(store, names=tuple(OF_WHOLE_SERIES)):
+    functions = {name: lambda series, name=name: OF_WHOLE_SERIES[name](series.column("v")) for name in names}
+    return add_columns(store, targets=functions, quiet=True)
+
+
+def assert_up_to_date(store):
+    corpus = sw.open(store)
+    for series in corpus.series:
+        frame = corpus.to_pandas(series)
+        for name, function in OF_WHOLE_SERIES.items():
+            np.testing.assert_array_equal(frame[name], function(frame["v"].to_numpy()).astype(np.float32))
+
+
+def test_earlier_rows_of_a_joined_series_follow_each_append(tmp_path, out):
+    for day, ids in enumerate(["abc", "ab", "c", "bd", "ac"]):
+        write_day(tmp_path / "days", day, ids)
+        ingest(tmp_path / "days", out, series="id", time="t", join_series=True, quiet=True)
+        add_all(out)
+        assert_up_to_date(out)
+    assert add_all(out) == 0 and verify(out, quiet=True).complete
+
+
+@pytest.mark.parametrize(("name", "rows"), [("running", 20), ("following", 40), ("centred", 80)])
+def test_an_append_writes_only_the_parts_whose_values_change(tmp_path, out, name, rows):
+    for day in range(4):
+        write_day(tmp_path / "days", day, "ab")
+        ingest(tmp_path / "days", out, series="id", time="t", join_series=True, quiet=True)
+        written = add_all(out, [name])
+    assert written == rows
 
 
 def test_functions_read_labels_as_they_were_written(tmp_path, out):
