@@ -1,10 +1,13 @@
 """The settings of an ingest, checked when they are made."""
 
 import codecs
+import csv
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +42,8 @@ _MEANING = (
 )
 # These count only where they are given, so that the checksums in stores that never heard of them still hold.
 _MORE_MEANING = ("missing", "sort", "series_from", "label_every", "reader", "rows_from", "footer")
+_MORE_MEANING += ("map_labels", "annotations", "freq")
+_PAIRS = ("rename", "map_labels")
 _LISTS = ("features", "drop", "targets", "mask", "classes", "unlabeled", "missing")
 # One value, or a tuple of several.
 _ONE_OR_MORE = ("time", "series", "header")
@@ -47,8 +52,11 @@ _REMEMBERED = (
     *_MEANING,
     *_MORE_MEANING,
     *("drop", "transpose", "background", "time_format", "time_reset", "empty_rows"),
-    *("delimiter", "decimal", "encoding", "header"),
+    *("delimiter", "decimal", "encoding", "header", "rename", "years_from"),
 )
+# Without one of these, new rows would still fit the store, but mean something else than its earlier ones.
+_LASTING = ("missing", "years_from")
+_LASTING_FOR_LABELS = ("map_labels", "annotations")
 
 
 class AbsentReader:
@@ -63,17 +71,25 @@ class AbsentReader:
 
 @dataclass(frozen=True)
 class Options:
-    """See `ingest` for the meaning of each."""
+    """See `ingest` for the meaning of each. `rename` and `map_labels` hold pairs that are spelled "old=new".
+
+    Two fields are no settings. `may_widen` says that the store is new, so that its dtype can still become float64.
+    `count_unit` is the unit that the store's plain times seem to have, as counts since 1970.
+    """
 
     label: Selector | None = None
     labels_from: str | None = None
     label_ranges: str | None = None
     label_every: int | None = None
+    annotations: str | None = None
+    map_labels: tuple[str, ...] = ()
     classes: tuple[ClassName, ...] = ()
     unlabeled: tuple[ClassName, ...] = ()
     background: ClassName | None = None
     time: Selector | tuple[Selector, ...] | None = None
     time_format: str | None = None
+    years_from: int | None = None
+    freq: str | None = None
     time_reset: str | None = None
     sort: bool = False
     series: Selector | tuple[Selector, ...] | None = None
@@ -82,6 +98,7 @@ class Options:
     drop: tuple[Selector, ...] = ()
     targets: tuple[Selector, ...] = ()
     mask: tuple[Selector, ...] = ()
+    rename: tuple[str, ...] = ()
     missing: tuple[str | float, ...] = ()
     transpose: bool = False
     reader: Callable[[str], Any] | None = None
@@ -99,6 +116,8 @@ class Options:
     join_series: bool = False
     metadata: str | None = None
     storage_options: Access = field(default_factory=lambda: Access.of(None), compare=False)
+    may_widen: bool = False
+    count_unit: str | None = None
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
@@ -139,10 +158,27 @@ class Options:
         value = getattr(self, name)
         return value if isinstance(value, tuple) else () if value is None else (value,)
 
+    def pairs(self, name: str) -> dict[str, str]:
+        """Return `rename` or `map_labels` as a mapping from old to new."""
+        return {old: new for old, _, new in (pair.rpartition("=") for pair in getattr(self, name))}
+
+    def old_name_for(self, name: str) -> str | None:
+        """Return the old name or pattern in --rename that fits a name in a file."""
+        olds = self.pairs("rename")
+        return name if name in olds else next((old for old in olds if _fits(name, old)), None)
+
+    def renamed(self, name: str) -> str:
+        old = self.old_name_for(name) if self.rename else None
+        return name if old is None else self.pairs("rename")[old]
+
     def names_in(self, *settings: str) -> list[str]:
-        """The column names that these settings may mean: "a,b" is one name, or two."""
+        """Return the names in a file that these settings may mean.
+
+        "a,b" is one name, or two. A name that --rename gives also means the names that it replaces.
+        """
         whole = [str(selector) for name in settings for selector in self.listed(name)]
-        return whole + [piece for text in whole if "," in text for piece in text.split(",")]
+        names = whole + [piece for text in whole if "," in text for piece in text.split(",")]
+        return names + [old for old, new in self.pairs("rename").items() if new in names]
 
     def remembered(self) -> dict[str, Any]:
         return {name: self._stored(name) for name in _REMEMBERED if self.given(name)}
@@ -157,11 +193,21 @@ class Options:
         return words
 
     def inheriting(self, remembered: Mapping[str, Any]) -> "Options":
-        """A command that names no column at all means the store's earlier settings."""
+        """Return these options with the store's earlier settings.
+
+        A command that names no column at all means all of them. Any other keeps those that translate values and names.
+        """
+        names: tuple[str, ...] = _REMEMBERED
         if any(self.given(name) for name in _MEANING):
-            return self
-        unset = [name for name in _REMEMBERED if name in remembered and not self.given(name)]
-        values = {name: _plain(name, remembered[name]) for name in unset}
+            same_labels = all(
+                remembered.get(name) == getattr(self, name) for name in ("label", "labels_from")
+            )
+            names = _LASTING + _LASTING_FOR_LABELS * (same_labels and self.has_labels)
+        values = {name: _plain(name, remembered[name]) for name in names if name in remembered}
+        values = {name: value for name, value in values.items() if not self.given(name)}
+        renamed = self.pairs("rename")
+        earlier = (pair for pair in remembered.get("rename", ()) if pair.rpartition("=")[0] not in renamed)
+        values["rename"] = (*self.rename, *earlier)
         if "reader" in values:
             values["reader"] = AbsentReader(values["reader"])
         return replace(self, **values)
@@ -195,13 +241,17 @@ class Options:
         lines = self.listed("header")
         for line in lines:
             whole_number("--header", line, int(len(lines) > 1))
-        for name, least in (("rows_from", 1), ("footer", 0)):
+        for name, least in (("rows_from", 1), ("footer", 0), ("years_from", 1678)):
             if self.given(name):
                 whole_number(flag(name), getattr(self, name), least)
         if self.label_every is not None:
             whole_number("--label-every", self.label_every, 1)
             if self.label is None and self.labels_from is None:
                 raise ShardwinError("--label-every spreads the labels of --label or --labels-from. Pass one.")
+        if "" in self.pairs("rename").values():
+            raise ShardwinError(
+                "--rename needs a new name after each '='. To leave a column out, pass --drop."
+            )
         if self.sort and self.time_reset == "split":
             raise ShardwinError(
                 "After --sort time never steps back, so --time-reset splits nothing. Pass one."
@@ -223,19 +273,26 @@ class Options:
             raise ShardwinError(f"--encoding {self.encoding!r} is unknown; try utf-8 or cp1252.") from None
 
 
-_TIME_FORMATS = ("dayfirst", "monthfirst", "s", "ms", "us", "ns", "excel")
+_TIME_FORMATS = ("dayfirst", "monthfirst", "yearfirst", "s", "ms", "us", "ns", "epoch", "excel")
 _CHOICES = {
     "codec": ("auto", *CODECS),
     "dtype": DTYPES,
     "decimal": (".", ","),
     "time_reset": ("error", "split"),
-    "series_from": ("groups", "first-axis", "lists"),
+    "series_from": ("groups", "first-axis", "lists", "columns"),
+    "annotations": ("beats", "nearest-beat", "rhythms"),
     "empty_rows": ("skip", "keep"),
 }
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _fits(name: str, pattern: str) -> bool:
+    """Only * is special, since names have brackets around their units."""
+    escaped = re.sub(r"[\[?]", r"[\g<0>]", pattern)
+    return fnmatchcase(name.casefold(), escaped.casefold())
 
 
 def _number(text: str) -> int | float | None:
@@ -249,7 +306,39 @@ def _number(text: str) -> int | float | None:
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
+def _pairs(name: str, value: Any) -> tuple[str, ...]:
+    """Return "old=new" for each old one of a mapping, or of words such as "a", "b=c", where both become c."""
+    if isinstance(value, Mapping):
+        groups = [(old if isinstance(old, tuple) else [old], new) for old, new in value.items()]
+        words = [
+            f"{'' if old is None else old}={'' if new is None else new}"
+            for olds, new in groups
+            for old in olds
+        ]
+    elif isinstance(value, str):
+        words = next(csv.reader([value]))
+    elif value is None or isinstance(value, list | tuple):
+        words = list(map(str, value or ()))
+    else:
+        raise ShardwinError(f"{name} is a dict from old to new, not {value!r}.")
+    pairs: dict[str, str] = {}
+    waiting = []
+    for word in words:
+        old, equals, new = word.rpartition("=")
+        waiting.append(old if equals else word)
+        while equals and waiting:
+            if pairs.setdefault(old := waiting.pop(0).strip(), new.strip()) != new.strip():
+                raise ShardwinError(
+                    f"{flag(name)} turns {old!r} into {pairs[old]!r} and into {new!r}. Keep one."
+                )
+    if waiting:
+        raise ShardwinError(f"{flag(name)} takes OLD=NEW, and {waiting[-1]!r} has no '='.")
+    return tuple(f"{old}={new}" for old, new in pairs.items())
+
+
 def _plain(name: str, value: Any) -> Any:
+    if name in _PAIRS:
+        return _pairs(name, value)
     if name == "storage_options":
         return Access.of(value)
     if name in _LISTS:

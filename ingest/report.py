@@ -8,15 +8,16 @@ from typing import Any
 
 from shardwin.errors import ShardwinError, listing, printable
 from shardwin.ingest.options import Options, flag
-from shardwin.ingest.sources import may_be_text
+from shardwin.ingest.sources import is_source_name, may_be_text
 from shardwin.store.index import PartIndex
 from shardwin.store.schema import ClassName, Schema
 
 _LISTED_FAILURES = 200
+_LISTED_ALIKE = 3
 _MAX_NOTES = 30
 
 _OF_TEXT = ("delimiter", "decimal", "encoding", "header", "rows_from", "footer", "empty_rows")
-_OF_LABELS = ("classes", "unlabeled", "background")
+_OF_LABELS = ("classes", "unlabeled", "background", "map_labels", "annotations")
 
 
 @dataclass
@@ -77,7 +78,17 @@ class IngestError(ShardwinError):
     @classmethod
     def of(cls, report: IngestReport) -> "IngestError":
         total = len(report.failed) + len(report.ingested) + len(report.skipped)
-        lines = [printable(f"{path}: {reason}") for path, reason in report.failed.items()]
+        paths_by_reason: dict[str, list[str]] = defaultdict(list)
+        for path, reason in report.failed.items():
+            paths_by_reason[reason].append(path)
+        lines = []
+        for reason, paths in paths_by_reason.items():
+            if len(paths) <= _LISTED_ALIKE:
+                lines += [f"{path}: {reason}" for path in paths]
+            else:
+                others = listing(paths[1:], _LISTED_FAILURES // 10)
+                lines += [f"{paths[0]}: {reason}", f"The same holds for {len(paths) - 1:,} more: {others}."]
+        lines = list(map(printable, lines))
         if len(lines) > _LISTED_FAILURES:
             lines[_LISTED_FAILURES:] = [f"... and {len(lines) - _LISTED_FAILURES} more."]
         if total > 1:
@@ -142,9 +153,18 @@ def unused_flags(asked: Options, options: Options, paths: Sequence[str]) -> list
             del reasons["empty_rows"]
     if not options.has_labels:
         reasons |= dict.fromkeys(_OF_LABELS, "there is no --label, --labels-from or --label-ranges")
-    elif options.labels_from and not options.labels_from.endswith(".atr"):
-        reasons["background"] = "--labels-from gives every row its label"
+    elif not options.labels_from or is_source_name(options.labels_from):
+        reasons["annotations"] = "--labels-from names no WFDB annotations"
+        if options.labels_from:
+            reasons["background"] = "--labels-from gives every row its label"
     return [f"{flag(name)} does nothing, since {why}." for name, why in reasons.items() if asked.given(name)]
+
+
+def unused_names(asked: Options, records: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Return a warning about the old names in --rename that no source of the store has."""
+    used = {name for record in records for name in record.get("renamed", ())}
+    unused = [name for name in asked.pairs("rename") if name not in used]
+    return [f"--rename does nothing to {listing(unused)}, since no source has such a column."] * bool(unused)
 
 
 def late_flags(asked: Options, earlier: Mapping[str, Any]) -> list[str]:
@@ -152,8 +172,8 @@ def late_flags(asked: Options, earlier: Mapping[str, Any]) -> list[str]:
     before = Options().inheriting(earlier)
     return [
         f"{flag(name)} does nothing to the sources that the store has already. To read them with it, use a new store."
-        for name in (*_OF_TEXT, "drop", "time_format", "time_reset")
-        if asked.given(name) and set(asked.names_in(name)) != set(before.names_in(name))
+        for name in (*_OF_TEXT, "drop", "time_format", "time_reset", "years_from", "rename")
+        if not set(asked.names_in(name)) <= set(before.names_in(name))
     ]
 
 
@@ -170,13 +190,12 @@ def late_in_place(asked: Options, parts: Iterable[PartIndex], paths: Collection[
 
 
 def forgotten_flags(options: Options, earlier: Mapping[str, Any]) -> list[str]:
-    """Return warnings about earlier flags that are missing now, without which new rows fit but mean something else."""
-    return [
-        f"The store's earlier sources were read with {flag(name)}, and these without. If they need it too, "
+    """Return a warning if the reader of earlier commands is missing now. The store cannot remember it."""
+    doubt = (
+        "The store's earlier sources were read with --reader, and these without. If they need it too, "
         "pass it with --replace."
-        for name in ("missing", "reader")
-        if name in earlier and not options.given(name)
-    ]
+    )
+    return [doubt] * ("reader" in earlier and not options.reader)
 
 
 def about(source: str, doubt: str) -> str:

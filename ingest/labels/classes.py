@@ -130,6 +130,28 @@ class Numbering:
         return ids, {_folded(value): i for value, i in reversed(ids.items())}
 
 
+class LabelMap:
+    """What --map-labels and --unlabeled make of a label as it is written."""
+
+    def __init__(self, options: Options) -> None:
+        pairs = options.pairs("map_labels")
+        self._new = {_folded(class_name(old)): class_name(new) for old, new in pairs.items()}
+        self._unlabeled = {_folded(class_name(value)) for value in options.unlabeled}
+        # "*" stands for the other labels in the files, and not for the rows that have none there.
+        background = 0 if options.background is None and options.label_ranges else options.background
+        self._not_in_files = {None, _folded(class_name(background))}
+
+    def __call__(self, label: ClassName | None) -> ClassName | None:
+        key = _folded(label)
+        if key in self._unlabeled:
+            return None
+        if key in self._new:
+            label = self._new[key]
+        elif "*" in self._new and key not in self._not_in_files:
+            label = self._new["*"]
+        return None if _folded(label) in self._unlabeled else label
+
+
 class LabelEncoder:
     """The class ids of one task. A label that the numbering lacks gets a stand-in id, to be replaced later."""
 
@@ -138,7 +160,7 @@ class LabelEncoder:
 
     def __init__(self, numbering: Numbering, options: Options) -> None:
         self._numbering = numbering
-        self._unlabeled = {None, *(_folded(class_name(value)) for value in options.unlabeled)}
+        self._map = LabelMap(options)
         self._missing = {class_name(value) for value in options.missing}
         self.names: dict[int, ClassName] = {}
         self.notes: set[str] = set()
@@ -147,11 +169,9 @@ class LabelEncoder:
 
     def encode(self, labels: Labels) -> NDArray[np.int32]:
         ids = np.full(len(labels.values), UNLABELED, np.int32)
-        for code, value in enumerate(labels.values):
+        for code, value in enumerate(map(self._map, labels.values)):
             try:
-                ids[code] = (
-                    UNLABELED if value is None or _folded(value) in self._unlabeled else self._code(value)
-                )
+                ids[code] = UNLABELED if value is None else self._code(value)
             except ValueError as error:
                 if (rows := labels.codes == code).any():
                     raise CellError(first_true(rows), f"the label {value!r} {error}") from None
@@ -161,8 +181,10 @@ class LabelEncoder:
         """Rows by label, without those that have none. A label that can get no id is an error."""
         self.encode(labels)
         counts: Counter[Any] = Counter()
-        for value, rows in zip(labels.values, np.bincount(labels.codes).tolist(), strict=False):
-            if rows and _folded(value) not in self._unlabeled:
+        for value, rows in zip(
+            map(self._map, labels.values), np.bincount(labels.codes).tolist(), strict=False
+        ):
+            if rows and value is not None:
                 counts[value] += rows
         return counts
 

@@ -43,7 +43,7 @@ class RangeLabels:
         self._ranges = source.ranges or LabelRanges((), None)
         self._background = _background(options)
         self._unused = set(self._ranges.ranges if self._ranges.of_this_file else ())
-        self._numbered = bool(options.series_from) and options.series is not None
+        self._numbered = options.series_from not in (None, "columns") and options.series is not None
         self.warnings: set[str] = set()
         if self._ranges.axis:
             if axis is None:

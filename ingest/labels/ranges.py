@@ -18,8 +18,8 @@ from shardwin.ingest.sources import open_table, split_suffix
 from shardwin.ingest.sources.table import (
     CellError,
     Cells,
-    Column,
     SourceError,
+    SourceTable,
     name_key,
     series_ids,
 )
@@ -91,8 +91,8 @@ def _read_table(path: str, options: Options) -> tuple[dict[str, list[Range]], Ti
             batches = list(table.batches([], [indexes[name] for name in wanted]))
             cells = {name: _joined([batch.cells(indexes[name]) for batch in batches]) for name in wanted}
             form = options.time_format if suffix else None
-            starts, axis = _bounds(cells[wanted[0]], table.columns[indexes[wanted[0]]], form, table.decimal)
-            stops, _ = _bounds(cells[ends[0]], table.columns[indexes[ends[0]]], form, table.decimal)
+            starts, axis = _bounds(cells[wanted[0]], table, indexes[wanted[0]], form, options)
+            stops, _ = _bounds(cells[ends[0]], table, indexes[ends[0]], form, options)
             texts = {name: series_ids(cells[name].tolist()) for name in wanted[2:]}
             for row, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
                 if stop < start or (not suffix and (start < 0 or start % 1 or stop % 1)):
@@ -113,11 +113,17 @@ def _read_table(path: str, options: Options) -> tuple[dict[str, list[Range]], Ti
     return by_file, axis if suffix else None
 
 
-def _bounds(cells: Cells, column: Column, form: str | None, decimal: str | None) -> tuple[Any, TimeAxis]:
+def _bounds(
+    cells: Cells, table: SourceTable, column: int, form: str | None, options: Options
+) -> tuple[Any, TimeAxis]:
+    def parsed(form: str | None) -> tuple[Any, TimeAxis]:
+        parser = TimeParser(table.columns[column], form, table.decimal, lambda: [cells], options.years_from)
+        return parser.parse(cells)
+
     try:
-        return TimeParser(column, form, decimal, lambda: [cells]).parse(cells)
+        return parsed(form)
     except CellError:  # The table need not spell its times as the sources do.
-        return TimeParser(column, None, decimal, lambda: [cells]).parse(cells)
+        return parsed(None)
 
 
 def _joined(pieces: list[Cells]) -> Cells:

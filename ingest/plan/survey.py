@@ -1,7 +1,7 @@
 """Settling a new store's schema from the first rows of some of its sources."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,11 +12,12 @@ from shardwin.errors import ShardwinError, listing
 from shardwin.ingest.discover import SourceFile
 from shardwin.ingest.labels.classes import LabelEncoder, Numbering
 from shardwin.ingest.options import Options, Selector
-from shardwin.ingest.read.reader import SourceReader, open_reader
-from shardwin.ingest.sources.table import SourceError, name_key
+from shardwin.ingest.read.reader import ONE_COLUMN, SourceReader, open_reader
+from shardwin.ingest.sources.table import Batch, SourceError, name_key
 from shardwin.ingest.sources.times import common_axis
 from shardwin.ingest.tasks import Progress
 from shardwin.store.codecs import encode
+from shardwin.store.index import PartIndex
 from shardwin.store.schema import Schema, TimeAxis, default_block_rows, default_chunk_rows
 
 SURVEYED_FILES = 16
@@ -43,6 +44,8 @@ class SourceSample:
     not_dropped: list[Selector]
     lz4: float = 1.0
     time: TimeAxis | None = None
+    count_unit: str | None = None
+    by_position: bool = False
     labels: Counter[Any] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     warnings: set[str] = field(default_factory=set)
@@ -56,6 +59,7 @@ def sample_source(
         with open_reader(source, options) as reader:
             return _sample(reader, options, LabelEncoder(numbering, options))
     except SourceError as error:
+        progress.file_ended(source.path, str(error))
         return str(error)
 
 
@@ -67,6 +71,7 @@ def check_source(
         with open_reader(source, options) as reader:
             next(reader.blocks(schema, LabelEncoder(numbering, options)))
     except SourceError as error:
+        progress.file_ended(source.path, str(error))
         return str(error)
     return ""
 
@@ -76,8 +81,8 @@ def was_rounded(
 ) -> bool:
     """Whether a source that is in the store can only have got there with --dtype."""
     rounding = replace(options, dtype=schema.dtype)
-    refused = check_source(source, options, numbering, schema, progress)
-    return bool(refused) and not check_source(source, rounding, numbering, schema, progress)
+    refused = check_source(source, options, numbering, schema, Progress())
+    return bool(refused) and not check_source(source, rounding, numbering, schema, Progress())
 
 
 def count_labels(
@@ -94,8 +99,20 @@ def count_labels(
                     counts += encoder.count(labels)
         except SourceError:
             continue
+        finally:
+            progress.file_ended(source.path)
         total += counts
     return total
+
+
+def with_count_unit(options: Options, samples: Iterable[SourceSample], parts: Iterable[PartIndex]) -> Options:
+    """Return the options with the usual unit of plain times, if they are counts since 1970 in all files so far.
+
+    A counter that began at zero passes through the size of each unit, and so has none.
+    """
+    units = [record.get("time_unit") for part in parts for record in part.sources]
+    units = units or [sample.count_unit for sample in samples]
+    return replace(options, count_unit=Counter(units).most_common(1)[0][0] if all(units) else None)
 
 
 def choose_schema(samples: Sequence[SourceSample], options: Options, in_bucket: bool) -> Schema:
@@ -112,7 +129,7 @@ def choose_schema(samples: Sequence[SourceSample], options: Options, in_bucket: 
             f"{listing(alike[0].columns)}. Correct the name."
         )
     first = alike[0]
-    dtype = np.result_type(*(sample.dtype for sample in alike))
+    dtype = np.result_type(*(s.dtype for s in samples if s.by_position), *(s.dtype for s in alike))
     row_bytes = dtype.itemsize * len(first.columns)
     codec = options.codec
     if codec == "auto":
@@ -142,21 +159,24 @@ def compressed_share(samples: Sequence[SourceSample]) -> float:
 def _sample(reader: SourceReader, options: Options, encoder: LabelEncoder) -> SourceSample:
     table = reader.table
     roles = reader.roles
+    batch = next(reader.batches())
+    splits_columns = options.series_from == "columns"
     sample = SourceSample(
-        table.rows,
-        tuple(table.columns[i].name for i in roles.features),
-        options.dtype or reader.natural_dtype(roles.features),
+        table.rows * (len(roles.features) if splits_columns else 1),
+        ONE_COLUMN if splits_columns else tuple(table.columns[i].name for i in roles.features),
+        options.dtype or reader.natural_dtype(roles.features, batch),
         tuple(table.columns[i].name for i in roles.targets),
-        _target_dtype(reader, options),
+        _target_dtype(reader, batch, options),
         len(roles.mask),
         roles.not_dropped,
+        by_position=roles.by_position.issuperset(roles.features),
     )
-    batch = next(reader.batches())
     sample.lz4 = _lz4_share(reader.numbers(batch, roles.features, sample.dtype))
     times = None
     if reader.time_parser and roles.time is not None:
         with reader.at([roles.time]):
             times, sample.time = reader.time_parser.parse(batch.cells(roles.time))
+        sample.count_unit = reader.time_parser.seeming_unit
     if options.has_labels:
         with reader.at([roles.label]):
             sample.labels = encoder.count(reader.labels(batch, sample.time, times, reader.ids(batch)))
@@ -165,9 +185,9 @@ def _sample(reader: SourceReader, options: Options, encoder: LabelEncoder) -> So
     return sample
 
 
-def _target_dtype(reader: SourceReader, options: Options) -> str:
+def _target_dtype(reader: SourceReader, batch: Batch, options: Options) -> str:
     """A --dtype that makes the features small is no reason to round the targets."""
-    natural = reader.natural_dtype(reader.roles.targets)
+    natural = reader.natural_dtype(reader.roles.targets, batch)
     return options.dtype if options.dtype in ("float32", "float64") else natural
 
 

@@ -6,11 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.errors import ShardwinError
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.table import Batch, CellError, SourceTable, changed_by_cast, first_true
 
 _LONG = frozenset({"int64", "uint64"})
-_WATCHED_ROWS = 512
+# Rounding is judged by this many runs of rows, spread over each batch.
+_WATCHED_RUNS = 16
+_RUN_ROWS = 32
+_NOISE = 1e-13  # A relative difference in the last digits of a float64 is no variation.
+
+
+class NeedsFloat64(ShardwinError):
+    """A new store's dtype cannot hold some row, so the ingest must begin again with float64."""
 
 
 class Caster:
@@ -19,6 +27,8 @@ class Caster:
     def __init__(self, table: SourceTable, options: Options) -> None:
         self._table = table
         self._may_round = table.is_text or bool(options.dtype)
+        self._is_chosen = bool(options.dtype)
+        self._may_widen = options.may_widen
         self._missing = options.missing_numbers
         self._fillers = {
             i: each.filler
@@ -45,6 +55,13 @@ class Caster:
             except CellError as error:
                 raise CellError(error.row, str(error), indexes[error.column]) from None
         return stored
+
+    def needs_float64(self, batch: Batch, columns: Sequence[int]) -> bool:
+        """Whether float32 would flatten one of these columns of text, or change a whole number in it."""
+        values = self._cast_alike(batch, columns, "float64")
+        with np.errstate(over="ignore", invalid="ignore"):
+            stored = values.astype(np.float32)
+            return bool(_flattened(values, stored).any() or _changed_whole_numbers(values, stored).any())
 
     def _cast_alike(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:
         values = batch.numbers(columns)
@@ -110,18 +127,14 @@ class Caster:
 
     def _check_cast(self, values: NDArray[Any], stored: NDArray[Any], columns: Sequence[int]) -> None:
         if stored.dtype.kind == "f" and self._may_round:
-            # Rounding is expected here, so only overflow is an error.
-            if stored.dtype == np.float32:
-                blurred = _blurred(values[:_WATCHED_ROWS], stored[:_WATCHED_ROWS])
-                self._warn_of_rounding(blurred, columns, stored.dtype)
-            limit = 2 ** (np.finfo(stored.dtype).nmant + 1)
-            if not (large := np.abs(stored) >= limit).any():
-                return
-            bad = np.isinf(stored) & np.isfinite(values)
-            rounded = large & (stored != values) & (np.rint(values) == values) & (np.abs(stored) < 2.0**63)
-            self._warn_of_rounding(rounded.any(0), columns, stored.dtype)
+            self._check_rounding(values, stored, columns)
+            bad = np.isinf(stored)
+            if bad.any():
+                bad &= np.isfinite(values)
         else:
             bad = changed_by_cast(values, stored)
+            if stored.dtype.kind in "iu" and values.dtype.kind == "f":
+                self._widen_for(np.isnan(values).any(0), columns, "has missing values")
         if bad.any():
             row, index = np.unravel_index(first_true(bad), bad.shape)
             remedy = "Ingest into a new store with --dtype float64, or float32 to round."
@@ -135,21 +148,65 @@ class Caster:
             problem = "is not 0 or 1, as a mask must be. Correct it." if stored.dtype == bool else problem
             raise CellError(int(row), f"{values[row, index]} {problem}", int(index))
 
-    def _warn_of_rounding(self, flags: Any, columns: Sequence[int], dtype: np.dtype[Any]) -> None:
-        for index in np.flatnonzero(flags)[:5]:
+    def _check_rounding(self, values: NDArray[Any], stored: NDArray[Any], columns: Sequence[int]) -> None:
+        flat = _flattened(values, stored) if stored.dtype == np.float32 else np.zeros(len(columns), bool)
+        lossy = flat | _changed_whole_numbers(values, stored)
+        self._widen_for(lossy, columns, f"would lose digits in {stored.dtype}")
+        if flat.any() and not self._is_chosen:
+            raise CellError(
+                0,
+                f"the store's {stored.dtype} would round away the steps between its numbers. Ingest into a new "
+                f"store with --dtype float64, or pass --dtype {stored.dtype} to round them all the same.",
+                first_true(flat),
+            )
+        for index in np.flatnonzero(lossy & ~np.isinf(stored).any(0))[:5] if lossy.any() else ():
             self.warnings.add(
-                f"Numbers in column {self._table.columns[columns[index]].name!r} lose digits in {dtype}. "
-                "Pass --dtype float64, or --time or --drop if it is no feature."
+                f"Numbers in column {self._table.columns[columns[index]].name!r} lose digits in {stored.dtype}. "
+                "To keep them, ingest into a new store with --dtype float64."
             )
 
+    def _widen_for(self, flags: NDArray[Any], columns: Sequence[int], reason: str) -> None:
+        if self._may_widen and flags.any():
+            raise NeedsFloat64(f"Column {self._table.columns[columns[first_true(flags)]].name!r} {reason}.")
 
-def _blurred(values: NDArray[Any], stored: NDArray[Any]) -> NDArray[np.bool_]:
-    """The columns whose steps from row to row are hardly larger than their rounding, as those of timestamps are."""
-    steps = np.fmax.reduce(np.abs(np.diff(values.astype(np.float64), axis=0)), 0, initial=0)
+
+def _changed_whole_numbers(values: NDArray[Any], stored: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return a flag for each column in which the cast changed a count, or made a number infinite."""
+    large = np.abs(stored) >= 2 ** (np.finfo(stored.dtype).nmant + 1)
+    if not large.any():
+        return np.zeros(values.shape[1], bool)
+    is_count = (np.rint(values) == values) & (np.abs(stored) < 2.0**63)
+    return np.asarray((large & (stored != values) & (is_count | np.isinf(stored))).any(0))
+
+
+def _flattened(values: NDArray[Any], stored: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return a flag for each column whose variation the cast has destroyed, as that of a meter's readings.
+
+    Either the steps from row to row are hardly larger than the rounding, or many different values have become
+    equal. The second also finds meters whose rows are interleaved, and one that drops to zero now and then.
+    """
+    runs = 1
+    if len(values) > _WATCHED_RUNS * _RUN_ROWS:
+        runs = _WATCHED_RUNS
+        starts = np.linspace(0, len(values) - _RUN_ROWS, runs).astype(int)
+        rows = (starts[:, None] + np.arange(_RUN_ROWS)).ravel()
+        values = values[rows]
+        stored = stored[rows]
+    values = values.astype(np.float64)
+    in_runs = values.reshape(runs, -1, values.shape[1])
+    steps = np.fmax.reduce(np.abs(np.diff(in_runs, axis=1)), (0, 1), initial=0)
     errors = np.fmax.reduce(np.abs(values - stored), 0, initial=0)
-    # Where whole units are lost, less is too much. Noise in the last digits of a float64 is no step.
-    is_real = steps > 1e-13 * np.fmax.reduce(np.abs(stored), 0, initial=0)
-    return np.asarray(is_real & np.isfinite(errors) & (errors > steps * np.where(errors > 0.5, 1e-4, 0.1)))
+    is_real = steps > _NOISE * np.fmax.reduce(np.abs(stored), 0, initial=0)
+    tolerance = np.where(errors > 0.5, 1e-4, 0.1)  # Where whole units are lost, less is too much.
+    blurred = is_real & np.isfinite(errors) & (errors > tolerance * steps)
+
+    ordered = np.sort(values, axis=0)
+    rounded = ordered.astype(stored.dtype)
+    differ = np.diff(ordered, axis=0) > _NOISE * np.abs(ordered[1:])
+    merged = (differ & (rounded[1:] == rounded[:-1])).sum(0)
+    # Values that close in on a limit, as a filter's output does, merge too, but they vanish beside the others.
+    is_coarse = errors > 1e-3
+    return np.asarray(blurred | (is_coarse & (merged > 1) & (4 * merged > differ.sum(0))))
 
 
 def _holds_all(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:

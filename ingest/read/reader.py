@@ -15,7 +15,7 @@ from shardwin.ingest.options import Options
 from shardwin.ingest.read.casts import Caster
 from shardwin.ingest.read.ids import Ids
 from shardwin.ingest.read.in_place import SourceLinker
-from shardwin.ingest.read.roles import find_roles, in_order
+from shardwin.ingest.read.roles import find_roles, in_order, name_as_stored
 from shardwin.ingest.report import about
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import (
@@ -32,14 +32,22 @@ from shardwin.store.schema import DEFAULT_LABELS, FEATURES, MASK, TARGETS, TIME,
 
 Fields = dict[str, NDArray[Any]]
 
+ONE_COLUMN = ("value",)
+"""The features of a store whose series are the columns of its sources."""
+
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive rows of a file from row `first` on. `ids` is each row's id, if it has several series."""
+    """Consecutive rows of a file from row `first` on. `ids` is each row's id, if it has several series.
+
+    `columns` are the file's own names for the features, and an id is made of `id_columns` values.
+    """
 
     first: int
     fields: Fields
     ids: NDArray[Any] | None
+    columns: Sequence[str] = ()
+    id_columns: int = 0
 
 
 class SourceReader:
@@ -60,6 +68,7 @@ class SourceReader:
         self.first = 0
         self._source = source
         self._options = options
+        self._splits_columns = options.series_from == "columns"
         self._stack = stack
         self._progress = progress
         self._labeler: Labeler | None = None
@@ -67,7 +76,9 @@ class SourceReader:
         self.time_parser = None
         if self.roles.time is not None:
             column = table.columns[self.roles.time]
-            self.time_parser = TimeParser(column, options.time_format, table.decimal, self._all_times)
+            self.time_parser = TimeParser(
+                column, options.time_format, table.decimal, self._all_times, options.years_from
+            )
 
     @property
     def notes(self) -> list[str]:
@@ -86,7 +97,9 @@ class SourceReader:
         facts = {
             "units": {columns[i].name: columns[i].unit for i in self.roles.numbers if columns[i].unit},
             "rate": self.table.rate,
-            "ids": [columns[i].name for i in self.roles.series],
+            "ids": [columns[i].name for i in self.roles.series] + ["{column}"] * self._splits_columns,
+            "renamed": sorted(self.table.renamed),
+            "time_unit": self.time_parser and self.time_parser.seeming_unit,
             "skips_empty_rows": self.table.empty_row is not None,
         }
         return {name: value for name, value in facts.items() if value}
@@ -116,6 +129,7 @@ class SourceReader:
         self._match(schema)
         if self._options.in_place:
             self.linker = SourceLinker(self.table, self.roles.features, schema, self._options)
+        names = [self.table.columns[i].name for i in self.roles.features]
         for batch in self.batches():
             fields = {FEATURES: self.numbers(batch, self.roles.features, schema.dtype)}
             if schema.targets:
@@ -132,7 +146,7 @@ class SourceReader:
                 with self.at([self.roles.label]):
                     labels = self.labels(batch, schema.time, times, ids)
                     fields[label_field(DEFAULT_LABELS)] = encoder.encode(labels)
-            yield Block(self.first, fields, ids)
+            yield Block(self.first, fields, ids, names, len(self.roles.series))
 
     def all_labels(self, axis: TimeAxis | None) -> Iterator[Labels]:
         for batch in self.batches(with_numbers=False):
@@ -152,7 +166,9 @@ class SourceReader:
         if axis is None or self.time_parser is None or self.roles.time is None:
             return None
         with self.at([self.roles.time]):
-            return self.time_parser.on_axis(batch.cells(self.roles.time), axis)
+            times = self.time_parser.on_axis(batch.cells(self.roles.time), axis)
+            self.time_parser.check_unit(self._options.count_unit)
+            return times
 
     def ids(self, batch: Batch) -> NDArray[Any] | None:
         if not self.roles.series:
@@ -164,10 +180,13 @@ class SourceReader:
         with self.at(columns):
             return self._caster.cast(batch, columns, dtype)
 
-    def natural_dtype(self, columns: Sequence[int]) -> str:
-        """The dtype that these columns are stored in, unless --dtype names another."""
-        if self.table.is_text or not columns:
+    def natural_dtype(self, columns: Sequence[int], first: Batch) -> str:
+        """Return the dtype that these columns are stored in, unless --dtype names another."""
+        if not columns:
             return "float32"
+        if self.table.is_text:
+            with self.at(columns):
+                return "float64" if self._caster.needs_float64(first, columns) else "float32"
         kinds = {self.table.columns[i].dtype for i in columns}
         dtype = np.result_type(*kinds)
         if self._options.missing and dtype.kind != "f":
@@ -217,7 +236,15 @@ class SourceReader:
             column = self.table.columns[i]
             if column.name in lacking and column.dtype not in NOT_NUMBERS and not self.table.is_text:
                 roles.features.append(i)
-        roles.features = in_order(self.table, roles.features, schema.columns, "feature", self._options)
+        if not self._splits_columns:
+            name_as_stored(self.table, roles.features, schema.columns, roles)
+            roles.features = in_order(self.table, roles.features, schema.columns, "feature", self._options)
+        elif len(schema.columns) > 1:
+            raise SourceError(
+                f"--series-from columns gives series of one feature, and the store has {len(schema.columns)}. "
+                "Use a new store."
+            )
+        name_as_stored(self.table, roles.targets, schema.targets, roles)
         roles.targets = in_order(self.table, roles.targets, schema.targets, "target", self._options)
         if len(roles.mask) != flags:
             raise SourceError(

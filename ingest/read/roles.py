@@ -1,9 +1,9 @@
 """Which columns of a table are the features, the label, the time and so on."""
 
-import re
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,7 @@ from shardwin.ingest.sources.table import (
     SourceTable,
     first_true,
     name_key,
+    position_in,
 )
 
 # Spreadsheets and data frames give every date a time of day.
@@ -63,6 +64,7 @@ class Roles:
     """Positions in `SourceTable.columns`. `not_dropped` are the names in --drop that the table does not have.
 
     `series` are the columns of a row's id. `indexes` have no role, unless one is the time for lack of another.
+    `by_position` are the features and targets that a number chose, so that their names do not count.
     """
 
     features: list[int] = field(default_factory=list)
@@ -73,6 +75,7 @@ class Roles:
     series: list[int] = field(default_factory=list)
     indexes: list[int] = field(default_factory=list)
     not_dropped: list[Selector] = field(default_factory=list)
+    by_position: set[int] = field(default_factory=set)
 
     @property
     def numbers(self) -> list[int]:
@@ -99,13 +102,20 @@ class ColumnFinder:
     def find(self, selector: Selector) -> list[int]:
         """Return the indexes of the columns that a selector names, which may be none."""
         text = str(selector).strip()
-        count = self._count
         found = self._keys.get(text)
         if not found and isinstance(selector, str):
             found = self._exact.get(text) or self._loosely(text)
-        if not found and self.misfit(selector) is None and re.fullmatch(r"-?\d{1,9}", text):
-            found = [int(text) % count] if -count <= int(text) < count else []
+        if not found and self.misfit(selector) is None:
+            position = position_in(selector, self._count)
+            found = [] if position is None else [position]
         return found or []
+
+    def by_position(self, selectors: Sequence[Selector]) -> set[int]:
+        """Return the columns that these selectors choose by their position."""
+        positions = ((position_in(selector, self._count), selector) for selector in selectors)
+        return {
+            index for index, selector in positions if index is not None and self.find(selector) == [index]
+        }
 
     def misfit(self, selector: Selector) -> str | None:
         return next(
@@ -165,6 +175,7 @@ def find_roles(table: SourceTable, options: Options) -> Roles:
         mask=finder.many("mask", options.mask),
         label=None if unlabeled else finder.one("label", options.label),
         series=finder.each("series", options.listed("series")),
+        by_position=finder.by_position([*options.features, *options.targets]),
         not_dropped=[
             s for s in options.drop if not finder.find(s) and not finder.misfit(s) and s not in table.left_out
         ],
@@ -229,10 +240,27 @@ def check_label_every(table: SourceTable, label: int, options: Options) -> None:
         )
 
 
+def name_as_stored(table: SourceTable, found: Sequence[int], wanted: Sequence[str], roles: Roles) -> None:
+    """Give the columns that were chosen by position the store's names for those positions."""
+    names = [table.columns[i].name for i in found]
+    if len(names) != len(wanted) or names == list(wanted) or roles.by_position.isdisjoint(found):
+        return
+    if sorted(names) == sorted(wanted):
+        table.warnings.add(
+            f"columns are chosen by position, so its {listing(names, 4)} go into the store's {listing(wanted, 4)}. "
+            "To match them by name, pass their names."
+        )
+    table.note(f"Columns that are chosen by position are called {listing(wanted, 4)} in every file.")
+    table.columns = list(table.columns)
+    for index, name in zip(found, wanted, strict=True):
+        if index in roles.by_position:
+            table.columns[index] = replace(table.columns[index], name=name)
+
+
 def in_order(
     table: SourceTable, found: Sequence[int], wanted: Sequence[str], kind: str, options: Options
 ) -> list[int]:
-    """The columns `found`, in the order of the store's names for them."""
+    """Return the columns `found` in the order of the store's names for them."""
     names = [table.columns[i].name for i in found]
     if names == list(wanted):
         return list(found)
@@ -244,17 +272,25 @@ def in_order(
     if not lacking and len(names) == len(wanted):
         return [positions[key(name)] for name in wanted]
     details = [f"lacks {listing(lacking, 5)}"] * bool(lacking) + [f"adds {listing(extra, 5)}"] * bool(extra)
+    problem = f"it has {len(names)} {kind} columns where the store has {len(wanted)}"
     remedy = (
-        f"Give it a store of its own, or make a new one with the columns that all files share in --{kind}s."
-    )
+        "The columns that come from the sources cannot change. Give it a store of its own, or make a new one "
+        f"with the columns that all files share in --{kind}s"
+        + ", or with --series-from columns."
+        * (kind == "feature" and not options.series_from)
+    ).removesuffix(".") + "."
     if extra and not lacking:
         named = getattr(options, f"{kind}s")
         remedy = f"To leave those out, {f'take them out of --{kind}s' if named else 'add them to --drop'}."
         remedy += " To keep them, give it a store of its own."
-    raise SourceError(
-        f"it has {len(names)} {kind} columns where the store has {len(wanted)}: it {' and '.join(details)}. "
-        f"The columns that come from the sources cannot change. {remedy}"
-    )
+    elif len(extra) == len(lacking) and len(names) == len(wanted):
+        problem = f"its {kind}s have other names than the store's"
+        pairs = [f"{old}={new}" for old, new in zip(extra, lacking, strict=True)]
+        remedy = (
+            f"If they are the same quantities, pass --rename {shlex.join(pairs[:5])}{' ...' * (len(pairs) > 5)} "
+            f"or choose the columns by position in --{kind}s. Otherwise give it a store of its own."
+        )
+    raise SourceError(f"{problem}: it {' and '.join(details) or 'has one name twice'}. {remedy}")
 
 
 def _check_misfits(table: SourceTable, options: Options) -> None:
@@ -292,4 +328,6 @@ def _check_numbers(table: SourceTable, roles: Roles) -> None:
     if len(set(names)) < len(names):
         levels = ", or name all the lines of the header, as in --header 1,2" * table.is_text
         twice = next(name for name in names if names.count(name) > 1)
-        raise SourceError(f"two columns are called {twice!r}. Rename one{levels}.")
+        raise SourceError(
+            f"two columns are called {twice!r}. Rename one by position, as in --rename 0=NEW{levels}."
+        )

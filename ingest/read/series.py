@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, groupby, pairwise
 from typing import IO, Any
 
 import numpy as np
@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 
 from shardwin.ingest.discover import natural_rank
 from shardwin.ingest.options import Options
+from shardwin.ingest.read.columns import by_column
 from shardwin.ingest.read.reader import Block, Fields
 from shardwin.ingest.sources.table import SourceError, batch_rows
 from shardwin.store.overview import plain_time
 from shardwin.store.schema import FEATURES, TIME, TimeAxis
+from shardwin.store.series import joined_id, split_id
 
 _ROW = "row"
 _ID = "id"
@@ -154,6 +156,10 @@ def series_of(
     name: str, blocks: Iterable[Block], options: Options, axis: TimeAxis | None, doubts: set[str]
 ) -> Iterator[Piece]:
     """The rows of the file `name`, series by series. What looks wrong about them is added to `doubts`."""
+    if options.series_from == "columns":
+        blocks = iter(blocks)
+        first = next(blocks)
+        blocks = chain([first], blocks)
     if options.series is None and not options.sort:
         pieces = _as_they_come(name, blocks)
     else:
@@ -161,9 +167,20 @@ def series_of(
             Piece(_named(name, each), rows, fields)
             for each, rows, fields in sorted_rows(blocks, options.sort)
         )
+    if options.series_from == "columns":
+        pieces = _each_column(name, pieces, first)
     if options.sort:
         return _watched(pieces, doubts)
     return _in_time_order(pieces, axis, options.time_reset == "split", doubts) if axis else pieces
+
+
+def _each_column(name: str, pieces: Iterable[Piece], first: Block) -> Iterator[Piece]:
+    """Yield each series once for each of its features, whose name becomes the last part of the id."""
+    for series, own in groupby(pieces, lambda piece: piece.name):
+        text = series[len(name) + 1 :]
+        ids = split_id(text) if first.id_columns > 1 else [text] * first.id_columns
+        for index, rows, fields in by_column((piece.rows, piece.fields) for piece in own):
+            yield Piece(_named(name, joined_id([*ids, first.columns[index]])), rows, fields)
 
 
 def _named(name: str, series_id: str | None) -> str:

@@ -16,6 +16,7 @@ from shardwin.ingest.sources.objects import open_with_reader
 from shardwin.ingest.sources.paths import PACKED, add_path_columns
 from shardwin.ingest.sources.paths import split_suffix as split_suffix
 from shardwin.ingest.sources.pth import open_pth
+from shardwin.ingest.sources.renaming import rename_columns
 from shardwin.ingest.sources.safetensors import open_safetensors
 from shardwin.ingest.sources.table import SourceError, SourceTable, blaming_the_file, explaining_the_system
 from shardwin.ingest.sources.text.blocks import open_text
@@ -89,12 +90,14 @@ def open_table(path: str, options: Options) -> Iterator[SourceTable]:
         with blaming_the_file():
             local = stack.enter_context(local_copy(path))
             table = (open_with_reader if options.reader else _opener(local))(local, options, stack)
-        if options.series_from and table.id_column is None:
+        if options.series_from not in (None, "columns") and table.id_column is None:
             raise SourceError(
                 f"--series-from {options.series_from} does not apply to its format. Leave that out, and pass "
                 "--series if a column tells its series apart."
             )
         add_path_columns(table, path, options)
+        if options.rename:
+            rename_columns(table, options)
         yield table
 
 

@@ -216,8 +216,8 @@ def main_key(arrays: Mapping[str, Array], options: Options) -> str:
     wanted = {name_key(str(selector)) for selector in options.features}
     wanted |= {name.rpartition(".")[0] for name in wanted}
     dropped = {name_key(str(selector)) for selector in options.drop}
-    chosen = [key for key in shaped if name_key(key) in wanted]
-    chosen = chosen or [key for key in shaped if name_key(key) not in dropped] or shaped
+    chosen = [key for key in shaped if name_key(options.renamed(key)) in wanted]
+    chosen = chosen or [key for key in shaped if name_key(options.renamed(key)) not in dropped] or shaped
     chosen = [key for key in chosen if not stated(arrays[key]).index] or chosen
     return max(chosen, key=lambda key: (_kind(arrays[key].dtype) != TEXT, math.prod(arrays[key].shape)))
 

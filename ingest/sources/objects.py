@@ -31,7 +31,7 @@ def open_with_reader(path: str, options: Options, stack: ExitStack) -> SourceTab
     result = call()
     if not isinstance(result, Iterator):
         return table_of(result, options)
-    if options.series_from or (options.label_every and options.label is not None):
+    if options.series_from not in (None, "columns") or (options.label_every and options.label is not None):
         raise SourceError("--series-from and --label-every need the whole of it. Let the reader return that.")
     pieces = _pieces(result, options)
     first = next(pieces, None)

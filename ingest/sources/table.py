@@ -109,6 +109,7 @@ class SourceTable(ABC):
         self.warnings: set[str] = set()
         self.misfits: list[Misfit] = []
         self.left_out: list[str] = []  # The groups, frames or sheets that --drop names.
+        self.renamed: set[str] = set()  # The old names in --rename that it had.
         self._derived: dict[int, tuple[Derive, Sequence[int]]] = {}
 
     def note(self, note: str) -> None:
@@ -209,6 +210,12 @@ def tidy(text: str) -> str:
 def name_key(name: str) -> str:
     """Equal for names that differ only in case, spacing or the marks between words."""
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def position_in(selector: str | int, count: int) -> int | None:
+    """Return the index among `count` columns that a selector such as 2 or "-1" stands for, if it is a position."""
+    is_position = re.fullmatch(r"-?\d{1,9}", str(selector).strip()) and -count <= int(selector) < count
+    return int(selector) % count if is_position else None
 
 
 def first_true(flags: NDArray[np.bool_]) -> int:

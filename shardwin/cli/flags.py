@@ -7,8 +7,9 @@ import pkgutil
 import re
 import runpy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,6 +98,21 @@ def add_label_flags(parser: argparse.ArgumentParser) -> Any:
     return group
 
 
+def add_translation_flags(group: Any) -> None:
+    """Add the flags that turn what a file says into labels."""
+    add_several(
+        group,
+        "--map-labels",
+        "OLD=NEW",
+        "merge or rename labels: N,L,R=normal. '*' is all others, and OLD= no label",
+    )
+    group.add_argument(
+        "--annotations",
+        choices=("beats", "nearest-beat", "rhythms"),
+        help="of WFDB annotations: label the marked rows, every row by its nearest beat, or by its rhythm",
+    )
+
+
 def add_storage_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--storage-options",
@@ -123,6 +139,35 @@ def storage_options(arguments: argparse.Namespace) -> dict[str, Any] | None:
     return options
 
 
+def add_dashboard_flag(parser: Any, group: Any, help: str) -> None:
+    """Add `--dashboard [PORT]`, whose value is False, True or the port."""
+    group.add_argument(
+        "--dashboard",
+        nargs="?",
+        default=False,
+        type=_port,
+        metavar="PORT",
+        help=f"{help}, at this port (default: 8787 if it is free; 0 takes any free one)",
+    )
+    parse = parser.parse_known_args
+
+    def parse_known_args(words: Sequence[str], namespace: Any) -> Any:
+        # argparse would take any next word for the port, also the source in `--dashboard raw/`.
+        pairs = pairwise([*words, ""])
+        marked = [
+            f"{word}=" if word == "--dashboard" and not after.isdecimal() else word for word, after in pairs
+        ]
+        return parse(marked, namespace)
+
+    parser.parse_known_args = parse_known_args
+
+
+def _port(text: str) -> int | bool:
+    if text and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"a port is a whole number, not {text!r}")
+    return int(text) if text else True
+
+
 def add_task_flags(parser: argparse.ArgumentParser) -> None:
     add_storage_flag(parser)
     group = parser.add_argument_group("running")
@@ -130,7 +175,7 @@ def add_task_flags(parser: argparse.ArgumentParser) -> None:
         "--threads", type=int, metavar="N", help="tasks at a time (default: cores + 1, up to 8)"
     )
     group.add_argument("--scheduler", metavar="ADDRESS", help="run the tasks on this Dask cluster")
-    group.add_argument("--dashboard", action="store_true", help="show progress and failures on a live page")
+    add_dashboard_flag(parser, group, "show progress and failures on a live page")
     group.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
 
 
@@ -142,8 +187,14 @@ def task_keywords(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     watched = keywords.pop("dashboard")
     with ExitStack() as stack:
         client = None if address is None else stack.enter_context(_connect(address))
-        if watched:
-            client = stack.enter_context(dashboard(client, threads=None if client else keywords["threads"]))
+        if watched is not False:
+            port = None if watched is True else watched
+            if client and port is not None:
+                raise ShardwinError(
+                    "With --scheduler, the page is on that cluster's dashboard. Leave the port out."
+                )
+            threads = None if client else keywords["threads"]
+            client = stack.enter_context(dashboard(client, port=port, threads=threads))
         yield keywords | {"client": client}
 
 

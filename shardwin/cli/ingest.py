@@ -2,7 +2,14 @@
 
 import argparse
 
-from shardwin.cli.flags import add_label_flags, add_several, add_task_flags, load_function, task_keywords
+from shardwin.cli.flags import (
+    add_label_flags,
+    add_several,
+    add_task_flags,
+    add_translation_flags,
+    load_function,
+    task_keywords,
+)
 
 EXAMPLE = """\
 shardwin ingest raw/ -o corpus.zarr --label -1
@@ -19,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="takes a path, and returns an array, a dict of them or a data frame",
     )
     _add_column_flags(parser)
-    add_label_flags(parser)
+    add_translation_flags(add_label_flags(parser))
     _add_text_flags(parser)
     group = parser.add_argument_group("the store")
     group.add_argument(
@@ -32,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TABLE",
         help="a row for each series, named by a column file or series, or by its ids",
     )
-    group.add_argument("--dtype", help="of the features (default: the source's, and float32 for text)")
+    group.add_argument(
+        "--dtype", help="of the features (default: the source's; for text float32, or float64 if need be)"
+    )
     group.add_argument("--chunk-rows", type=int, metavar="N", help="rows in a chunk (default: about 400 kB)")
     group.add_argument(
         "--codec",
@@ -62,6 +71,7 @@ def _add_column_flags(parser: argparse.ArgumentParser) -> None:
     add_several(group, "--drop", "COLUMN", "columns to leave out")
     add_several(group, "--targets", "COLUMN", "quantities to predict, kept apart from the features")
     add_several(group, "--mask", "COLUMN", "flags of 0 and 1 to keep beside each row")
+    add_several(group, "--rename", "OLD=NEW", "new names, which the other flags then use. OLD may have a *")
     add_several(group, "--missing", "VALUE", "numbers or words that mean no value, such as -9999")
     group.add_argument(
         "--series",
@@ -71,8 +81,8 @@ def _add_column_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--series-from",
-        choices=("groups", "first-axis", "lists"),
-        help="make a series of each group or sheet, of each item of a 3-D array, or of each list",
+        choices=("groups", "first-axis", "lists", "columns"),
+        help="make a series of each group or sheet, item of an array or line of text, list, or column",
     )
     group.add_argument(
         "--join-series",
@@ -84,7 +94,13 @@ def _add_column_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--time-format",
         metavar="FORMAT",
-        help="dayfirst, monthfirst, a strptime format, excel, or s, ms, us or ns for a count since 1970",
+        help="dayfirst, monthfirst, yearfirst, a strptime format, excel; s, ms, us, ns or epoch (any) since 1970",
+    )
+    group.add_argument(
+        "--years-from", type=int, metavar="YEAR", help="the earliest year that two digits may stand for"
+    )
+    group.add_argument(
+        "--freq", metavar="STEP", help="the step of series that have only a start time, such as 15min, D or M"
     )
     group.add_argument(
         "--time-reset", choices=("error", "split"), help="where time steps back: fail, or start a new series"
@@ -105,7 +121,9 @@ def _add_text_flags(parser: argparse.ArgumentParser) -> None:
         help="the line with the names, 1,2 for two, or 0 for none",
     )
     group.add_argument("--rows-from", type=int, metavar="LINE", help="the line where the data begins")
-    group.add_argument("--footer", type=int, metavar="N", help="leave out the last N lines, such as totals")
+    group.add_argument(
+        "--footer", type=int, metavar="N", help="leave out the last N lines, blank ones included"
+    )
     group.add_argument(
         "--empty-rows",
         choices=("skip", "keep"),

@@ -80,13 +80,8 @@ def test_missing_values_in_text(here):
     got = commanded("a.csv --missing -200 ERR --missing=-9.5 --targets heat --label y")
     np.testing.assert_array_equal(got.x[:, 0], [2, np.nan, 4, np.nan])
     np.testing.assert_array_equal(got.fields["targets"][:, 0], [np.nan, 11.5, np.nan, np.nan])
-    warned(
-        "were read with --missing",
-        write(here / "b.csv", "level,heat,y\n1,2,0\n"),
-        "s",
-        targets="heat",
-        label="y",
-    )
+    later = ingested(write(here / "b.csv", "level,heat,y\n-200,2,0\n"), "s", targets="heat", label="y")
+    assert np.isnan(later.x[-1, 0])  # The store remembers what means no value.
 
 
 def test_missing_values_in_arrays(here):
@@ -95,15 +90,6 @@ def test_missing_values_in_arrays(here):
     np.testing.assert_array_equal(got.x, [[1, np.nan, np.nan], [np.nan, 2, 3]])
     assert ingested("a.npz", "2", missing=-999, features="a").x.dtype == np.float32
     assert "has no NaN" in refusal("a.npz", "3", missing=-999, features="a", dtype="int16")
-
-
-@pytest.mark.parametrize("step", [0.25, 300])
-def test_stamps_that_float32_blurs(here, step):
-    path = write(
-        here / "a.csv", "stamp,v\n" + "".join(f"{1940000000.125 + i * step},{i}.1\n" for i in range(8))
-    )
-    warned("'stamp' lose digits", path, "s")
-    assert ingested(path, "wide", dtype="float64").x[1, 0] == 1940000000.125 + step
 
 
 def test_ids_in_an_index(here):

@@ -162,7 +162,7 @@ def test_quoted_line_ends_and_stray_quotes(tmp_path, out):
         ("a\tb\n1,234\t2\n", {}, "--decimal"),
         ('a,b\n1,2\n3,"4\n5,6\n', {}, "never closed"),
         ("a,a\n1,2\n", {}, "two columns are called 'a'"),
-        ("a,b\n1,1e60\n", {}, "does not fit the store's float32"),
+        ("a,b\n1,1e60\n", {"dtype": "float32"}, "does not fit the store's float32"),
         ("a,b\n", {}, "no rows"),
         ("\n\n", {}, "no rows"),
         (bytes(range(256)), {}, "not text"),
@@ -233,13 +233,6 @@ def test_columns_are_matched_by_name(tmp_path, out):
     write(tmp_path / "raw/2.csv", "TEMP;flow_rate\n4;3\n")
     assert ingested(tmp_path / "raw", out).x.tolist() == [[1, 2], [3, 4]]
     assert "lacks 'temp' and adds 'heat'" in refusal(write(tmp_path / "3.csv", "flow rate,heat\n1,2\n"), out)
-
-
-def test_whole_numbers_that_lose_digits(tmp_path, out):
-    path = write(tmp_path / "a.csv", "n\n16777217\n")
-    with pytest.warns(ShardwinWarning, match="'n' lose digits"):
-        ingested(path, out)
-    assert ingested(path, tmp_path / "wide", dtype="float64").x[0, 0] == 16777217
 
 
 def test_ten_thousand_columns(tmp_path, out, monkeypatch):
