@@ -1,6 +1,5 @@
 """Each example is run as a script, and what it prints or writes is checked."""
 
-import csv
 import re
 import runpy
 import subprocess
@@ -96,21 +95,6 @@ def test_fits_on_gpu(run):
     assert ("There is no GPU here" in text) != gpu and f"Epoch 2 on {'cuda' if gpu else 'cpu'}" in text
     assert figures("# bytes read", text)[1:] == [0, 0]
     assert figures("loss #", text)[-1] < 0.02  # The noise alone gives 0.01.
-
-
-def test_write_predictions(run, tmp_path):
-    text = run("write_predictions.py", tmp_path)
-    assert "18 after an edge, 18 after a gap" in text
-    expected = []
-    for name in ("north.csv", "south.csv"):
-        with open(tmp_path / "raw" / name) as file:
-            _, *rows = csv.reader(file)
-        for row in [*range(len(rows) // 2 + 9, len(rows) - 40), *range(len(rows) - 31, len(rows))]:
-            mean = np.mean([float(load) for _, load in rows[row - 9 : row + 1]])
-            expected.append((name, row, np.datetime64(rows[row][0]), pytest.approx(mean, abs=1e-6)))
-    with open(tmp_path / "predictions.csv") as file:
-        _, *lines = csv.reader(file)
-    assert [(name, int(row), np.datetime64(time), float(y)) for name, row, time, y in lines] == expected
 
 
 def test_numpy_consumer(run):

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from shardwin.corpus.stats import Stats
 from shardwin.errors import listing
 from shardwin.plan.anchors import earliest_starts
 from shardwin.plan.memory import Layout
@@ -57,10 +56,6 @@ def notice_on_making(planner: Planner, options: BatchOptions) -> None:
     for surprise in surprises(planner):
         log.warning(surprise)
     _notice_poor_variety(planner)
-
-
-def notice_numbers_of_stats(planner: Planner, normalize: Stats | None) -> None:
-    """Do nothing: `refuse_unsound` notes the numbers."""
 
 
 def notice_numbers_of_version(planner: Planner, given: Planner) -> None:

@@ -46,8 +46,6 @@ class Label:
         one_of("at", self.at, (*ONE_ROW_RULES, "max", "majority", "each"))
         object.__setattr__(self, "ahead", whole_number("ahead", self.ahead, 0))
         one_of("missing", self.missing, ("drop", "keep"))
-        if self.missing == "drop":
-            del vars(self)["missing"]  # A state describes a target by the attributes that it has.
 
 
 @dataclass(frozen=True)
