@@ -1,5 +1,6 @@
 """Running any loader ahead of the training loop, and its batches onto a device."""
 
+import os
 import weakref
 from collections.abc import Generator, Iterable, Iterator
 from copy import deepcopy
@@ -88,6 +89,7 @@ class Prefetcher:
         source = _Source(self.loader, iter(self.loader), transfer)
         background = Background(source.items(), self._depth, "shardwin-prefetch", transfer.adopt).start()
         taken = None
+        pid = os.getpid()
 
         def close() -> None:
             background.close(_PATIENCE_SECONDS)  # A loader that never returns must not hang the exit as well.
@@ -99,6 +101,11 @@ class Prefetcher:
                 taken = number
                 yield transfer.receive(sent)
                 del sent
+                if os.getpid() != pid:
+                    raise ShardwinError(
+                        "This pass of a Prefetcher began before a fork, and its thread stayed in the parent. "
+                        "Iterate over the Prefetcher anew in this process."
+                    )
         self._state = None
 
 

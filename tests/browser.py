@@ -65,7 +65,7 @@ class Tab:
         deadline = time.monotonic() + seconds
         while not (value := self.value(expression)):
             assert time.monotonic() < deadline, f"still false: {expression}"
-            time.sleep(0.2)
+            time.sleep(0.05)
         return value
 
     def screenshot(self):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from shardwin.cli.flags import add_dashboard_flag
 from shardwin.cli.windows import add_dataset_flags, dataset_of, order_flag
 from shardwin.monitor.dashboard.start import dashboard
 from shardwin.util.display import table_lines
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="your model's time for a batch: run each order, and name the best that keeps up",
     )
-    parser.add_argument("--dashboard", action="store_true", help="watch it on the Dask dashboard")
+    add_dashboard_flag(parser, parser, "watch it on a live page")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -45,11 +46,9 @@ def run(arguments: argparse.Namespace) -> None:
         "buffer": arguments.buffer,
         "dtype": getattr(torch, arguments.dtype),
     }
-    with (
-        dashboard(threads=corpus._view.snapshot.concurrency)
-        if arguments.dashboard
-        else nullcontext() as client
-    ):
+    port = None if arguments.dashboard is True else arguments.dashboard
+    threads = corpus._view.snapshot.concurrency
+    with nullcontext() if port is False else dashboard(port=port, threads=threads) as client:
         shuffle = keywords.pop("shuffle")
         keywords |= {"client": client, "rank": 0, "world_size": arguments.ranks}
         facts = bench(

@@ -21,8 +21,12 @@ STAGES = ("starved", "gather", "transfer", "transform")
 
 
 def failure_text(error: BaseException | None) -> str:
-    """Return an error as one short line. That is empty for no error, and for a generator that its caller has closed."""
-    if error is None or isinstance(error, GeneratorExit):
+    """Return an error as one short line. That is empty for no error, a closed generator and a clean exit."""
+    if (
+        error is None
+        or isinstance(error, GeneratorExit)
+        or (isinstance(error, SystemExit) and not error.code)
+    ):
         return ""
     words = " ".join(str(error).split())
     return shortened(f"{type(error).__name__}: {words}".removesuffix(": "))
@@ -127,6 +131,7 @@ class Figures:
     summed over their threads: `task_seconds` holds those of reading, of decoding and of *placing*, which is
     copying rows into the buffer or the batches, or uploading them; `travel_seconds` are those to Dask and back.
     `route` is the `name` of a `Route`. `error` is what ended the pass, if the loader raised it.
+    The caller has not yet come back from the step on the last `windows_in_step` of its `windows`.
     """
 
     began: float = field(default_factory=perf_counter)
@@ -137,6 +142,7 @@ class Figures:
     route: str = "host"
     batches: int = 0
     windows: int = 0
+    windows_in_step: int = 0
     class_windows: list[tuple[int, int]] = field(default_factory=list)
     bytes_read: int = 0
     requests: int = 0
@@ -188,6 +194,7 @@ class Counters:
         """Note that the caller asks for a batch. The wait for the first began when these counters were made."""
         if self._waiting_since is None:
             self._waiting_since = perf_counter()
+            self._figures.windows_in_step = 0
             self._begin_laps()
 
     def before_kernels(self) -> None:
@@ -208,6 +215,7 @@ class Counters:
             figures.wait_seconds += figures.seen - since
         self._count_laps()
         figures.batches += 1
+        figures.windows_in_step = windows
         figures.windows += windows
         if not figures.filled:
             figures.startup_seconds, figures.startup_waits = figures.wait_seconds, dict(figures.waits)
@@ -223,6 +231,7 @@ class Counters:
         """
         since = self._waiting_since
         if error[0] is None:
+            self._figures.windows_in_step = 0
             self._figures.seen = perf_counter()
             self._count_laps()
         elif since is not None:

@@ -91,7 +91,8 @@ class Recycler:
         self._free: deque[NDArray[np.uint8]] = deque(maxlen=spares)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        if self._size < _RECYCLE_FROM_BYTES:
+        # A sampler's batch can be larger than `batch_size`, and so than a block.
+        if self._size < _RECYCLE_FROM_BYTES or math.prod(shape) * dtype.itemsize > self._size:
             return torch.empty(shape, dtype=dtype, device="cpu")
         # A loop lets go of a batch just after it has taken the next, which is also when this is called.
         for _ in range(_WAITS_FOR_A_BLOCK):

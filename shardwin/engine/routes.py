@@ -63,7 +63,7 @@ class Route:
             for tensors in zip(*columns, strict=True)
         ]
 
-    def receive(self, sent: Any, counters: Counters | None = None) -> Iterator[Any]:
+    def receive(self, sent: Any, counters: Counters) -> Iterator[Any]:
         """Yield the batches of a sent bundle in the caller's thread. None is held once it has been handed over."""
         sent.reverse()
         while sent:
@@ -87,12 +87,11 @@ class CopiesRoute(Route):
     def bytes_transferred(self) -> int:
         return self._transfer.bytes_transferred
 
-    def receive(self, sent: Any, counters: Counters | None = None) -> Iterator[Any]:
+    def receive(self, sent: Any, counters: Counters) -> Iterator[Any]:
         def move(batch: Any) -> Any:
             began = perf_counter()
             moved = self._transfer.receive(batch)
-            if counters:
-                counters.spent("transfer", began)
+            counters.spent("transfer", began)
             return moved
 
         return map(move, super().receive(sent, counters))
@@ -120,7 +119,7 @@ class BatchesRoute(Route):
         tensors = {name: torch.as_tensor(whole, device="cpu") for name, whole in bundle.items()}
         return self._transfer.send(tensors, ours=True), cuts
 
-    def receive(self, sent: Any, counters: Counters | None = None) -> Iterator[Any]:
+    def receive(self, sent: Any, counters: Counters) -> Iterator[Any]:
         """Yield the batches, each received on the stream that is current when it is taken."""
         bundle, cuts = sent
         for begin, end in pairwise(cuts):

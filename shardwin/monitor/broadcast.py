@@ -1,14 +1,19 @@
 """Telling a cluster's scheduler how a dataset or a long command is doing, as Dask events for the dashboard."""
 
 import os
+import sys
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from copy import copy
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import dask
+
 from shardwin.engine.counters import failure_text, shortened, state_of
+from shardwin.errors import ShardwinError
 from shardwin.io.client import Cluster
 from shardwin.util.threads import closing_at_exit
 
@@ -20,6 +25,47 @@ _PATIENCE_SECONDS = 5
 Sample = dict[str, Any]
 
 _FAILURES_SHOWN = 5
+_RECONNECT_SECONDS = 2
+
+_INTERPRETER = uuid.uuid4().hex
+_shared_clusters: dict[str | None, Cluster] = {}
+"""The clusters in other processes that have been told of this one's work, by address and without their clients."""
+
+
+def send_failure(client: Any, error: BaseException | None) -> None:
+    """Tell the scheduler that an exception has ended this process's work, unless that is a clean exit.
+
+    A pass cannot tell by itself: an exception in the training loop closes it just as `break` does.
+    """
+    if text := failure_text(error):
+        event = {"kind": "failure", "process": _process_name(), "instant": perf_counter(), "error": text}
+        with suppress(OSError, RuntimeError):
+            client.sync(
+                client.scheduler.log_event, topic=TOPIC, msg=event, callback_timeout=_PATIENCE_SECONDS
+            )
+
+
+def _process_name() -> str:
+    return f"{_INTERPRETER}-{os.getpid()}"
+
+
+def _send_uncaught_errors_to(cluster: Cluster) -> None:
+    """Have `send_failure` called if the process dies of an exception, after its traceback has been printed."""
+    previous = sys.excepthook
+
+    def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
+        previous(kind, error, traceback)
+        if hasattr(sys, "ps1"):  # An interactive session goes on.
+            return
+        # A `with` block may have closed the client on the way here, and perhaps its cluster too.
+        with dask.config.set({"distributed.comm.timeouts.connect": _RECONNECT_SECONDS}):
+            for each in list(_shared_clusters.values()):
+                with suppress(ShardwinError), each.connected() as client:
+                    send_failure(client, error)
+
+    if not _shared_clusters:
+        sys.excepthook = excepthook
+    _shared_clusters[cluster.address] = copy(cluster)
 
 
 class Broadcast:
@@ -43,6 +89,8 @@ class Broadcast:
         if self._cluster.address is None:
             yield
             return
+        if self._cluster.remote:
+            _send_uncaught_errors_to(self._cluster)
         connection = ExitStack()
         client = connection.enter_context(self._cluster.connected())
         if client is not self._cluster.own_client:
@@ -75,7 +123,11 @@ class Broadcast:
         if mark == self._sent and sample["state"] != "running":
             return None
         self._sent = mark
-        return sample | {"source": f"{self._name}-{os.getpid()}", "client": client.id}
+        return sample | {
+            "source": f"{self._name}-{os.getpid()}",
+            "client": client.id,
+            "process": _process_name(),
+        }
 
 
 class TaskNews(NamedTuple):

@@ -1,21 +1,24 @@
 """Describing a dataset: in a line, in a table for notebooks, and to the report and the dashboard."""
 
+import hashlib
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from shardwin.corpus.view import View
+from shardwin.corpus.totals import view_moments
+from shardwin.corpus.view import Spans, View
 from shardwin.engine.lookahead import LookaheadSizes
-from shardwin.errors import ShardwinError
+from shardwin.errors import ShardwinError, printable
 from shardwin.io.client import Cluster
 from shardwin.io.files import outgrows_page_cache
 from shardwin.io.local import LocalStorage
-from shardwin.monitor.info import CheaperOrder, DatasetInfo, PassInfo, PlanOutline
+from shardwin.monitor.info import CheaperOrder, DatasetInfo, PassInfo, PlanOutline, SafeDtypes
 from shardwin.plan.memory import Layout, lay_out
 from shardwin.plan.orders.epoch import Shares
 from shardwin.plan.orders.variety import variety_of_lanes
 from shardwin.plan.planner import Planner
+from shardwin.plan.rounding import flattened_columns
 from shardwin.plan.settings import BatchOptions, Shuffle, ShuffleChoice, describe_shuffle
 from shardwin.store.schema import FEATURES
 from shardwin.training.batches import WorkerBatches
@@ -25,6 +28,7 @@ from shardwin.util.units import format_bytes
 
 _SHOWN_CLASSES = 60
 _VARIETY_BATCHES = (32, 1024)
+_LARGEST_FLOAT16 = float(np.finfo("float16").max)
 
 # From these sizes on, the fixed work for a bundle or a read task is small beside the copying.
 _BUNDLE_BYTES = 2**21
@@ -32,12 +36,19 @@ _BUNDLE_BATCHES = 32
 _READ_AHEAD_BYTES = 2**25
 
 
-def describe_dataset(name: object, planner: Planner, options: BatchOptions | None = None) -> DatasetInfo:
+def describe_dataset(name: object, planner: Planner, options: BatchOptions) -> DatasetInfo:
+    origin = partial(_origin, planner.view if name is None else None)
     if name is None:
         name = f"{_rows_in_words(planner.view)}, {'shuffled' if planner.settings.shuffle else 'in order'}"
     if not isinstance(name, str) or not name.strip():
         raise ShardwinError(f'name must be text such as "train", not {name!r}.')
-    return DatasetInfo(name, partial(_outline, planner), partial(_cheaper_orders, planner))
+    return DatasetInfo(
+        name,
+        origin,
+        partial(_safe_dtypes, planner, options),
+        partial(_outline, planner),
+        partial(_cheaper_orders, planner),
+    )
 
 
 def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) -> PassInfo:
@@ -84,6 +95,45 @@ def _rows_in_words(view: View) -> str:
     if share == 1:
         return store
     return f"{store}, {100 * share:.3g}% from row {view.spans.starts[view.spans.lengths > 0].min():,}"
+
+
+def _origin(view: View | None) -> tuple[str, str]:
+    """Return the folder of a view's store, and a digest of its rows and columns. A named dataset has no `view` here.
+
+    A whole store keeps its digest as it grows.
+    """
+    if view is None:
+        return "", ""
+    snapshot = view.snapshot
+    sources = [
+        source.storage.url if source.storage else [part.arrays[FEATURES].digest for part in source.summaries]
+        for source in view.sources
+    ]
+    digest = hashlib.sha256(ascii((sources, view.column_names)).encode())
+    if view.spans.lengths.sum() < snapshot.part_starts[-1]:
+        digest.update(view.spans.starts.tobytes() + view.spans.stops.tobytes())
+    folder = snapshot.storage.url.rstrip("/").rpartition("/")[0] if snapshot.storage else ""
+    return printable(folder), digest.hexdigest()[:16]
+
+
+def _safe_dtypes(planner: Planner, options: BatchOptions) -> SafeDtypes:
+    """Whole numbers, such as ids, get no advice to round them. Nor do rows that cannot be read just now."""
+    if not options.dtype.is_floating_point:
+        return SafeDtypes(bfloat16=False, float16=False)
+    view = planner.view
+    try:
+        extremes = view_moments(view.snapshot, Spans.whole(view.snapshot))[
+            -2:, : len(view.snapshot.schema.columns)
+        ]
+        has_floats = np.dtype(view.snapshot.schema.dtype).kind == "f"
+        fits_float16 = has_floats and not (np.abs(extremes[np.isfinite(extremes)]) > _LARGEST_FLOAT16).any()
+        return SafeDtypes(
+            bfloat16=not flattened_columns(planner, "bfloat16", options.normalize),
+            float16=fits_float16 and not flattened_columns(planner, "float16"),
+            unscaled=not flattened_columns(planner, options.dtype),
+        )
+    except ShardwinError:
+        return SafeDtypes(False, False, False)
 
 
 def _enough_memory(batches: WorkerBatches) -> int:

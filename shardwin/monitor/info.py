@@ -66,12 +66,27 @@ class CheaperOrder:
 
 
 @dataclass(frozen=True)
+class SafeDtypes:
+    """Which of the dtypes that save time would keep every column's variation.
+
+    `bfloat16` is for the batches, `float16` for the store, and `unscaled` is the batches' own without `normalize`.
+    """
+
+    bfloat16: bool = True
+    float16: bool = True
+    unscaled: bool = True
+
+
+@dataclass(frozen=True)
 class DatasetInfo:
     """What the report and the dashboard know of a dataset.
 
-    `outline` and `cheaper_orders` look at the whole plan, so they are called only when they are needed.
+    The functions look at the whole plan or at the store, so they are called only when they are needed. `origin`
+    tells apart datasets whose default names are equal: it gives the store's folder, and a digest of the rows.
     """
 
     name: str
+    origin: Callable[[], tuple[str, str]]
+    safe_dtypes: Callable[[], SafeDtypes]
     outline: Callable[[PassInfo], PlanOutline]
     cheaper_orders: Callable[[PassInfo], list[CheaperOrder]]

@@ -11,7 +11,7 @@ from typing import Any
 from shardwin.engine.counters import Counters, Figures, shortened, state_of
 from shardwin.io.client import Cluster
 from shardwin.monitor.broadcast import Broadcast, Sample
-from shardwin.monitor.info import CheaperOrder, DatasetInfo, PassInfo, PlanOutline
+from shardwin.monitor.info import CheaperOrder, DatasetInfo, PassInfo, PlanOutline, SafeDtypes
 from shardwin.monitor.verdict import judge
 from shardwin.store.schema import ClassName
 from shardwin.util.processes import SharedDocument, rank_pid
@@ -30,6 +30,7 @@ class PassRecord:
     caller: Figures | None
     producers: Sequence[Figures]
     cheaper_orders: Callable[[PassInfo], list[CheaperOrder]] = lambda _: []
+    safe_dtypes: Callable[[], SafeDtypes] = SafeDtypes
 
     @property
     def began(self) -> float:
@@ -54,7 +55,7 @@ def report_without_classes(record: PassRecord) -> dict[str, Any]:
     batches = sum(figures.batches for figures in timed)
     windows = sum(figures.windows for figures in timed)
     bytes_read = sum(figures.bytes_read for figures in producers)
-    verdict = judge(info, record.caller, producers, record.cheaper_orders)
+    verdict = judge(info, record.caller, producers, record.cheaper_orders, record.safe_dtypes)
     return {
         "epoch": info.epoch,
         "rank": info.rank,
@@ -125,6 +126,7 @@ def make_sample(name: str, record: PassRecord, outline: PlanOutline | None) -> S
         "began": record.began,
         "state": state_of(error, info.done + report["batches"] >= info.total_batches, ended),
         "error": error,
+        "windows_in_step": sum(figures.windows_in_step for figures in record.timed),
         "ranks": info.ranks,
         "resident": info.resident,
         "memory": info.memory,
@@ -154,6 +156,8 @@ class PassMetrics:
         self._dataset = dataset
         self._outlines: dict[tuple[int, int], PlanOutline] = {}
         self._cheaper: dict[int, list[CheaperOrder]] = {}
+        self._safe: SafeDtypes | None = None
+        self._origin: tuple[str, str] | None = None
         self._cluster = cluster
         self._classes = classes
         self._document = SharedDocument({})
@@ -198,7 +202,15 @@ class PassMetrics:
         # Only once there is a batch, so that the first is not held up.
         if key not in self._outlines and any(figures.batches for figures in record.timed):
             self._outlines[key] = self._dataset.outline(record.info)
-        return make_sample(self._dataset.name, record, self._outlines.get(key))
+        folder, digest = self._origin = self._origin or self._dataset.origin()
+        return make_sample(self._dataset.name, record, self._outlines.get(key)) | {
+            "folder": folder,
+            "digest": digest,
+        }
+
+    def _safe_dtypes(self) -> SafeDtypes:
+        self._safe = self._safe or self._dataset.safe_dtypes()
+        return self._safe
 
     def _cheaper_orders(self, info: PassInfo) -> list[CheaperOrder]:
         if info.ranks not in self._cheaper:
@@ -207,7 +219,7 @@ class PassMetrics:
 
     def _latest(self) -> PassRecord | None:
         record = self._latest_figures()
-        return record and replace(record, cheaper_orders=self._cheaper_orders)
+        return record and replace(record, cheaper_orders=self._cheaper_orders, safe_dtypes=self._safe_dtypes)
 
     def _latest_figures(self) -> PassRecord | None:
         posted = self._latest_of_workers()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shardwin.engine.counters import Figures
-from shardwin.monitor.info import CheaperOrder, PassInfo
+from shardwin.monitor.info import CheaperOrder, PassInfo, SafeDtypes
 from shardwin.util.units import format_bytes, format_duration
 
 BOUNDS = {
@@ -30,10 +30,15 @@ BOUNDS = {
 _SLOW_DISK_BYTES_PER_SECOND = 400e6
 
 _CAUSES_OF_READING = ("disk", "object store", "decode", "convert", "index", "upload")
+_CAUSES_WITH_DTYPES = ("disk", "object store", "convert", "gather", "transfer", "upload")
 
 NOTICEABLE = 0.05
 """The share of its time that training must wait for the loader to count as holding it up."""
 
+STILL_FILLING = "The buffer is still filling."
+
+_BATCHES_AHEAD = 4
+_ENOUGH_SECONDS = 1.0
 _STARVED = 0.2
 _BUSY = 0.7
 _UNTIMED = (
@@ -47,13 +52,21 @@ _UNTIMED = (
 # `tests/benchmarks/advice.py` follows the advice, and times what it gains.
 
 
-def advise(cause: str, info: PassInfo, route: str, bytes_per_second: float) -> str:
+def advise(
+    cause: str,
+    info: PassInfo,
+    route: str,
+    bytes_per_second: float,
+    safe: Callable[[], SafeDtypes] = SafeDtypes,
+) -> str:
     """Return the advice for a cause of waiting, in a pass that has read at `bytes_per_second`."""
     if info.resident and cause in (*_CAUSES_OF_READING, "queue", "network"):
         if not info.workers:
             return "The rows now stay in the buffer, so later epochs do not read them again."
         return "The rows fit in the buffer: keep them there with num_workers=0, or persistent_workers=True."
-    remedies = _remedies(info, route, bytes_per_second)[cause]
+    # Finding the safe dtypes may read some rows, so it is left out where no remedy names one.
+    dtypes = safe() if cause in _CAUSES_WITH_DTYPES else SafeDtypes()
+    remedies = _remedies(info, route, bytes_per_second, dtypes)[cause]
     if info.direct and cause in _CAUSES_OF_READING:
         # A smaller store gains little here, since single windows cost whole chunks of a compressed one.
         raw = "ingest with --codec none" * (cause == "decode" and info.codec not in (None, "none"))
@@ -93,17 +106,17 @@ def _more_memory(info: PassInfo) -> str:
     return f"raise memory {sizes}" if info.enough_memory else ""
 
 
-def _remedies(info: PassInfo, route: str, bytes_per_second: float) -> dict[str, list[str]]:
+def _remedies(info: PassInfo, route: str, bytes_per_second: float, safe: SafeDtypes) -> dict[str, list[str]]:
     """Return the remedies for each cause, from the easiest. One that does not apply is empty."""
     more_memory = _more_memory(info)
     skip_groups = "read less with Balance(..., read_fraction=0.25)" * info.can_skip_groups
-    store_halves = "ingest with --dtype float16" * (info.stored_itemsize > 2)
+    store_halves = "ingest with --dtype float16" * (info.stored_itemsize > 2 and safe.float16)
     if bytes_per_second < _SLOW_DISK_BYTES_PER_SECOND:
         smaller_store = [store_halves, "ingest with --codec zstd" * (info.codec == "none")]
     else:
         smaller_store = [store_halves and f"{store_halves} and keep that with dtype=torch.float16"]
     faster_codec = f"ingest with --codec {'lz4 or ' * (info.codec != 'lz4')}none"
-    halve_batches = "halve the bytes with dtype=torch.bfloat16" * (info.itemsize > 2)
+    halve_batches = "halve the bytes with dtype=torch.bfloat16" * (info.itemsize > 2 and safe.bfloat16)
     cache = (
         "give the disk cache a cache_size that holds the store"
         if info.disk_cache
@@ -115,8 +128,13 @@ def _remedies(info: PassInfo, route: str, bytes_per_second: float) -> dict[str, 
         "batches": ['cut windows on the GPU with buffer="device"', halve_batches],
         "rows": ["raise batch_size: the GPU cuts the windows, and the time goes to launching that for each"],
     }
+    transfer = ['send each row once with buffer="device"', halve_batches]
     if info.direct:  # No buffer holds the rows, so none can move to a GPU.
         gathering = {route: [halve_batches, "use more cores"]}
+        once = 'send each row once with buffer="device" and shuffle="once", which can train worse'
+        transfer = [halve_batches, once]
+    if route == "copies":  # Only CUDA can hold the buffer.
+        transfer = [halve_batches, "raise batch_size, which makes fewer and larger copies"]
     return {
         "memory": [more_memory],
         "disk": [skip_groups, *smaller_store, "use a faster disk"],
@@ -128,7 +146,7 @@ def _remedies(info: PassInfo, route: str, bytes_per_second: float) -> dict[str, 
         ],
         "decode": [faster_codec * (info.codec not in (None, "none")), skip_groups, "use more cores"],
         "convert": [
-            "ingest with the --dtype that you train in and leave normalize out",
+            "ingest with the --dtype that you train in and leave normalize out" * safe.unscaled,
             "use more cores",
         ],
         "index": [more_memory, skip_groups, "use more cores"],
@@ -139,11 +157,7 @@ def _remedies(info: PassInfo, route: str, bytes_per_second: float) -> dict[str, 
         ],
         "gather": gathering[route],
         "overhead": ["raise batch_size"],
-        "transfer": [
-            'send each row once with buffer="device"' * (not info.direct),
-            halve_batches,
-            'send each row once with buffer="device" and shuffle="once", which can train worse' * info.direct,
-        ],
+        "transfer": transfer,
         "upload": [skip_groups, store_halves, 'send only the windows with buffer="host", if few are kept'],
         "network": ["leave client= out, or pass that of sw.dashboard(), to read in this process"],
         "processes": ["use num_workers=0, which copies nothing"],
@@ -163,6 +177,7 @@ def judge(
     caller: Figures | None,
     producers: Sequence[Figures],
     cheaper_orders: Callable[[PassInfo], list[CheaperOrder]] = lambda _: [],
+    safe_dtypes: Callable[[], SafeDtypes] = SafeDtypes,
 ) -> Verdict:
     """Return whether training waits, and why.
 
@@ -172,8 +187,10 @@ def judge(
     if not timed:
         return Verdict(0.0, "unknown", "No batch has been handed over yet.")
     if not all(figures.filled or figures.ended for figures in timed):
-        return Verdict(_wait_share(timed, 1.0), "unknown", "The buffer is still filling.")
+        return Verdict(_wait_share(timed, 1.0), "unknown", STILL_FILLING)
     progress = sum(figures.batches for figures in timed) / max(info.total_batches - info.done, 1)
+    if not any(_has_timed_training(figures, progress) for figures in timed):
+        return Verdict(0.0, "unknown", "No verdict yet: too few training steps have been timed.")
     # The wait for the buffer to fill comes once in a pass, so a pass under way bears only its part of it.
     weight = 1.0 if all(figures.ended for figures in timed) else min(progress, 1.0)
     share = _wait_share(timed, weight)
@@ -193,11 +210,22 @@ def judge(
         cause = _cause(info, producers, weight)
     bound, phrase = BOUNDS[cause]
     bytes_per_second = sum(figures.bytes_read / figures.seconds for figures in producers if figures.seconds)
-    advice = advise(cause, info, producers[0].route, bytes_per_second)
+    advice = advise(cause, info, producers[0].route, bytes_per_second, safe_dtypes)
     if info.direct and cause in ("disk", "object store", "decode") and bytes_per_second:
         epoch_share = sum(figures.batches for figures in producers) / info.total_batches
         advice += compare_orders(producers, epoch_share, bytes_per_second, cheaper_orders(info))
     return Verdict(share, bound, f"{lead}: bound by {phrase}. {advice}")
+
+
+def _has_timed_training(figures: Figures, progress: float) -> bool:
+    """Whether the pass has seen enough of the training loop to compare its waits with.
+
+    A step is timed only when the loop comes back for the next batch, so during the first, all the time so far has
+    been waiting. Workers and prefetchers take a few batches ahead without any step.
+    """
+    if figures.ended and (progress >= 1 or figures.batches > 1):
+        return True
+    return figures.batches > _BATCHES_AHEAD or figures.seconds - figures.wait_seconds >= _ENOUGH_SECONDS
 
 
 def _wait_share(timed: Sequence[Figures], weight: float) -> float:

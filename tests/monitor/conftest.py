@@ -13,6 +13,13 @@ def store(tmp_path_factory):
     return write_store(tmp_path_factory.mktemp("monitor") / "corpus.zarr", x, labels, chunk_rows=128)
 
 
+@pytest.fixture(scope="session")
+def noise(tmp_path_factory):
+    """A corpus of the same size whose values lose nothing that matters in 16 bits."""
+    x = list(np.random.default_rng(0).standard_normal((4, 6000, 8), np.float32))
+    return sw.open(write_store(tmp_path_factory.mktemp("noise"), x, chunk_rows=128))
+
+
 @pytest.fixture
 def corpus(store):
     return sw.open(store)

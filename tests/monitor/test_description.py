@@ -36,6 +36,17 @@ def test_default_names_tell_views_and_orders_apart(corpus):
     assert name(second, name="validation") == "validation"
 
 
+def test_other_rows_under_one_default_name_have_another_digest(corpus):
+    def digest(view, **options):
+        return sample_of(sw.WindowDataset(view, 8, 4, **options))["digest"]
+
+    views = [sw.from_arrays(positions(series, 50)) for series in (0, 1)]
+    views += [corpus.select(series=[0, other]) for other in (1, 2)] + [corpus, corpus.select(columns=[0])]
+    assert len(set(map(digest, views))) == len(views)
+    assert digest(corpus.select(series=[0, 1]), seed=3) == digest(views[2])
+    assert digest(views[0], name="train") == digest(views[1], name="train")
+
+
 def test_a_concat_balanced_by_series_is_described(corpus):
     def sample(view):
         return sample_of(sw.WindowDataset(view, 8, 64, balance=sw.Balance("equal", by="series")))

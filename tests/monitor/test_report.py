@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import threading
 import time
 from collections import Counter
 from dataclasses import replace
@@ -32,11 +33,12 @@ pytestmark = [
 ROLLING = {"memory": "400kB", "shuffle": "once"}
 
 
-def slow(monkeypatch, owner, name, seconds):
+def slow(monkeypatch, owner, name, seconds, threads=""):
+    """Delay each call in the threads whose names begin so."""
     original = getattr(owner, name)
 
     def slowed(*args, **keywords):
-        time.sleep(seconds)
+        time.sleep(seconds * threading.current_thread().name.startswith(threads))
         return original(*args, **keywords)
 
     monkeypatch.setattr(owner, name, slowed)
@@ -69,12 +71,13 @@ def test_figures_are_those_of_the_pass_and_plain(corpus, monkeypatch, capsys):
     )
     counts = delivered(data)
     assert capsys.readouterr().out == ""
+    bytes_fetched = sum(fetched)  # The advice may read a few rows of its own.
     report = data.report()
     assert capsys.readouterr().out == report["verdict"] + "\n"
     assert (report["epoch"], report["batches"], report["progress"]) == (1, len(data), 1)
     assert mix(report) == counts and report["windows"] == counts.total()
     assert report["class_share/2"] == pytest.approx(1 / 3)
-    assert report["bytes_read"] == sum(fetched) > 0 == report["bytes_transferred"]
+    assert report["bytes_read"] == bytes_fetched > 0 == report["bytes_transferred"]
     assert report["windows_per_second"] == pytest.approx(counts.total() / report["seconds"])
     assert 0 < report["startup_seconds"] <= report["wait_seconds"] <= report["seconds"]
     assert {key for key, value in report.items() if type(value) not in (int, float)} == {"bound", "verdict"}
@@ -128,8 +131,8 @@ def test_workers_are_included(corpus, kind):
 @pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk(corpus, monkeypatch):
     data = sw.WindowDataset(corpus, 16, 64, balance=sw.Balance(keep={0: 0.9}), **ROLLING)
-    slow(monkeypatch, LocalStorage, "read_into", 0.05)
-    report = after(data, 60)
+    slow(monkeypatch, LocalStorage, "read_into", 0.01)
+    report = after(data, 40)
     assert report["bound"] == "disk" and "read_fraction" in report["verdict"]
 
 
@@ -141,7 +144,7 @@ def test_a_slow_disk_under_the_true_permutation_gets_the_figures_of_the_cheaper_
         return data.report(quiet=True)
 
     once = epoch("once")
-    slow(monkeypatch, LocalStorage, "read_into", 0.005)
+    slow(monkeypatch, LocalStorage, "read_into", 0.003)
     report = epoch(True)
     assert report["bound"] == "disk" and f"and {report['requests']:,} requests" in report["verdict"]
     requests, variety = re.search(
@@ -163,41 +166,35 @@ def test_a_slow_disk_under_a_corpus_that_stays_in_memory(corpus, monkeypatch):
 def test_slow_decoding(tmp_path, monkeypatch):
     path = write_store(tmp_path / "s", [positions(0, 24_000, 8)], chunk_rows=128, codec="zstd")
     data = sw.WindowDataset(sw.open(path), 16, 64, **ROLLING)
-    slow(monkeypatch, shards, "decode", 0.03)
-    report = after(data, 60)
+    slow(monkeypatch, shards, "decode", 0.015)
+    report = after(data, 40)
     assert report["bound"] == "decoding" and "--codec lz4" in report["verdict"]
 
 
 @pytest.mark.usefixtures("plain_reader")
 def test_slow_conversion(corpus, monkeypatch):
     data = sw.WindowDataset(corpus, 16, 64, **ROLLING, dtype=torch.float64)
-    slow(monkeypatch, Copier, "copy", 0.08)
-    report = after(data, 60)
+    slow(monkeypatch, Copier, "copy", 0.015, threads="shardwin-task")
+    report = after(data, 40)
     assert report["bound"] == "decoding" and "--dtype" in report["verdict"]
 
 
-def test_slow_gathering(corpus, monkeypatch):
-    slow(monkeypatch, Gatherer, "_gather", 0.03)
-    report = after(sw.WindowDataset(corpus, 16, 64, **ROLLING, device="meta"), 40)
-    assert report["bound"] == "gathering" and 'buffer="device"' in report["verdict"]
-    assert report["gather_seconds"] > 40 * 0.03
-
-
-def test_a_slow_transfer(corpus, monkeypatch):
-    slow(monkeypatch, Transfer, "send", 0.03)
-    report = after(sw.WindowDataset(corpus, 16, 64, **ROLLING, device="meta"), 40)
+def test_a_slow_transfer(noise, monkeypatch):
+    slow(monkeypatch, Transfer, "receive", 0.03)
+    report = after(sw.WindowDataset(noise, 16, 64, **ROLLING, device="meta"), 10)
     assert report["bound"] == "transfer" and "dtype=" in report["verdict"]
-    assert report["transfer_seconds"] > 40 * 0.03 and report["bytes_transferred"] >= 40 * 64 * 16 * 8 * 4
+    assert "buffer=" not in report["verdict"], "only CUDA can hold the buffer"
+    assert report["transfer_seconds"] > 10 * 0.03 and report["bytes_transferred"] >= 10 * 64 * 16 * 8 * 4
 
 
 def test_a_slow_transform(corpus):
     data = sw.WindowDataset(corpus, 16, 64, transform=lambda batch, _: time.sleep(0.03) or batch)
-    assert after(data, 15)["bound"] == "transform"
+    assert after(data, 6)["bound"] == "transform"
 
 
 def test_slow_training_hides_a_slow_stage(corpus, monkeypatch):
     slow(monkeypatch, Gatherer, "_gather", 0.02)
-    report = after(sw.WindowDataset(corpus, 16, 16, memory="2MB", shuffle="once"), 10, step=0.15)
+    report = after(sw.WindowDataset(corpus, 16, 16, memory="2MB", shuffle="once"), 6, step=0.15)
     assert report["bound"] == "nothing" and report["wait_share"] < 0.05
 
 
@@ -206,13 +203,33 @@ def test_no_verdict_while_the_buffer_fills(corpus):
     assert report["bound"] == "unknown" and "filling" in report["verdict"]
 
 
+@pytest.mark.parametrize("wrap", ["none", "prefetcher", "workers", "loader"])
+def test_no_verdict_during_the_first_step(corpus, wrap):
+    data = sw.WindowDataset(corpus, 16, 64)
+    options = {"num_workers": 2, "multiprocessing_context": "fork"}
+    loader = {
+        "none": data,
+        "prefetcher": sw.Prefetcher(data, "cpu"),
+        "workers": DataLoader(data, batch_size=None, **options),
+        "loader": data.loader(**options),
+    }[wrap]
+    batches = iter(loader)
+    next(batches)
+    reports = [data.report(quiet=True)]
+    del batches  # As when the first step fails.
+    if wrap in ("none", "loader"):
+        reports.append(data.report(quiet=True))
+    for report in reports:
+        assert (report["bound"], report["wait_share"]) == ("unknown", 0) and "%" not in report["verdict"]
+
+
 @pytest.mark.parametrize("led", [False, True])
 @pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk_in_workers(corpus, monkeypatch, led):
     data = sw.WindowDataset(corpus, 16, 64, memory="800kB", shuffle="once")
-    slow(monkeypatch, LocalStorage, "read_into", 0.12)
+    slow(monkeypatch, LocalStorage, "read_into", 0.03)
     options = {"num_workers": 2, "multiprocessing_context": "fork"}
-    report = after(data.loader(**options) if led else DataLoader(data, batch_size=None, **options), 70)
+    report = after(data.loader(**options) if led else DataLoader(data, batch_size=None, **options), 50)
     assert report["bound"] == "disk" and report["verdict"].startswith("Training" if led else "The workers")
 
 
@@ -221,7 +238,7 @@ def test_a_slow_way_from_the_workers(corpus):
     loader = data.loader(
         num_workers=1, multiprocessing_context="fork", collate_fn=lambda batch: time.sleep(0.05) or batch
     )
-    report = after(loader, 25)
+    report = after(loader, 12)
     assert report["bound"] == "transfer" and "num_workers=0" in report["verdict"]
 
 

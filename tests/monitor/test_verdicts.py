@@ -1,8 +1,10 @@
 """The verdict with little memory, from an object store, and on the model of a GPU's streams."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,11 +12,14 @@ import shardwin as sw
 from shardwin.engine.gather import Gatherer
 from shardwin.engine.gpu_buffer import DeviceBuffer
 from shardwin.engine.rolling import RollingFeed
+from shardwin.engine.transfer import Transfer
 from shardwin.io.local import LocalStorage
+from shardwin.monitor.info import SafeDtypes
 from shardwin.monitor.verdict import BOUNDS, advise, judge
 from tests.engine.stream_model import Event, Model
 from tests.io.remote_tools import dataset
 from tests.monitor.test_report import OUTLINE, ROLLING, after, slow, tally
+from tests.stores import write_store
 
 CRAMPED = replace(OUTLINE, memory=16 * 10**6, enough_memory=128 * 10**6)
 
@@ -53,7 +58,7 @@ def test_the_advised_memory_makes_fewer_steps_and_is_not_raised_again(corpus, mo
     steps = []
     finish = Gatherer.finish
     monkeypatch.setattr(Gatherer, "finish", lambda *args: steps.append(1) or finish(*args))
-    slow(monkeypatch, RollingFeed, "read_ahead", 0.03)
+    slow(monkeypatch, RollingFeed, "read_ahead", 0.01)
     report = after(sw.WindowDataset(corpus, 16, 64, shuffle=shuffle, memory="400kB"), 40)
     assert report["bound"] == "memory" and len(steps) >= 40
     steps.clear()
@@ -61,13 +66,63 @@ def test_the_advised_memory_makes_fewer_steps_and_is_not_raised_again(corpus, mo
     assert report["bound"] != "memory" and len(steps) <= 12
 
 
-@pytest.mark.parametrize("route", ["host", "batches", "rows"])
+@pytest.mark.parametrize("route", ["host", "copies", "batches", "rows"])
 @pytest.mark.parametrize("cause", sorted(set(BOUNDS) - {"memory"}))
 def test_nothing_is_advised_that_is_so_already(cause, route):
     frugal = replace(OUTLINE, itemsize=2, stored_itemsize=2, codec="zstd", disk_cache=True)
     advice = advise(cause, frugal, route, 1e6)
     assert not re.search("float16|--codec zstd|read_fraction|aise memory|cache=", advice)
     assert re.fullmatch(r"[A-Z].{10,}\.", advice)
+
+
+@pytest.mark.parametrize("route", ["host", "copies", "batches", "rows"])
+@pytest.mark.parametrize("order", ["lanes", "global", "sequential"])
+def test_no_advice_names_an_unsafe_dtype_or_a_better_shuffle(route, order):
+    for cause in BOUNDS:
+        for speed in (1e6, 1e10):
+            info = replace(CRAMPED, order=order)
+            advice = advise(cause, info, route, speed, lambda: SafeDtypes(False, False, False))
+            assert not re.search("dtype|normalize|shuffles", advice)
+            assert re.fullmatch(r"[A-Z].{10,}\.", advice)
+
+
+NOISE = np.random.default_rng(0).standard_normal((2000, 2))
+COLUMNS = {
+    "noise": (NOISE.astype("f4"), False, SafeDtypes()),
+    "pressure": ((20_000 + NOISE).astype("f4"), False, SafeDtypes(False, False, True)),
+    "scaled pressure": ((20_000 + NOISE).astype("f4"), True, SafeDtypes(True, False, True)),
+    "too large for float16": ((1e5 * NOISE).astype("f4"), False, SafeDtypes(True, False, True)),
+    "scaled clock": (1.7e9 + NOISE, True, SafeDtypes(True, False, False)),
+}
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_a_smaller_dtype_is_advised_only_where_it_works(tmp_path, monkeypatch, name):
+    values, scaled, safe = COLUMNS[name]
+    corpus = sw.open(write_store(tmp_path / "s", [values], chunk_rows=512))
+    options = {"normalize": corpus.stats() if scaled else None, "device": "meta"}
+    data = sw.WindowDataset(corpus, 16, 400, **options)
+    assert data._metrics._safe_dtypes() == safe
+    list(data)
+    slow(monkeypatch, Transfer, "receive", 0.02)
+    list(data)
+    assert ("bfloat16" in data.report(quiet=True)["verdict"]) == safe.bfloat16
+    with nullcontext() if safe.bfloat16 else pytest.raises(sw.ShardwinError, match="flatten"):
+        sw.WindowDataset(corpus, 16, 400, dtype=torch.bfloat16, **options)
+
+
+def test_whole_numbers_get_no_advice_to_round_them():
+    ids = sw.from_arrays(np.random.default_rng(0).integers(0, 30_000, (500, 1)))
+    safe = sw.WindowDataset(ids, 16, 8, dtype=torch.int64)._metrics._safe_dtypes()
+    assert not safe.bfloat16 and not safe.float16
+
+
+def test_an_ordered_pass_is_not_told_to_shuffle_better(corpus, monkeypatch):
+    with pytest.raises(sw.ShardwinError, match="memory") as refusal:
+        sw.WindowDataset(corpus, 16, 64, shuffle=False, memory="10kB")
+    slow(monkeypatch, RollingFeed, "read_ahead", 0.01)
+    report = after(sw.WindowDataset(corpus, 16, 64, shuffle=False, memory="400kB"), 10)
+    assert report["bound"] == "memory" and "shuffl" not in report["verdict"] + str(refusal.value)
 
 
 @pytest.mark.parametrize(("megabytes_per_second", "is_slow"), [(100, True), (2000, False)])
@@ -82,7 +137,7 @@ def test_only_a_slow_disk_is_worth_decoding_for(megabytes_per_second, is_slow):
 
 def test_a_distant_object_store(s3, s3_twins, tmp_path):
     url = s3_twins["none"][1]
-    s3.delay = 0.1
+    s3.delay = 0.03
     report = after(dataset(sw.open(url, storage_options=s3.options), balance=None), 12)
     assert report["bound"] == "disk" and "bound by the object store" in report["verdict"]
     assert "faster disk" not in report["verdict"] and "cache=" in report["verdict"]
@@ -102,7 +157,7 @@ def test_a_distant_object_store(s3, s3_twins, tmp_path):
 def test_slow_training_hides_the_object_store(s3, s3_twins):
     data = dataset(sw.open(s3_twins["none"][1], storage_options=s3.options), batch_size=4)
     s3.delay = 0.01
-    assert after(data, 12, step=0.2)["bound"] == "nothing"
+    assert after(data, 6, step=0.15)["bound"] == "nothing"
 
 
 @pytest.fixture
@@ -126,29 +181,35 @@ def on_the_gpu(model, corpus, buffer, ahead=False, **options):
 @pytest.mark.parametrize(("ahead", "bound"), [(False, "disk"), (True, "nothing")])
 @pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk_counts_only_while_the_gpu_is_idle(model, corpus, monkeypatch, buffer, ahead, bound):
-    slow(monkeypatch, LocalStorage, "read_into", 0.05)
+    slow(monkeypatch, LocalStorage, "read_into", 0.008)
     assert on_the_gpu(model, corpus, buffer, ahead)["bound"] == bound
 
 
-def test_slow_copies_of_batches_and_the_two_remedies(model, corpus, monkeypatch):
+def test_slow_copies_of_batches_and_the_two_remedies(model, noise, monkeypatch):
     with monkeypatch.context() as patch:
-        slow(
-            patch, Event, "synchronize", 0.03
-        )  # The loader's thread waits there for the copy before the last.
-        report = on_the_gpu(model, corpus, "host")
+        # The loader's thread waits there for the copy before the last.
+        slow(patch, Event, "synchronize", 0.015)
+        report = on_the_gpu(model, noise, "host")
     assert report["bound"] == "transfer" and "transfer of batches to the device" in report["verdict"]
     assert 'buffer="device"' in report["verdict"] and "bfloat16" in report["verdict"]
     for remedy in ({"buffer": "device"}, {"buffer": "host", "dtype": torch.bfloat16}):
-        assert on_the_gpu(model, corpus, **remedy)["bytes_transferred"] < 0.6 * report["bytes_transferred"]
+        assert on_the_gpu(model, noise, **remedy)["bytes_transferred"] < 0.6 * report["bytes_transferred"]
+
+
+def test_slow_gathering(model, corpus, monkeypatch):
+    slow(monkeypatch, Gatherer, "_gather", 0.01)
+    report = on_the_gpu(model, corpus, "host")
+    assert report["bound"] == "gathering" and 'buffer="device"' in report["verdict"]
+    assert report["gather_seconds"] > 40 * 0.01
 
 
 def test_slow_uploads_of_rows(model, corpus, monkeypatch):
-    slow(monkeypatch, DeviceBuffer, "_upload_stage", 0.1)
+    slow(monkeypatch, DeviceBuffer, "_upload_stage", 0.03)
     report = on_the_gpu(model, corpus, "device")
     assert report["bound"] == "transfer" and "rows to the GPU" in report["verdict"]
 
 
 def test_slow_launches(model, corpus, monkeypatch):
-    slow(monkeypatch, DeviceBuffer, "gather", 0.03)
+    slow(monkeypatch, DeviceBuffer, "gather", 0.01)
     report = on_the_gpu(model, corpus, "device")
     assert report["bound"] == "gathering" and "Raise batch_size" in report["verdict"]

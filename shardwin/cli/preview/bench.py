@@ -19,6 +19,7 @@ from shardwin.engine.lookahead import LookaheadSizes
 from shardwin.errors import ShardwinError, printable
 from shardwin.io.local import LocalStorage
 from shardwin.io.storage import Storage
+from shardwin.monitor.verdict import STILL_FILLING
 from shardwin.plan.notices import log
 from shardwin.plan.settings import ShuffleChoice, describe_shuffle
 from shardwin.store.read.snapshot import Snapshot
@@ -219,7 +220,8 @@ def _run(data: WindowDataset, seconds: float) -> dict[str, Any]:
         for count, batch in enumerate(batches):
             window_bytes = (batch if isinstance(batch, torch.Tensor) else batch[0])[0].nbytes
             del batch  # Or its memory could not be used for the next.
-            if first["bound"] == "unknown" or (count < warm_up and perf_counter() - began < 5 * seconds):
+            is_filling = not first["batches"] or first["verdict"] == STILL_FILLING
+            if is_filling or (count < warm_up and perf_counter() - began < 5 * seconds):
                 first = data.report(quiet=True)
                 started = _synchronized(device)
             elif perf_counter() - started > seconds:

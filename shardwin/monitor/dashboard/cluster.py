@@ -3,6 +3,7 @@
 import logging
 import socket
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,7 +57,9 @@ def local_client(port: int | None, threads: int) -> Iterator[Any]:
             "local_directory": folder,
         }
         start: Any = _LocalCluster
-        with dask.config.set(_QUIET):
+        with dask.config.set(_QUIET), warnings.catch_warnings():
+            # Another rank that starts at the same moment may have taken it since. Dask then takes any free port.
+            warnings.filterwarnings("ignore", f"Port {USUAL_PORT} is already in use")
             cluster = start(
                 {"shardwin": {"cls": distributed.Worker, "options": worker}},
                 {"cls": distributed.Scheduler, "options": scheduler},

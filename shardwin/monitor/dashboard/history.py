@@ -1,7 +1,9 @@
 """The samples that datasets and commands broadcast, sorted by name and turned into curves over time."""
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import count
 
 from shardwin.monitor.broadcast import Sample
 
@@ -74,8 +76,10 @@ def _gain(name: str, sample: Sample, base: Sample | None) -> float:
 def _values(sample: Sample, base: Sample | None, seconds: float) -> Point:
     if sample["kind"] == "command":
         return {"mb_per_second": _gain("bytes", sample, base) / 1e6 / seconds}
+    # A batch counts once its step has, or the first point of each pass would have one batch too many for its time.
+    stepped = [each["windows"] - each["windows_in_step"] if each else 0 for each in (base, sample)]
     return {
-        "windows_per_second": _gain("windows", sample, base) / seconds,
+        "windows_per_second": max(stepped[1] - stepped[0], 0) / seconds,
         "read_mb_per_second": _gain("bytes_read", sample, base) / 1e6 / seconds,
         "wait_share": min(_gain("wait_seconds", sample, base) / seconds, 1.0),
         "buffer_fill": sample["buffer_fill"],
@@ -131,29 +135,51 @@ def _work(sample: Sample) -> float:
 
 @dataclass
 class NameHistory:
-    """All datasets or commands of one name. `count` is the segments that it has ever had."""
+    """All datasets or commands of one name. `count` is the segments that it has ever had.
+
+    The page calls it by its `title`, which adds to a default name what tells it from an equal one.
+    """
 
     kind: str
     name: str
     number: int
+    folder: str = ""
+    title: str = ""
     rows: dict[int | str, StatusRow] = field(default_factory=dict)
     segments: deque[CurveSegment] = field(default_factory=deque)
     count: int = 0
+    charted_ranks: set[int] = field(default_factory=set)
 
     def add(self, sample: Sample, when: float, origin: float) -> None:
         key = sample["rank"] if self.kind == "dataset" else sample["source"]
+        if self._begins_run(key, sample):
+            self.rows = {other: row for other, row in self.rows.items() if row.running}
         if key not in self.rows:
-            if self.kind == "command":
-                self.rows = {source: row for source, row in self.rows.items() if row.running}
             self.rows[key] = StatusRow(sample, when, when)
         if segment := self.rows[key].add(sample, when, origin):
             self.segments.append(segment)
             self.count += 1
+            self.charted_ranks.add(segment.rank)
             while self.segments[0].after["time"] < segment.after["time"] - SECONDS_KEPT:
                 self.segments.popleft()
 
     def sorted_rows(self) -> list[StatusRow]:
         return sorted(self.rows.values(), key=lambda row: row.latest.get("rank", 0))
+
+    def rows_of_latest_run(self) -> list[StatusRow]:
+        """Return the rows of the job that took a batch last. One with another number of ranks is another job."""
+        ranks = max(self.rows.values(), key=lambda row: row.moved).latest.get("ranks")
+        return [row for row in self.sorted_rows() if row.latest.get("ranks") == ranks]
+
+    def _begins_run(self, key: int | str, sample: Sample) -> bool:
+        """Whether a sample is the first of a new run, which takes the place of the rows that have ended."""
+        own = self.rows.get(key)
+        if self.kind == "command":
+            return own is None
+        if own and _pass_of(sample) in own.curves:
+            return False
+        is_restarted = own is not None and own.latest["process"] != sample["process"]
+        return is_restarted or any(row.latest["ranks"] != sample["ranks"] for row in self.rows.values())
 
 
 class History:
@@ -170,22 +196,62 @@ class History:
         self.ending = ""
         self.viewed = 0.0
         self._origin: float | None = None
+        self._failures: dict[str, Sample] = {}
 
     def add(self, when: float, sample: Sample) -> None:
+        if sample["kind"] == "failure":
+            self._fail(sample)
+            return
+        failure = self._failures.get(sample["process"])
+        if failure and sample["began"] < failure["instant"]:  # A traceback had kept this pass open.
+            sample = _failed(sample, failure)
         if self._origin is None:
             self._origin = when - sample["seconds"]
-        key = sample["kind"], sample["name"]
+        key = sample["kind"], sample["name"] + sample.get("digest", "")
         if key not in self.names:
             if len(self.names) >= _NAMES_KEPT:
                 del self.names[min(self.names, key=lambda key: _standing(self.names[key]))]
                 self.dropped += 1
-            self.names[key] = NameHistory(*key, len(self.names) + self.dropped)
+            self.names[key] = NameHistory(
+                sample["kind"], sample["name"], len(self.names) + self.dropped, sample.get("folder", "")
+            )
+            _give_titles([named for named in self.names.values() if named.name == sample["name"]])
         self.names[key].add(sample, when, self._origin)
 
     def disconnect(self, client: str) -> None:
         for named in self.names.values():
             for row in named.rows.values():
                 row.disconnected |= row.latest["client"] == client
+
+    def _fail(self, failure: Sample) -> None:
+        """Show a process's exception in the rows of its unfinished work, and in the one that it moved on last."""
+        self._failures[failure["process"]] = failure
+        every = (row for named in self.names.values() for row in named.rows.values())
+        rows = sorted(
+            (row for row in every if row.latest["process"] == failure["process"]), key=lambda row: row.moved
+        )
+        for row in rows:
+            if row is rows[-1] or row.latest["state"] != "finished":
+                row.latest = _failed(row.latest, failure)
+
+
+def _failed(sample: Sample, failure: Sample) -> Sample:
+    return sample | {"state": "failed", "error": sample["error"] or failure["error"]}
+
+
+def _give_titles(namesakes: Sequence[NameHistory]) -> None:
+    """Put as few of their folders before equal names as tell them apart, and number those that are still equal."""
+    folders = {named.folder for named in namesakes}
+
+    def prefix(folder: str, depth: int) -> str:
+        return "".join(f"{part}/" for part in folder.split("/")[-depth:]) if folder and depth else ""
+
+    depth = next(depth for depth in count() if len({prefix(each, depth) for each in folders}) == len(folders))
+    seen: Counter[str] = Counter()
+    for named in namesakes:
+        title = prefix(named.folder, depth) + named.name
+        seen[title] += 1
+        named.title = title if seen[title] == 1 else f"{title} ({seen[title]})"
 
 
 def _standing(named: NameHistory) -> tuple[bool, float]:

@@ -9,8 +9,9 @@ from typing import Any
 
 from shardwin.errors import ShardwinError
 
+# A sticky element stays in sight only within its parent, and Dask's own is one screen high. So both get another.
 _TEMPLATE = """{% extends "simple.html" %}
-{% block content %}{{ above | safe }}<div id="figures">{{ super() }}</div>{% endblock %}"""
+{% block content %}<div>{{ above | safe }}<div id="figures">{{ super() }}</div></div>{% endblock %}"""
 
 
 def keep_on_loopback(host: str) -> None:

@@ -44,7 +44,7 @@ setInterval(() => {
     banner.textContent = `${cause} The last update was ${age} ago.`;
     banner.style.background = ending == "Ended." ? "#555" : "#b3261e";
     const {style} = document.getElementById("figures");
-    style.filter = banner.hidden ? "" : "grayscale(1)";
+    style.setProperty("--once-stale", banner.hidden ? "none" : "grayscale(1)");  // Failures do not use it.
     style.setProperty("--while-live", banner.hidden ? "inline" : "none");
 }, 500);
 </script>
@@ -65,9 +65,14 @@ class Charts:
         self._shown = 0
         self._source = models.ColumnDataSource(self._columns([]), name=f"curves of {named.name}")
         plots = [self._plot(curve, times) for curve in self._curves]
-        self.layout = layouts.row(plots, sizing_mode="stretch_width", styles=_GRID)
+        self._heading = _text()
+        charts = layouts.row(
+            plots, sizing_mode="stretch_width", styles=_GRID | {"filter": "var(--once-stale, none)"}
+        )
+        self.layout = layouts.column(self._heading, charts, sizing_mode="stretch_width")
 
     def refresh(self) -> None:
+        self._heading.text = tables.chart_heading(self._named)
         segments = self._named.segments
         if new := list(islice(reversed(segments), self._named.count - self._shown)):
             self._source.stream(self._columns(new[::-1]), len(segments))
@@ -126,7 +131,7 @@ class Page:
         self._mixes = _text(name="classes")
         self._times = models.Range1d(start=0, end=10)
         self._sections = layouts.column(sizing_mode="stretch_width")
-        self._charts: dict[int, tuple[Charts, Any]] = {}
+        self._charts: dict[int, Charts] = {}
 
     def fill(self, document: Any) -> None:
         self.refresh()
@@ -143,19 +148,15 @@ class Page:
         charted = [named for named in history.names.values() if _has_charts(named)]
         if [named.number for named in charted] != list(self._charts):
             self._charts = {
-                named.number: self._charts.get(named.number) or self._section(named) for named in charted
+                named.number: self._charts.get(named.number) or Charts(named, self._times)
+                for named in charted
             }
-            self._sections.children = [section for _, section in self._charts.values()]
-        for charts, _ in self._charts.values():
+            self._sections.children = [charts.layout for charts in self._charts.values()]
+        for charts in self._charts.values():
             charts.refresh()
         end = max([10, *(named.segments[-1].after["time"] for named in charted)])
         self._times.update(start=max(end - SECONDS_KEPT, 0), end=end)
         self._summary.tags = [history.viewed, history.ending]
-
-    def _section(self, named: NameHistory) -> tuple[Charts, Any]:
-        charts = Charts(named, self._times)
-        title = _text(text=tables.heading(named.name))
-        return charts, layouts.column(title, charts.layout, sizing_mode="stretch_width")
 
 
 def _has_charts(named: NameHistory) -> bool:

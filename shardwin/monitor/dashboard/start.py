@@ -9,6 +9,7 @@ from urllib.parse import urljoin
 
 from shardwin.engine.counters import failure_text
 from shardwin.errors import ShardwinError, whole_number
+from shardwin.monitor.broadcast import send_failure
 from shardwin.util.display import require
 
 _THREADS = 8
@@ -48,8 +49,7 @@ def dashboard(
                 "port and threads are for a new cluster. Leave them out, or leave client out."
             )
         _add_page(client)
-        if is_ours:
-            stack.push(partial(_show_ending, client))
+        stack.push(partial(_show_ending if is_ours else _show_failure, client))
         if not quiet:
             link = client.dashboard_link
             print(f"Dashboard: {urljoin(link, 'shardwin')} (tasks: {link})", file=sys.stderr, flush=True)
@@ -73,12 +73,18 @@ def _add_page(client: Any) -> None:
         raise ShardwinError(problem)
 
 
+def _show_failure(client: Any, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    """The page of a shared cluster stays up and has others' rows too, so only this process's show the error."""
+    if client.status == "running":
+        send_failure(client, error)
+
+
 def _show_ending(client: Any, kind: Any, error: BaseException | None, traceback: Any) -> None:
     if client.status != "running":
         return
     from shardwin.monitor.dashboard.plugin import show_ending
 
-    failure = "" if isinstance(error, SystemExit) and not error.code else failure_text(error)
+    failure = failure_text(error)
     with suppress(OSError):  # The cluster has been closed inside the block.
         client.run_on_scheduler(
             show_ending, f"Ended by {failure.removesuffix('.')}." if failure else "Ended."

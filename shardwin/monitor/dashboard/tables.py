@@ -21,12 +21,15 @@ p { margin: 1px 0; }
 .head { display: flex; flex-wrap: wrap; align-items: center; gap: 2px 12px; }
 .state { padding: 0 8px; border-radius: 9px; background: #e4e4e4; }
 .state.good { background: #cdebd0; display: var(--while-live, inline); }
-.state.doubtful { background: #ffe3a3; }
+.state.doubtful { background: #ffe3a3; filter: var(--once-stale, none); }
 .state.bad { background: #b3261e; color: white; }
 .failure { color: #b3261e; }
 .note { color: #555; }
-.bar { flex: none; width: 110px; height: 9px; background: #e4e4e4; }
+.bar { flex: none; width: 110px; height: 9px; background: #e4e4e4; filter: var(--once-stale, none); }
 .bar div { height: 100%; }
+.legend { display: flex; flex-wrap: wrap; gap: 0 14px; }
+.legend span { display: flex; align-items: center; gap: 5px; }
+.legend .bar { width: 18px; height: 3px; }
 .classes { columns: 340px; column-gap: 28px; }
 .class { display: flex; align-items: center; gap: 8px; break-inside: avoid; border-bottom: 1px solid #eee; }
 .class .label { flex: 1; }
@@ -159,10 +162,17 @@ def heading(text: str) -> str:
     return f"<h3>{escape(text)}</h3>"
 
 
+def chart_heading(named: NameHistory) -> str:
+    """Return the title of a name's charts, and a legend if they have the curves of several ranks."""
+    ranks = sorted(named.charted_ranks)
+    entries = "".join(f"<span>{_bar(1, rank_color(rank))}rank {rank}</span>" for rank in ranks)
+    return heading(named.title) + (f'<div class="legend">{entries}</div>' if any(ranks) else "")
+
+
 def _row(named: NameHistory, row: StatusRow, now: float, is_last: bool) -> str:
     sample = row.latest
     rank = sample.get("rank", 0)
-    title = f"{named.name}, rank {rank}" if sample.get("ranks", 1) > 1 else named.name
+    title = f"{named.title}, rank {rank}" if sample.get("ranks", 1) > 1 else named.title
     state, tone = state_in_words(row, now, is_last)
     head = (
         f'<b>{escape(title)}</b><span class="state {tone}">{state}</span>'
@@ -177,7 +187,7 @@ def _row(named: NameHistory, row: StatusRow, now: float, is_last: bool) -> str:
 
 def _class_mix(named: NameHistory) -> str:
     """Return the table of the class mix over all ranks, in the order of the class ids."""
-    samples = [row.latest for row in named.sorted_rows() if row.latest.get("class_windows")]
+    samples = [row.latest for row in named.rows_of_latest_run() if row.latest.get("class_windows")]
     if not samples:
         return ""
     windows = sum(sample["classified_windows"] for sample in samples)
@@ -199,7 +209,7 @@ def _class_mix(named: NameHistory) -> str:
             f"These are the rarest and the commonest of {samples[0]['classes']:,} classes. The other {others:,} "
             f"gave {format_share((windows - counts.total()) / total)} of the windows; data.report() has each."
         )
-    title = heading(f"{named.name}: classes of the {windows:,} windows of this pass")
+    title = heading(f"{named.title}: classes of the {windows:,} windows of this pass")
     return f'{title}{_lines("note", [note])}<div class="classes">{"".join(lines)}</div>'
 
 

@@ -1,5 +1,6 @@
 """The page in a real browser. With SHARDWIN_SCREENSHOTS set to a folder, each test leaves its last view there."""
 
+import multiprocessing
 import os
 import re
 import signal
@@ -12,14 +13,16 @@ from contextlib import contextmanager
 from itertools import combinations, islice
 from pathlib import Path
 
+import distributed
 import numpy as np
 import pytest
 
 import shardwin as sw
+from shardwin.cli import main
 from shardwin.ingest import ingest, verify
 from shardwin.store.schema import DEFAULT_LABELS, LabelSet
 from tests.browser import find_chromium, open_tab
-from tests.monitor.dashboard.samples import dataset_sample
+from tests.monitor.dashboard.samples import dataset_sample, shared_cluster
 from tests.stores import positions, write_store
 
 MARKUP = ("<img src=x onerror='window.ran=1'>", "</script><script>window.ran=1</script>", "$$\\frac 1 2$$")
@@ -36,9 +39,16 @@ TICKS = """(function ticks(view) {
     return [...view.children()].flatMap(ticks);
 })(Object.values(Bokeh.index)[0])"""
 BANNER = "document.querySelector('#banner:not([hidden])')?.textContent"
+AFTER_FIVE_SECONDS = "lastUpdate.time -= 5000"
 RUNNING = f"{FIND}('.state.good').some(e => e.checkVisibility())"
+# Whether the element is drawn through a filter, its own or an ancestor's.
+GREYED = """(function greyed(e) {
+    return !!e && (getComputedStyle(e).filter != 'none' || greyed(e.parentElement ?? e.getRootNode().host));
+})"""
 SERVER = """
 import ast, sys, time, shardwin as sw
+from shardwin.monitor.dashboard import page
+page.REFRESH_SECONDS = 0.3
 with sw.dashboard(port=0, quiet=True) as client:
     print(client.dashboard_link, flush=True)
     sample = ast.literal_eval(sys.stdin.readline())
@@ -54,7 +64,17 @@ def browser():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
             "needs chromium, or CHROMIUM set to it"
         )
-    with open_tab("about:blank") as tab:
+    quicker = {
+        "broadcast.EVERY_SECONDS": 0.1,
+        "dashboard.page.REFRESH_SECONDS": 0.3,
+        "dashboard.plugin.REFRESH_SECONDS": 0.6,
+        "dashboard.history._LEAST_SECONDS": 0.05,
+        "dashboard.history._LEAST_PAUSE_SECONDS": 0.4,
+        "dashboard.tables._SILENT_SECONDS": 1,
+    }
+    with open_tab("about:blank") as tab, pytest.MonkeyPatch.context() as patch:
+        for name, seconds in quicker.items():
+            patch.setattr(f"shardwin.monitor.{name}", seconds)
         yield tab
 
 
@@ -67,11 +87,13 @@ def tab(browser, request):
     if folder := os.environ.get("SHARDWIN_SCREENSHOTS"):
         Path(folder, f"{request.node.name}.png").write_bytes(browser.screenshot())
     failures = [event for event in browser.events if event["method"] == "Runtime.exceptionThrown"]
-    browser.call("Page.navigate", url="about:blank")
     assert not failures
 
 
 def visit(tab, link):
+    tab.call("Page.navigate", url="about:blank")
+    tab.value("0")
+    tab.events.clear()  # Those of the page before, whose server has gone.
     tab.call("Page.navigate", url=link.replace("status", "shardwin"))
     wait_for(tab, "p", "Nothing has begun")
 
@@ -97,12 +119,12 @@ def wait_for(tab, selector, pattern):
     deadline = time.monotonic() + 90
     while not (match := re.search(pattern, shown := "\n".join(texts(tab, selector)))):
         assert time.monotonic() < deadline, shown
-        time.sleep(0.2)
+        time.sleep(0.1)
     return match
 
 
 def curves(tab, name):
-    data = f"Bokeh.documents[0].get_model_by_name('curves of {name}').data"
+    data = f"Bokeh.documents[0].get_model_by_name({f'curves of {name}'!r}).data"
     return tab.until(f"Object.fromEntries(Object.entries({data}).map(([key, column]) => [key, [...column]]))")
 
 
@@ -124,15 +146,15 @@ def test_training_and_validation_take_turns(tab, corpus):
 
         def validate():
             data = sw.WindowDataset(second, 16, 512, shuffle=False, client=client)
-            take(data, len(data) + 1, 0.6)
+            take(data, len(data) + 1, 0.2)
 
-        take(train, len(train) + 1, 1)
+        take(train, len(train) + 1, 0.3)
         validate()
         batches = iter(train)
-        take(batches, 30, 1)
+        take(batches, 30, 0.2)
         wait_for(tab, ".head", r"train no batch taken for \d+ s epoch 1, batch 30 of 71")
         validate()
-        take(batches, 40, 2)
+        take(batches, 40, 0.5)
         wait_for(tab, ".head", "batch 70 of 71")
         assert texts(tab, ".head b") == ["train", other]
         wait_for(
@@ -166,6 +188,10 @@ def test_two_ranks_with_forty_classes_on_a_wide_and_a_narrow_page(tab, tmp_path)
         wait_for(tab, "h3", "classes of the 39,98. windows")
         assert texts(tab, ".head b") == [f"{MARKUP[0]}, rank {rank}" for rank in range(2)]
         assert texts(tab, ".label") == list(LABELS)
+        assert texts(tab, ".legend span") == ["rank 0", "rank 1"]
+        drawn = curves(tab, MARKUP[0])
+        swatches = tab.value(f"{FIND}('.legend .bar div').map(e => e.getAttribute('style').slice(-7))")
+        assert dict(zip(drawn["rank"], drawn["color"], strict=True)) == dict(enumerate(swatches))
         assert texts(tab, ".share") == ["99%"] + ["0.025%"] * 39
         for width, columns in ((1280, 4), (420, 1)):
             tab.resize(width, 900)
@@ -190,18 +216,34 @@ def overlap(one, other):
     return min(across, down) > 1
 
 
-def test_ticks_are_distinct_at_any_rate(tab):
-    with watching(tab) as client:
-        for name, rate in (("slow", 0.12), ("slower", 0.0004), ("fast", 3e6)):
-            client.log_event("shardwin", dataset_sample(name=name, windows=rate, bytes_read=1000 * rate))
-        axes = tab.until(f"{TICKS}.length == 24 && {TICKS}.every(labels => labels.length > 1) && {TICKS}")
-        assert all(len(set(labels)) == len(labels) for labels in axes), axes
-        assert {"0.05", "0.0002", "2,000,000"} <= {label for labels in axes for label in labels}
-        wait_for(tab, ".state", r"no update for \d+ s")
+def read_until_told(path):
+    """The reader of `watch_small_files`. Once parts are being written, file 150 waits for a file "go"."""
+    folder = Path(path).parents[1]
+    while path.endswith("150.npy") and (folder / "s/zarr.json").exists() and not (folder / "go").exists():
+        time.sleep(0.02)
+    if path.endswith("007.npy"):
+        raise ValueError("a torn page")
+    return np.load(path)
+
+
+def watch_small_files(tab, client, folder):
+    """All 300 files are one task, whose count and failure must show long before it ends."""
+    (folder / "raw").mkdir(parents=True)
+    for number in range(300):
+        np.save(folder / f"raw/{number:03}.npy", np.full((5, 1), float(number)))
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(
+            ingest, folder / "raw", folder / "s", reader=read_until_told, client=client, quiet=True
+        )
+        try:
+            wait_for(tab, ".row", r"ingest .* 150 of 300 files, .* 1 failure \S+007.npy: .*a torn page")
+        finally:
+            (folder / "go").touch()
+        assert isinstance(run.exception(), sw.ShardwinError)
+    wait_for(tab, ".head", r"ingest finished .* 300 of 300 files, .* 1 failure")
 
 
 def test_ingest_and_verify(tab, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardwin.ingest.plan.catalog.ALONE_FROM_BYTES", 1)
     (tmp_path / "raw").mkdir()
     for number in range(4):
         np.save(tmp_path / f"raw/{number}.npy", np.full((31_234, 1), float(number)))
@@ -215,6 +257,8 @@ def test_ingest_and_verify(tab, tmp_path, monkeypatch):
         return np.load(path)
 
     with watching(tab) as client, ThreadPoolExecutor(1) as pool:
+        watch_small_files(tab, client, tmp_path / "small")
+        monkeypatch.setattr("shardwin.ingest.plan.catalog.ALONE_FROM_BYTES", 1)
         run = pool.submit(ingest, tmp_path / "raw", store, reader=reader, client=client, quiet=True)
         try:
             wait_for(
@@ -233,6 +277,9 @@ def test_ingest_and_verify(tab, tmp_path, monkeypatch):
     # The block has ended at once, as the command's does, and the page still has the last figures.
     wait_for(tab, ".head", r"ingest finished 4 of 4 files, 1MB of 1MB")
     wait_for(tab, ".row", r"verify finished 3 of 3 files, .* 1 failure parts/\w+/features")
+    assert tab.until(BANNER).startswith("Ended. ")
+    assert set(tab.value(f"{FIND}('.failure, .state.bad').map({GREYED})")) == {False}
+    assert set(tab.value(f"{FIND}('.bar, .bk-Figure').map({GREYED})")) == {True}
     assert tab.value("window.ran") is None
 
 
@@ -246,10 +293,95 @@ def test_a_process_that_stands_still_and_then_dies(tab):
             server.stdin.flush()
             tab.until(RUNNING)
             server.send_signal(signal.SIGSTOP)
+            tab.value(AFTER_FIVE_SECONDS)
             assert re.fullmatch(r"Disconnected: .* The last update was \d+ s ago.", tab.until(BANNER))
             assert tab.value(RUNNING) is False
             server.send_signal(signal.SIGCONT)
             tab.until(f"!{BANNER} && {RUNNING}")
+            tab.resize(420, 300)
+            tab.until("(scrollTo(0, 1e6), scrollY > 400)")
         finally:
             server.kill()
+    tab.value(AFTER_FIVE_SECONDS)
     assert tab.until(BANNER).startswith("Disconnected")
+    assert tab.value("scrollY > 400 && document.elementFromPoint(200, 60).id") == "banner"
+
+
+def die_in_the_loop(corpus, address):
+    """Run as a script without `sw.dashboard`, whose client has closed when the interpreter calls the hook."""
+    try:
+        with distributed.Client(address, set_as_default=False) as client:
+            for _ in sw.WindowDataset(corpus, 16, 512, client=client, name="script"):
+                raise MemoryError("no room for the logits")
+    except MemoryError:
+        sys.excepthook(*sys.exc_info())
+
+
+@pytest.fixture(scope="class")
+def client(browser):
+    with shared_cluster() as client, sw.dashboard(client, quiet=True):
+        visit(browser, client.dashboard_link)
+        yield client
+
+
+class TestOnASharedScheduler:
+    """These tests use one page, each under names of its own."""
+
+    def test_ticks_are_distinct_at_any_rate(self, client, tab):
+        for name, rate in (("slow", 0.12), ("slower", 0.0004), ("fast", 3e6)):
+            client.log_event("shardwin", dataset_sample(name=name, windows=rate, bytes_read=1000 * rate))
+        axes = tab.until(f"{TICKS}.length >= 24 && {TICKS}.every(labels => labels.length > 1) && {TICKS}")
+        assert all(len(set(labels)) == len(labels) for labels in axes), axes
+        assert {"0.05", "0.0002", "2,000,000"} <= {label for labels in axes for label in labels}
+        wait_for(tab, ".state", r"no update for \d+ s")
+
+    def test_small_files_count_as_they_are_done(self, client, tab, tmp_path):
+        watch_small_files(tab, client, tmp_path)
+
+    def test_an_ingest_in_which_every_file_fails(self, client, tab, tmp_path):
+        for name in "abc":
+            (tmp_path / f"{name}.npy").write_bytes(b"not an array")
+        words = ["ingest", str(tmp_path), "-o", str(tmp_path / "s"), "--scheduler", client.scheduler.address]
+        assert main(words) == 1
+        wait_for(tab, ".row", r"survey .* 3 of 3 files, .* 3 failures \S+[abc].npy: ")
+        assert main([*words, "--dashboard"]) == 1
+        wait_for(tab, ".row", r"survey failed .* 3 failures IngestError")
+
+    def test_a_run_of_one_rank_after_one_of_two(self, client, tab, corpus):
+        for rank, ranks in ((0, 2), (1, 2), (0, 1)):
+            data = sw.WindowDataset(
+                corpus, 16, 4096, rank=rank, world_size=ranks, client=client, name="again"
+            )
+            windows = sum(len(y) for _, y in data)
+        wait_for(tab, ".head b", r"(?m)^again$")
+        assert not [title for title in texts(tab, ".head b") if title.startswith("again, rank")]
+        wait_for(tab, "h3", f"again: classes of the {windows:,} windows")
+
+    def test_a_rank_that_dies_of_an_exception(self, client, tab, corpus):
+        with pytest.raises(FloatingPointError), sw.dashboard(client, quiet=True):
+            for _ in sw.WindowDataset(corpus, 16, 512, client=client, name="block"):
+                raise FloatingPointError("the loss is NaN")
+        fork = multiprocessing.get_context("fork")
+        rank = fork.Process(target=die_in_the_loop, args=(corpus, client.scheduler.address), daemon=True)
+        rank.start()
+        rank.join(60)
+        wait_for(tab, ".row", r"block failed .* FloatingPointError: the loss is NaN")
+        wait_for(tab, ".row", r"script failed .* MemoryError: no room for the logits")
+
+    def test_no_verdict_in_the_first_step_and_no_rate_above_the_steps(self, client, tab, corpus):
+        data = sw.WindowDataset(corpus, 16, 2048, drop_last=True, client=client, name="steps")
+        for _ in data:
+            wait_for(tab, ".row", r"steps .* batch 1 of 11 No verdict yet")
+            break
+        data = sw.WindowDataset(corpus, 16, 7000, drop_last=True, client=client, name="steps")
+        for _ in range(2):
+            for _ in data:
+                time.sleep(0.15)
+        wait_for(tab, ".head", r"steps finished .* epoch 1")
+        assert 0 < max(curves(tab, "steps")["windows_per_second"]) <= 7000 / 0.15
+
+    def test_stores_of_one_name_in_two_folders(self, client, tab, tmp_path):
+        for folder in ("tr", "va"):
+            store = write_store(tmp_path / folder / "data.zarr", [positions(0, 50)])
+            list(sw.WindowDataset(sw.open(store), 4, 64, client=client))
+        wait_for(tab, ".head b", "tr/data.zarr, shuffled\nva/data.zarr, shuffled")

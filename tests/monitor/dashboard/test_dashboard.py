@@ -23,8 +23,10 @@ from shardwin.engine.counters import Counters
 from shardwin.ingest import ingest, relabel, repair, upgrade, verify
 from shardwin.ingest.tasks import results_of, run_all
 from shardwin.io.tasks import Runner
+from shardwin.monitor.dashboard import cluster as cluster_module
 from shardwin.monitor.dashboard.tables import state_in_words
 from shardwin.util import display as extras
+from tests.monitor.dashboard.samples import shared_cluster
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning"),
@@ -65,20 +67,7 @@ def client():
 
 @pytest.fixture(scope="module")
 def own_client():
-    """A user's cluster, which other processes can reach."""
-    addresses = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-    with (
-        distributed.LocalCluster(
-            n_workers=1,
-            processes=False,
-            protocol="tcp",
-            host="127.0.0.1",
-            memory_limit=0,
-            scheduler_kwargs={"http_prefix": "/under"},
-            **addresses,
-        ) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
-    ):
+    with shared_cluster(http_prefix="/under") as client:
         yield client
 
 
@@ -102,8 +91,8 @@ def fetch(client, path):
 
 
 def rows(client, name, kind="dataset"):
-    named = client.cluster.scheduler.plugins["shardwin"].history.names.get((kind, name))
-    return dict(named.rows) if named else {}
+    names = list(client.cluster.scheduler.plugins["shardwin"].history.names.values())
+    return next((dict(named.rows) for named in names if (named.kind, named.title) == (kind, name)), {})
 
 
 def latest(client):
@@ -180,13 +169,27 @@ def test_the_flag(command, store, tmp_path, monkeypatch, capsys):
         "verify": [store],
         "bench": [store, "--seconds", 0.05, "--window", 16],
     }
+    monkeypatch.setattr(cluster_module, "USUAL_PORT", 0)
+    monkeypatch.setattr("shardwin.cli.preview.bench._COPY_BYTES", 2**20)
     keys, submit = [], distributed.Client.submit
     monkeypatch.setattr(
         distributed.Client, "submit", lambda *a, **k: keys.append(k["key"]) or submit(*a, **k)
     )
-    assert main([command, *map(str, words[command]), "--dashboard"]) == 0
+    assert main([command, *map(str, words[command]), "--dashboard", *["0"] * (command == "bench")]) == 0
     assert "Dashboard: http://127.0.0.1:" in capsys.readouterr().err
     assert f"shardwin-{command.replace('bench', 'read')}" in map(dask.utils.key_split, keys)
+
+
+@pytest.mark.filterwarnings("ignore:unclosed <socket:ResourceWarning")  # Tornado's, when it cannot bind.
+@pytest.mark.parametrize("at_the_last_moment", [False, True])
+def test_the_usual_port_gives_way_without_a_word(monkeypatch, at_the_last_moment):
+    if at_the_last_moment:
+        monkeypatch.setattr(cluster_module, "_is_free", lambda port: True)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr(cluster_module, "USUAL_PORT", port := taken.getsockname()[1])
+        with sw.dashboard(quiet=True) as client:
+            assert f":{port}/" not in client.dashboard_link and "Bokeh" in fetch(client, "/shardwin")
+            assert client.cluster.scheduler.http_server.address == "127.0.0.1"
 
 
 def test_each_call_is_a_task_and_keeps_its_own_result_or_error(client):

@@ -141,3 +141,72 @@ def test_the_page_stays_bounded_and_keeps_what_is_running():
     page.refresh()
     assert [name for _, name in history.names] == ["train", *(f"step {number}" for number in range(3, 14))]
     assert "no longer shown: 3." in document.get_model_by_name("summary").text
+
+
+def test_a_batch_counts_towards_the_rate_once_its_step_has():
+    """Steps of 1 s on batches of 10. The last sample comes after the last step."""
+    samples = {n: steady(n, n + 1, windows_in_step=10) for n in (1, 2)}
+    history = history_of(samples | {3: steady(3, 3, state="finished")})
+    assert [rate for _, _, rate in lines(history)] == [10, 10, 10]
+
+
+def of_rank(rank, ranks, process, **figures):
+    mix = {"classes": 1, "class_windows": [("a", 100)], "classified_windows": 100}
+    return steady(
+        1, 5, rank=rank, ranks=ranks, process=process, client=process, source=process, **mix | figures
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("end", ["finished", "killed"])
+def test_a_new_run_takes_the_place_of_all_ranks_of_the_last(ranks, end):
+    state = "finished" if end == "finished" else "running"
+    history = history_of({rank: of_rank(rank, 2, f"old {rank}", state=state) for rank in (0, 1)})
+    for rank in (0, 1):
+        history.disconnect(f"old {rank}")
+    assert len(train(history).rows) == 2
+    for rank in range(ranks):
+        history.add(10 + rank, of_rank(rank, ranks, f"new {rank}", state="finished"))
+        assert f"the {100 * (rank + 1)} windows" in tables.class_mixes(history)
+        assert list(train(history).rows) == list(range(rank + 1))
+
+
+def test_a_rank_that_hangs_on_from_another_job_is_shown_but_not_counted():
+    history = history_of({0: of_rank(1, 2, "old"), 9: of_rank(0, 1, "new")})
+    assert len(train(history).rows) == 2 and "the 100 windows" in tables.class_mixes(history)
+
+
+def test_an_exception_marks_the_unfinished_and_the_last_work_of_its_process_alone():
+    def states():
+        return {named.name: named.rows[0].latest["state"] for named in history.names.values()}
+
+    history = history_of(
+        {
+            0: steady(1, 9, name="early", state="finished"),
+            1: steady(1, 5),
+            2: steady(1, 9, name="validation", state="finished"),
+            3: steady(1, 5, name="another's", process="q", state="stopped"),
+            4: {"kind": "failure", "process": "p", "instant": 4, "error": "KeyError: 1"},
+            5: steady(2, 6, state="stopped"),
+        }
+    )
+    assert states() == {
+        "early": "finished",
+        "train": "failed",
+        "validation": "failed",
+        "another's": "stopped",
+    }
+    assert train(history).rows[0].latest["error"] == "KeyError: 1"
+    history.add(6, steady(1, 5, began=5))
+    assert states()["train"] == "running"
+
+
+def test_equal_default_names_get_as_much_of_their_folders_as_tells_them_apart():
+    def titles(*places):
+        samples = [steady(1, 1, name="d.zarr", folder=folder, digest=digest) for folder, digest in places]
+        return [named.title for named in history_of(dict(enumerate(samples))).names.values()]
+
+    assert titles(("/a/tr", "1"), ("/a/tr", "1")) == ["d.zarr"]
+    assert titles(("/a/tr", "1"), ("/a/va", "2")) == ["tr/d.zarr", "va/d.zarr"]
+    assert titles(("/a/x", "1"), ("s3://b/x", "2")) == ["a/x/d.zarr", "b/x/d.zarr"]
+    assert titles(("/a", "1"), ("/a", "2")) == ["d.zarr", "d.zarr (2)"]
