@@ -79,6 +79,7 @@ def main(folder):
     data = sw.WindowDataset(training, WINDOW, balance="equal", **options)
     counts = data.counts()
     print(f"\nWindows by class: {counts.available}. Each epoch takes {counts.kept}, within {MEMORY}.")
+    print(data)  # The counts are of all ranks. Where there are several, this gives the share of this one.
 
     model = train(data, epochs=4)
     print("\nOn recordings that the model has not seen:")

@@ -1,3 +1,4 @@
+import multiprocessing
 import threading
 import time
 from collections import OrderedDict
@@ -83,3 +84,19 @@ def test_a_pass_that_was_only_prefetched_to_its_end_starts_again(wrap):
     wait_until(lambda: data.report()["batches"] == len(data))
     del batches
     assert same(list(loader), list(small())) and data.epoch == 1
+
+
+def test_a_pass_that_began_before_a_fork_says_so_in_the_child():
+    loader = sw.Prefetcher(list(torch.arange(9)), "cpu")
+    batches = iter(loader)
+    next(batches)
+
+    def in_child():
+        with pytest.raises(sw.ShardwinError, match="began before a fork"):
+            list(batches)
+        assert list(loader) == list(range(9))
+
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0 and list(batches) == list(range(1, 9))

@@ -96,6 +96,8 @@ class Model(cuda.Gpu):
         self.streams, self.blocks, self.freed, self.free, self.waiters = [], {}, deque(), [], []
         self.default, self.allocated = Stream(self, side=False), 0
         self.now = 0.0
+        self.events = weakref.WeakSet()
+        """The events that were asked for and are still alive."""
 
     def install(self, monkeypatch):
         monkeypatch.setattr(cuda, "gpu_count", lambda: 1)
@@ -121,11 +123,13 @@ class Model(cuda.Gpu):
 
     def mark(self, stream):
         with self.lock:
-            return Event(stream)
+            self.events.add(event := Event(stream))
+            return event
 
     def stamp(self, stream):
         with self.lock:
-            return Stamp(stream)
+            self.events.add(event := Stamp(stream))
+            return event
 
     def train(self, seconds):
         """Queue a step that takes the device that long."""

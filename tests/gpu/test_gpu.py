@@ -1,6 +1,8 @@
 """The CUDA routes on a real GPU. scripts/gpu runs these, and fails where there is none."""
 
+import gc
 import time
+from itertools import islice
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 import shardwin as sw
+from shardwin.engine.cuda import open_gpu
 from shardwin.engine.transfer import map_tensors
 from tests.cases import CASES, RESIDENT, ROLLING, dataset, make_corpora, same, strided_tensors
 
@@ -140,3 +143,57 @@ def test_the_last_gpu_and_its_generator(corpora, buffer):
     )
     assert next(iter(first))[0].device == device
     assert same(consume(first, "fast", device), consume(second, "slow kernels", device))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_forked_workers_survive_later_epochs_behind_a_prefetcher(corpora, persistent):
+    """A worker aborts if it destroys a CUDA object of its parent's, so each collects garbage as it starts."""
+    options = {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": persistent}
+    options["worker_init_fn"] = lambda _: gc.collect()
+    ours, theirs = (dataset("plain", corpora["store"], RESIDENT).loader(**options) for _ in range(2))
+    prefetcher = sw.Prefetcher(ours, "cuda")
+    gc.disable()
+    try:
+        for _ in range(3):
+            assert same(consume(prefetcher, "fast"), list(theirs))
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("buffer", ["device", "host", "prefetcher"])
+def test_no_event_outlives_its_pass(corpora, buffer):
+    def events():
+        return sum(type(each) is torch.cuda.Event for each in gc.get_objects())
+
+    options = {} if buffer == "prefetcher" else {"device": "cuda", "buffer": buffer}
+    data = dataset("once", corpora["store"], ROLLING, **options)
+    gc.collect()
+    gc.disable()
+    try:
+        before = events()
+        consume(data if options else sw.Prefetcher(data, "cuda"), "slow kernels")
+        assert events() == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("buffer", ["device", "host"])
+def test_batches_can_be_changed_in_place_before_one_backward(corpora, buffer):
+    def gradient(device, **options):
+        weight = torch.ones((), requires_grad=True, device=device)
+        data = dataset("plain", corpora["store"], RESIDENT, 4, device=device, **options)
+        sum((weight * x.add_(1)).mean() for x, *_ in islice(data, 40)).backward()
+        return weight.grad.item()
+
+    assert gradient("cuda", buffer=buffer) == pytest.approx(gradient("cpu"), rel=1e-4)
+
+
+def test_the_callers_streams_are_never_ours():
+    gpu = open_gpu(torch.device("cuda"))
+    ours = {gpu.side_stream(purpose).cuda_stream for purpose in ("rows", "batches")}
+    assert len(ours) == 2 and not ours & {torch.cuda.Stream().cuda_stream for _ in range(100)}
+
+
+def test_a_gpu_that_is_absent_is_refused_at_construction(corpora):
+    with pytest.raises(sw.ShardwinError, match="lower index"):
+        dataset("plain", corpora["store"], ROLLING, device=f"cuda:{torch.cuda.device_count()}")

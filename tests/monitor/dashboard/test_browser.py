@@ -318,19 +318,30 @@ def die_in_the_loop(corpus, address):
 
 
 @pytest.fixture(scope="class")
-def client(browser):
+def shared(browser):
     with shared_cluster() as client, sw.dashboard(client, quiet=True):
         visit(browser, client.dashboard_link)
         yield client
 
 
-class TestOnASharedScheduler:
-    """These tests use one page, each under names of its own."""
+@pytest.fixture
+def client(shared):
+    """The page is emptied for each test, which is quicker than loading it again."""
 
+    def drop_all_names(dask_scheduler):
+        history = dask_scheduler.plugins["shardwin"].history
+        history.dropped += len(history.names)
+        history.names.clear()
+
+    shared.run_on_scheduler(drop_all_names)
+    return shared
+
+
+class TestOnASharedScheduler:
     def test_ticks_are_distinct_at_any_rate(self, client, tab):
         for name, rate in (("slow", 0.12), ("slower", 0.0004), ("fast", 3e6)):
             client.log_event("shardwin", dataset_sample(name=name, windows=rate, bytes_read=1000 * rate))
-        axes = tab.until(f"{TICKS}.length >= 24 && {TICKS}.every(labels => labels.length > 1) && {TICKS}")
+        axes = tab.until(f"{TICKS}.length == 24 && {TICKS}.every(labels => labels.length > 1) && {TICKS}")
         assert all(len(set(labels)) == len(labels) for labels in axes), axes
         assert {"0.05", "0.0002", "2,000,000"} <= {label for labels in axes for label in labels}
         wait_for(tab, ".state", r"no update for \d+ s")
@@ -353,8 +364,7 @@ class TestOnASharedScheduler:
                 corpus, 16, 4096, rank=rank, world_size=ranks, client=client, name="again"
             )
             windows = sum(len(y) for _, y in data)
-        wait_for(tab, ".head b", r"(?m)^again$")
-        assert not [title for title in texts(tab, ".head b") if title.startswith("again, rank")]
+        wait_for(tab, ".head b", "^again$")
         wait_for(tab, "h3", f"again: classes of the {windows:,} windows")
 
     def test_a_rank_that_dies_of_an_exception(self, client, tab, corpus):
