@@ -3,14 +3,13 @@
 import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, suppress
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 import shardwin
 from shardwin.corpus.corpus import Corpus
@@ -20,26 +19,29 @@ from shardwin.engine.counters import Counters
 from shardwin.engine.lookup import look_up
 from shardwin.engine.outputs import gathered_dtype, torch_dtype
 from shardwin.engine.pipeline import Pipeline
+from shardwin.engine.resume import pipeline_for
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.io.client import Cluster
 from shardwin.monitor.description import describe_dataset, describe_pass, in_a_line, in_html
 from shardwin.monitor.report import PassMetrics
 from shardwin.plan.balance import Balance
-from shardwin.plan.notices import notice_numbers_of_version, notice_on_making
+from shardwin.plan.notices import notice_on_making
 from shardwin.plan.planner import WindowCounts
 from shardwin.plan.settings import BatchOptions, Settings, Shuffle
 from shardwin.plan.window import Window
 from shardwin.training import frameworks
+from shardwin.training.agreement import Agreement, call_site
 from shardwin.training.batches import WorkerBatches, WorkerId, layout_at, windows_left
+from shardwin.training.iterable import SelfOrdered
 from shardwin.training.loader import Launches, WindowLoader
 from shardwin.training.position import Pass, SharedStart, Tracker
 from shardwin.training.ranks import detect_rank, given_rank
-from shardwin.training.state import Position, differences, read_state, to_state
+from shardwin.training.state import Position, State
 from shardwin.training.workers import WorkerTracker
 from shardwin.util.processes import rank_pid
 
 
-class WindowDataset(IterableDataset[Any]):
+class WindowDataset(SelfOrdered):
     """Shuffled, class-balanced batches of windows, cut on the fly from a corpus of any size.
 
     Each pass is one epoch, and yields whole batches: `(x, y)`, or `x` alone without a target, and with `info` a
@@ -123,7 +125,7 @@ class WindowDataset(IterableDataset[Any]):
         cluster = Cluster(client)
         self._given_rank = given_rank(rank, world_size)
         self._parent_rank: tuple[int, tuple[int, int]] | None = None
-        self._pipeline = Pipeline(view, settings, self._options, cluster)
+        self._opened = self._pipeline = Pipeline(view, settings, self._options, cluster)
         if self._given_rank:
             # It raises if the ranks cannot share an epoch.
             self._pipeline.planner.shares(self._given_rank[1])
@@ -134,9 +136,12 @@ class WindowDataset(IterableDataset[Any]):
         self._prepared: Pass | None = None
         described = describe_dataset(name, self._pipeline.planner, self._options)
         self._metrics = PassMetrics(cluster, self._pipeline.planner.strata.names, described)
+        self._agreement = Agreement(self._given_rank)
+        self._agreement.announce(self._facts)
 
     def __len__(self) -> int:
         """Return the batches that this rank gets in a whole epoch."""
+        self._agreement.announce(self._facts)
         rank, ranks = self._rank()
         planner = self._pipeline_at(self._tracker.start()).planner
         length = planner.shares(ranks).batches(rank)
@@ -150,7 +155,7 @@ class WindowDataset(IterableDataset[Any]):
             frameworks.warn_if_batched_again(self)
         if isinstance(tracker := self._tracker, WorkerTracker):
             tracker.join()
-        return self._serve()
+        return self._serve(call_site())
 
     @property
     def epoch(self) -> int:
@@ -189,27 +194,32 @@ class WindowDataset(IterableDataset[Any]):
                 f"Batches are being taken ahead of the training loop. {frameworks.UNPREPARED}"
             )
         position, turn = self._tracker.position()
-        state = to_state(position, deepcopy(self._pipeline_at(position).identity))
-        return state if turn is None else state | {"turn": turn}
+        pipeline = self._pipeline_at(position)
+        members = [source.version for source in pipeline.planner.view.sources if position.version is None]
+        return State(position, pipeline.identity, members if any(members) else [], turn).to_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from a saved position.
 
         Args:
             state: What `state_dict` returned. Ranks, workers, `memory` and the batch size may have changed since.
-                Other data, windows, balance or seed are an error that says what differs.
+                Other data, windows, balance, seed or statistics are an error that says what differs. If the store
+                has changed, the dataset goes back to the state's version, unless a split would then differ.
         """
-        position, saved = read_state(state, self._pipeline.planner.settings.shuffle)
-        pipeline = self._pipeline_like(saved, position.version)
-        position = replace(position, version=pipeline.planner.view.snapshot.version)
+        saved = State.from_dict(state, self._opened.planner.settings.shuffle)
+        pipeline = pipeline_for(saved, self._opened)
+        position = replace(
+            saved.position,
+            version=pipeline.planner.view.snapshot.version,
+            each_by_last=pipeline.planner.settings.each_by_last and bool(saved.position.segments),
+        )
         # Both raise if the epoch cannot be finished, which is better known now than at the first batch.
         layout_at(pipeline.planner, position, 1)
         windows_left(pipeline.planner, position.segments)
-        if self._options.info and pipeline is not self._pipeline:
-            notice_numbers_of_version(pipeline.planner, self._pipeline.planner)
         self._switch(pipeline)
+        self._pipeline_at(position)
         self._prepared = None
-        self._tracker.load(position, state.get("turn", 0))
+        self._tracker.load(position, saved.turn)
         if position.segments and not get_worker_info() and frameworks.in_lightning():
             frameworks.warn_if_lightning_cuts_short(self._batches(0, 1, position, 0), len(self))
 
@@ -334,28 +344,9 @@ class WindowDataset(IterableDataset[Any]):
 
         A persistent worker learns only from its position that a state of another version was loaded.
         """
-        self._switch(self._pipeline.at_version(position.version))
+        if not self._pipeline.is_at(position.version, position.each_by_last):
+            self._switch(self._opened.at(position.version, position.each_by_last))
         return self._pipeline
-
-    def _pipeline_like(self, saved: dict[str, Any], version: int | None) -> Pipeline:
-        """Return the pipeline that has the `saved` identity: this one, or else one on the state's `version` of the
-        store.
-
-        The same data may have another version number, as when it was ingested again on another machine.
-        """
-        pipeline = self._pipeline
-        hint = ""
-        if differences(saved, pipeline.identity):
-            try:
-                pipeline = pipeline.at_version(version)
-            except ShardwinError as error:
-                hint = f" {error}"
-        if found := differences(saved, pipeline.identity):
-            raise ShardwinError(
-                f"The state is of other data or other rules: {found}. Make the dataset as it was, or leave "
-                f"the state out and start a new pass with set_epoch.{hint}"
-            )
-        return pipeline
 
     def _switch(self, pipeline: Pipeline) -> None:
         if pipeline is not self._pipeline:
@@ -366,7 +357,18 @@ class WindowDataset(IterableDataset[Any]):
         worker_id = WorkerId(*self._rank(), (worker - turn) % workers, workers)
         return WorkerBatches(self._pipeline_at(position).planner, position, worker_id)
 
-    def _serve(self) -> Generator[Any]:
+    def _facts(self) -> dict[str, Any]:
+        """Return what all ranks must have alike when they make the dataset."""
+        settings = self._opened.planner.settings
+        return self._opened.identity | {"batch_size": settings.batch_size, "drop_last": settings.drop_last}
+
+    def _require_agreement(self, site: str, batches: WorkerBatches) -> None:
+        """Raise if the ranks differ in a pass. One that only rank 0 makes in a shared loop is usually in order."""
+        self._agreement.announce(self._facts)
+        kind = "shuffled" if batches.planner.settings.shuffle else "ordered"
+        self._agreement.require(f"{site}/{kind}", lambda: self._pipeline.identity | batches.facts())
+
+    def _serve(self, site: str) -> Generator[Any]:
         """Yield the batches of a pass in this process, which is a rank's or a worker's.
 
         The pass begins at its first batch.
@@ -377,6 +379,7 @@ class WindowDataset(IterableDataset[Any]):
             partial(self._batches, worker.id, worker.num_workers) if worker else partial(self._batches, 0, 1)
         )
         with tracker.begin(plan) as current:
+            self._require_agreement(site, current.batches)
             self._prepared = current if not worker and frameworks.in_prepared_loader() else None
             info = describe_pass(current.batches, self._pipeline.cluster, worker is not None)
             recording: AbstractContextManager[Counters]
@@ -389,17 +392,21 @@ class WindowDataset(IterableDataset[Any]):
             with recording as counters:
                 yield from self._pipeline.run(current, counters)
 
-    def _lead(self, group: str, workers: int, start: Callable[[], Iterator[Any]]) -> Generator[Any]:
+    def _lead(
+        self, group: str, workers: int, start: Callable[[], Iterator[Any]], site: str
+    ) -> Generator[Any]:
         """Yield the batches of a `WindowLoader` with workers, and count them here as they are handed over."""
         with (
             self._rank_tracker.begin(partial(self._batches, 0, workers), group) as current,
             self._metrics.record(describe_pass(current.batches, self._pipeline.cluster, True)) as counters,
         ):
+            self._require_agreement(site, current.batches)
             self._prepared = None
             for number, batch in enumerate(start(), current.numbers.start):
                 counters.end_wait(current.batches.size(number))
                 current.hand_over(number)
                 yield batch
+                current.require_own_process()
                 counters.begin_wait()
             if not current.finished:  # A subclass may yield fewer batches than it takes.
                 current.hand_over(current.numbers[-1])

@@ -94,6 +94,7 @@ class OutputSpec:
 
     `dtypes` are those of the buffer and the gather, and `final_dtypes` those of a batch. The `series_scales` of an
     output have a row for each series in view, at its `series_indexes`. So have the tables of `statics`.
+    `scales` has the mean and the std of each output that is scaled.
     """
 
     def __init__(self, view: View, rule: WindowRule, dtype: torch.dtype, normalize: Any, info: bool) -> None:
@@ -123,7 +124,7 @@ class OutputSpec:
         self.dtypes = {}
         self.final_dtypes = {}
         self.series_scales: dict[str, NDArray[Any]] = {}
-        self._scales: dict[str, NDArray[np.float64]] = {}
+        self.scales: dict[str, NDArray[np.float64]] = {}
         self.calendars = {}
         for name, output in self.outputs.items():
             target = output.target
@@ -201,9 +202,8 @@ class OutputSpec:
             known = (*schema.columns, *schema.targets)
             series = [view.snapshot.series_names[index] for index in view.spans.distinct_series.tolist()]
             scale = scale_of(normalize, [known[column] for column in value_columns(schema, output)], series)
-            if normalize.series is None:
-                self._scales[name] = scale
-            else:
+            self.scales[name] = scale
+            if normalize.series is not None:
                 terms = in_terms(scale, _scaled_in(dtype, stored)).swapaxes(0, 1)
                 self.series_scales[name] = np.expand_dims(terms, 3 if self.transposed(name) else 2).copy()
         if dtype.is_floating_point:
@@ -212,10 +212,10 @@ class OutputSpec:
     def _cut(self, name: str, column_map: ColumnMap) -> Cut:
         output = self.outputs[name]
         scale = None
-        if name in self._scales:
+        if name in self.scales and name not in self.series_scales:
             stored = self.rule.schema.spec(column_map.field).dtype
             scale = in_terms(
-                self._scales[name][:, list(column_map.output_columns)],
+                self.scales[name][:, list(column_map.output_columns)],
                 _scaled_in(self.dtypes[name], [stored]),
             )
         return Cut(

@@ -45,8 +45,8 @@ from shardwin.plan.settings import BatchOptions, Settings
 from shardwin.store.read.reading import ReadOptions
 from shardwin.store.schema import TIME
 from shardwin.training.batches import Bundle, WorkerBatches
+from shardwin.training.identity import Identity, identity, identity_of_values
 from shardwin.training.position import Pass
-from shardwin.training.state import identity
 from shardwin.util.arithmetic import key_of
 from shardwin.util.threads import Background, Closer, ThreadPool, adopt_thread, core_count
 
@@ -241,7 +241,7 @@ class Pipeline:
 
     def __init__(self, view: View, settings: Settings, options: BatchOptions, cluster: Cluster) -> None:
         self.cluster = cluster
-        self._options = options
+        self.options = options
         with cluster.runner(view.snapshot.concurrency) as runner:
             self.planner = Planner(view, settings, runner)
         self.spec = OutputSpec(view, self.planner.rule, options.dtype, options.normalize, options.info)
@@ -261,22 +261,34 @@ class Pipeline:
         )
 
     @cached_property
-    def identity(self) -> dict[str, Any]:
+    def identity_of_windows(self) -> Identity:
         return identity(self.planner)
 
-    def at_version(self, version: int | None) -> "Pipeline":
-        """Return this pipeline, or one that makes the same view on another version of the store."""
-        view = self.planner.view
-        if version is None or view.snapshot.version in (None, version):
+    @cached_property
+    def identity(self) -> Identity:
+        return self.identity_of_windows | identity_of_values(self.spec.scales, self.spec.statics)
+
+    def is_at(self, version: int | None, each_by_last: bool) -> bool:
+        planner = self.planner
+        has_same_rule = each_by_last == planner.settings.each_by_last or not planner.depends_on_each_by_last
+        return has_same_rule and (version is None or planner.view.snapshot.version in (None, version))
+
+    def at(self, version: int | None, each_by_last: bool) -> "Pipeline":
+        """Return this pipeline, or one with the same view on another version of the store, or by the other rule."""
+        if self.is_at(version, each_by_last):
             return self
+        view = self.planner.view
+        settings = replace(self.planner.settings, each_by_last=each_by_last)
+        if version is None or view.snapshot.version in (None, version):
+            return Pipeline(view, settings, self.options, self.cluster)
         try:
-            return Pipeline(at_version(view, version), self.planner.settings, self._options, self.cluster)
+            return Pipeline(at_version(view, version), settings, self.options, self.cluster)
         except ShardwinError as error:
             raise ShardwinError(f"The state is of version {version} of a store, and here: {error}") from error
 
     def run(self, current: Pass, counters: Counters) -> Generator[Any]:
         """Yield the batches of a pass, which is told of each just before it is yielded."""
-        cuda.refuse_worker(self._options.device)
+        cuda.refuse_worker(self.options.device)
         batches = current.batches
         turn = self._turns.setdefault(os.getpid(), threading.Lock())
         stages = None
@@ -295,14 +307,15 @@ class Pipeline:
                 assert stages is not None
                 if number == batches.numbers[-1]:
                     stages.close.now()
-                if self._options.transform:
+                if self.options.transform:
                     counters.before_kernels()
                     began = time.perf_counter()
-                    batch = [self._options.transform(batch.pop(), _generator(batches, number, stages.device))]
+                    batch = [self.options.transform(batch.pop(), _generator(batches, number, stages.device))]
                     counters.spent("transform", began)
                 counters.end_wait(batches.size(number))
                 current.hand_over(number)
                 yield batch.pop()
+                current.require_own_process()
         finally:
             if stages is not None:
                 stages.close()
@@ -345,7 +358,7 @@ class Pipeline:
         threads = self.read_threads(layout, workers)
         ahead = None
         if not layout.slots:
-            ahead = LookaheadSizes.of(planner, layout, workers, self._options.device.type == "cuda")
+            ahead = LookaheadSizes.of(planner, layout, workers, self.options.device.type == "cuda")
         reader_bytes = layout.reader_bytes
         if ahead:
             label_bytes = ahead.label_bytes
@@ -357,7 +370,7 @@ class Pipeline:
                 label_bytes = min(reader_bytes // 3, max(reader_bytes - threads * layout.read_bytes, 0))
                 reader_bytes -= label_bytes
         with torch.inference_mode(False):  # Other threads could not write to inference tensors.
-            route = open_route(planner, spec, layout, self._options, threads, bundles)
+            route = open_route(planner, spec, layout, self.options, threads, bundles)
         options = ReadOptions(reader_bytes // threads // 2)
         if ahead and layout.direct:
             options = replace(

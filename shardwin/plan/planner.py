@@ -15,10 +15,11 @@ from shardwin.io.tasks import Runner
 from shardwin.plan.anchors import Anchors, earliest_starts, unbroken_rows
 from shardwin.plan.balance import Balance, later_quotas, quotas
 from shardwin.plan.census import Census
+from shardwin.plan.geometry import Rows
 from shardwin.plan.memory import Layout, Sizes, group_length, lay_out, list_bytes
 from shardwin.plan.orders.epoch import Epoch, Shares
-from shardwin.plan.row_classes import LabelClasses
-from shardwin.plan.rule import make_rule
+from shardwin.plan.row_classes import LabelClasses, RowClasses
+from shardwin.plan.rule import WindowRule, make_rule
 from shardwin.plan.settings import Settings, Shuffle, ShuffleChoice, reads_once
 from shardwin.plan.strata import make_strata
 from shardwin.plan.thinning import Thinning
@@ -64,6 +65,9 @@ class Planner:
         balance = settings.balance or Balance()
         self.rule = rule = make_rule(view, settings.window, balance.keys)
         self.strata = make_strata(view, rule, balance.keys)
+        self.depends_on_each_by_last = any(map(_takes_latest, rule.row_classes))
+        if settings.each_by_last:
+            self.rule = rule = _by_last_labels(rule)
         if not self.strata.names and (balance.ratio is not None or balance.keep is not None):
             raise ShardwinError(
                 "balance needs classes, and the window's target has no Label. Say what to balance, as in "
@@ -344,6 +348,23 @@ class Planner:
     def _list_bytes(self, runs: int, columns: int) -> int:
         """Padding and a moving grid keep more for each run."""
         longer = self.rule.geometry.padding or self.rule.window.offset == "random"
-        joined_stores = [source for source in self.view.sources if source.schema.joined]
+        joined_stores = [
+            source for source in self.view.sources if source.manifest and source.manifest.schema.joined
+        ]
         pieces = sum(len(index.series_rows) for store in joined_stores for index in store.indexes)
         return list_bytes(runs * (2 if longer else 1), columns, pieces)
+
+
+def _takes_latest(classes: RowClasses) -> bool:
+    return isinstance(classes, LabelClasses) and classes.rule == "latest"
+
+
+def _by_last_labels(rule: WindowRule) -> WindowRule:
+    """Return the rule in which the class of Label("each") is the label of the last row, and not the latest label."""
+    kinds = (
+        replace(each, rows=Rows(each.rows.last), rule=None)
+        if isinstance(each, LabelClasses) and _takes_latest(each)
+        else each
+        for each in rule.row_classes
+    )
+    return replace(rule, row_classes=tuple(dict.fromkeys(kinds)))

@@ -71,7 +71,11 @@ def reads_once(shuffle: ShuffleChoice) -> bool:
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments that decide which windows come in which order. `memory` is in bytes; `itemsize` is of `x`."""
+    """The arguments that decide which windows come in which order. `memory` is in bytes; `itemsize` is of `x`.
+
+    With `each_by_last`, Label("each") takes only windows whose last row has a label. A state of format 1 finishes its
+    epoch by that rule.
+    """
 
     window: Window
     batch_size: int
@@ -81,6 +85,7 @@ class Settings:
     drop_last: bool
     memory: int
     itemsize: int
+    each_by_last: bool = False
 
     @property
     def per_visit(self) -> int | None:

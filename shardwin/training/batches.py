@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 from shardwin.errors import ShardwinError
 from shardwin.plan.memory import Layout
@@ -63,6 +64,18 @@ class WorkerBatches:
     @property
     def busy_workers(self) -> int:
         return min(self.worker.workers, self.total - self.segment.done)
+
+    def facts(self) -> dict[str, Any]:
+        """Return what all ranks must have alike in this pass, besides the identity of their datasets."""
+        segment = self.segment
+        facts: dict[str, Any] = {"batch_size": segment.batch_size, "drop_last": segment.drop_last}
+        if self.planner.settings.shuffle:
+            facts |= {"epoch": self.position.epoch, "the count of batches done": self.position.progress[1:]}
+        if segment.order not in ("global", "sequential"):
+            facts["the order that memory and num_workers give"] = (
+                f"{segment.workers} x {segment.lanes} lanes of {self.layout.group_chunks} chunks"
+            )
+        return facts
 
     def after(self, number: int) -> Position:
         """Return where training is once it has this batch."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from shardwin.errors import ShardwinError
+from shardwin.training.agreement import call_site
 from shardwin.util.processes import rank_pid
 
 # Which DataLoader started this worker.
@@ -113,7 +114,9 @@ class WindowLoader(DataLoader[Any]):
         if not self.num_workers:
             return super().__iter__()
         group = self._persistent_group if self.persistent_workers else uuid.uuid4().hex
-        batches: Iterator[Any] = self.dataset._lead(group, self.num_workers, lambda: self._start(group))
+        batches: Iterator[Any] = self.dataset._lead(
+            group, self.num_workers, lambda: self._start(group), call_site()
+        )
         return batches
 
     def set_epoch(self, epoch: int) -> None:

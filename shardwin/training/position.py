@@ -127,6 +127,7 @@ class Pass:
         self.thread: threading.Thread | None = None
         self.open = True
         self._end = end
+        self._pid = os.getpid()
         if not numbers:
             end(self)
 
@@ -135,6 +136,13 @@ class Pass:
 
     def __exit__(self, *error: object) -> None:
         self.open = False
+
+    def require_own_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise ShardwinError(
+                "This iterator was begun before the process forked, and its threads stayed in the parent. Call "
+                "iter() on the dataset again here. To go on from the same batch, first load the parent's state_dict()."
+            )
 
     def hand_over(self, number: int) -> None:
         """Note that a batch is about to be yielded, so that a state taken on the last one starts the next epoch."""
@@ -178,7 +186,7 @@ class Tracker:
     def epoch(self) -> int:
         return self._position(self._leading_pass()).epoch
 
-    def position(self) -> tuple[Position, int | None]:
+    def position(self) -> tuple[Position, int]:
         """Return training's position for a state, or raise if it cannot be known.
 
         The second value is for workers, which add whose turn it is.
@@ -192,7 +200,7 @@ class Tracker:
         position = self._position(leading)
         if leading is not None and not (leading.open and leading.thread is threading.current_thread()):
             self._check_others(leading)
-        return position, None
+        return position, 0
 
     def load(self, position: Position, turn: int) -> None:
         with self.shared.edit() as start:

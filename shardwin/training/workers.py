@@ -32,7 +32,7 @@ class WorkerTracker:
     def epoch(self) -> int:
         return self.start().epoch
 
-    def position(self) -> tuple[Position, int | None]:
+    def position(self) -> tuple[Position, int]:
         """Return the position after this worker's last batch, and the worker whose batch comes next."""
         if self._pass and self._pass.number is not None:
             worker, workers = _worker()

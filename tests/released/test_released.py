@@ -61,7 +61,9 @@ def test_every_value_of_memory_gives_its_released_order(corpus):
 def test_states_resume_and_are_written_alike(corpus, case):
     name, shuffle, state, digests = case
     assert programs.resumed(corpus, name, shuffle, state) == digests
-    assert programs.interrupted(corpus, name, shuffle)["legs"] == state["legs"]
+    assert programs.interrupted(corpus, name, shuffle)["legs"] == [
+        list(leg.values()) for leg in state["legs"]
+    ]
 
 
 def test_the_statistics_file(corpus):

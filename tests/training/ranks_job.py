@@ -28,7 +28,7 @@ AWKWARD = {
     "workers": {"batch_size": 13, "workers": 2},
     "drop_last": {"batch_size": 13, "drop_last": True},
     "resident": {"batch_size": 13, "memory": "50MB"},
-    "one short batch": {"batch_size": 1000, "memory": "50MB"},
+    "one short batch": {"batch_size": 300, "memory": "50MB"},
 }
 
 
@@ -81,7 +81,35 @@ def awkward(store, folder):
                 model(batch[0]).mean().backward()
                 epoch += plain([batch])
         found[name] = lengths[name], epochs, data.state_dict()
-    return found | {"ordered": plain(dataset(store, 13, shuffle=False, balance=None))}
+    found["ordered"] = plain(dataset(store, 13, shuffle=False, balance=None))
+    return found | {"disagreements": disagreements(store, dist.get_rank())}
+
+
+def disagreements(store, rank):
+    """The error of each way in which the last rank may differ, or None."""
+    odd = rank == 2
+    corpus = sw.open(store)
+    late = dataset(store)
+    late.set_epoch(int(odd))
+    cases = {
+        "seed": dataset(store, seed=int(odd)),
+        "view": dataset(corpus.select(series=[0, 4]) if odd else corpus),
+        "batch_size": dataset(store, 8 + odd).loader(num_workers=1),
+        "shuffle": dataset(store, shuffle=not odd),
+        "memory": dataset(store, shuffle="once", memory="50MB" if odd else ROLLING),
+        "epoch": late,
+        "memory that does not matter": dataset(store, memory="50MB" if odd else ROLLING),
+        "datasets of their own": dataset(store, seed=rank, rank=0, world_size=1),
+    }
+    errors = dict.fromkeys(cases)
+    # Last, because ranks that differ in it are no longer in the same loop afterwards.
+    for name in sorted(cases, key="shuffle".__eq__):
+        dist.barrier()
+        try:
+            next(iter(cases[name]))
+        except sw.ShardwinError as error:
+            errors[name] = str(error)
+    return errors
 
 
 def killed(store, folder):

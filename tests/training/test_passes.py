@@ -123,7 +123,7 @@ def test_a_state_after_another_thread_has_stopped_warns(make):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(plain, data, 2).result()
     with pytest.warns(sw.ShardwinWarning, match="all batches that another thread took"):
-        assert data.state_dict()["legs"][0]["done"] == 2
+        assert data.state_dict()["legs"][0][-1] == 2
 
 
 class Subclass(sw.WindowDataset):

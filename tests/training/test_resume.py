@@ -155,7 +155,7 @@ def store(tmp_path_factory):
 
 def test_the_memories_of_these_tests_are_on_both_sides_of_fitting(store):
     lanes = [
-        run(dataset(store, memory=memory, shuffle="once"), 1)[1]["legs"][0]["lanes"]
+        run(dataset(store, memory=memory, shuffle="once"), 1)[1]["legs"][0][4]
         for memory in (ROLLING, RESIDENT)
     ]
     assert lanes[0] > 1 and lanes[1] == 0

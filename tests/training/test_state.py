@@ -77,10 +77,10 @@ def test_other_data_is_refused_by_name(corpus, tmp_path):
         lambda state: {"loader": state},
         lambda state: state | {"epoch": -1},
         lambda state: state | {"group_chunks": None},
-        lambda state: state | {"legs": [{"done": 1}]},
-        lambda state: state | {"legs": [state["legs"][0] | {"done": 1.5}]},
-        lambda state: state | {"legs": [state["legs"][0] | {"done": 10**6}]},
-        lambda state: state | {"legs": [state["legs"][0] | {"done": 10**6, "ranks": 2}]},
+        lambda state: state | {"legs": [[1]]},
+        lambda state: state | {"legs": [[*state["legs"][0][:-1], 1.5]]},
+        lambda state: state | {"legs": [[*state["legs"][0][:-1], 10**6]]},
+        lambda state: state | {"legs": [[2, *state["legs"][0][1:-1], 10**6]]},
     ],
 )
 def test_what_is_not_a_state_is_refused(corpus, spoil):
@@ -120,7 +120,7 @@ def test_a_state_that_would_count_prefetched_batches_is_refused(corpus):
         next(batches)
         with pytest.raises(sw.ShardwinError, match=r"state_dict\(\) of the Prefetcher"):
             data.state_dict()
-        assert ahead.state_dict()["legs"][0]["done"] == 1
+        assert ahead.state_dict()["legs"][0][-1] == 1
     batches = iter(DataLoader(data, batch_size=None, num_workers=1))
     next(batches)
     with pytest.raises(sw.ShardwinError, match=r"data\.loader\(num_workers"):

@@ -100,7 +100,7 @@ def digest(values):
 def test_the_same_windows_remain_under_any_settings(corpus, options):
     data = make(corpus, **options)
     data.load_state_dict(STATE)
-    assert data.state_dict()["legs"] == STATE["legs"]
+    assert data.state_dict()["legs"] == [list(leg.values()) for leg in STATE["legs"]]
     rest = windows(plain(data))
     assert (len(rest), digest(rest)) == (1032, "74ae2dfc9a69b9ef")
 

@@ -1,5 +1,6 @@
 """Real ranks on gloo. Three launches serve all the tests; ranks_job.py is what they run."""
 
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -72,6 +73,14 @@ def test_an_ordered_pass_sees_each_window_once_over_all_ranks(folder, three):
     lengths = [series.rows for series in sw.open(folder / "store").series]
     expected = [(series, start) for series, rows in enumerate(lengths) for start in range(rows - 11)]
     assert [key for found in three for keys, _ in found["ordered"] for key in keys] == expected
+
+
+def test_ranks_that_disagree_all_get_an_error_that_says_on_what(three):
+    for found in three:
+        errors = found["disagreements"]
+        assert errors.pop("memory that does not matter") is errors.pop("datasets of their own") is None
+        for name, error in errors.items():
+            assert error and re.search(rf"{name}.* is .* on rank \d and .* on rank \d", error), (name, error)
 
 
 def test_a_killed_trainer_ends_with_the_weights_of_an_unbroken_one(folder, two):
