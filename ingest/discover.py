@@ -6,7 +6,6 @@ A stamp shows later whether the file has changed.
 import glob
 import os
 import posixpath
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from shardwin.ingest.sources.wfdb import has_wfdb_header
 from shardwin.io.access import Access, is_url
 from shardwin.store.checksum import crc32c
 from shardwin.store.schema import ClassName, TimeAxis
+from shardwin.store.series import natural_rank as natural_rank
 
 PathLike = str | os.PathLike[str]
 
@@ -99,15 +99,13 @@ def labels_path(path: str, options: Options) -> str | None:
     if is_url(found) or (is_url(beside) and not os.path.exists(found)):
         scheme, _, rest = (found if is_url(found) else beside).partition("://")
         return f"{scheme}://{posixpath.normpath(rest)}"
-    return os.path.abspath(beside if os.path.exists(beside) and not os.path.exists(found) else found)
-
-
-def natural_rank(name: str) -> tuple[int, ...]:
-    """Whole numbers that sort as people sort names: "2.csv" before "10.csv"."""
-    rank: list[int] = []
-    for digits, other in re.findall(r"([0-9]+)|(.)", name.casefold(), re.DOTALL):
-        rank += (ord("0"), int(digits)) if digits else (1 if other == "/" else ord(other),)
-    return (*rank, 0, crc32c(name.encode(errors="surrogateescape")))
+    places = [place for place in (found, beside) if os.path.exists(place)]
+    for pattern in (found, beside) if not places and {"*", "?"} & set(options.labels_from) else ():
+        if len(places := places or sorted(glob.glob(pattern.replace("[", "[[]")))) > 1:
+            raise ShardwinError(
+                printable(f"--labels-from matches {listing(places, 4)} for {path}. Make it match only one.")
+            )
+    return os.path.abspath(places[0] if places else found)
 
 
 def stamp(path: str) -> tuple[int, int]:
@@ -141,7 +139,7 @@ def digest_of(path: str) -> int:
 
 def _files_of(path: str) -> Sequence[str]:
     if not os.path.isdir(path):
-        return [path, path.removesuffix(".dat") + ".hea"] if has_wfdb_header(path) else [path]
+        return [path, os.path.splitext(path)[0] + ".hea"] if has_wfdb_header(path) else [path]
     return sorted(os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
 
 

@@ -52,7 +52,7 @@ def read_given_table(given: Any, options: Options) -> GivenTable:
         with ExitStack() as stack:
             if isinstance(given, str):
                 table = stack.enter_context(
-                    open_table(locate(given, options.storage_options), Options(header=1))
+                    open_table(locate(given, options.storage_options), Options(header=1, footer=0))
                 )
             else:
                 table = table_of(given, Options())

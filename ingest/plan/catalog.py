@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from shardwin.errors import ShardwinError, listing, printable
-from shardwin.ingest.discover import SourceFile, describe, natural_rank
+from shardwin.ingest.discover import SourceFile, describe
 from shardwin.ingest.labels.labelers import labels_digest
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.moves import Matches
@@ -16,6 +16,7 @@ from shardwin.ingest.plan.records import Contents, Record, is_lost
 from shardwin.ingest.sources.urls import as_path
 from shardwin.io.storage import Storage
 from shardwin.store.index import PartIndex
+from shardwin.store.series import natural_rank
 from shardwin.store.write.writer import StoreWriter
 
 ALONE_FROM_BYTES = 2**24

@@ -19,6 +19,8 @@ from shardwin.io.tasks import Runner
 from shardwin.store.schema import DEFAULT_LABELS, Schema
 from shardwin.store.write.writer import StoreWriter
 
+_OWN_STATE = ("batch", "root", "settings", "settled", "ranked")
+
 
 @dataclass(frozen=True)
 class IngestPlan:
@@ -130,7 +132,7 @@ def make_plan(
         unchanged=next((known.stored[n] for n in known.stored if n not in known.changed), None),
         replace=request.replace,
         warnings=[*named.matches.warnings, *known.warnings],
-        kept={name: state[name] for name in ("removed", "metadata") if name in state},
+        kept={name: value for name, value in state.items() if name not in _OWN_STATE},
     )
 
 

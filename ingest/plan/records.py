@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from shardwin.errors import ShardwinWarning
-from shardwin.ingest.discover import WHOLE_DIGEST_BYTES, SourceFile, digest_of, natural_rank, real_path, stamp
+from shardwin.ingest.discover import WHOLE_DIGEST_BYTES, SourceFile, digest_of, real_path, stamp
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import Manifest
+from shardwin.store.series import natural_rank
 
 Record = Mapping[str, Any]
 """One source, as `PartIndex.sources` keeps it."""

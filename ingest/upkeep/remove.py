@@ -43,7 +43,8 @@ def remove(
     """Drop series from a store, as one new version. Their rows stay on disk until `gc` frees the earlier versions.
 
     No source is touched, and a later ingest of their folder leaves them out. A part that also holds other series is
-    written again. The later series get new numbers, so a split by series deals them anew.
+    written again. The other series keep their numbers, and their sides of a split. No window crosses the place of a
+    file that is taken out of a joined series.
 
     Args:
         store: The store's folder or URL.
@@ -119,38 +120,9 @@ def _doubts(manifest: Manifest, parts: Sequence[PartIndex], dropped: Places) -> 
         pieces += [
             (name, position in own) for position, name in enumerate(names_as_read(part, schema.joined))
         ]
-    before = dict.fromkeys(name for name, _ in pieces)
     after = dict.fromkeys(name for name, is_dropped in pieces if not is_dropped)
-    if renumbered := [name for name, earlier in zip(after, before, strict=False) if name != earlier]:
-        yield (
-            f"This gives new numbers to {listing(renumbered, 3)}. A split or fold by series or by group then deals "
-            "them anew, so series that a model was trained on may land in validation. To keep such a split, make it "
-            f"of sw.open(..., version={manifest.version}), or select its series by name."
-        )
-    if holes := _with_holes(pieces):
-        advice = (
-            "unless `Window(max_gap=)` forbids it" if schema.time else "and there are no times to show it"
-        )
-        yield (
-            f"This leaves a hole in {listing(holes, 4)}. Windows will cross it, {advice}. No file can be put back "
-            "into a hole; to correct one, keep it and run ingest with --replace."
-        )
     if shortened := dict.fromkeys(name for name, is_dropped in pieces if is_dropped and name in after):
         yield from stale_results(schema, f"before {listing(shortened, 3)} lost rows")
-
-
-def _with_holes(pieces: Sequence[tuple[str, bool]]) -> list[str]:
-    """The joined series that lose a piece between two that stay."""
-    begun: set[str] = set()
-    cut: set[str] = set()
-    holes: dict[str, None] = {}
-    for name, is_dropped in pieces:
-        if not is_dropped:
-            begun.add(name)
-            holes |= {name: None} if name in cut else {}
-        elif name in begun:
-            cut.add(name)
-    return list(holes)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,12 @@
 """Committing to a store with joined series: in the order of the files, without holes, and with time going on."""
 
 import warnings
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from shardwin.errors import ShardwinError, ShardwinWarning, printable
-from shardwin.ingest.discover import natural_rank
 from shardwin.ingest.plan.catalog import PlannedPart
 from shardwin.ingest.report import Messages
 from shardwin.ingest.tasks import Progress, results_of
@@ -22,7 +20,7 @@ from shardwin.store.overview import plain_time
 from shardwin.store.reindex import reindex
 from shardwin.store.schema import TimeAxis
 from shardwin.store.segment import record_of
-from shardwin.store.series import ALL, ids_in, rows_by_series
+from shardwin.store.series import ALL, ids_in, natural_rank, rows_by_series
 from shardwin.store.write.writer import StoreWriter
 
 Ended = Sequence[tuple[PlannedPart, PartResult]]
@@ -93,10 +91,6 @@ class Joining:
         self._ends = _SeriesEnds()
         self._ends.follow(sorted_parts(store))
         self._out_of_turn = False
-        coming = {source.name for planned in plans for source in planned.sources}
-        removed = {record["name"] for record in store.manifest.ingest.get("removed", ())}
-        stored = {record["name"] for part in store.parts.values() for record in part.sources}
-        self._removed = sorted(removed - stored - coming, key=natural_rank)
 
     def accepted(self, rounds: Iterable[Ended]) -> Iterator[Ended]:
         """Yield what may be committed, up to a source that fails. Commit each before asking for the next.
@@ -182,12 +176,6 @@ class Joining:
         join = f"{piece.path} is joined after {before.path}"
         if later < earlier:
             return f"{join}, although its name comes first. If its rows do too, ingest into a new store."
-        position = bisect_right(self._removed, earlier, key=natural_rank)
-        if position < len(self._removed) and natural_rank(self._removed[position]) < later:
-            return (
-                f"{join}, and {self._removed[position]} was removed from between them. Windows will cross the hole, "
-                "and there are no times to show it."
-            )
         return None
 
 

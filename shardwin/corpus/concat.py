@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,8 @@ from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.metadata import series_metadata
 from shardwin.corpus.view import Spans, View
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
-from shardwin.store.read.aligned import ConcatSnapshot
+from shardwin.store.read.aligned import MEMBER_COLUMN, ConcatSnapshot
 from shardwin.store.schema import MAX_CLASSES, LabelSet, Schema, TimeAxis
-
-COLUMN = "corpus"
 
 
 def concat(corpora: Mapping[str, Corpus]) -> Corpus:
@@ -42,15 +41,17 @@ def concat(corpora: Mapping[str, Corpus]) -> Corpus:
         )
     views = {name: corpus._view for name, corpus in items}
     for name, view in views.items():
-        if any(COLUMN in record for record in series_metadata(view.snapshot)):
+        if any(MEMBER_COLUMN in record for record in series_metadata(view.snapshot)):
             raise ShardwinError(
-                f"{name!r} has the metadata column {COLUMN!r} already, which concat would overwrite. Join all "
+                f"{name!r} has the metadata column {MEMBER_COLUMN!r} already, which concat would overwrite. Join all "
                 "corpora in one call, or give that column another name."
             )
     columns = _columns_in_view(views)
     schema = _common_schema({name: view.snapshot.schema for name, view in views.items()})
     members = {name: view.snapshot for name, view in views.items()}
-    metadata = [{**record, COLUMN: name} for name, own in members.items() for record in series_metadata(own)]
+    metadata = [
+        {**record, MEMBER_COLUMN: name} for name, own in members.items() for record in series_metadata(own)
+    ]
     snapshot = ConcatSnapshot(members, schema, metadata)
     spans = []
     series = 0
@@ -59,7 +60,11 @@ def concat(corpora: Mapping[str, Corpus]) -> Corpus:
         own = view.spans
         spans.append(Spans(own.series + series, own.starts + row, own.stops + row, own.floors + row))
         series += len(view.snapshot.series_names)
-    return Corpus(View(snapshot, Spans.union(*spans), tuple(map(schema.columns.index, columns))))
+    # The roster lists the members' removed series in turn.
+    in_view = (each.number in view.gone for view in views.values() for each in view.snapshot.roster.gone)
+    gone = frozenset(each.number for each in compress(snapshot.roster.gone, in_view))
+    whole = Spans.union(*spans).cut_at(snapshot.breaks)
+    return Corpus(View(snapshot, whole, tuple(map(schema.columns.index, columns)), gone=gone))
 
 
 def _columns_in_view(views: Mapping[str, View]) -> tuple[str, ...]:

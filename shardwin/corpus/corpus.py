@@ -4,22 +4,21 @@ import copy
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.corpus.drawing import draw_series
 from shardwin.corpus.frames import data_frame, events_table, label_runs_table, read_spans, time_ranges_table
-from shardwin.corpus.keys import as_list, find_names, new_names
-from shardwin.corpus.metadata import series_metadata
+from shardwin.corpus.keys import find_names, new_names
 from shardwin.corpus.pickling import Packed, pack, unpack
 from shardwin.corpus.saving import save_rows
-from shardwin.corpus.splits import fold_spans, split_at_rows, split_at_times, split_spans
+from shardwin.corpus.series import Series as Series
+from shardwin.corpus.series import rows_of_series, selected, series_in_view
+from shardwin.corpus.splits import SplitRule, fold_views, split_view
 from shardwin.corpus.stats import Stats, stats_from
-from shardwin.corpus.times import instant, rows_at, time_axis
 from shardwin.corpus.totals import rows_by_class, series_moments, view_moments
 from shardwin.corpus.view import Spans, Step, View
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, one_of, printable, whole_number
@@ -29,31 +28,6 @@ from shardwin.store.schema import FEATURES, ClassName
 from shardwin.util.display import html_card
 
 
-@dataclass(frozen=True)
-class Series:
-    """One series, as a view of the corpus sees it. `Corpus.series` lists them.
-
-    Attributes:
-        name: Its name in the store; "0", "1" and so on for arrays.
-        rows: How many of its rows the view holds.
-        index: Its number among all series of the store, which selecting and splitting do not change.
-        start: The first of its rows that the view holds.
-        metadata: Its id columns, and what a table of metadata says of it.
-        ranges: The rows that the view holds. There are several after a union, or around a fold.
-
-    Examples:
-        >>> sw.from_arrays(np.zeros((100, 3))).split(0.8, 0.2)[1].series
-        (Series(name='0', rows=20, index=0, start=80),)
-    """
-
-    name: str
-    rows: int
-    index: int
-    start: int
-    metadata: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    ranges: tuple[range, ...] = field(default=(), repr=False, compare=False)
-
-
 class Corpus:
     """Series of feature rows, with their labels, targets and times. Made by `open` and `from_arrays`.
 
@@ -61,7 +35,7 @@ class Corpus:
     It can be pickled: a store or a memmap by its path, and other arrays whole.
 
     Examples:
-        >>> train, val = sw.open("corpus.zarr").split(0.8, 0.2, by="within")
+        >>> train, val = sw.open("corpus.zarr").split(0.8, 0.2, by="series")
         >>> data = sw.WindowDataset(train, window=16, batch_size=8, normalize=train.stats())
     """
 
@@ -95,26 +69,7 @@ class Corpus:
     @cached_property
     def series(self) -> tuple[Series, ...]:
         """The series that this view holds, in the store's order."""
-        snapshot = self._view.snapshot
-        spans = self._view.spans
-        ranges: dict[int, list[range]] = {}
-        starts = spans.starts - snapshot.series_starts[spans.series]
-        for index, start, rows in zip(
-            spans.series.tolist(), starts.tolist(), spans.lengths.tolist(), strict=True
-        ):
-            ranges.setdefault(index, []).append(range(start, start + rows))
-        metadata = series_metadata(snapshot)
-        return tuple(
-            Series(
-                snapshot.series_names[index],
-                sum(map(len, own)),
-                index,
-                own[0].start,
-                dict(metadata[index]),
-                tuple(own),
-            )
-            for index, own in ranges.items()
-        )
+        return tuple(series_in_view(self._view))
 
     @property
     def time_zone(self) -> str | None:
@@ -158,7 +113,7 @@ class Corpus:
             >>> sw.from_arrays(np.zeros((100, 3))).read(0, 10, 15).shape
             (5, 3)
         """
-        spans = self._some_rows(series, start, stop)
+        spans = rows_of_series(self._view, series, start, stop)
         return read_spans(self._view.snapshot, FEATURES, spans).take(self._view.columns, axis=1)
 
     def to_pandas(self, series: int | str | Series, start: int = 0, stop: int | None = None) -> Any:
@@ -177,7 +132,9 @@ class Corpus:
             >>> list(corpus.to_pandas(0, 10, 15).columns)
             ['load', 'heat', 'label']
         """
-        return data_frame(self._view.snapshot, self._some_rows(series, start, stop), self._view.columns)
+        return data_frame(
+            self._view.snapshot, rows_of_series(self._view, series, start, stop), self._view.columns
+        )
 
     def plot(
         self,
@@ -201,11 +158,11 @@ class Corpus:
         Examples:
             >>> sw.open("corpus.zarr").plot(0, 0, 1000).savefig("series.png")
         """
-        rows = int(self._some_rows(series, 0, None).lengths.sum())
+        rows = int(rows_of_series(self._view, series, 0, None).lengths.sum())
         stop = rows if stop is None else min(whole_number("stop", stop, 0), rows)
         if whole_number("start", start, 0) >= stop:
             raise ShardwinError(f"There is no row to draw from {start} to {stop}: the series has {rows:,}.")
-        spans = self._some_rows(series, start, stop)
+        spans = rows_of_series(self._view, series, start, stop)
         return draw_series(self._view, spans, int(start), name)
 
     def runs(
@@ -265,6 +222,7 @@ class Corpus:
 
         Args:
             series: A name, a position or a `Series`; a list of them; a slice; or a mask. They keep their order.
+                The name of a series that has been removed from the store adds no row.
             columns: A feature's name or position, a list of them, a slice or a mask. They come in that order.
             start: The earliest time to keep: a number, or a date such as "2024-05-17 08:00" if the times
                 are dates. A date without a zone is in the corpus's zone, but a `datetime64` is UTC.
@@ -278,31 +236,7 @@ class Corpus:
             >>> corpus.select(columns="heat", start=10, stop=30)
             <Corpus of arrays: 20 rows x 1 columns in 1 series>
         """
-        view = self._view
-        spans = view.spans
-        kept = view.columns
-        if series is not None:
-            series = as_list(series, len(spans.distinct_series))
-            spans = spans.take(np.isin(spans.series, self._find_series(series)))
-        if columns is not None:
-            columns = as_list(columns, len(kept))
-            kept = tuple(kept[position] for position in find_names("column", columns, view.column_names))
-        if start is not None or stop is not None:
-            axis = time_axis(view.snapshot, "select(start=, stop=)")
-            first = spans.floors
-            last = spans.stops
-            if start is not None:
-                first = rows_at(
-                    view.snapshot, Spans(spans.series, first, last), instant("start", start, axis)
-                )
-            if stop is not None:
-                last = rows_at(view.snapshot, spans, instant("stop", stop, axis))
-            spans = spans.between(first, last, floors=first)
-            if not len(spans):
-                raise ShardwinError(f"No row has a time from {start!r} to {stop!r}. Widen start and stop.")
-        return Corpus(
-            replace(view.after(("select", (series, columns, start, stop), {}, None), spans), columns=kept)
-        )
+        return Corpus(selected(self._view, series, columns, start, stop))
 
     def rename(self, columns: Mapping[Any, str] | Sequence[str]) -> "Corpus":
         """Give columns other names, for instance so that `concat` or statistics match them. No store is changed.
@@ -332,7 +266,7 @@ class Corpus:
         by: str | None = None,
         gap: Any = 0,
         seed: int = 0,
-        group: str | Sequence[str] | None = None,
+        group: str | Sequence[str] | Literal[False] | None = None,
         rows: Sequence[int | None] | None = None,
         at: Any = None,
         context: bool = False,
@@ -342,13 +276,13 @@ class Corpus:
         Args:
             *fractions: Two or more shares that add up to 1: of the rows, or with `by="series"` of the series.
             by: "time" cuts the whole corpus at one moment, earlier before later; without times the series are
-                taken to follow one another. "within" cuts each series. "series" deals out whole series.
-                The default is "time", or "series" with a `group`.
+                taken to follow one another. "within" cuts each series. "series" deals out whole series, and
+                each keeps its side however the store changes. The default is "time", or "series" with a `group`.
             gap: What to leave out after each cut. An int counts rows. Anything else is a duration: a
                 `timedelta` or text such as "30s" if the times are dates, and else a float.
             seed: Decides which series go where with `by="series"`.
             group: A metadata or id column, or a list of them. The series with one value of it stay together,
-                and the fractions count its values.
+                and the fractions count its values. By default those with one id do; False parts them too.
             rows: In place of fractions, how many rows of each series each view gets. One may be None, for all
                 that the others leave. Without that, later rows are in no view.
             at: In place of fractions, a time or a list of rising times to cut all series at: numbers, or dates as in
@@ -365,40 +299,15 @@ class Corpus:
             >>> [view.rows for view in sw.from_arrays(np.zeros((100, 3)), time=np.arange(100)).split(at=[60, 90])]
             [60, 30, 10]
         """
-        view = self._view
-        if at is not None:
-            if fractions or group is not None or rows is not None or by not in (None, "time"):
-                raise ShardwinError(
-                    "at= cuts all series at given times, so it takes no fractions, `by`, group or rows."
-                )
-            found = split_at_times(view.snapshot, view.spans, at, gap, context)
-        elif rows is None:
-            by = _cut_by(by, group)
-            found = split_spans(view.snapshot, view.spans, fractions, by, gap, seed, group, context)
-        elif fractions or group is not None or by not in (None, "within"):
-            raise ShardwinError("rows= cuts within each series, so it takes no fractions, `by` or group.")
-        else:
-            found = split_at_rows(view.snapshot, view.spans, rows, gap, context)
-        keywords = {
-            "by": by,
-            "gap": gap,
-            "seed": seed,
-            "group": group,
-            "rows": rows,
-            "at": at,
-            "context": context,
-        }
-        return tuple(
-            Corpus(view.after(("split", fractions, keywords, taken), spans))
-            for taken, spans in enumerate(found)
-        )
+        rule = SplitRule(by, gap, seed, group, context)
+        return tuple(map(Corpus, split_view(self._view, fractions, rule, rows, at)))
 
     def kfold(
         self,
         k: int,
         by: str | None = None,
         *,
-        group: str | Sequence[str] | None = None,
+        group: str | Sequence[str] | Literal[False] | None = None,
         gap: Any = 0,
         walk_forward: bool = False,
         context: bool = False,
@@ -409,7 +318,7 @@ class Corpus:
         Args:
             k: The number of folds.
             by: As in `split`: "time", "within" or "series". The default is "time", or "series" with a `group`.
-            group: A metadata or id column, or a list of them. The series with one value of it stay together.
+            group: As in `split`: the columns whose series stay together. By default those with one id do.
             gap: What to leave out of `train` on each side of `val`: rows, or a duration.
             walk_forward: Train only on what comes before `val`. The first of k + 1 blocks is then never `val`.
             context: Let the `x` of `val` reach back into earlier rows. Its targets stay its own.
@@ -420,21 +329,8 @@ class Corpus:
             >>> [(train.rows, val.rows) for train, val in folds]
             [(20, 25), (45, 25), (70, 25)]
         """
-        view = self._view
-        by = _cut_by(by, group)
-        folds = fold_spans(view.snapshot, view.spans, k, by, gap, seed, group, context, bool(walk_forward))
-        keywords = {
-            "group": group,
-            "gap": gap,
-            "walk_forward": walk_forward,
-            "context": context,
-            "seed": seed,
-        }
-
-        def side(fold: int, which: int) -> Corpus:
-            return Corpus(view.after(("kfold", (k, by), keywords, 2 * fold + which), folds[fold][which]))
-
-        return ((side(fold, 0), side(fold, 1)) for fold in range(len(folds)))
+        folds = fold_views(self._view, k, SplitRule(by, gap, seed, group, context), bool(walk_forward))
+        return ((Corpus(train), Corpus(val)) for train, val in folds)
 
     def __or__(self, other: "Corpus") -> "Corpus":
         """The rows that are in either of two views of one corpus. Where they meet, windows cross over."""
@@ -443,7 +339,7 @@ class Corpus:
         view = self._view
         view.require_joinable(other._view)
         spans = Spans.union(view.spans, other._view.spans)
-        return Corpus(view.after(("|", other._view.steps, {}, None), spans))
+        return Corpus(view.after(("|", other._view.steps, {}, None), spans, view.gone | other._view.gone))
 
     def stats(self, by: Literal["series"] | None = None, *, columns: Any = None) -> Stats:
         """The `Stats` of this view's rows alone. A store knows most of them, so few rows are read.
@@ -466,7 +362,9 @@ class Corpus:
         if by is None:
             return stats_from(names, view_moments(view.snapshot, view.spans)[:, positions])
         one_of("by, unless it is None,", by, ("series",))
-        series = {view.snapshot.series_names[index]: index for index in view.spans.distinct_series.tolist()}
+        snapshot = view.snapshot
+        in_view = view.spans.distinct_series.tolist()
+        series = {snapshot.series_names[each]: int(snapshot.series_numbers[each]) for each in in_view}
         return stats_from(names, series_moments(view.snapshot, view.spans)[..., positions], series, view)
 
     def save(
@@ -479,7 +377,7 @@ class Corpus:
             storage_options: For a URL, as in `open`.
 
         Returns:
-            The corpus of the new store.
+            The corpus of the new store. Its series keep their numbers, and it splits as this view does.
 
         Examples:
             >>> sw.from_arrays(np.zeros((100, 3)), labels=np.arange(100) % 2).save("saved.zarr").class_counts
@@ -487,7 +385,7 @@ class Corpus:
         """
         view = self._view
         storage = open_storage(path, storage_options)
-        save_rows(view.snapshot, view.spans, view.columns, storage)
+        save_rows(view, storage)
         return Corpus(View.whole(open_snapshot(storage)))
 
     def __repr__(self) -> str:
@@ -515,27 +413,6 @@ class Corpus:
         if not snapshot.schema.label_sets:
             return []
         return list(rows_by_class(snapshot, self._view.spans, snapshot.label_set(None))[:-1].tolist())
-
-    def _find_series(self, wanted: Sequence[Any]) -> list[int]:
-        """Return the indexes of the wanted series in the whole snapshot."""
-        indexes = self._view.spans.distinct_series.tolist()
-        names = [self._view.snapshot.series_names[index] for index in indexes]
-        wanted = [item.name if isinstance(item, Series) else item for item in wanted]
-        return [indexes[position] for position in find_names("series", wanted, names)]
-
-    def _some_rows(self, series: Any, start: int, stop: int | None) -> Spans:
-        """Return the spans of the rows from `start` to `stop` of one series, counted within this view."""
-        (index,) = self._find_series([series])
-        spans = self._view.spans.take(self._view.spans.series == index)
-        rows = int(spans.lengths.sum())
-        stop = rows if stop is None else whole_number("stop", stop, 0)
-        if not whole_number("start", start, 0) <= stop <= rows:
-            name = self._view.snapshot.series_names[index]
-            raise ShardwinError(
-                f"Cannot read rows {start} to {stop}: series {name!r} has {rows} in this view."
-            )
-        origins = spans.starts - spans.ranks_in_series()[0]
-        return spans.between(origins + int(start), origins + stop)
 
 
 def open(
@@ -576,7 +453,3 @@ def open(
             stacklevel=2,
         )
     return Corpus(View.whole(snapshot))
-
-
-def _cut_by(by: str | None, group: Any) -> str:
-    return ("time" if group is None else "series") if by is None else by

@@ -79,11 +79,15 @@ def data_frame(snapshot: Snapshot, spans: Spans, columns: Sequence[int]) -> Any:
     return frame
 
 
+def stored_times(snapshot: Snapshot, rows: Ints) -> NDArray[Any]:
+    """Return the times of some corpus rows. Each block that holds any is read once."""
+    return RowReader(ExtentTable.of(snapshot)).read(TIME, rows, np.ones_like(rows), ReadCost())[:, 0]
+
+
 def times_at(snapshot: Snapshot, rows: Ints) -> Any:
-    """The times of some corpus rows, as a data frame shows them. Each block that holds any is read once."""
+    """Return the times of some corpus rows as a data frame shows them."""
     assert snapshot.schema.time is not None
-    times = RowReader(ExtentTable.of(snapshot)).read(TIME, rows, np.ones_like(rows), ReadCost())[:, 0]
-    return _as_shown(times, snapshot.schema.time)
+    return _as_shown(stored_times(snapshot, rows), snapshot.schema.time)
 
 
 def _as_shown(times: NDArray[Any], axis: TimeAxis) -> Any:
@@ -247,9 +251,10 @@ def events_table(snapshot: Snapshot, spans: Spans, value: int, above: Any) -> An
             f"runs(column=) needs a number as its threshold, such as above=0.9, not {above!r}."
         )
     schema = snapshot.schema
+    threshold: Any = above
 
     def changes_in(number: int, own: Spans) -> tuple[Ints, Ints]:
-        return _crossings(snapshot.parts[number], schema, own, value, above)
+        return _crossings(snapshot.parts[number], schema, own, value, threshold)
 
     with np.errstate(over="ignore"):  # The threshold may be too large for the column's dtype.
         runs = _runs(snapshot, spans, changes_in, 1)

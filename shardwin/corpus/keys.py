@@ -30,16 +30,21 @@ def metadata_values(
                 )
             )
         found.append(tuple(own.get(column, folded[column.casefold()]) for column in columns))
-    return list(zip(*map(_of_one_kind, zip(*found, strict=True)), strict=True))
+    return of_one_kind(found)
 
 
-def _of_one_kind(values: Sequence[Any]) -> list[Any]:
-    """Return the values as text if some are text, so that the subjects 3 and "3" of two corpora are one."""
-    texts = {value for value in values if isinstance(value, str)}
-    if not texts:
-        return list(values)
-    spellings = (str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in values)
-    return [text if text in texts else value for text, value in zip(spellings, values, strict=True)]
+def of_one_kind(rows: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Return numbers as text where their column also has them as text: the subjects 3 and "3" are one."""
+    columns = []
+    for values in zip(*rows, strict=True):
+        texts = {value for value in values if isinstance(value, str)}
+        columns.append([spelled(value) if spelled(value) in texts else value for value in values])
+    return list(zip(*columns, strict=True))
+
+
+def spelled(value: Any) -> str:
+    """Return a value of metadata as text, which is the same for 3, 3.0 and "3"."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def find_names(kind: str, wanted: Sequence[Any], names: Sequence[str]) -> list[int]:

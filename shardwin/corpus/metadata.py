@@ -1,15 +1,11 @@
 """What is known of each series as a whole, such as its id, its subject or its site."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from shardwin.errors import ShardwinError, listing
 from shardwin.store.read.snapshot import Snapshot
 from shardwin.store.series import Metadata, metadata_of
-
-Id = Metadata
-"""The value of each id column, as text."""
 
 
 def series_metadata(snapshot: Snapshot) -> Sequence[Metadata]:
@@ -53,10 +49,3 @@ def _record(position: int, given: Mapping[Any, Any]) -> Metadata:
             )
         record[str(name)] = plain
     return record
-
-
-def series_ids(snapshot: Snapshot) -> list[Id]:
-    """Return the id that `ingest --series` gave each series. The id of a series without one is empty."""
-    if snapshot.storage is None or snapshot.manifest is None:
-        return [{} for _ in snapshot.series_names]
-    return metadata_of(snapshot.storage, replace(snapshot.manifest, metadata=None), snapshot.indexes)

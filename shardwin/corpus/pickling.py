@@ -26,6 +26,7 @@ def pack(view: Any) -> Packed:
         "spans": (spans.series, spans.starts, spans.stops, getattr(spans, "context", None)),
         "columns": view.columns,
         "steps": view.steps,
+        "gone": sorted(getattr(view, "gone", ())),
     }
 
 
@@ -34,7 +35,8 @@ def unpack(packed: Packed) -> View:
     if packed["shardwin_corpus"] > FORMAT_VERSION:
         raise ShardwinError("This corpus was pickled by a newer release of shardwin. Upgrade shardwin.")
     snapshot = _unpack_source(packed["source"])
-    return View(snapshot, Spans(*packed["spans"]), packed["columns"], packed["steps"])
+    gone = frozenset(packed.get("gone", ()))
+    return View(snapshot, Spans(*packed["spans"]), packed["columns"], packed["steps"], gone)
 
 
 def _pack_source(snapshot: Any) -> Packed:

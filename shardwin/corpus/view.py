@@ -1,6 +1,6 @@
 """A view: the rows and columns of a snapshot that a corpus stands for, as ranges of corpus rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -21,7 +21,7 @@ Step = tuple[str, tuple[Any, ...], dict[str, Any], int | None]
 class Spans:
     """Ranges of corpus rows in corpus order, each within one series.
 
-    `stops` are exclusive. A series may have several spans, which do not touch.
+    `stops` are exclusive. A series may have several spans, which touch only at the snapshot's `breaks`.
 
     With `context`, the `x` of a window may reach back before its span, as far as that row.
     """
@@ -81,6 +81,17 @@ class Spans:
         narrow = narrow.take(narrow.lengths > 0)
         return narrow.reaching_back(narrow.floors)
 
+    def cut_at(self, rows: Ints) -> "Spans":
+        """Return the spans cut at those of these rising rows that lie inside one. No window reaches back over a cut."""
+        if not len(rows) or not len(self):
+            return self
+        owners = np.searchsorted(self.starts, rows, "left") - 1
+        rows = rows[(owners >= 0) & (rows < self.stops[owners])]
+        behind = np.searchsorted(self.starts, rows, "left")
+        series = np.insert(self.series, behind, self.series[behind - 1])
+        cut = Spans(series, np.insert(self.starts, behind, rows), np.insert(self.stops, behind - 1, rows))
+        return cut.reaching_back(np.insert(self.floors, behind, rows))
+
     def with_context(self, rows: int) -> "Spans":
         """Return the spans of all rows that windows may take if they reach back at most `rows` rows."""
         if self.context is None:
@@ -129,16 +140,22 @@ class Spans:
 
 @dataclass(frozen=True)
 class View:
-    """Some rows of a snapshot. `columns` are indexes among the stored features."""
+    """Some rows of a snapshot. `columns` are indexes among the stored features.
+
+    `gone` are the numbers of the removed series that would be in view. They keep their turn in a split by series.
+    """
 
     snapshot: Snapshot
     spans: Spans
     columns: tuple[int, ...]
     steps: tuple[Step, ...] = ()
+    gone: frozenset[int] = frozenset()
 
     @classmethod
     def whole(cls, snapshot: Snapshot) -> "View":
-        return cls(snapshot, Spans.whole(snapshot), tuple(range(len(snapshot.schema.columns))))
+        spans = Spans.whole(snapshot).cut_at(snapshot.breaks)
+        gone = frozenset(each.number for each in snapshot.roster.gone)
+        return cls(snapshot, spans, tuple(range(len(snapshot.schema.columns))), gone=gone)
 
     @property
     def column_names(self) -> tuple[str, ...]:
@@ -157,8 +174,24 @@ class View:
             return listing(members, 5)
         return f"{snapshot.storage.url}, version {snapshot.version}" if snapshot.storage else "arrays"
 
-    def after(self, step: Step, spans: Spans) -> "View":
-        return replace(self, spans=spans, steps=(*self.steps, step))
+    def after(self, step: Step, spans: Spans, gone: Iterable[int] | None = None) -> "View":
+        """Return the view that a step makes of this one. Without `gone`, the step is a cut in time."""
+        gone = self._gone_among(spans) if gone is None else gone
+        spans = spans.cut_at(self.snapshot.breaks)
+        return replace(self, spans=spans, steps=(*self.steps, step), gone=frozenset(gone))
+
+    def _gone_among(self, spans: Spans) -> list[int]:
+        """Return the removed series that are taken to have had rows in these spans, since their neighbours have."""
+        if not self.gone:
+            return []
+        numbers = self.snapshot.series_numbers
+        before = np.sort(numbers[self.spans.distinct_series])
+        stays = np.isin(before, numbers[spans.series])
+        gone = np.array(sorted(self.gone))
+        following = np.searchsorted(before, gone)
+        return list(
+            gone[stays.take(following - 1, mode="clip") & stays.take(following, mode="clip")].tolist()
+        )
 
     def require_joinable(self, other: "View") -> None:
         same_store = self.snapshot.storage and other.snapshot.storage and self.origin == other.origin

@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from shardwin.store.checksum import crc32c, json_checksum
 from shardwin.store.codecs import CODECS
 from shardwin.store.damage import FROM_A_COPY, Damage, DamagedFileError, command, oldest_kept
 from shardwin.store.index import PartIndex
+from shardwin.store.roster import Roster
 from shardwin.store.schema import (
     FEATURES,
     FORMAT_VERSION,
@@ -77,6 +78,8 @@ class Manifest:
 
     `retired` are the paths of parts that only earlier versions list. `added` are those that this version is the
     first of format 2 to list: when a segment is lost, they tell its parts from those of a killed writer.
+
+    `roster` is None until a release that keeps one has written to the store.
     """
 
     version: int
@@ -87,9 +90,14 @@ class Manifest:
     retired: tuple[str, ...] = ()
     added: tuple[str, ...] = ()
     metadata: TableRecord | None = None
+    roster: Roster | None = None
 
     def attributes(self) -> dict[str, Any]:
-        fields = asdict(self)
+        fields = asdict(replace(self, roster=None))
+        if self.roster:
+            fields["roster"] = self.roster.as_json()
+        else:
+            del fields["roster"]
         # Format 1 has none of these keys.
         for owner, names in ((fields, ("added", "metadata")), (fields["schema"], ("joined", "added"))):
             for name in names:
@@ -221,7 +229,9 @@ def _parse(body: dict[str, Any]) -> Manifest:
     table = TableRecord(**body["metadata"]) if "metadata" in body else None
     if table and not _SEGMENT_NAME.fullmatch(table.name):
         raise ValueError("the name of the table leads outside metadata/")
-    return Manifest(version, schema, segments, body["complete"], dict(body["ingest"]), retired, added, table)
+    roster = Roster.from_json(body["roster"]) if "roster" in body else None
+    ingest = dict(body["ingest"])
+    return Manifest(version, schema, segments, body["complete"], ingest, retired, added, table, roster)
 
 
 def _check(schema: Schema) -> None:

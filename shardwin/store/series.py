@@ -8,13 +8,14 @@ import csv
 import io
 import json
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from shardwin.io.storage import MISSING, Storage, unreadable
-from shardwin.store.checksum import json_checksum
+from shardwin.store.checksum import crc32c, json_checksum
 from shardwin.store.damage import Damage, DamagedFileError
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import Manifest, TableRecord
@@ -52,6 +53,14 @@ def split_id(text: str) -> list[str]:
     return next(csv.reader([text]))
 
 
+def natural_rank(name: str) -> tuple[int, ...]:
+    """Return whole numbers that sort as people sort names: "2.csv" before "10.csv"."""
+    rank: list[int] = []
+    for digits, other in re.findall(r"([0-9]+)|(.)", name.casefold(), re.DOTALL):
+        rank += (ord("0"), int(digits)) if digits else (1 if other == "/" else ord(other),)
+    return (*rank, 0, crc32c(name.encode(errors="surrogateescape")))
+
+
 def ids_in(part: PartIndex) -> Iterator[tuple[Mapping[str, Any], str]]:
     """Yield the record of the source and the id of each of a part's series. Either is empty where there is none."""
     if not part.sources:
@@ -84,11 +93,23 @@ def rows_by_series(schema: Schema, parts: Sequence[PartIndex]) -> dict[str, int]
     return dict(rows)
 
 
-def id_columns(source: Mapping[str, Any], text: str, settings: Mapping[str, Any]) -> Metadata:
-    """The value of each id column, as text."""
-    # The sources of early stores do not name their one id column, but the store's settings do.
+def _id_names_of(source: Mapping[str, Any], settings: Mapping[str, Any]) -> Sequence[str]:
+    """The sources of early stores do not name their one id column, but the store's settings do."""
     usual = [str(settings["series"])] if isinstance(settings.get("series"), str | int) else []
-    columns = source.get("ids", usual)
+    names: Sequence[str] = source.get("ids", usual)
+    return names
+
+
+def id_names(manifest: Manifest, parts: Sequence[PartIndex]) -> list[str]:
+    """Return the names of the columns that hold ids in any source."""
+    settings = manifest.ingest.get("settings", {})
+    names = (name for part in parts for source in part.sources for name in _id_names_of(source, settings))
+    return [name for name in dict.fromkeys(names) if name not in _WITHIN_A_FILE]
+
+
+def id_columns(source: Mapping[str, Any], text: str, settings: Mapping[str, Any]) -> Metadata:
+    """Return the value of each id column, as text."""
+    columns = _id_names_of(source, settings)
     if not text or not columns:
         return {}
     values = split_id(text) if len(columns) > 1 else [text]

@@ -35,8 +35,10 @@ def subjects(view):
 @pytest.mark.parametrize("series", ["subject", 0, "site,subject"])
 def test_a_group_stays_on_one_side(tmp_path, series):
     corpus = store(tmp_path, series=series)
-    with pytest.warns(sw.ShardwinWarning, match=r"pass group=.*'subject'"):
-        corpus.split(0.67, 0.33, by="series")
+    for group, together in ((None, True), (False, False)):
+        views = corpus.split(0.67, 0.33, by="series", group=group)
+        train, val = ({tuple(each.metadata.values()) for each in view.series} for view in views)
+        assert train.isdisjoint(val) == together
     for seed in range(3):
         train, val = corpus.split(0.67, 0.33, group="subject", seed=seed)
         assert subjects(train).isdisjoint(subjects(val)) and len(subjects(val)) == 2

@@ -34,6 +34,7 @@ def served(view, window):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.filterwarnings("ignore:The times overlap")
 def test_no_validation_target_is_a_row_of_a_training_window(seed):
     rng = np.random.default_rng(seed)
     lengths = rng.integers(60, 200, 6)

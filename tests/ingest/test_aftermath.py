@@ -21,49 +21,52 @@ def total(series):
     return np.cumsum(series.column(0))
 
 
-def remove_the_first(store):
-    with pytest.warns(sw.ShardwinWarning, match=r"new numbers to '1.npy'.* version=\d+"):
-        remove(store, "0.npy", quiet=True)
+def steps_in_windows(corpus, **options):
+    """The steps between the rows of all windows. Those of one recording, and of one after another, are 1 and 961."""
+    batches = sw.WindowDataset(corpus, sw.Window(3, target=None, **options), 64, shuffle=False)
+    return [step for x in batches for step in x[:, :, 0].diff(dim=1).flatten().tolist()]
 
 
-def test_remove_warns_only_where_a_split_by_series_changes(raw, out):
-    def validation():
-        return [series.name for series in sw.open(out).split(0.5, 0.5, by="series")[1].series]
-
-    ingest(raw, out, label=-1, quiet=True)
-    before = [name for name in validation() if name != "3.npy"]
-    remove(out, "3.npy", quiet=True)
-    assert validation() == before
-    remove_the_first(out)
-
-
-@pytest.mark.parametrize("scaled", ["x", "y"])
-def test_statistics_with_other_numbers(raw, out, caplog, scaled):
-    ingest(raw, out, label=-1, quiet=True)
-    stats = sw.open(out).stats(by="series")
-
-    def dataset(corpus):
-        target = sw.Values("0", ahead=1, normalize=stats if scaled == "y" else None)
-        normalize = stats if scaled == "x" else None
-        return sw.WindowDataset(corpus, sw.Window(3, target=target), 4, normalize=normalize, info=True)
-
-    dataset(sw.open(out).select(series=["2.npy"]))
-    assert not caplog.records
-    remove_the_first(out)
-    dataset(sw.open(out))
-    assert "other numbers for '1.npy', '2.npy', '3.npy' than the statistics" in caplog.text
+@pytest.mark.parametrize("join", ["at once", "late"])
+@pytest.mark.parametrize("time", [None, 1])
+def test_no_window_crosses_a_removed_file(raw, out, tmp_path, join, time):
+    for number in range(4):
+        write(raw / f"{number}.npy", np.abs(recording(number)))
+    ingest(raw, out, label=-1, time=time, join_series=join == "at once", quiet=True)
+    remove(out, "1.npy", quiet=True)
+    ingest(raw, out, join_series=True, quiet=True)
+    corpus = sw.open(out)
+    assert [each.ranges for each in corpus.series] == [(range(40), range(40, 120))]
+    early, late = corpus.split(0.25, 0.75, context=True)
+    views = [corpus, early | late, sw.concat({"a": corpus}), corpus.save(tmp_path / "saved")]
+    for view in views:
+        steps = steps_in_windows(view)
+        assert set(steps) == {1, 961} and len(steps) == 2 * (38 + 78)
+    for view in (late, *(side for fold in corpus.kfold(4, context=True) for side in fold)):
+        assert set(steps_in_windows(view)) <= {1, 961}
 
 
-def test_a_state_of_a_version_with_other_numbers(raw, out, caplog):
-    ingest(raw, out, label=-1, quiet=True)
-    state = sw.WindowDataset(sw.open(out), 3, 4, info=True).state_dict()
-    write(raw / "4.npy", recording(4))
-    ingest(raw, out, quiet=True)
-    sw.WindowDataset(sw.open(out), 3, 4, info=True).load_state_dict(state)
-    assert not caplog.records
-    remove_the_first(out)
-    sw.WindowDataset(sw.open(out), 3, 4, info=True).load_state_dict(state)
-    assert f"Look them up in sw.open(..., version={state['version']})" in caplog.text
+def test_a_hole_stays_in_its_place(raw, out):
+    def ranges():
+        return [len(each) for each in sw.open(out).series[0].ranges]
+
+    ingest(raw, out, label=-1, join_series=True, quiet=True)
+    remove(out, "2.npy", quiet=True)
+    write(raw / "1.npy", recording(1, rows=7))
+    ingest(raw, out, replace=True, quiet=True)
+    assert ranges() == [47, 40]
+    remove(out, "1.npy", quiet=True)
+    assert ranges() == [40, 40]
+    remove(out, "0.npy", quiet=True)
+    assert ranges() == [40]
+
+
+def test_only_the_series_that_lost_rows_has_a_hole(tmp_path, out):
+    for day in range(3):
+        write(tmp_path / f"raw/{day}.csv", f"id,v\na,{day}\nb,{day}\nc,{day}\n")
+    ingest(tmp_path / "raw", out, series="id", join_series=True, quiet=True)
+    remove(out, "1.csv#b", quiet=True)
+    assert [len(each.ranges) for each in sw.open(out).series] == [1, 2, 1]
 
 
 def test_values_from_before_a_join_or_a_removal(raw, out):
@@ -102,7 +105,8 @@ def test_an_append_after_the_last_file_was_removed(raw, out, comes_back):
         write(raw / "3.npy", recording(9))
         assert ingested(raw, out).x[::40, 0].tolist() == [0, 1000, 2000, 9000, 4000]
     else:
-        assert warned("3.npy was removed from between them", raw, out).rows == [160]
+        assert ingested(raw, out).rows == [160]
+    assert len(sw.open(out).series[0].ranges) == 2 - comes_back
     write(raw / "5.npy", recording(5))
     assert ingested(raw, out).x[-40, 0] == 5000
 
@@ -112,9 +116,9 @@ def test_the_way_out_when_one_source_is_gone_and_another_has_changed(raw, out):
     (raw / "1.npy").unlink()
     flip_a_bit(raw / "2.npy", -8)
     assert "`shardwin remove` it, in one command with" in refusal(raw / "2.npy", out, replace=True)
-    with pytest.warns(sw.ShardwinWarning, match="No file can be put back"):
-        remove(out, ["1.npy", "2.npy"], quiet=True)
+    remove(out, ["1.npy", "2.npy"], quiet=True)
     assert "first `shardwin remove` those after it" in refusal(raw / "2.npy", out)
     remove(out, "3.npy", quiet=True)
     ingest([raw / "2.npy", raw / "3.npy"], out, replace=True, quiet=True)
     assert contents(out).time[::40].tolist() == [0, 2000, 3000]
+    assert sw.open(out).series[0].ranges == (range(40), range(40, 120))

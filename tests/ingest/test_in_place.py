@@ -318,8 +318,7 @@ def test_materialize_makes_the_store_that_a_copy_would_be(tmp_path, raw, part_pe
 def test_remove_and_gc_touch_no_source(raw):
     store = indexed(raw, raw / "index.zarr")
     sources = {name: time for name, time in files_of(raw).items() if name.endswith(".npy")}
-    with pytest.warns(sw.ShardwinWarning, match="new numbers"):
-        remove(store, ["0.npy", "3.npy"], quiet=True)
+    remove(store, ["0.npy", "3.npy"], quiet=True)
     gc(store, 1, quiet=True)
     assert sources.items() <= files_of(raw).items()
     np.testing.assert_array_equal(sw.open(store).read("4.npy"), positions(4, 3001, 32))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,13 @@ from shardwin.store.index import LabelCounter, LabelIndex, PartIndex
 from shardwin.store.moments import Moments, merged, moments_of
 from shardwin.store.read.parts import Part
 from shardwin.store.read.snapshot import Snapshot, Summary
+from shardwin.store.roster import Roster, concatenated
 from shardwin.store.schema import FEATURES, MASK, MOMENTS, NONFINITE, TARGETS, UNLABELED, Schema, label_field
 from shardwin.store.series import Metadata
-from shardwin.util.arithmetic import Ints, ranges, sums_by_pair
+from shardwin.util.arithmetic import Ints, offsets, ranges, sums_by_pair
+
+MEMBER_COLUMN = "corpus"
+"""The metadata column that says which member of a concat a series is of."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +184,13 @@ class ConcatSnapshot(Snapshot):
         )
         self.complete = all(snapshot.complete for snapshot in members.values())
         self.series_names = [f"{name}/{each}" for name, own in members.items() for each in own.series_names]
+        origins = offsets(np.array([own.series_starts[-1] for own in members.values()]))
+        self.breaks = np.concatenate([own.breaks + origins[i] for i, own in enumerate(members.values())])
+
+    @cached_property
+    def roster(self) -> Roster:
+        members = {name: (own.roster, own.series_numbers) for name, own in self.members.items()}
+        return concatenated(members, MEMBER_COLUMN)
 
     @property
     def concurrency(self) -> int:

@@ -14,6 +14,7 @@ from shardwin.store.checksum import crc32c
 from shardwin.store.index import ArrayRecord, LabelIndex, PartIndex, class_runs, time_steps
 from shardwin.store.moments import Moments, merged, moments_of, no_moments
 from shardwin.store.read.parts import Part
+from shardwin.store.roster import Hole
 from shardwin.store.schema import (
     FEATURES,
     MAX_CLASSES,
@@ -235,6 +236,27 @@ class Joins:
             JoinedSummary(self, number, self._names[first:stop], self._series_rows[first:stop])
             for number, (first, stop) in enumerate(pairwise(self._first_series))
         ]
+
+    def breaks(self, holes: Sequence[Hole]) -> Ints:
+        """Return the joined rows at which a series goes on after one of these holes."""
+        pieces = self._pieces
+        found = [np.empty(0, np.int64)]
+        ends = {
+            name: origin + stop
+            for index, origin in zip(
+                self._indexes if holes else (), pieces.stored_starts.tolist(), strict=False
+            )
+            for name, (_, stop) in index.source_rows().items()
+        }
+        positions = {name: position for position, name in enumerate(self._names)} if holes else {}
+        series_starts = offsets(self._series_rows)
+        for hole in holes:
+            is_behind = pieces.rows >= ends[hole.after]
+            rows = pieces.starts[1:-1][is_behind[1:] & ~is_behind[:-1]]
+            series = np.searchsorted(series_starts, rows, "right") - 1
+            cut = series if hole.series is None else [positions.get(name, -1) for name in hole.series]
+            found.append(rows[np.isin(series, cut) & (rows > series_starts[series])])
+        return np.unique(np.concatenate(found))
 
     @cached_property
     def arrays(self) -> list[dict[str, ArrayRecord]]:

@@ -23,8 +23,10 @@ from shardwin.store.manifest import Manifest, read_version, warn_if_overtaken
 from shardwin.store.read.arrays import ArrayPart
 from shardwin.store.read.joined import JoinedSummary, Joins
 from shardwin.store.read.parts import Part, StoredPart, widened, widened_index
+from shardwin.store.roster import Roster
 from shardwin.store.schema import LabelSet, Schema, column_field
-from shardwin.store.series import Metadata
+from shardwin.store.series import Metadata, id_names
+from shardwin.util.arithmetic import Ints
 
 HOT_SHARE = 0.1
 """About the rows that the windows of rare classes span."""
@@ -38,7 +40,7 @@ class Snapshot:
     """Parts laid end to end.
 
     `storage` and `version` are None for arrays. `series_starts` and `part_starts` are corpus rows, and end with the
-    total.
+    total. The code tells a series by its *position* in these, and users by its *number*, which it keeps for good.
     """
 
     metadata: Sequence[Metadata] | None = None
@@ -50,6 +52,8 @@ class Snapshot:
     """Those of `stored`."""
     original: "Snapshot | None" = None
     """The same rows under the column names that they are stored with, if this snapshot is `renamed`."""
+    breaks: Ints = np.empty(0, np.int64)
+    """The corpus rows, in order, at which a joined series goes on after rows that were removed."""
 
     def __init__(
         self,
@@ -82,6 +86,33 @@ class Snapshot:
         remote = (link.url for index in self.indexes for link in index.links if link.is_remote)
         url = next(remote, None)
         return file_at(url, self.storage)[0] if url and self.storage else self.storage
+
+    @cached_property
+    def roster(self) -> Roster:
+        if self.manifest is None:
+            return Roster.by_position(len(self.series_names))
+        roster = self.manifest.roster or Roster.by_position(len(self.series_names), inherited=True)
+        return replace(
+            roster, ids=tuple(dict.fromkeys([*roster.ids, *id_names(self.manifest, self.indexes)]))
+        )
+
+    @cached_property
+    def series_numbers(self) -> Ints:
+        """The number of the series at each position, as `Series.index` and `info.series` have it."""
+        return self.roster.numbers(len(self.series_names))
+
+    def series_positions(self, numbers: Any) -> Ints:
+        """Return the position of the series with each of these numbers, or -1 where there is none."""
+        numbers = np.asarray(numbers, np.int64)
+        positions = self._position_by_number
+        return positions[np.where((numbers >= 0) & (numbers < len(positions)), numbers, -1)]
+
+    @cached_property
+    def _position_by_number(self) -> Ints:
+        """The last item is always -1."""
+        positions = np.full(self.series_numbers.max(initial=-1) + 2, -1, np.int64)
+        positions[self.series_numbers] = np.arange(len(self.series_numbers))
+        return positions
 
     def renamed(self, columns: Sequence[str], targets: Sequence[str]) -> "Snapshot":
         """Return the same rows with other names. Parts find their columns by position, and so stay as they are."""
@@ -170,12 +201,15 @@ def snapshot_of(storage: Storage, manifest: Manifest, indexes: Sequence[PartInde
     wide_indexes = [widened_index(schema, index) for index in indexes]
     parts: Sequence[Part] = wide
     summaries: Sequence[Summary] = wide_indexes
+    breaks = Snapshot.breaks
     if schema.joined and indexes:
         joins = Joins(schema.as_read(), wide, wide_indexes)
         parts = joins.parts
         summaries = joins.summaries()
+        breaks = joins.breaks(manifest.roster.holes if manifest.roster else ())
     snapshot = Snapshot(schema.as_read(), parts, summaries, storage, manifest.version, manifest.complete)
     snapshot.manifest = manifest
+    snapshot.breaks = breaks
     snapshot.stored = stored
     snapshot.indexes = indexes
     return snapshot

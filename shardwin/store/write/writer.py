@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
@@ -16,6 +17,7 @@ from shardwin.store.audit import audit_root
 from shardwin.store.damage import COLLECTED, Damage, DamagedFileError
 from shardwin.store.index import PartIndex, written_for
 from shardwin.store.manifest import Manifest, NoStoreError, SegmentRecord, read_manifest, read_segment
+from shardwin.store.roster import Roster
 from shardwin.store.schema import Schema
 from shardwin.store.series import SeriesTable
 from shardwin.store.write.commit import (
@@ -28,6 +30,7 @@ from shardwin.store.write.commit import (
     write_table,
 )
 from shardwin.store.write.recovery import PART_NAME, Repair, current_manifest, rebuild, refuse_other_folder
+from shardwin.store.write.renumber import brings_back, next_roster
 from shardwin.store.zarr_json import FOLDERS, part_metadata
 
 _FEW_SEGMENTS = 3
@@ -70,6 +73,8 @@ class StoreWriter:
                         raise
                     damaged.append(segment)
         self.parts = {part.path: part for _, parts in self._segments for part in parts}
+        self._numbered_to = max((part.order for part in self.parts.values()), default=())
+        """The roster may list the series of all parts up to this `order`."""
         if repair and damaged:
             self._rebuild(damaged, repair)
 
@@ -85,10 +90,12 @@ class StoreWriter:
         complete: bool,
         ingest: Mapping[str, Any],
         table: SeriesTable | None = None,
+        roster: Roster | None = None,
     ) -> None:
-        """A part that is both removed and added has new arrays, or new records of its sources.
+        """Make a new version. A part that is both removed and added has new arrays, or new records of its sources.
 
-        Without a `table` of metadata, the store keeps the one that it has.
+        Without a `table` of metadata, the store keeps the one that it has. Without a `roster`, its series keep their
+        numbers.
         """
         self._check_before_commit(schema, added)
         gone = set(removed)
@@ -104,6 +111,7 @@ class StoreWriter:
         if table is not None:
             metadata = write_table(self.storage, table, self.next_version)
         manifest = Manifest(self.next_version, schema, records, complete, ingest, retired, firsts, metadata)
+        manifest = replace(manifest, roster=roster or self._next_roster(manifest, parts, added, removed))
         for part in filter(_is_amended, added):
             self._drop_unused_arrays(part)
         commit(self.storage, manifest)
@@ -186,6 +194,26 @@ class StoreWriter:
         repair.mended.append(
             f"Rebuilt the index as version {manifest.version + 1}. Versions that list {keys} cannot be opened."
         )
+
+    def _next_roster(
+        self,
+        new: Manifest,
+        parts: Mapping[str, PartIndex],
+        added: Sequence[PartIndex],
+        removed: Sequence[str],
+    ) -> Roster:
+        old = self.manifest or replace(new, roster=Roster())
+        # The many commits of a long ingest need not go through all series, since new ones are numbered by position.
+        only_appends = not removed and all(part.order > self._numbered_to for part in added)
+        if (
+            old.roster
+            and only_appends
+            and not (new.complete or brings_back(old.roster, added, new.schema.joined))
+        ):
+            return old.roster
+        before, after = (sorted(each.values(), key=lambda part: part.order) for each in (self.parts, parts))
+        self._numbered_to = after[-1].order if after else ()
+        return next_roster(self.storage, old, before, new, after)
 
     def _check_before_commit(self, schema: Schema, added: Sequence[PartIndex]) -> None:
         """Against writers that do not heed the lock, and workers that see another folder at the same path."""

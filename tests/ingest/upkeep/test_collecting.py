@@ -12,7 +12,6 @@ from tests.ingest.helpers import assert_same, contents, files_of, flip_a_bit, in
 
 pytestmark = [
     pytest.mark.usefixtures("unsynced"),
-    pytest.mark.filterwarnings("ignore:This gives new numbers"),
 ]
 
 

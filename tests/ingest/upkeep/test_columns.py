@@ -264,8 +264,7 @@ def test_they_outlast_the_rewriting_of_their_part_unless_its_rows_change(raw, ou
     write(raw / "2.npy", table(2))
     ingest(raw, out, label=-1, targets=20, in_place=True, quiet=True)
     add_columns(out, quiet=True, **FUNCTIONS)
-    with pytest.warns(sw.ShardwinWarning, match="new numbers"):
-        remove(out, "1.npy", quiet=True)
+    remove(out, "1.npy", quiet=True)
     materialize(out, quiet=True)
     flip_a_bit(max(out.glob("parts/*/features/c/0/0")), 9)
     ingest(raw, out, repair=True, quiet=True)

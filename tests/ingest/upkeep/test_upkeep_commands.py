@@ -27,7 +27,6 @@ from tests.released import programs
 
 pytestmark = [
     pytest.mark.usefixtures("unsynced"),
-    pytest.mark.filterwarnings("ignore:This gives new numbers"),
 ]
 
 

@@ -252,13 +252,11 @@ def test_functions_get_whole_series_and_fill_in_only_new_rows(tmp_path, out, par
 def test_remove_verify_and_repair_know_joined_names(tmp_path, out):
     ingest(days(tmp_path / "raw", 1, 2, 3), out, quiet=True, **FLAGS)
     assert verify(out, series="8", quiet=True).complete
-    with pytest.warns(sw.ShardwinWarning, match="new numbers to '8'"):
-        assert remove(out, "7", quiet=True) == ["7"]
-    with pytest.warns(sw.ShardwinWarning, match="hole in '8'"):
-        remove(out, "2.npy", quiet=True)
+    assert remove(out, "7", quiet=True) == ["7"]
+    remove(out, "2.npy", quiet=True)
     before = ingested(tmp_path / "raw", out)
     assert (before.names, before.time[::5].tolist()) == (["8"], [100, 300])
     shutil.rmtree(out / "index")
     repair(out, quiet=True)
     assert_same(contents(out), before)
-    assert len(windows_of(sw.open(out), sw.Window(5, max_gap=1))) == 2
+    assert len(windows_of(sw.open(out), sw.Window(5))) == 2
