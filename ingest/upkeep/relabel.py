@@ -55,6 +55,8 @@ def relabel(
     labels_from: PathLike | None = None,
     label_ranges: PathLike | None = None,
     label_every: int | None = None,
+    annotations: str | None = None,
+    map_labels: Mapping[Any, ClassName | None] | Sequence[str] | None = None,
     function: SeriesFunction | None = None,
     reader: Callable[[str], Any] | None = None,
     classes: Sequence[ClassName] | None = None,
@@ -77,6 +79,10 @@ def relabel(
         labels_from: A file of labels for each source, such as "labels/{stem}.npy".
         label_ranges: A table with the columns file, start, stop and label.
         label_every: The number of rows that each label of `label` or `labels_from` is for.
+        annotations: What a WFDB file of annotations labels: the rows of its "beats", every row by its
+            "nearest-beat", or every row by its "rhythms". By default the beats, if it has any.
+        map_labels: New labels for old ones, as in {("N", "L", "R"): "normal", "*": None}. The key "*" stands for
+            all other labels, and None for no label.
         function: Returns a label for each row of a series, or yields them in pieces. The series has `name`, `rows`,
             `columns`, `read(start, stop)` for (rows, features), `column(name)`, `targets()`, `time()` and
             `labels(name)`. Several threads call it.
@@ -105,7 +111,8 @@ def relabel(
     given = dict(
         ways, classes=classes, unlabeled=unlabeled, background=background, storage_options=storage_options
     )
-    given |= {"label_every": label_every} | ({"reader": reader} if reader else {})
+    given |= {"label_every": label_every, "annotations": annotations, "map_labels": map_labels}
+    given |= {"reader": reader} if reader else {}
     own = Options.of(**given)
     messages = Messages([], quiet)
     with (

@@ -199,6 +199,7 @@ class IngestRun:
         else:
             in_bucket = not isinstance(self.store.storage, LocalStorage)
             self._schema = survey.choose_schema(list(samples.values()), self.options, in_bucket)
+        self.options = survey.with_count_unit(self.options, samples.values(), self.store.parts.values())
         self._label_rows = sum((sample.labels for sample in samples.values()), Counter[Any]())
         self._numbering = self._numbering.extended(self._label_rows)
         self.report.columns = list(self._schema.columns)

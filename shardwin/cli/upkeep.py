@@ -10,6 +10,7 @@ from shardwin.cli.flags import (
     add_several,
     add_storage_flag,
     add_task_flags,
+    add_translation_flags,
     load_function,
     storage_options,
     task_keywords,
@@ -53,7 +54,9 @@ def _add_repair(parser: argparse.ArgumentParser) -> None:
 def _add_relabel(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", required=True, help="the label set's name, as in Label(name=...)")
     parser.add_argument("--replace", action="store_true", help="replace the label set of that name")
-    add_label_flags(parser).add_argument(
+    labels = add_label_flags(parser)
+    add_translation_flags(labels)
+    labels.add_argument(
         "--function", metavar="FILE.py:NAME", help="takes a series and returns its labels; or MODULE:NAME"
     )
     parser.add_argument("--reader", metavar="FILE.py:NAME", help="for --label: the reader of the ingest")

@@ -18,10 +18,10 @@ from shardwin.corpus.saving import save_rows
 from shardwin.corpus.series import Series as Series
 from shardwin.corpus.series import rows_of_series, selected, series_in_view
 from shardwin.corpus.splits import SplitRule, fold_views, split_view
-from shardwin.corpus.stats import Stats, stats_from
-from shardwin.corpus.totals import rows_by_class, series_moments, view_moments
+from shardwin.corpus.stats import Stats, stats_of
+from shardwin.corpus.totals import rows_by_class
 from shardwin.corpus.view import Spans, Step, View
-from shardwin.errors import ShardwinError, ShardwinWarning, listing, one_of, printable, whole_number
+from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable, whole_number
 from shardwin.io.opening import add_cache, open_storage
 from shardwin.store.read.snapshot import open_snapshot
 from shardwin.store.schema import FEATURES, ClassName
@@ -352,20 +352,7 @@ class Corpus:
             >>> sw.from_arrays(np.arange(10.0)).split(0.5, 0.5)[0].stats().mean
             array([2.])
         """
-        view = self._view
-        schema = view.snapshot.schema
-        known = (*schema.columns, *schema.targets)
-        positions = list(view.columns)
-        if columns is not None:
-            positions = find_names("column", [columns] if isinstance(columns, str) else list(columns), known)
-        names = tuple(known[position] for position in positions)
-        if by is None:
-            return stats_from(names, view_moments(view.snapshot, view.spans)[:, positions])
-        one_of("by, unless it is None,", by, ("series",))
-        snapshot = view.snapshot
-        in_view = view.spans.distinct_series.tolist()
-        series = {snapshot.series_names[each]: int(snapshot.series_numbers[each]) for each in in_view}
-        return stats_from(names, series_moments(view.snapshot, view.spans)[..., positions], series, view)
+        return stats_of(self._view, by, columns)
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None

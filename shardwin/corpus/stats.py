@@ -12,9 +12,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.corpus.totals import series_moments
+from shardwin.corpus.keys import find_names
+from shardwin.corpus.totals import series_moments, view_moments
 from shardwin.corpus.view import View
-from shardwin.errors import ShardwinError, listing
+from shardwin.errors import ShardwinError, listing, one_of
 from shardwin.store.moments import Moments
 from shardwin.store.schema import FEATURES
 
@@ -221,22 +222,34 @@ def from_document(document: Mapping[str, Any]) -> Stats:
     return Stats(columns, count, mean, std, low, high, series, document.get("origins"))
 
 
-def stats_from(
-    columns: tuple[str, ...],
-    moments: Moments,
-    series: Mapping[str, int] | None = None,
-    view: View | None = None,
-) -> Stats:
+def stats_of(view: View, by: str | None, columns: Any) -> Stats:
+    """Return what `Corpus.stats` gives."""
+    schema = view.snapshot.schema
+    known = (*schema.columns, *schema.targets)
+    positions = list(view.columns)
+    if columns is not None:
+        positions = find_names("column", [columns] if isinstance(columns, str) else list(columns), known)
+    names = tuple(known[position] for position in positions)
+    if by is None:
+        return stats_from(names, view_moments(view.snapshot, view.spans)[:, positions])
+    one_of("by, unless it is None,", by, ("series",))
+    stats = stats_from(names, series_moments(view.snapshot, view.spans)[..., positions])
+    return replace(stats, series=series_numbers(view), origins=_origins(view))
+
+
+def stats_from(columns: tuple[str, ...], moments: Moments) -> Stats:
     count, mean, squares, low, high = moments
     mean, std, low, high = np.where(
         count > 0, [mean, np.sqrt(squares / np.maximum(count, 1)), low, high], np.nan
     )
-    return Stats(columns, count.astype(np.int64), mean, std, low, high, series, view and _origins(view))
+    return Stats(columns, count.astype(np.int64), mean, std, low, high)
 
 
 def series_numbers(view: View) -> dict[str, int]:
     """Return the number that `info.series` has for each series in view, by its name."""
-    return {view.snapshot.series_names[index]: index for index in view.spans.distinct_series.tolist()}
+    positions = view.spans.distinct_series
+    names = (view.snapshot.series_names[position] for position in positions.tolist())
+    return dict(zip(names, view.snapshot.series_numbers[positions].tolist(), strict=True))
 
 
 def note_numbers(stats: Stats, view: View) -> None:

@@ -1,10 +1,11 @@
 """What a dataset says of itself when it is made: what works, but may not be what its user expects."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
+from shardwin.corpus.stats import series_numbers
 from shardwin.errors import listing
 from shardwin.plan.anchors import earliest_starts
 from shardwin.plan.memory import Layout
@@ -60,20 +61,16 @@ def notice_on_making(planner: Planner, options: BatchOptions) -> None:
 
 def notice_numbers_of_version(planner: Planner, given: Planner) -> None:
     """Warn if a state has moved a dataset to a version that numbers the series otherwise than the `given` one."""
-    numbers = {name: number for number, name in enumerate(given.view.snapshot.series_names)}
-    if others := _numbered_otherwise(planner, numbers):
+    snapshot = given.view.snapshot
+    names = dict(zip(snapshot.series_numbers.tolist(), snapshot.series_names, strict=True))
+    served = series_numbers(planner.view)
+    # Earlier releases numbered the series anew after a removal.
+    if others := listing((name for name, number in served.items() if names.get(number, name) != name), 3):
         version = planner.view.snapshot.version
         log.warning(
             f"The state is of version {version} of the store, where info.series has other numbers for {others} "
             f"than in the corpus that you opened. Look them up in sw.open(..., version={version})."
         )
-
-
-def _numbered_otherwise(planner: Planner, numbers: Mapping[str, int]) -> str:
-    """List the view's series that do not have these numbers, as after `remove`."""
-    names = planner.view.snapshot.series_names
-    served = planner.view.spans.distinct_series.tolist()
-    return listing((names[number] for number in served if numbers.get(names[number]) != number), 3)
 
 
 def _notice_poor_variety(planner: Planner) -> None:

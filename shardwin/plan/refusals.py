@@ -89,7 +89,7 @@ def _refuse_a_stray_class(planner: Planner, batch_size: int) -> None:
     available = planner.available[drawn]
     if planner.windows >= batch_size or available.sum() < max(batch_size, 4 * planner.windows):
         return
-    names = [planner.strata.names[index] for index in drawn]
+    names = [planner.strata.names[index] for index in drawn.tolist()]
     stray = int((available / planner.quotas[drawn]).argmin())
     shares = dict.fromkeys(names, 1) if balance.ratio == "equal" else dict(balance.ratio)
     ratio = repr(shares | {names[stray]: 0}) if len(shares) <= 12 else f"{{..., {names[stray]!r}: 0}}"
