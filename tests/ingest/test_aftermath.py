@@ -89,7 +89,7 @@ def test_replacing_a_column_that_a_later_one_may_read(raw, out):
     later = {"b": lambda series: 2 * series.column("a")}
     add_columns(out, features=first, quiet=True)
     add_columns(out, features=later, quiet=True)
-    with pytest.warns(sw.ShardwinWarning, match="The values of 'b' stay as they are. .* read 'a',"):
+    with pytest.warns(sw.ShardwinWarning, match="The values of 'b' were worked out from 'a', and are gone"):
         add_columns(out, features={"a": total}, replace=True, quiet=True)
     add_columns(out, features={"a": lambda series: series.column(0)} | later, replace=True, quiet=True)
     rows = sw.open(out).read(1)

@@ -111,7 +111,8 @@ class StoreWriter:
         if table is not None:
             metadata = write_table(self.storage, table, self.next_version)
         manifest = Manifest(self.next_version, schema, records, complete, ingest, retired, firsts, metadata)
-        manifest = replace(manifest, roster=roster or self._next_roster(manifest, parts, added, removed))
+        if schema.has_tables:  # Format 1 has no roster, and only a repair commits in it.
+            manifest = replace(manifest, roster=roster or self._next_roster(manifest, parts, added, removed))
         for part in filter(_is_amended, added):
             self._drop_unused_arrays(part)
         commit(self.storage, manifest)
