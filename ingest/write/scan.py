@@ -1,19 +1,19 @@
 """Reading the features of a large array file ahead of its reader, on every core.
 
-Each thread reads a coming batch and, while that is in its cache, computes all that needs every byte: the file's
-own checksum, the checksums of a source that stays in place, and the moments. The reader and the writer are left
-with the labels and the bookkeeping.
+Two threads only read the coming batches, so that the disk never waits for a core. Others take a batch each and,
+while it is in their cache, compute all that needs every byte: the file's own checksum, the checksums of a source
+that stays in place, and the moments. The reader and the writer are left with the labels and the bookkeeping.
 
 This is only a short cut. A batch that was not foreseen is read as usual, and rows that were converted or moved on
 their way to the writer are summed up there.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from shardwin.ingest.read.reader import SourceReader
 from shardwin.ingest.sources.arrays import ArrayTable
 from shardwin.ingest.sources.regions import Region, RegionArray
+from shardwin.ingest.sources.table import batch_rows
 from shardwin.io.one_pass import OnePassFile
 from shardwin.store.checksum import joined_crc, unit_checksums, zip_crc
 from shardwin.store.index import grid_slices
@@ -30,6 +31,7 @@ from shardwin.store.write.part_writer import KnownMoments
 from shardwin.store.write.shard_writer import TaskThreads
 
 SCAN_FROM_BYTES = 2**24
+_READERS = 2
 
 
 @dataclass
@@ -101,9 +103,14 @@ class ScannedRegion(Region):
         self._batch_bytes = size
         self._starts = range(start, start + (self._rows - rows) * self._pitch, rows * self._pitch)
         file = self._stack.enter_context(OnePassFile(self._file.fileno()))
-        # Even a single core gets threads, so that it works while the disk does.
-        threads = self._stack.enter_context(closing(TaskThreads(max(self._cores, 2))))
-        return threads.map(partial(self._scan, file, rows, self._first_feature()), self._starts)
+        workers = self._stack.enter_context(closing(TaskThreads(count=max(self._cores - _READERS, 1))))
+        readers = self._stack.enter_context(closing(TaskThreads(self._cores + _READERS + 1, _READERS)))
+        scan = partial(self._scan, rows, self._first_feature())
+
+        def read(start: int) -> Callable[[], _ScannedBatch]:
+            return workers.start(partial(scan, start, file.read(self.offset + start, size)))
+
+        return (result() for result in readers.map(read, self._starts))
 
     def _first_feature(self) -> int | None:
         """Return the features' offset in a row, if they lie there just as they are stored."""
@@ -117,8 +124,10 @@ class ScannedRegion(Region):
         is_in_order = columns == list(range(columns[0], columns[0] + len(self._schema.columns)))
         return columns[0] * array.stored.itemsize if is_dense and is_in_order else None
 
-    def _scan(self, file: OnePassFile, rows: int, first_feature: int | None, start: int) -> _ScannedBatch:
-        batch = _ScannedBatch(file.read(self.offset + start, self._batch_bytes))
+    def _scan(
+        self, rows: int, first_feature: int | None, start: int, data: NDArray[np.uint8]
+    ) -> _ScannedBatch:
+        batch = _ScannedBatch(data)
         if len(batch.data) < self._batch_bytes:
             return batch
         if self._expected:
@@ -157,6 +166,8 @@ def scanning(reader: SourceReader, schema: Schema, cores: int) -> Iterator[Scann
         return
     with closing(ScannedRegion(array, axis, reader, schema, cores)) as scan:
         array.region = scan
+        # Batches take whole chunks. With the usual ones, the Python that runs for each would be the limit.
+        cast("Any", array).chunks = (batch_rows(array.strides[axis] // 2),) * 2
         yield scan
 
 

@@ -20,6 +20,7 @@ DRAFT = re.compile(r"zarr\.json\.[0-9a-f]{32}\.partial")
 
 _SECTOR = 512
 _PAGE = 4096
+_BUFFER_BYTES = 2**17  # Each system call hands the GIL over, so small chunks share one.
 
 
 class LocalStorage:
@@ -80,7 +81,7 @@ class LocalStorage:
     def create(self, key: str) -> Iterator[Sink]:
         path = Path(self.url, key)
         _make_folder(path.parent)
-        with path.open("xb") as file:
+        with path.open("xb", buffering=_BUFFER_BYTES) as file:
             yield EarlyWriteback(file)
             file.flush()
             sync(file.fileno())

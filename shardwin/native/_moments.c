@@ -15,7 +15,7 @@
 
 /* Wider vectors where the processor has them. Each column is summed in the same order, so the results are the same. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define WIDEST __attribute__((target_clones("avx2", "default")))
+#define WIDEST __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define WIDEST
 #endif
@@ -60,6 +60,13 @@ static void put(double *out, Py_ssize_t columns, Sums s) {
     out[2 * columns] = spread < 0 ? 0 : spread;
     out[3 * columns] = s.low;
     out[4 * columns] = s.high;
+}
+
+/* Have a band of rows fetched from memory while others are added up. An address past the rows does no harm. */
+INLINE void prefetch(Rows in, Py_ssize_t row, Py_ssize_t itemsize) {
+    for (int k = 0; k < BAND; k++)
+        for (Py_ssize_t done = 0; done < in.columns * itemsize; done += 64)
+            __builtin_prefetch((const void *)((uintptr_t)in.start + (row + k) * in.pitch + done), 0, 2);
 }
 
 #define AT(T, in, row, column) (((const T *)((in).start + (row) * (in).pitch))[column])
@@ -127,7 +134,10 @@ static void put(double *out, Py_ssize_t columns, Sums s) {
         }                                                                                                \
         for (; row < in.rows; row++) bound_##T(in, row, 1, low, high);                                   \
         for (Py_ssize_t i = 0; i < in.columns; i++) origin[i] = low[i];                                  \
-        for (row = 0; row < banded; row += BAND) add_##T(in, row, BAND, origin, total, squares);         \
+        for (row = 0; row < banded; row += BAND) {                                                       \
+            prefetch(in, in.rows + row, sizeof(T));                                                      \
+            add_##T(in, row, BAND, origin, total, squares);                                              \
+        }                                                                                                \
         for (; row < in.rows; row++) add_##T(in, row, 1, origin, total, squares);                        \
         for (Py_ssize_t i = 0; i < in.columns; i++) {                                                    \
             Sums s = {(double)in.rows, low[i], high[i], total[i], squares[i]};                           \
@@ -233,7 +243,30 @@ static PyObject *merge(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* chain(checksums, shifts, before) turns the checksums of runs of one size into running ones, as `chained` of
+ * store/checksum.py does. */
+static PyObject *chain(PyObject *module, PyObject *args) {
+    Py_buffer checksums, table;
+    unsigned int running;
+    if (!PyArg_ParseTuple(args, "w*y*I", &checksums, &table, &running)) return NULL;
+    if (table.len == sizeof(Shifts) && (uintptr_t)table.buf % 4 == 0) {
+        for (Py_ssize_t done = 0; done + 4 <= checksums.len; done += 4) {
+            uint32_t own;
+            memcpy(&own, (char *)checksums.buf + done, 4);
+            running = shifted(running, table.buf) ^ own;
+            memcpy((char *)checksums.buf + done, &running, 4);
+        }
+    } else {
+        PyErr_SetString(PyExc_ValueError, "the shifts are not aligned, or do not fit a checksum");
+    }
+    PyBuffer_Release(&checksums);
+    PyBuffer_Release(&table);
+    if (PyErr_Occurred()) return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
+    {"chain", chain, METH_VARARGS, NULL},
     {"summarize", summarize, METH_VARARGS, NULL},
     {"merge", merge, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

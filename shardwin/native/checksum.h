@@ -28,6 +28,10 @@
 typedef uint32_t Shifts[4][256];
 static Shifts long_shifts, short_shifts;
 
+static inline uint32_t shifted(uint32_t crc, Shifts shifts) {
+    return shifts[0][crc & 255] ^ shifts[1][crc >> 8 & 255] ^ shifts[2][crc >> 16 & 255] ^ shifts[3][crc >> 24];
+}
+
 static inline uint64_t word_at(const char *bytes) {
     uint64_t word;
     memcpy(&word, bytes, 8);
@@ -42,10 +46,7 @@ WITH_CRC static inline uint32_t crc_of_lanes(uint32_t crc, const char *bytes, si
 #pragma GCC unroll 8
         for (size_t k = 0; k < LANES; k++) lanes[k] = CRC_WORD(lanes[k], word_at(bytes + k * lane + done));
     crc = (uint32_t)lanes[0];
-    for (size_t k = 1; k < LANES; k++) {
-        crc = shifts[0][crc & 255] ^ shifts[1][crc >> 8 & 255] ^ shifts[2][crc >> 16 & 255] ^ shifts[3][crc >> 24];
-        crc ^= (uint32_t)lanes[k];
-    }
+    for (size_t k = 1; k < LANES; k++) crc = shifted(crc, shifts) ^ (uint32_t)lanes[k];
     return crc;
 }
 

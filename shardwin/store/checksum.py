@@ -36,13 +36,17 @@ def running_checksums(data: bytes | memoryview, unit: int, before: int) -> Seque
     return chained(unit_checksums(memoryview(data), unit), unit, before)
 
 
-def chained(checksums: Iterable[int], size: int, before: int = 0, crc: Crc = crc32c) -> list[int]:
+def chained(checksums: Iterable[int], size: int, before: int = 0, crc: Crc = crc32c) -> Sequence[int]:
     """Return the running checksum after each of several runs of `size` bytes, from the checksum of each run."""
-    a, b, c, d = _shift_tables(size, _POLYNOMIALS[crc])
-    running = []
-    for checksum in checksums:
-        before = a[before & 255] ^ b[before >> 8 & 255] ^ c[before >> 16 & 255] ^ d[before >> 24] ^ checksum
-        running.append(before)
+    shifts = _shift_table(size, _POLYNOMIALS[crc])
+    running = array("I", checksums)
+    if kernels.moments:
+        kernels.moments.chain(running, shifts, before)
+        return running
+    for index, checksum in enumerate(running):
+        for byte, value in enumerate(before.to_bytes(4, "little")):
+            checksum ^= shifts[256 * byte + value]
+        running[index] = before = checksum
     return running
 
 
@@ -57,8 +61,8 @@ def joined_crc(checksums: Iterable[int], size: int, crc: Crc = crc32c) -> int:
 
 
 @lru_cache(maxsize=16)
-def _shift_tables(size: int, polynomial: int) -> list[list[int]]:
-    """Return what appending `size` bytes makes of each of the four bytes of a checksum.
+def _shift_table(size: int, polynomial: int) -> Sequence[int]:
+    """Return what appending `size` bytes makes of each of the 256 values of each of the four bytes of a checksum.
 
     The checksum of A followed by B is crc(A) * x^(8 * len(B)) + crc(B), modulo the polynomial. The power is found
     by repeated squaring: for 5 bytes, which is 101 in binary, x^40 is x^8 * x^32.
@@ -69,14 +73,14 @@ def _shift_tables(size: int, polynomial: int) -> list[list[int]]:
         if size >> bit & 1:
             factor = _product(factor, square, polynomial)
         square = _product(square, square, polynomial)
-    tables = []
+    shifts = array("I")
     for byte in range(4):
         table = [0]
         for bit in range(8):
             image = _product(1 << (8 * byte + bit), factor, polynomial)
             table += [entry ^ image for entry in table]
-        tables.append(table)
-    return tables
+        shifts.extend(table)
+    return shifts
 
 
 def _product(left: int, right: int, polynomial: int) -> int:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from shardwin.native import kernels
 from shardwin.store import moments
-from shardwin.store.checksum import crc32c
+from shardwin.store.checksum import chained, crc32c
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the kernel needs a C compiler to be built")
 
@@ -78,6 +78,19 @@ def test_the_kernel_merges_as_numpy_does(sets, columns, monkeypatch):
     got = moments.merged(stack)
     monkeypatch.setattr(kernels, "moments", None)
     assert got.tobytes() == moments.merged(stack).tobytes()
+
+
+@given(st.integers(1, 99), st.integers(0, 9), st.binary(max_size=5))
+def test_checksums_chain(size, count, before):
+    data = np.random.default_rng(size).bytes(size * count)
+    checksums = [crc32c(data[i * size :][:size]) for i in range(count)]
+    expected = [crc32c(before + data[: (i + 1) * size]) for i in range(count)]
+    assert list(chained(checksums, size, crc32c(before))) == expected
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "moments", None)
+        assert list(chained(checksums, size, crc32c(before))) == expected
+    with pytest.raises(ValueError, match="do not fit"):
+        kernels.moments.chain(array("I", checksums), data, 0)
 
 
 def test_large_means_and_extremes_cost_no_digits():

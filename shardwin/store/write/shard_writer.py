@@ -26,14 +26,16 @@ Job = Callable[[], object]
 
 
 class TaskThreads:
-    """Enough to keep `cores` busy. With one, all work is done in the caller's thread."""
+    """Threads for one task: `count` of them, or by default enough to keep `cores` busy.
 
-    def __init__(self, cores: int = 1) -> None:
+    One core gets none by default, and all work is then done in the caller's thread. `map` runs `cores` items ahead.
+    """
+
+    def __init__(self, cores: int = 1, count: int = 0) -> None:
         self._cores = cores
-        # One thread more, since a job of `Turns` may wait for others.
-        self._pool = (
-            ThreadPool(cores + 1, "shardwin-share", adopt_thread, (closed_event(),)) if cores > 1 else None
-        )
+        if not count and cores > 1:
+            count = cores + 1  # A job of `Turns` may wait for others.
+        self._pool = ThreadPool(count, "shardwin-share", adopt_thread, (closed_event(),)) if count else None
 
     def close(self) -> None:
         if self._pool:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from shardwin.ingest import ingest, verify
+from shardwin.ingest.sources.regions import Region
 from shardwin.ingest.write import scan
 from shardwin.io import one_pass
 from shardwin.io.opening import open_storage
@@ -51,7 +52,7 @@ def large(monkeypatch):
     monkeypatch.setattr(scan, "SCAN_FROM_BYTES", 0)
     monkeypatch.setattr(one_pass, "_is_cached", lambda path: False)
     monkeypatch.setattr("shardwin.ingest.write.commit.ALONE_FROM_BYTES", 0)
-    monkeypatch.setattr("shardwin.ingest.sources.table.BATCH_BYTES", 100_000)
+    monkeypatch.setattr("shardwin.ingest.sources.table.BATCH_BYTES", 50_000)
     monkeypatch.setattr("shardwin.ingest.plan.survey.default_block_rows", lambda chunk_rows: 2 * chunk_rows)
     monkeypatch.setattr(part_writer, "_SMALL_BYTES", 0)
 
@@ -91,7 +92,7 @@ def test_the_store_has_the_same_bytes_without_the_threads_and_the_c(tmp_path, na
     monkeypatch.setattr(kernels, "engine", None)
     monkeypatch.setattr(kernels, "moments", None)
     assert stored(source, tmp_path / "without c", in_place=in_place, threads=3, **flags) == fast
-    monkeypatch.setattr(scan, "SCAN_FROM_BYTES", 2**40)
+    monkeypatch.setattr(scan.ScannedRegion, "read", Region.read)
     assert stored(source, tmp_path / "plain", in_place=in_place, threads=1, **flags) == fast
 
 
