@@ -91,7 +91,7 @@ def spool(
     for index, pieces in _pieces_by_part(snapshot):
         if any(name in tails and tails[name][0] < stop for name, _, stop in pieces):
             record = index.arrays.get(field)
-            own = record and part_array(storage, schema, field, record, index.rows)
+            own = part_array(storage, schema, field, record, index.rows) if record else None
             found[index.path] = list(_values_of_part(pieces, tails, own))
     return found
 

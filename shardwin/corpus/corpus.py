@@ -11,6 +11,7 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from shardwin.corpus.drawing import draw_series
+from shardwin.corpus.export import write_parquet
 from shardwin.corpus.frames import data_frame, events_table, label_runs_table, read_spans, time_ranges_table
 from shardwin.corpus.keys import find_names, new_names
 from shardwin.corpus.pickling import Packed, pack, unpack
@@ -374,6 +375,17 @@ class Corpus:
         storage = open_storage(path, storage_options)
         save_rows(view, storage)
         return Corpus(View.whole(open_snapshot(storage)))
+
+    def to_parquet(self, path: str | os.PathLike[str]) -> None:
+        """Write the rows of this view to one Parquet file, with their series, row, time, labels, targets and mask.
+
+        Args:
+            path: A local file, which is overwritten. The rows are streamed, so there may be more than memory holds.
+
+        Examples:
+            >>> sw.open("corpus.zarr").to_parquet("corpus.parquet")
+        """
+        write_parquet(self._view, path)
 
     def __repr__(self) -> str:
         view = self._view

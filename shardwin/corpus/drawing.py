@@ -119,7 +119,10 @@ def _draw_column(axes: Any, shape: Outline, position: int, first: int) -> None:
     """A line through every row; or where a pixel has several, the band between their extremes."""
     lows = shape.lows[:, position]
     if shape.edges[-1] == len(lows):
-        axes.plot(first + shape.edges[:-1], lows, color="0.15", linewidth=0.8, marker="." * (len(lows) < 80))
+        # A line would not show a value between two NaNs, such as the predictions of windows with a stride.
+        finite = np.pad(np.isfinite(lows), 1)
+        marked = ~(finite[:-2] | finite[2:]) | (len(lows) < 80)
+        axes.plot(first + shape.edges[:-1], lows, color="0.15", linewidth=0.8, marker=".", markevery=marked)
         return
     rows = np.repeat(first + shape.edges - 0.5, 2)[1:-1]
     axes.fill_between(rows, lows.repeat(2), shape.highs[:, position].repeat(2), color="0.15", linewidth=0.5)

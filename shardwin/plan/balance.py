@@ -23,7 +23,8 @@ class Bins:
         column: The name of a feature or of a stored target. A window whose value is not finite is left out.
         edges: Rising numbers. Bin 0 is below the first, and a value on an edge is in the bin above it.
         ahead: How many rows after the window's last the value lies. By default it is the first that the window's
-            `Values` predict of this column, or else that of its last row.
+            `Values` predict of this column, or else that of its last row. In a column of `Predictions`, it is the
+            window's own prediction.
 
     Examples:
         >>> peaks_too = sw.Balance("equal", by=sw.Bins("load", [0.5, 2.0]))

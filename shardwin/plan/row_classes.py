@@ -131,10 +131,17 @@ def _bin_classes(view: View, bins: Bins, x: Rows, targets: Iterable[Target]) -> 
     if ahead is None:
         values = (each for each in targets if isinstance(each, Values))
         predicted = (each for each in values if bins.column in (each.columns or schema.targets))
-        ahead = next((_first_ahead(each) for each in predicted), 0)
+        ahead = next((_first_ahead(each) for each in predicted), _ahead_of_scores(view, bins.column))
     return BinClasses(
         Rows(x.last + ahead), tuple(range(len(bins.edges) + 1)), field, column, tuple(bins.edges)
     )
+
+
+def _ahead_of_scores(view: View, column: str) -> int:
+    """Return how far after its window's last row a value lies, if `add_columns` took the column from predictions."""
+    manifest = view.sources[0].manifest
+    records = manifest.ingest.get("columns", {}) if manifest else {}
+    return int(records.get(view.snapshot.stored_name(column), {}).get("ahead", 0))
 
 
 def _first_ahead(target: Values) -> int:

@@ -1,0 +1,1 @@
+"""From a trained model to answers: a prediction for every row, and new data prepared as in training."""
