@@ -6,19 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from shardwin.corpus.totals import view_moments
-from shardwin.corpus.view import Spans, View
+from shardwin.corpus.view import View
 from shardwin.engine.lookahead import LookaheadSizes
 from shardwin.errors import ShardwinError, printable
 from shardwin.io.client import Cluster
 from shardwin.io.files import outgrows_page_cache
 from shardwin.io.local import LocalStorage
-from shardwin.monitor.info import CheaperOrder, DatasetInfo, PassInfo, PlanOutline, SafeDtypes
+from shardwin.monitor.dtypes import safe_dtypes
+from shardwin.monitor.info import CheaperOrder, DatasetInfo, PassInfo, PlanOutline
 from shardwin.plan.memory import Layout, lay_out
 from shardwin.plan.orders.epoch import Shares
 from shardwin.plan.orders.variety import variety_of_lanes
 from shardwin.plan.planner import Planner
-from shardwin.plan.rounding import flattened_columns
 from shardwin.plan.settings import BatchOptions, Shuffle, ShuffleChoice, describe_shuffle
 from shardwin.store.schema import FEATURES
 from shardwin.training.batches import WorkerBatches
@@ -28,7 +27,6 @@ from shardwin.util.units import format_bytes
 
 _SHOWN_CLASSES = 60
 _VARIETY_BATCHES = (32, 1024)
-_LARGEST_FLOAT16 = float(np.finfo("float16").max)
 
 # From these sizes on, the fixed work for a bundle or a read task is small beside the copying.
 _BUNDLE_BYTES = 2**21
@@ -45,7 +43,7 @@ def describe_dataset(name: object, planner: Planner, options: BatchOptions) -> D
     return DatasetInfo(
         name,
         origin,
-        partial(_safe_dtypes, planner, options),
+        partial(safe_dtypes, planner, options),
         partial(_outline, planner),
         partial(_cheaper_orders, planner),
     )
@@ -114,26 +112,6 @@ def _origin(view: View | None) -> tuple[str, str]:
         digest.update(view.spans.starts.tobytes() + view.spans.stops.tobytes())
     folder = snapshot.storage.url.rstrip("/").rpartition("/")[0] if snapshot.storage else ""
     return printable(folder), digest.hexdigest()[:16]
-
-
-def _safe_dtypes(planner: Planner, options: BatchOptions) -> SafeDtypes:
-    """Whole numbers, such as ids, get no advice to round them. Nor do rows that cannot be read just now."""
-    if not options.dtype.is_floating_point:
-        return SafeDtypes(bfloat16=False, float16=False)
-    view = planner.view
-    try:
-        extremes = view_moments(view.snapshot, Spans.whole(view.snapshot))[
-            -2:, : len(view.snapshot.schema.columns)
-        ]
-        has_floats = np.dtype(view.snapshot.schema.dtype).kind == "f"
-        fits_float16 = has_floats and not (np.abs(extremes[np.isfinite(extremes)]) > _LARGEST_FLOAT16).any()
-        return SafeDtypes(
-            bfloat16=not flattened_columns(planner, "bfloat16", options.normalize),
-            float16=fits_float16 and not flattened_columns(planner, "float16"),
-            unscaled=not flattened_columns(planner, options.dtype),
-        )
-    except ShardwinError:
-        return SafeDtypes(False, False, False)
 
 
 def _enough_memory(batches: WorkerBatches) -> int:

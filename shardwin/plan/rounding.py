@@ -50,12 +50,18 @@ def refuse_flattening(planner: Planner, dtype: str, normalize: Stats | None) -> 
 
 
 def flattened_columns(
-    planner: Planner, dtype: Any, normalize: Stats | None = None, output: str = "x"
+    planner: Planner,
+    dtype: Any,
+    normalize: Stats | None = None,
+    output: str = "x",
+    *,
+    cautious: bool = False,
 ) -> list[str]:
     """Return the names of the output's columns that would be plainly flattened in a torch dtype, or one so named.
 
     The store's moments show a column that is flattened as a whole. One that drifts far but is flat within each window
-    shows only in its rows, of which a few are read if its offset is large.
+    shows only in its rows, of which a few are read if its offset is large. Advice is `cautious`: it reads them
+    in any case, and counts a column as flattened that keeps only a quarter of its distinct values.
     """
     dtype = str(dtype).removeprefix("torch.")
     view = planner.view
@@ -78,7 +84,7 @@ def flattened_columns(
     step = _step(mean, dtype)
     ends_are_kept = (_rounded(low, dtype) == low) & (_rounded(high, dtype) == high)
     flattened = (high > low) & (2 * std <= step) & (high - low <= _FEW_STEPS * step) & ~ends_are_kept
-    may_drift = np.abs(mean) > _LARGE_OFFSET_STDS * std
+    may_drift = cautious | (np.abs(mean) > _LARGE_OFFSET_STDS * std)
     if dtype == "float32":
         # Whoever chooses 16 bits expects noise, but nobody expects the default to merge whole numbers.
         may_drift |= _step(np.maximum(-low, high), dtype) > 1
@@ -87,12 +93,16 @@ def flattened_columns(
         samples = _samples(view, columns[doubtful], rows)
         for number, index in enumerate(doubtful):
             own = [sample[number] for sample in samples]
-            flat = sum(_is_flattened(each, shift[index], unit[index], noise[index], dtype) for each in own)
+            flat = sum(
+                _is_flattened(each, shift[index], unit[index], noise[index], dtype, cautious) for each in own
+            )
             flattened[index] = 4 * flat >= max(len(own), 1)
     return list(names[flattened])
 
 
-def _is_flattened(values: NDArray[Any], shift: float, unit: float, noise: float, dtype: str) -> bool:
+def _is_flattened(
+    values: NDArray[Any], shift: float, unit: float, noise: float, dtype: str, cautious: bool
+) -> bool:
     """Whether neighbouring rows drift, as a counter or a price does, and rounding leaves next to nothing of it.
 
     Noise around a level does not count, since the column may have its meaning in other levels or in rare spikes.
@@ -104,7 +114,7 @@ def _is_flattened(values: NDArray[Any], shift: float, unit: float, noise: float,
     changes = (values - values.min()).astype(np.float64)  # In this order, so that 64-bit integers stay exact.
     drifts = changes.max() > max(_FEW_STEPS * np.abs(np.diff(changes)).mean(), noise)
     left = len(np.unique(_rounded((values - shift) / unit, dtype)))
-    return bool(drifts and left <= max(distinct // 32, 2))
+    return bool(drifts and left <= max(distinct // (4 if cautious else 32), 2))
 
 
 def _samples(view: View, columns: NDArray[Any], rows: int) -> list[list[NDArray[Any]]]:

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import namedtuple
 from contextlib import nullcontext
+from functools import cache
 from itertools import cycle, islice
 
 import pytest
@@ -47,11 +48,18 @@ def consume(model, loader, streams=1, keep=False, epochs=1):
     return seen
 
 
+@cache
+def on_the_cpu(case, corpus, memory, epochs=1):
+    cpu = dataset(case, corpus, memory)
+    assert case != "plain" or cpu._pipeline.planner.layout().resident == (memory == RESIDENT)
+    return [batch for _ in range(epochs) for batch in cpu]
+
+
 def route_agrees(monkeypatch, corpora, schedule, buffer, streams=1, case="once"):
     model = Model(schedule).install(monkeypatch)
     data = dataset(case, corpora["store"], ROLLING, device="cuda", buffer=buffer)
     try:
-        return same(consume(model, data, streams), list(dataset(case, corpora["store"], ROLLING)))
+        return same(consume(model, data, streams), on_the_cpu(case, corpora["store"], ROLLING))
     except IndexError:  # A gather ran before its indices had arrived.
         return False
 
@@ -62,10 +70,8 @@ def route_agrees(monkeypatch, corpora, schedule, buffer, streams=1, case="once")
 )
 @pytest.mark.parametrize("case", CASES)
 def test_both_routes_give_the_batches_of_the_cpu(monkeypatch, corpora, case, source, memory, buffer):
-    cpu = dataset(case, corpora[source], memory)
     epochs = 2 if memory == RESIDENT else 1
-    expected = [batch for _ in range(epochs) for batch in cpu]
-    assert case != "plain" or cpu._pipeline.planner.layout().resident == (memory == RESIDENT)
+    expected = on_the_cpu(case, corpora[source], memory, epochs)
     for schedule, streams, keep in (("lazy", 1, True), ("side", 3, False), (1, 2, False)):
         model = Model(schedule).install(monkeypatch)
         data = dataset(case, corpora[source], memory, device="cuda", buffer=buffer)
@@ -106,7 +112,7 @@ def test_each_wait_of_the_routes_is_needed(monkeypatch, corpora, owner, wait, bu
 def freed_buffer_is_left_alone(monkeypatch, corpora, streams):
     """Close in mid-pass, and put the buffer's memory to other use at once."""
     model = Model("lazy").install(monkeypatch)
-    expected = list(islice(dataset("once", corpora["store"], ROLLING), 6))
+    expected = on_the_cpu("once", corpora["store"], ROLLING)[:6]
     data = dataset("once", corpora["store"], ROLLING, device="cuda", buffer="device")
     batches, other = iter(data), model.new_stream(side=False)
     seen = [map_tensors(model.fetch, next(batches))]
@@ -262,8 +268,10 @@ def test_what_cannot_work_says_what_to_do(monkeypatch, corpora):
     data = dataset("plain", corpora["store"], RESIDENT, device="cuda", buffer="device")
     with pytest.raises(sw.ShardwinError, match=r'needs \d+kB .* 100kB is free.*buffer="host"'):
         next(iter(data))
+    in_worker = iter(DataLoader(data, batch_size=None, num_workers=1, multiprocessing_context="fork"))
     with pytest.raises(sw.ShardwinError, match=r"num_workers=0.*sw\.Prefetcher"):
-        next(iter(DataLoader(data, batch_size=None, num_workers=1, multiprocessing_context="fork")))
+        next(in_worker)
+    in_worker._shutdown_workers()  # Left to the garbage collector, this waits 5 s for the worker.
     arrays = sw.from_arrays(positions(0, 10_000, 200))
     with pytest.raises(sw.ShardwinError, match=r"would copy 8\.2MB of your arrays"):
         next(

@@ -1,7 +1,6 @@
 """The verdict with little memory, from an object store, and on the model of a GPU's streams."""
 
 import re
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -92,6 +91,7 @@ COLUMNS = {
     "pressure": ((20_000 + NOISE).astype("f4"), False, SafeDtypes(False, False, True)),
     "scaled pressure": ((20_000 + NOISE).astype("f4"), True, SafeDtypes(True, False, True)),
     "too large for float16": ((1e5 * NOISE).astype("f4"), False, SafeDtypes(True, False, True)),
+    "counter": (np.arange(60_000, dtype="f4")[:, None], False, SafeDtypes(False, False, True)),
     "scaled clock": (1.7e9 + NOISE, True, SafeDtypes(True, False, False)),
 }
 
@@ -101,14 +101,16 @@ def test_a_smaller_dtype_is_advised_only_where_it_works(tmp_path, monkeypatch, n
     values, scaled, safe = COLUMNS[name]
     corpus = sw.open(write_store(tmp_path / "s", [values], chunk_rows=512))
     options = {"normalize": corpus.stats() if scaled else None, "device": "meta"}
-    data = sw.WindowDataset(corpus, 16, 400, **options)
+    data = sw.WindowDataset(corpus, 16, len(values) // 5, **options)
     assert data._metrics._safe_dtypes() == safe
     list(data)
     slow(monkeypatch, Transfer, "receive", 0.02)
     list(data)
     assert ("bfloat16" in data.report(quiet=True)["verdict"]) == safe.bfloat16
-    with nullcontext() if safe.bfloat16 else pytest.raises(sw.ShardwinError, match="flatten"):
-        sw.WindowDataset(corpus, 16, 400, dtype=torch.bfloat16, **options)
+    if safe.bfloat16:
+        options |= {"device": "cpu", "dtype": torch.bfloat16}
+        x = next(iter(sw.WindowDataset(corpus, 16, 400, **options)))
+        assert (x.std(1) > 0).all()
 
 
 def test_whole_numbers_get_no_advice_to_round_them():

@@ -12,6 +12,7 @@ from shardwin.cli.preview.reads import OrderFigures, compare_orders, epoch_reads
 from shardwin.corpus.view import View
 from shardwin.errors import listing, whole_number
 from shardwin.io.tasks import Runner
+from shardwin.monitor.dtypes import fits_float16
 from shardwin.plan.census import Census
 from shardwin.plan.notices import surprises
 from shardwin.plan.orders.base import Order, Visits
@@ -249,7 +250,8 @@ def _is_good(ahead: Forecast) -> bool:
 
 def _more_memory(planner: Planner, ranks: int, runner: Runner) -> str:
     """Return advice that names a `memory` with which the shuffle has been found to be good, if there is one."""
-    halve = " --dtype float16 fits twice the rows into the same memory." * (planner.settings.itemsize == 4)
+    can_halve = planner.settings.itemsize == 4 and fits_float16(planner)
+    halve = " --dtype float16 fits twice the rows into the same memory." * can_halve
     for factor in _MORE_MEMORY:
         size = format_bytes(planner.settings.memory * factor)
         roomier = Planner(planner.view, replace(planner.settings, memory=parse_bytes("memory", size)), runner)

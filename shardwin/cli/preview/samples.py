@@ -74,7 +74,7 @@ def sample_classes(
         anchors = rows + first.planner.rule.geometry.anchor
         for row, series, index in zip(rows.tolist(), snapshot.series_at(anchors), strata, strict=True):
             start = row - int(snapshot.series_starts[series])
-            x, *targets, _ = data.lookup(series, start)
+            x, *targets, _ = data.lookup(snapshot.series_names[series], start)
             y = targets[0].numpy() if targets else None
             samples[index].windows.append(
                 SampledWindow(snapshot.series_names[series], start, x.double().numpy(), y)

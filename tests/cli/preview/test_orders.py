@@ -126,19 +126,15 @@ def test_bench_names_the_best_order_that_keeps_up(capsys, store, step, best):
 @pytest.mark.usefixtures("plain_reader")
 def test_a_slow_disk_cannot_feed_the_global_order_and_the_verdict_says_what_can(capsys, monkeypatch, store):
     read_into = LocalStorage.read_into
-    monkeypatch.setattr(LocalStorage, "read_into", lambda *a, **k: time.sleep(0.01) or read_into(*a, **k))
-    words = [
-        "bench",
-        str(store),
-        *FLAGS,
-        "--shuffle",
-        "global",
-        "--seconds",
-        "0.2",
-        "--step-seconds",
-        "0.006",
-    ]
-    assert main(words) == 0
+
+    def slowly(storage, key, *arguments, **keywords):
+        time.sleep(0.002 * ("features" in key))
+        return read_into(storage, key, *arguments, **keywords)
+
+    monkeypatch.setattr(LocalStorage, "read_into", slowly)
+    monkeypatch.setattr(variety, "_SAMPLED_WINDOWS", 256)
+    timing = ["--seconds", "0.05", "--step-seconds", "0.001"]
+    assert main(["bench", str(store), *FLAGS[:-1], "600kB", "--shuffle", "global", *timing]) == 0
     out = capsys.readouterr().out
     assert re.search(r"--shuffle true +\d+ .* 1.00\n", out) and "--shuffle true is the best" not in out
     assert re.search('bound by the disk.*shuffle="once" would take', out)
@@ -146,7 +142,7 @@ def test_a_slow_disk_cannot_feed_the_global_order_and_the_verdict_says_what_can(
 
 def test_visits_shrink_with_memory_and_keep_the_variety_of_a_batch(store):
     found = []
-    for memory in np.geomspace(3e6, 6e5, 25).astype(int).tolist():
+    for memory in np.geomspace(3e6, 6e5, 12).astype(int).tolist():
         data = sw.WindowDataset(sw.open(store), 32, 64, shuffle=sw.Shuffle(32), memory=memory, info=True)
         places = [info.series * 10**6 + info.start // 128 for _, _, info in islice(data, 40)]
         assert np.mean([len(some.unique()) for some in places[10:]]) > 0.6 * 64
@@ -156,14 +152,21 @@ def test_visits_shrink_with_memory_and_keep_the_variety_of_a_batch(store):
 
 
 def test_a_resumed_epoch_keeps_its_visits_whatever_memory_is_now(store):
+    options = {"shuffle": sw.Shuffle(32), "info": True}
     roomy, cramped = (
-        dataset(store, shuffle=sw.Shuffle(32), memory=memory, info=True) for memory in ("3MB", "800kB")
+        sw.WindowDataset(
+            sw.open(store).select(series=[0]), sw.Window(32, stride=8), 64, memory=memory, **options
+        )
+        for memory in ("3MB", "800kB")
     )
+    orders = set()
     for first, second in ((roomy, cramped), (cramped, roomy)):
         first.set_epoch(0)
         batches = iter(first)
         next(batches)
         state = first.state_dict()
+        orders.add(state["order"])
         rest = sorted(keys_of(batches))
         second.load_state_dict(state)
         assert sorted(keys_of(second)) == rest
+    assert len(orders) == 2

@@ -108,8 +108,8 @@ def test_it_needs_neither_features_nor_torch(store, tmp_path):
 
 
 def test_a_poor_shuffle_gets_a_remedy_that_works(run, tmp_path):
-    labels = [np.full(60_000, i % 2, np.int32) for i in range(10)]
-    path = write_store(tmp_path / "s", [positions(0, 60_000, 4)] * 10, labels, chunk_rows=4096, codec="none")
+    labels = [np.full(24_000, i % 2, np.int32) for i in range(10)]
+    path = write_store(tmp_path / "s", [positions(0, 24_000, 4)] * 10, labels, chunk_rows=4096, codec="none")
     flags = ["--window", 16, "--json", "--shuffle", "once"]
     poor, err = run("plan", path, *flags, "--memory", "1.6MB")
     assert poor["mixing"] < 0.7 and "Mixing is poor" in err
@@ -119,11 +119,14 @@ def test_a_poor_shuffle_gets_a_remedy_that_works(run, tmp_path):
     assert not run("plan", path, *flags[:3], "--memory", "1.6MB", "--no-shuffle")[1]
 
 
-def test_a_poor_class_spread_is_named(run, tmp_path):
-    labels = [np.full(60_000, i % 3, np.int32) for i in range(9)]
-    path = write_store(tmp_path / "s", [positions(0, 60_000, 4)] * 9, labels, chunk_rows=4096, codec="none")
+@pytest.mark.parametrize("is_noise", [False, True])
+def test_a_poor_class_spread_is_named(run, tmp_path, is_noise):
+    x = np.random.default_rng(0).random((24_000, 4), "f4") if is_noise else positions(0, 24_000, 4) + 32_000
+    labels = [np.full(24_000, i % 3, np.int32) for i in range(9)]
+    path = write_store(tmp_path / "s", [x] * 9, labels, chunk_rows=4096, codec="none")
     facts, err = run("plan", path, "--window", 16, "--memory", "1.6MB", "--shuffle", "once", "--json")
     assert facts["class_spread"] > 1.5 and "The class spread is poor" in err
+    assert ("--dtype float16" in err) == is_noise, "it would flatten a counter"
 
 
 def test_the_picture_shows_the_labels_where_they_are(tmp_path, monkeypatch):
@@ -192,7 +195,7 @@ def test_plot_names_its_extra(run, store, monkeypatch):
 
 
 def test_bench_of_a_whole_epoch(run, store):
-    facts, _ = run("bench", store, "--window", 16, "--balance", "equal", "--seconds", 3, "--json")
+    facts, _ = run("bench", store, "--window", 16, "--balance", "equal", "--seconds", 1, "--json")
     assert facts["epoch_finished"] and facts["batches_timed"] == facts["batches"]
     assert facts["epoch_seconds"] == facts["seconds"] > facts["startup_seconds"] > 0
     assert facts["window_bytes_per_second"] == pytest.approx(facts["windows_per_second"] * 16 * 8 * 4)
@@ -202,20 +205,8 @@ def test_bench_of_a_whole_epoch(run, store):
 def test_bench_estimates_the_rest_of_an_epoch(run, store, monkeypatch):
     gather = Gatherer._gather
     monkeypatch.setattr(Gatherer, "_gather", lambda *args: time.sleep(0.03) or gather(*args))
-    words = [
-        "bench",
-        store,
-        "--window",
-        16,
-        "--batch-size",
-        64,
-        "--memory",
-        "400kB",
-        "--seconds",
-        0.5,
-        "--shuffle",
-        "once",
-    ]
+    flags = "--window 16 --batch-size 64 --memory 400kB --seconds 0.2 --shuffle once"
+    words = ["bench", store, *flags.split()]
     facts, _ = run(*words, "--json")
     assert not facts["epoch_finished"] and facts["bound"] == "gathering"
     assert facts["epoch_seconds"] > 0.8 * 0.03 * facts["batches"]
