@@ -157,9 +157,7 @@ class FileLabels:
 
     def _read(self) -> Generator[Labels, None, None]:
         own = self._options
-        options = Options(
-            features=_HEADERS, label_every=1, empty_rows=own.empty_rows, background=own.background
-        )
+        options = Options(features=_HEADERS, label_every=1, empty_rows=own.empty_rows, footer=0)
         try:
             with open_table(self._path, options) as table:
                 columns = [

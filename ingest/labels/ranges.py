@@ -79,7 +79,7 @@ def _read_table(path: str, options: Options) -> tuple[dict[str, list[Range]], Ti
     by_file: dict[str, list[Range]] = defaultdict(list)
     axis = None
     try:
-        with open_table(path, Options(label="label")) as table:
+        with open_table(path, Options(label="label", footer=0)) as table:
             indexes = {name_key(column.name): i for i, column in enumerate(table.columns)}
             suffix = "time" if "starttime" in indexes else ""
             ends = [name for name in (f"stop{suffix}", f"last{suffix}") if name in indexes]

@@ -201,11 +201,9 @@ class SourceReader:
         except CellError as error:
             column = columns[error.column]
             name = "" if column is None else f", column {self.table.columns[column].name!r}"
-            hint = f" Note that {self.table.total}" * bool(self.table.total)
+            hint = ""
             if self.table.is_text and not self.first + error.row:
-                hint += (
-                    " If that line only describes the columns, name the first line of data in --rows-from."
-                )
+                hint = " If that line only describes the columns, name the first line of data in --rows-from."
             raise SourceError(f"data row {self.first + error.row} (from 0){name}: {error}{hint}") from None
 
     def _check_empty_rows(self) -> None:

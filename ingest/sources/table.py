@@ -102,7 +102,6 @@ class SourceTable(ABC):
     # These are set while batches are read, and the notes and warnings may grow then.
     has_empty_rows = False
     empty_row: int | None = None  # The first row that moves up, since an empty one was skipped unasked.
-    total = ""  # Tells of a row that seems to sum up others.
 
     def __init__(self) -> None:
         self.notes: list[str] = []

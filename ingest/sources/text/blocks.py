@@ -1,11 +1,12 @@
 """Delimited text. Arrow parses each block of lines; a block that it refuses is read again, cell by cell."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
@@ -17,10 +18,12 @@ from shardwin.ingest.sources.table import Batch, SourceError, SourceTable
 from shardwin.ingest.sources.text import lines as text_lines
 from shardwin.ingest.sources.text.dialect import SAMPLE_LINES, plain_dialect, sniff
 from shardwin.ingest.sources.text.encoding import decoded
+from shardwin.ingest.sources.text.footers import total_in, without_footer
 from shardwin.ingest.sources.text.lines import Lines, line_count
-from shardwin.ingest.sources.text.rows import Row, is_empty_row, split_rows, total_in, without_footer
+from shardwin.ingest.sources.text.rows import Row, cell_kind, is_empty_row, split_rows
 
 _SAMPLE_BYTES = 2**16
+_COMMENT = re.compile(rb"(?m)^[ \t]*(?:#|//|%)")
 _NULLS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, str.title)} | {"NaN"})
 _NULLS_BY_INITIAL = {
     initial.encode(): list(words) for initial, words in groupby(_NULLS, lambda word: word[:1])
@@ -71,9 +74,8 @@ class _TextTable(SourceTable):
         done = 0
         empty: list[int] = []
         for line, block, parsed in self.threads.map(
-            lambda each: (*each, self._parse(each[1], types)), self._blocks()
+            lambda each: (*each, self._parse(each[1], types)), self._without_totals(self._blocks())
         ):
-            self._look_for_totals(block, line)
             arrays = parsed or self._parse_slowly(block, types, line, done, empty)
             if rows := len(next(iter(arrays.values()))):
                 done += rows
@@ -98,19 +100,33 @@ class _TextTable(SourceTable):
                     yield line + skip, block
                 line += count
 
-    def _look_for_totals(self, block: bytes, first_line: int) -> None:
-        if not self.total and (found := total_in(block, self._dialect.delimiter, self._dialect.heading)):
-            self.total = (
-                f"line {first_line + found[0]} says {found[1]!r}, and is read as a row of data. If it sums up "
-                "other rows, remove it, or leave out the last lines with --footer."
-            )
-            self.warnings.add(self.total)
+    def _without_totals(self, blocks: Iterator[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+        """Yield the blocks, and raise at a row that seems to sum up others. With --footer 0, all rows are data."""
+        options = self._options
+        before = b""
+        for (line, block), (_, after) in pairwise(chain(blocks, [(0, b"")])):
+            total = total_in(before, block, after, self._dialect.delimiter, self._dialect.heading)
+            if total and options.footer != 0:
+                says = f"line {line + total.line} says {total.text!r}"
+                if total.recurs and options.series is not None:
+                    self.warnings.add(f"{total.text!r} is read as data. If it sums up other rows, remove it.")
+                elif total.lines_to_end:
+                    count = total.lines_to_end + (options.footer or 0)
+                    raise SourceError(
+                        f"{says}. If it sums up other rows, pass --footer {count}. If it is data, pass --footer 0."
+                    )
+                else:
+                    raise SourceError(
+                        f"{says}. Remove the lines that sum up other rows. If they are data, pass --footer 0."
+                    )
+            yield line, block
+            before = block
 
     def _parse(self, block: bytes, types: dict[int, Any]) -> dict[int, Any] | None:
         """Parse a block with Arrow, or return None if it must be read cell by cell."""
         delimiter = self._dialect.delimiter
         quoted = b'"' in block
-        if block.startswith((b"#", b"//")) or (b"#" in block and b"\n#" in block):
+        if _has_comment(block):
             return None
         if self._dialect.width == 1 and (block.startswith(b"\n") or b"\n\n" in block):
             return None  # Arrow would skip what may be missing values.
@@ -118,6 +134,8 @@ class _TextTable(SourceTable):
             if quoted:
                 return None
             block = b"\n".join([b" ".join(line.split()) for line in block.split(b"\n")])
+        if self._dialect.least < self._dialect.width and not quoted:
+            block = _padded(block, delimiter, self._dialect.least, self._dialect.width)
         try:
             table = csv.read_csv(
                 pa.BufferReader(block),
@@ -163,7 +181,9 @@ class _TextTable(SourceTable):
         lines = self._text(block).split("\n")[:-1]
         rows = []
         unused = [index for index, kind in types.items() if kind == pa.null()]
-        for row in self._with_empty_rows(lines, line):
+        found = list(self._with_empty_rows(lines, line))
+        firsts = {row.cells[0] for row in found if row.cells}
+        for row in found:
             if not row.cells:
                 if self._options.empty_rows == "keep":
                     rows.append([""] * dialect.width)
@@ -172,8 +192,8 @@ class _TextTable(SourceTable):
                     empty.append(done + len(rows))
             elif tuple(row.cells) in dialect.heading and not row.cells[-1].isdecimal():
                 self.note("The header is repeated among the rows, and skipped there.")
-            elif row.is_comment and not (len(row.cells) == dialect.width and self._starts_with_text()):
-                self.note("Lines that begin with # are skipped.")
+            elif self._is_comment(row, firsts):
+                self.note("Lines that begin with #, // or % are skipped.")
             else:
                 rows.append(self._checked(row, unused))
         if len(rows) < len(lines):
@@ -193,18 +213,26 @@ class _TextTable(SourceTable):
                 yield row
             line = row.end + 1
 
-    def _starts_with_text(self) -> bool:
-        """Then a first cell such as "#12" is a value."""
-        return self.columns[0].dtype != "float64"
+    def _is_comment(self, row: Row, firsts: Collection[str]) -> bool:
+        """Whether a row is a comment. `firsts` are the first cells of the rows around it.
+
+        Among ids, "#12" is one more. But "#pump" is a row of "pump" that someone has commented out.
+        """
+        if not row.is_comment and not row.cells[0].startswith("%"):
+            return False
+        if len(row.cells) != self._dialect.width or self.columns[0].dtype == "float64":
+            return True
+        rest = row.cells[0].lstrip("#/%")
+        return rest.startswith(" ") or rest in firsts or cell_kind(rest) == "date"
 
     def _checked(self, row: Row, unused: list[int]) -> list[str]:
         width = self._dialect.width
         cells = row.cells
-        if len(cells) <= self._dialect.places[-1] or any(cells[width:]):
+        if len(cells) < min(self._dialect.least, self._dialect.places[-1] + 1) or any(cells[width:]):
             raise SourceError(
                 f"line {row.line} has {len(cells)} cells where the other rows have {width}: "
                 f"{self._dialect.delimiter.join(cells)[:80]!r}. Correct or remove the line; "
-                "--footer leaves out the last ones."
+                "--footer leaves out the last ones, and --rows-from the first."
             )
         cells = cells + [""] * (width - len(cells))
         if any(cells[index] for index in unused):
@@ -216,6 +244,24 @@ class _TextTable(SourceTable):
         if is_windows:
             self.note("Text that is not UTF-8 is read as Windows-1252; --encoding names another encoding.")
         return text
+
+
+def _has_comment(block: bytes) -> bool:
+    """A search for each line's start takes longer than parsing, so it is only made if a mark is there."""
+    marks = [mark for mark in (b"#", b"//", b"%") if mark[:1] in block and mark in block]
+    return any(
+        block.startswith(mark) or b"\n" + mark in block or (b" " + mark in block and _COMMENT.search(block))
+        for mark in marks
+    )
+
+
+def _padded(block: bytes, delimiter: str, least: int, width: int) -> bytes:
+    """Return the block with empty cells after each line that has `least` cells or more, but fewer than `width`."""
+    data = np.frombuffer(block, np.uint8)
+    ends = np.flatnonzero(data == ord("\n"))
+    cells = np.diff(np.flatnonzero(data == ord(delimiter)).searchsorted(ends), prepend=0) + 1
+    is_short = (cells >= least) & (cells < width) & (np.diff(ends, prepend=-1) > 1)
+    return np.insert(data, ends[is_short].repeat(width - cells[is_short]), ord(delimiter)).tobytes()
 
 
 def _nulls_in(block: bytes) -> list[str]:

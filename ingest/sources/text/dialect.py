@@ -8,9 +8,10 @@ from functools import lru_cache
 from itertools import dropwhile
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.numbers import decimal_marks, is_number
+from shardwin.ingest.sources.numbers import are_plain_numbers, decimal_marks, is_number
 from shardwin.ingest.sources.table import TEXT, Column, SourceError, check_width
-from shardwin.ingest.sources.text.header import column_names, find_header, has_index, joined
+from shardwin.ingest.sources.text.columns import column_names, row_widths
+from shardwin.ingest.sources.text.header import find_header, has_index, joined
 from shardwin.ingest.sources.text.rows import Row, cell_kind, cell_kinds, is_empty_row, split_rows
 
 SAMPLE_LINES = 400
@@ -28,7 +29,7 @@ _LEAST_ROWS = 8
 
 @dataclass(frozen=True)
 class Dialect:
-    """Data begins after `skip` lines, in rows of `width` cells. `places` says which of them `columns` are.
+    """Data begins after `skip` lines, in rows of `least` to `width` cells. `places` says which are `columns`.
 
     `terminator` ends each line, and is no part of its last cell. `heading` has the cells of the rows that stand
     between the titles and the data. `doubt` tells of another way to read them.
@@ -38,6 +39,7 @@ class Dialect:
     terminator: str | None
     decimal: str | None
     skip: int
+    least: int
     width: int
     heading: frozenset[tuple[str, ...]]
     columns: tuple[Column, ...]
@@ -72,15 +74,22 @@ def sniff(lines: Sequence[str], options: Options) -> Dialect:
         skip and not header.rows and not options.rows_from and is_empty_row(lines[skip - 1], delimiter, width)
     ):
         skip -= 1
-    data = [row.cells for row in body if row.line > skip and len(row.cells) == width]
+    body = [row for row in body if row.line > skip]
+    named = joined(header.rows) if header.rows else None
+    least, width = row_widths(named, body, width, delimiter, options) if named and body else (width, width)
+    body = [row for row in body if least <= len(row.cells) <= width]
+    data = [row.cells + [""] * (width - len(row.cells)) for row in body]
     if not data:
         raise SourceError("it has a header but no rows.")
-    named = joined(header.rows) if header.rows else None
+    if options.rows_from is None and not options.transpose:
+        _refuse_settings_as_rows(body, named is None and options.header is None)
     names = column_names(named, width, data, delimiter) if options.header != 0 else [""] * width
     # Without a header, only a last cell that is always empty is no column: a separator ends the rows.
     kept = [bool(name) or (named is None and i < max(width - 1, 1)) for i, name in enumerate(names)]
     places = [i for i in range(width) if kept[i] or any(cells[i] for cells in data)]
-    numeric = {i for i in places if _mostly_numbers([cells[i] for cells in data[:20]])}
+    numeric = {
+        i for i in places if _mostly_numbers([cells[i] for cells in (data[:20] if i < least else data)])
+    }
     indexed = has_index(header.rows, names, data)
     units = (
         [cell.strip("[]()-") or None for cell in header.units]
@@ -112,6 +121,7 @@ def sniff(lines: Sequence[str], options: Options) -> Dialect:
         terminator,
         decimal,
         skip,
+        least,
         len(names),
         heading,
         tuple(columns),
@@ -119,6 +129,34 @@ def sniff(lines: Sequence[str], options: Options) -> Dialect:
         note,
         header.doubt,
     )
+
+
+def _refuse_settings_as_rows(rows: Sequence[Row], is_bare: bool) -> None:
+    """Raise if the first row is far from all others, as a start time, a rate or a count of rows above them is.
+
+    Only in a file that `is_bare` of any header can smaller numbers than a time since 1970 be such settings.
+    """
+    if len(rows) < _LEAST_ROWS or not are_plain_numbers(rows[0].cells[:1]):
+        return
+    first, second, *later = rows
+    cells = [row.cells[0] for row in later]
+    if not are_plain_numbers(cells):
+        return
+    largest = max(abs(float(cell)) for cell in cells)
+    number = float(first.cells[0])
+    is_time = 1e9 <= number < 2.2e18 and number > 1e4 * largest
+    is_time &= is_bare or len(set(first.cells)) == 1
+    are_counts = all(cell.isdecimal() for cell in first.cells if cell) and not any(map(str.isdecimal, cells))
+    if is_time or (is_bare and are_counts and number > 10 * largest > 0):
+        is_rate = (
+            is_time and len(set(second.cells)) == 1 and re.fullmatch(r"[1-9]\d*(\.0*)?", second.cells[0])
+        )
+        line = (second if is_rate else first).end + 1
+        raise SourceError(
+            f"line {first.line} begins with {first.cells[0]}, far from the rows below it. If it is a start time, a "
+            f"rate or a count, name the first line of data, as in --rows-from {line}. If it has names, pass "
+            f"--header {first.line}. If it is data, pass --rows-from {first.line}."
+        )
 
 
 def _without(words: Sequence[str], row: Row) -> Row:
@@ -194,6 +232,8 @@ def plain_dialect(lines: Sequence[str], options: Options) -> Dialect | None:
         return None
     delimiter = options.delimiter or next((mark for mark in ",;\t|" if mark in lines[0]), ",")
     first = rows[0].split(delimiter)
+    if len(first[0]) > 9 and len(set(first)) == 1:  # It may be a start time for each column.
+        return None
     if delimiter not in ",;\t|" or not _LEAST_COLUMNS <= len(first) <= _MOST_COLUMNS:
         return None
     are_times = tuple(cell[4:5] == cell[7:8] == "-" for cell in first)

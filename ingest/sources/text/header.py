@@ -1,4 +1,4 @@
-"""Telling a text file's header from its titles, its units and its first rows, and naming each column."""
+"""Telling a text file's header from its titles, its units and its first rows."""
 
 import re
 from collections import Counter
@@ -8,10 +8,8 @@ from itertools import pairwise
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.numbers import is_number
-from shardwin.ingest.sources.table import SourceError, name_key, tidy
+from shardwin.ingest.sources.table import SourceError, name_key
 from shardwin.ingest.sources.text.rows import Row, cell_kind
-
-_COMMA_NUMBER = re.compile(r"-?\d+,\d+")
 
 _UNIT = re.compile(
     r"[\[(].*[\])]|.*[°%/µ²³].*|-?|units?|[kmunMGh]?(s|m|g|V|A|W|Pa|Hz|N|l|L|bar|Wh|K|C)|[dD]eg ?\w?|rad|rpm|sec|dB"
@@ -29,8 +27,8 @@ def joined(rows: Sequence[Row]) -> Row:
         return rows[0]
     width = max(len(row.cells) for row in rows)
     levels = [row.cells + [""] * (width - len(row.cells)) for row in rows]
-    if names_the_index(rows[-1]):
-        return Row(rows[0].line, rows[-1].end, [levels[-1][0], *joined(rows[:-1]).cells[1:]])
+    if count := _index_names(rows[-1], rows[-2]):
+        return Row(rows[0].line, rows[-1].end, [*levels[-1][:count], *joined(rows[:-1]).cells[count:]])
     uses = Counter(levels[-1])
     for level in levels[:-1]:
         for position in range(1, width):
@@ -41,9 +39,11 @@ def joined(rows: Sequence[Row]) -> Row:
     return Row(rows[0].line, rows[-1].end, names)
 
 
-def names_the_index(row: Row) -> bool:
-    """Whether a row has only the name of the index, which pandas writes so under several levels of names."""
-    return len(row.cells) > 1 and not any(row.cells[1:]) and not is_number(row.cells[0])
+def _index_names(row: Row, above: Row) -> int:
+    """Return how many names of an index a row has, if it has nothing else. pandas writes them so under the levels."""
+    count = sum(map(bool, row.cells))
+    are_names = all(cell_kind(cell) == "text" for cell in row.cells[:count])
+    return count if count < len(row.cells) and are_names and not any(above.cells[1:count]) else 0
 
 
 def has_repeats(row: Row) -> bool:
@@ -57,42 +57,6 @@ def has_index(rows: Sequence[Row], names: Sequence[str], data: Sequence[list[str
         return False
     counts = all(cells[0] == str(number) for number, cells in enumerate(data))
     return names[0] in ("", "Unnamed: 0") or (len(rows) > 1 and counts and all(row.cells[0] for row in rows))
-
-
-def column_names(header: Row | None, width: int, data: Sequence[list[str]], delimiter: str) -> list[str]:
-    """Return a name for each cell of a row, which is empty where the header has none."""
-    one_number = delimiter == "," and width == 2 and all(_COMMA_NUMBER.fullmatch(",".join(c)) for c in data)
-    if header is None:
-        if one_number and any(cells[1].startswith("0") and cells[1] != "0" for cells in data):
-            raise SourceError(
-                "its commas may be decimal ones. Pass --delimiter ';' if so, or else --header 0."
-            )
-        return [""] * width
-    names = [tidy(cell) for cell in header.cells]
-    while len(names) > width and not names[-1]:
-        names.pop()
-    if len(names) == width - 1 and not any(cells[-1] for cells in data):
-        return [*names, ""]
-    firsts = [cells[0] for cells in data]
-    counts_rows = len(data) > 2 and firsts == [str(n + 1) for n in range(len(data))]
-    if len(names) == width - 1 and _are_row_names(firsts) and (counts_rows or not one_number):
-        return ["", *names]
-    if len(names) != width:
-        advice = (
-            "pass --delimiter ';' if the commas are decimal ones" if delimiter == "," else "pass --delimiter"
-        )
-        raise SourceError(
-            f"line {header.line} has {len(names)} names, but the rows have {width} cells. Correct it, "
-            f"name the header's line with --header, or {advice}."
-        )
-    return names
-
-
-def _are_row_names(cells: Sequence[str]) -> bool:
-    """R writes them without a name above them."""
-    if all(cell.isdecimal() for cell in cells):
-        return all(int(a) < int(b) for a, b in pairwise(cells))
-    return len(set(cells)) == len(cells) and not any(map(is_number, cells))
 
 
 @dataclass(frozen=True)
@@ -154,7 +118,14 @@ def _inferred(
         return Header(rows[:1], rows[0].end) if is_named else Header([], 0)
     data = next((i for i, row in enumerate(rows) if _is_data(row, width, typed)), len(rows))
     above = [_uncommented(row, delimiter) for row in rows[:data]]
+    if levels := _levels_of_pandas(above, width):
+        return Header(levels, levels[-1].end)
     candidates = [row for row in above if _may_be_header(row, width, [*typed, *blank])]
+    misfit = _names_of_another_width(rows, above, width, delimiter)
+    if misfit and all(
+        _is_units(row) or (row.line < misfit.line and not _is_all_names(row, width)) for row in candidates
+    ):
+        return _with_descriptions([misfit], rows)
     if not candidates:
         return _without_words(rows, data, width, typed)
     wanted = [row for row in candidates if _has_wanted_name(row, options)]
@@ -177,6 +148,56 @@ def _inferred(
         raise SourceError(f"the names could be in line {rival.line} or in line {row.line}. {remedy}")
     doubt = f"the names are taken from line {row.line}, but could be in line {rival.line}. {remedy}"
     return replace(_with_descriptions(levels, rows), doubt=doubt)
+
+
+def _levels_of_pandas(above: Sequence[Row], width: int) -> list[Row]:
+    """Return the rows of a header that ends with the name of the index, or none if there is no such header.
+
+        Price,Close,High
+        Ticker,XYZ,XYZ
+        Date,,
+
+    A level that is the same for all columns is left out, so that the files of all tickers have the same columns.
+    """
+    end = next((i for i in range(2, len(above)) if _index_names(above[i], above[i - 1])), None)
+    if end is None or len(above[end].cells) != width:
+        return []
+    count = _index_names(above[end], above[end - 1])
+    levels: list[Row] = []
+    for row, below in reversed(list(pairwise(above[: end + 1]))):
+        if row.end + 1 != below.line or len(row.cells) != width or not row.cells[count]:
+            break
+        levels.insert(0, row)
+    if len(levels) < 2 or any(cell_kind(row.cells[0]) in ("number", "date") for row in levels):
+        return []
+    return [*([row for row in levels if len(set(row.cells[count:])) > 1] or levels[:1]), above[end]]
+
+
+def _names_of_another_width(
+    rows: Sequence[Row], above: Sequence[Row], width: int, delimiter: str
+) -> Row | None:
+    """Return the last line of words above the data, if it looks like names but has too many or too few of them.
+
+    Taken for a title, it would leave the columns without names, and those of two files could swap unseen.
+    """
+    worded = [i for i, row in enumerate(above) if not _has_values(row) and not _is_units(row)]
+    index = worded[-1] if worded else None
+    if index is None or index + 1 == len(rows):
+        return None
+    row = above[index]
+    names = [cell for cell in row.cells if cell]
+    if len(names) < 2 or len(names) <= width <= len(row.cells) + 1:
+        return None
+    stands_apart = rows[index].is_comment or row.end + 1 < rows[index + 1].line
+    if delimiter == " ":
+        is_prose = stands_apart or (
+            names[0].istitle() and all(name.islower() and name.isalpha() for name in names[1:])
+        )
+    else:
+        is_prose = stands_apart and any(" " in name for name in names)
+    # Lines of "key,value" come in a block.
+    is_setting = len(names) < width and index > 0 and len(above[index - 1].cells) == len(row.cells)
+    return None if is_prose or is_setting else row
 
 
 def _is_states(row: Row) -> bool:
@@ -212,7 +233,7 @@ def _levels(row: Row, above: Sequence[Row], width: int) -> list[Row]:
         # A row that would do as a header alone is a rival, and no level.
         fit = all(len(each.cells) >= width and not _is_all_names(each, width) for each in levels)
         if touch and fit and not has_repeats(joined(levels)):
-            return levels + [each for each in above[stop : stop + 1] if names_the_index(each)]
+            return levels + [each for each in above[stop : stop + 1] if _index_names(each, levels[-1])]
     return [row]
 
 

@@ -267,6 +267,21 @@ def test_a_workbook_as_people_make_it(here):
     assert "the formula in cell C5 of 'east' has no saved result" in refusal("a.xlsx", "2", drop="Sheet")
 
 
+@pytest.mark.parametrize(
+    ("texts", "decimal", "expected"),
+    [
+        (["2,5", "1.234"], ",", [2.5, 1234]),
+        (["2,5", "1.234"], None, [2.5, 1234]),
+        (["1,234", "7"], ".", [1234, 7]),
+    ],
+)
+def test_a_workbooks_numbers_have_no_decimal_mark(here, texts, decimal, expected):
+    pd.DataFrame({"a": [1.234, 0.5], "b": texts}).to_excel("a.xlsx", index=False)
+    np.testing.assert_allclose(ingested("a.xlsx", "s", decimal=decimal).x.T, [[1.234, 0.5], expected])
+    if decimal == ".":
+        assert "Pass --decimal" in refusal("a.xlsx", "2")
+
+
 def test_a_torch_file_without_checksums(here):
     torch.serialization.set_crc32_options(False)
     try:

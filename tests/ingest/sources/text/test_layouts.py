@@ -45,7 +45,7 @@ def test_the_other_readings_of_two_rows_of_words(here):
     [
         ("0,1\n2,3\n", 2, 0, 1, 1),
         ("0,1\n2.5,3.5\n", 1, 1, 0, 2),
-        ("400,410,420\n" + ROWS, 31, 0, 1, 30),
+        ("40,41,42\n" + ROWS, 31, 0, 1, 30),
         ("0\n1.5\n2.5\n0.5\n", 4, 0, 1, 3),
         ("site,by,kind\na,b,c\n" + ROWS, 30, 2, (1, 2), 30),
     ],
@@ -132,9 +132,108 @@ def test_empty_rows_at_the_end_move_nothing(tmp_path, out):
 @pytest.mark.parametrize("options", [{"series": "unit"}, {"drop": "unit"}])
 def test_a_row_of_totals(here, word, options):
     path = write(here / "a.csv", "unit,v,label\n" + "a,1.5,0\n" * 300 + f"{word},7.5,2\n\n")
-    warned("line 302 says", path, "1", label="label", **options)
-    got = ingested(path, "2", label="label", footer=1, **options)
-    assert (got.rows, got.classes) == ([300], [0])
+    assert "pass --footer 2. If it is data, pass --footer 0" in refusal(path, "s", label="label", **options)
+    for footer in (1, 2):
+        got = ingested(path, str(footer), label="label", footer=footer, **options)
+        assert (got.rows, got.classes) == ([300], [0])
+    assert sum(ingested(path, "0", label="label", footer=0, **options).rows) == 301
+
+
+def test_subtotals_are_refused_and_a_class_called_total_is_not(here):
+    path = write(here / "a.csv", "unit,v\n" + "a,1\n" * 9 + "a Total,9\n" + "b,1\n" * 300)
+    assert "line 11 says 'a Total'. Remove" in refusal(path, "1", label="unit")
+    path = write(
+        here / "b.csv", "v,loss\n" + "1,partial\n" * 90 + "1,total\n" * 400 + "1,total failure\n1,x\n" * 9
+    )
+    assert ingested(path, "2", label="loss", footer=5).rows == [503]
+    path = write(here / "c.csv", "unit,v\n" + "a,1\nTotal,1\n" * 9)
+    assert warned("'Total' is read as data", path, "3", series="unit").rows == [9, 9]
+
+
+def test_a_footer_is_counted_as_an_editor_counts(here):
+    path = write(here / "a.csv", "a,b,c\n" + ROWS + "\nv is in volts\n\n\n30 rows\n")
+    assert ingested(path, "1", footer=5).x.tolist() == X.tolist()
+    path = write(here / "b.csv", "a,b,c\n" + ROWS + "9,9,9\n\n")
+    assert "Pass --footer 2" in refusal(path, "2", footer=1)
+    assert ingested(path, "2", footer=2).x.tolist() == X.tolist()
+
+
+@pytest.mark.parametrize(
+    ("head", "advice", "columns"),
+    [
+        ("a,b,c,remark\n", "--drop remark", "abc"),
+        ("# a,b,c,remark\n", "--drop remark", "abc"),
+        ("a,b,c,d,e\nV,V,V\n", "--drop d e", "abc"),
+        ("Log\na,b,c,remark\n\n", "--header 0 --rows-from 3", "012"),
+    ],
+)
+def test_more_names_than_cells(here, head, advice, columns):
+    assert advice in refusal(write(here / "a.csv", head + ROWS), "s")
+    got = commanded(f"a.csv {advice}")
+    assert (got.columns, got.x.tolist()) == (list(columns), X.tolist())
+
+
+@pytest.mark.parametrize(
+    "text", ["a,b\n1,2,3,4\n5,6,7,8\n", "Time (s) Load (N)\n1 2\n3 4\n", "a b c\n1 2\n3 4\n"]
+)
+def test_names_that_fit_no_column_are_not_taken_for_a_title(here, text):
+    assert "--header 0 --rows-from 2" in refusal(write(here / "a.txt", text), "s")
+    assert commanded("a.txt --header 0 --rows-from 2").rows == [2]
+
+
+@pytest.mark.parametrize("every", [2, 3, 50, 1000])
+@pytest.mark.parametrize("first", [0, 1])
+def test_an_optional_last_column(here, every, first):
+    events = ["blink" if row % every == first else None for row in range(600)]
+    write(
+        here / "a.csv",
+        "v,w,event\n" + "".join(f"{i},1{f',{e}' if e else ''}\n" for i, e in enumerate(events)),
+    )
+    got = commanded("a.csv --label event")
+    assert (got.columns, got.x[:, 0].tolist(), got.labels) == (["v", "w"], list(range(600)), events)
+
+
+def test_optional_numbers_need_the_header_vouched_for(here):
+    path = write(here / "a.csv", "a,b,c\n" + "1,2\n1,2\n1,2,3\n" * 5)
+    assert "--header 1 to keep" in refusal(path, "s")
+    np.testing.assert_array_equal(commanded("a.csv --header 1").x[:, 2], [np.nan, np.nan, 3] * 5)
+    assert "line 32 has 2 cells" in refusal(write(here / "b.csv", "a,b,c\n" + ROWS + "1,2\n"), "2", header=1)
+
+
+@pytest.mark.parametrize("time", ["Date", 0])
+@pytest.mark.parametrize("order", [1, -1])
+def test_saved_market_data(here, time, order):
+    def save(name, tickers):
+        levels = {"Price": ["Close", "High"], "Ticker": tickers}
+        columns = pd.MultiIndex.from_product(list(levels.values())[::order], names=list(levels)[::order])
+        write(here / name, pd.DataFrame(1.5, CLOCK.rename("Date"), columns).to_csv())
+
+    save("raw/x.csv", ["XYZ"])
+    save("raw/y.csv", ["7203"])
+    got = ingested("raw", "1", time=time)
+    assert (got.columns, got.time.tolist()) == (["Close", "High"], nanoseconds(CLOCK) * 2)
+    save("both.csv", ["A", "B"])
+    assert ingested("both.csv", "2", time=time).columns[0] == " ".join(["Close", "A"][::order])
+
+
+@pytest.mark.parametrize(
+    ("head", "line"),
+    [
+        ("1700000000.0, 1700000000.0, 1700000000.0\n32.0, 32.0, 32.0\n", 3),
+        ("a,b,c\n1700000000,1700000000,1700000000\n", 3),
+        ("1000,30,3\n", 2),
+    ],
+)
+def test_settings_that_look_like_rows(here, head, line):
+    assert f"as in --rows-from {line}." in refusal(write(here / "a.csv", head + ROWS), "s")
+    assert commanded(f"a.csv --rows-from {line}").x.tolist() == X.tolist()
+
+
+@pytest.mark.parametrize("mark", ["#", "//", "%", "  # "])
+@pytest.mark.parametrize("first", ["7", "2031-01-01", "pump"])
+def test_a_row_that_is_commented_out(here, mark, first):
+    path = write(here / "a.csv", "n,v\n" + f"{first},1\n" * 20 + f"{mark}{first},9\n" + f"{first},1\n" * 20)
+    assert ingested(path, "s", drop="n").x.tolist() == [[1]] * 40
 
 
 def test_a_row_of_totals_that_is_refused_names_the_flag(here):
