@@ -1,8 +1,5 @@
 """From labels as they are written to class ids, and changing the class ids of written parts."""
 
-import math
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +11,9 @@ from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.numbers import NO_VALUE
-from shardwin.ingest.sources.table import CellError, Cells, SourceError, distinct, first_true, tidy
+from shardwin.ingest.sources.label_names import LabelMap, folded
+from shardwin.ingest.sources.label_names import class_name as class_name
+from shardwin.ingest.sources.table import CellError, Cells, SourceError, distinct, first_true
 from shardwin.ingest.tasks import Progress, results_of
 from shardwin.io.storage import Storage
 from shardwin.io.tasks import Runner
@@ -23,7 +21,6 @@ from shardwin.store.index import PartIndex
 from shardwin.store.schema import MAX_CLASSES, UNLABELED, ClassName, LabelSet, Schema, label_field
 from shardwin.store.write.amend import stored_blocks, with_labels
 
-_NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d*)?|\.\d+)([eE][+-]\d\d)?", re.ASCII)
 _TOO_MANY = f"more than {MAX_CLASSES:,} classes."
 
 Names = Mapping[int, ClassName] | Sequence[ClassName]
@@ -43,24 +40,6 @@ class Labels:
             raise SourceError("its labels are dates. Name another column in --label.")
         values, codes = distinct(cells)
         return cls([class_name(value) for value in values], codes)
-
-
-def class_name(value: Any) -> ClassName | None:
-    """Return the one spelling of a label: 1 for 1.0 and " 1", True for "TRUE", and None for an empty cell or NaN."""
-    if isinstance(value, str):
-        text = tidy(value)
-        if text.lower() in NO_VALUE:
-            return None
-        if text.lower() in ("true", "false"):
-            return text.lower() == "true"
-        if not _NUMBER.fullmatch(number := text.replace("\u2212", "-")):
-            return text
-        value = int(number) if number.lstrip("+-").isdigit() else float(number.replace(",", "."))
-    if isinstance(value, float):
-        return None if math.isnan(value) else int(value) if value.is_integer() else value
-    if value is not None and not isinstance(value, int):
-        raise ShardwinError(f"A label is a number, a string or a boolean, not {value!r}.")
-    return value
 
 
 @dataclass(frozen=True)
@@ -93,8 +72,8 @@ class Numbering:
         return not self.closed and all(_is_id(name) and name == i for i, name in enumerate(self.classes))
 
     def find(self, value: ClassName) -> int | None:
-        exact, folded = self._ids
-        return exact.get(value, folded.get(_folded(value)))
+        exact, in_any_case = self._ids
+        return exact.get(value, in_any_case.get(folded(value)))
 
     def extended(self, rows: Mapping[Any, int]) -> "Numbering":
         """Return the numbering with ids for these labels too.
@@ -102,7 +81,7 @@ class Numbering:
         Among spellings that differ in case, the commonest is kept.
         """
         rarest_first = sorted(rows, key=lambda value: (rows[value], _sort_key(value)))
-        new = list({_folded(value): value for value in rarest_first if self.find(value) is None}.values())
+        new = list({folded(value): value for value in rarest_first if self.find(value) is None}.values())
         if not new:
             return self
         if self.closed:
@@ -127,29 +106,7 @@ class Numbering:
     @cached_property
     def _ids(self) -> tuple[dict[Any, int], dict[Any, int]]:
         ids = {value: i for i, value in enumerate(self.classes)}
-        return ids, {_folded(value): i for value, i in reversed(ids.items())}
-
-
-class LabelMap:
-    """What --map-labels and --unlabeled make of a label as it is written."""
-
-    def __init__(self, options: Options) -> None:
-        pairs = options.pairs("map_labels")
-        self._new = {_folded(class_name(old)): class_name(new) for old, new in pairs.items()}
-        self._unlabeled = {_folded(class_name(value)) for value in options.unlabeled}
-        # "*" stands for the other labels in the files, and not for the rows that have none there.
-        background = 0 if options.background is None and options.label_ranges else options.background
-        self._not_in_files = {None, _folded(class_name(background))}
-
-    def __call__(self, label: ClassName | None) -> ClassName | None:
-        key = _folded(label)
-        if key in self._unlabeled:
-            return None
-        if key in self._new:
-            label = self._new[key]
-        elif "*" in self._new and key not in self._not_in_files:
-            label = self._new["*"]
-        return None if _folded(label) in self._unlabeled else label
+        return ids, {folded(value): i for value, i in reversed(ids.items())}
 
 
 class LabelEncoder:
@@ -229,12 +186,6 @@ class LabelEncoder:
 
 def _is_id(value: object) -> bool:
     return type(value) is int and 0 <= value < MAX_CLASSES
-
-
-def _folded(value: Any) -> Any:
-    """Single letters keep their case: as beat annotations, "A" and "a" are different classes."""
-    is_word = isinstance(value, str) and len(value) > 1
-    return unicodedata.normalize("NFKC", value).casefold() if is_word else value
 
 
 def _sort_key(value: Any) -> tuple[bool, Any]:

@@ -1,8 +1,9 @@
-"""Labels that lie outside the source: in a file beside it, or in a table of ranges."""
+"""Labels that lie outside the source: in a file of labels or annotations beside it, or in a table of ranges."""
 
 import json
 from collections.abc import Generator
 from contextlib import ExitStack, closing
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from shardwin.errors import ShardwinError, listing
 from shardwin.ingest.discover import LabelRanges, SourceFile, digest_of, exists
 from shardwin.ingest.labels.classes import Labels, class_name
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources import open_table
-from shardwin.ingest.sources.table import CellError, SourceError, first_true, name_key
+from shardwin.ingest.sources import open_annotations, open_table
+from shardwin.ingest.sources.label_names import LabelMap
+from shardwin.ingest.sources.signals import Annotations
+from shardwin.ingest.sources.table import CellError, SourceError, SourceTable, first_true, name_key
 from shardwin.ingest.sources.times import time_family
 from shardwin.io.access import is_url
 from shardwin.store.checksum import crc32c
@@ -98,11 +101,6 @@ class FileLabels:
     """Reads the file of labels in step with the source, whose batches end elsewhere."""
 
     def __init__(self, path: str, options: Options, stack: ExitStack) -> None:
-        if not is_url(path) and not exists(path):
-            raise SourceError(
-                f"its labels, {path}, cannot be read: there is no such file. Correct --labels-from. It can change "
-                "a part of the source's name, as in '{name/input_/labels_}'."
-            )
         self.warnings: set[str] = set()
         self._path = path
         self._options = options
@@ -183,10 +181,52 @@ class FileLabels:
             raise SourceError(f"its labels, {self._path}: {error}") from None
 
 
-Labeler = FileLabels | RangeLabels
+class AnnotationLabels:
+    """The labels that a file of annotations gives. Rows without one have --background, or else no label."""
+
+    def __init__(self, annotations: Annotations, options: Options) -> None:
+        self.warnings: set[str] = set()
+        self._annotations = annotations
+        self._meaning = cache(LabelMap(options).of_text)
+        self._background = class_name(options.background)
+
+    def take(self, first: int, rows: int, times: NDArray[Any] | None, ids: NDArray[Any] | None) -> Labels:
+        texts, codes = self._annotations.of_rows(range(first, first + rows), self._meaning)
+        return Labels([self._background, *map(class_name, texts)], codes + 1)
+
+    def check_end(self, rows: int) -> None:
+        """Annotations may end before the recording or after it."""
 
 
-def open_labeler(source: SourceFile, options: Options, axis: TimeAxis | None, stack: ExitStack) -> Labeler:
-    if source.labels_path:
-        return FileLabels(source.labels_path, options, stack)
-    return RangeLabels(source, options, axis)
+Labeler = FileLabels | RangeLabels | AnnotationLabels
+
+
+def open_labeler(
+    source: SourceFile,
+    options: Options,
+    axis: TimeAxis | None,
+    stack: ExitStack,
+    table: SourceTable | None = None,
+) -> Labeler:
+    """Open a source's outside labels. Annotations need its `table`, which is opened here unless it is given."""
+    path = source.labels_path
+    if not path:
+        return RangeLabels(source, options, axis)
+    if not is_url(path) and not exists(path):
+        raise SourceError(
+            f"its labels, {path}, cannot be read: there is no such file. Correct --labels-from. It can change "
+            "a part of the source's name, as in '{name/input_/labels_}'."
+        )
+    try:
+        found = open_annotations(
+            path, lambda: table or stack.enter_context(open_table(source.path, options)), options
+        )
+    except SourceError as error:
+        raise SourceError(f"its labels, {path}: {error}") from None
+    if found is None:
+        return FileLabels(path, options, stack)
+    if options.label_every:
+        raise SourceError(
+            f"its labels, {path}, are annotations, which say where they lie. Leave out --label-every."
+        )
+    return AnnotationLabels(found, options)

@@ -159,7 +159,9 @@ class SourceReader:
     def labels(self, batch: Batch, axis: TimeAxis | None, times: Any, ids: Any) -> Labels:
         if self.roles.label is not None:
             return Labels.of(batch.cells(self.roles.label))
-        self._labeler = self._labeler or open_labeler(self._source, self._options, axis, self._stack)
+        self._labeler = self._labeler or open_labeler(
+            self._source, self._options, axis, self._stack, self.table
+        )
         return self._labeler.take(self.first, batch.rows, times, ids)
 
     def times(self, batch: Batch, axis: TimeAxis | None) -> NDArray[Any] | None:

@@ -195,10 +195,14 @@ def find_roles(table: SourceTable, options: Options) -> Roles:
     if len(times) > 1:
         roles.time = add_joined_time(table, times)
     else:
-        roles.time = next(iter(times or [i for i in roles.indexes if _tells_time(table, i)]), None)
+        told = [i for i in roles.indexes if _tells_time(table, i)]
+        told.sort(key=lambda i: table.columns[i].implied or name_key(table.columns[i].name) != "time")
+        roles.time = next(iter(times or told), None)
     for i in roles.indexes:
         if i != roles.time and not table.columns[i].implied:
-            table.note(f"Column {i} is an index, and is left out. To keep it, name it in --time or so.")
+            table.note(
+                f"Column {table.columns[i].name!r} is an index, and is left out. A flag that names it keeps it."
+            )
     _check_misfits(table, options)
     _check_numbers(table, roles)
     _check_flags(table, roles, options)

@@ -11,14 +11,13 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwin.ingest.discover import natural_rank
 from shardwin.ingest.options import Options
 from shardwin.ingest.read.columns import by_column
 from shardwin.ingest.read.reader import Block, Fields
 from shardwin.ingest.sources.table import SourceError, batch_rows
 from shardwin.store.overview import plain_time
 from shardwin.store.schema import FEATURES, TIME, TimeAxis
-from shardwin.store.series import joined_id, split_id
+from shardwin.store.series import joined_id, natural_rank, split_id
 
 _ROW = "row"
 _ID = "id"

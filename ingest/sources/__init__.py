@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrow import open_arrow, open_parquet
-from shardwin.ingest.sources.edf import open_edf
+from shardwin.ingest.sources.edf import edf_annotations, open_edf
 from shardwin.ingest.sources.hdf5 import open_hdf5
 from shardwin.ingest.sources.matlab import open_matlab
 from shardwin.ingest.sources.netcdf import open_netcdf
@@ -18,11 +18,18 @@ from shardwin.ingest.sources.paths import split_suffix as split_suffix
 from shardwin.ingest.sources.pth import open_pth
 from shardwin.ingest.sources.renaming import rename_columns
 from shardwin.ingest.sources.safetensors import open_safetensors
+from shardwin.ingest.sources.signals import Annotations
 from shardwin.ingest.sources.table import SourceError, SourceTable, blaming_the_file, explaining_the_system
 from shardwin.ingest.sources.text.blocks import open_text
 from shardwin.ingest.sources.urls import ZARR_MARKS, local_copy
 from shardwin.ingest.sources.wav import open_wav
-from shardwin.ingest.sources.wfdb import has_wfdb_header, open_wfdb, open_wfdb_annotations
+from shardwin.ingest.sources.wfdb import (
+    SIGNAL_SUFFIXES,
+    has_wfdb_header,
+    is_annotation_file,
+    open_wfdb,
+    wfdb_annotations,
+)
 from shardwin.ingest.sources.xlsx import open_xlsx
 from shardwin.ingest.sources.zarr import open_zarr
 
@@ -56,7 +63,7 @@ _MAGIC: dict[bytes, _Opener] = {
     b"CDF\x01": open_netcdf,
     b"CDF\x02": open_netcdf,
 }
-_OF_WFDB: dict[str, _Opener] = {".hea": open_wfdb, ".atr": open_wfdb_annotations}
+_OF_WFDB: dict[str, _Opener] = {".hea": open_wfdb}
 
 
 def is_source_name(name: str) -> bool:
@@ -70,7 +77,26 @@ def is_further_source_name(name: str) -> bool:
 
 def wfdb_companions(path: str) -> list[str]:
     """The files that are read with this one, and so are no sources beside it."""
-    return [path.removesuffix(".dat") + suffix for suffix in _OF_WFDB] if path.endswith(".dat") else []
+    record, suffix = os.path.splitext(path)
+    return [f"{record}.hea", f"{record}.atr"] if suffix in SIGNAL_SUFFIXES else []
+
+
+def open_annotations(path: str, source: Callable[[], SourceTable], options: Options) -> Annotations | None:
+    """Return the annotations in a file of labels, in the rows of their source. A table of labels gives None."""
+    suffix = split_suffix(path)[1]
+    is_edf = _FURTHER.get(suffix) is open_edf
+    if not is_edf and (suffix in _USUAL | _FURTHER or suffix == ".zarr" or path.lower().endswith(PACKED)):
+        return None
+    with blaming_the_file(), local_copy(path) as local:
+        if is_edf and _opener(local) is open_edf:
+            return edf_annotations(local, source())
+        if suffix and os.path.isfile(local) and is_annotation_file(local):
+            # Raw numbers may end with zeros too, so something else must show that this is WFDB.
+            table = source()
+            has_header = os.path.isfile(f"{os.path.splitext(local)[0]}.hea")
+            if suffix == ".atr" or has_header or table.frame_rate or table.begins:
+                return wfdb_annotations(local, table, options)
+    return None
 
 
 def may_be_text(path: str) -> bool:
@@ -111,6 +137,8 @@ def _opener(path: str) -> _Opener:
     if not start:
         raise SourceError("it is empty.")
     suffix = split_suffix(path)[1]
+    if suffix == ".atr":
+        raise SourceError("it has a WFDB record's annotations. Name it in --labels-from, as in '{stem}.atr'.")
     if suffix == ".hea" or has_wfdb_header(path):
         return open_wfdb
     by_name = (_USUAL | _FURTHER | _OF_WFDB).get(suffix, open_text)

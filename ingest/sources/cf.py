@@ -16,11 +16,26 @@ from shardwin.ingest.sources.table import Column
 
 ATTRIBUTES = (
     *("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned"),
-    *("units", "calendar", "bounds"),
+    *("valid_range", "valid_min", "valid_max", "units", "calendar", "bounds", "coordinates"),
 )
 
-NETCDF_FILL = 9.969209968386869e36
-"""What NetCDF leaves where no float was written, unless the variable has a _FillValue."""
+DEFAULT_FILLS = {
+    "int16": -32767,
+    "uint16": 2**16 - 1,
+    "int32": -(2**31) + 1,
+    "uint32": 2**32 - 1,
+    "int64": -(2**63) + 2,
+    "uint64": 2**64 - 2,
+    "float32": 9.969209968386869e36,
+    "float64": 9.969209968386869e36,
+}
+"""What NetCDF leaves where nothing was written, unless the variable has a _FillValue.
+
+Bytes have too few values to spare one, so NetCDF's guide tells readers to assume none for them.
+"""
+
+DEFAULT_FILL = "default fill"
+"""The key under which a variable's attributes hold its entry of DEFAULT_FILLS, if it is NetCDF's."""
 
 _DAY = 86_400 * 10**9
 _NANOSECONDS = {
@@ -89,16 +104,19 @@ def decoded_arrays(
 
     `dimensions` has the key of the array along each of its axes.
 
-    An array that lies along itself is a coordinate. Coordinates and their bounds are indexes.
+    An array that lies along itself is a coordinate, and so is one that another's `coordinates` names. Coordinates
+    and their bounds are indexes. The attributes with the key "" are the file's own, unless an array has that key.
     """
     indexes = {key for key, axes in dimensions.items() if list(axes) == [key]}
     for key, own in attributes.items():
-        if bounds := text_of(own.get("bounds")):
-            indexes.add(key[: key.rfind("/") + 1] + bounds)
+        for name in f"{text_of(own.get('bounds')) or ''} {text_of(own.get('coordinates')) or ''}".split():
+            beside = key[: key.rfind("/") + 1] + name
+            indexes.add(beside if beside in found else name.lstrip("/"))
     columns = {key: _column(attributes.get(key, {}), key in indexes) for key in found}
     times = {
         key for key, column in columns.items() if counts_time(column) or key.rpartition("/")[2] == "time"
     }
+    times |= {dimensions[key][0] for key in times & indexes if len(dimensions.get(key, ())) == 1}
     arrays = dict(found)
     for key, array in found.items():
         if not isinstance(array, str):
@@ -137,13 +155,19 @@ def _decoded(array: Array, attributes: Mapping[str, Any], column: Column) -> Arr
     factors = [each for each in (scale, offset) if len(each)]
     dtype = np.result_type(stored, np.float32, *factors) if factors or len(marks) else stored
     dtype = stored if stored.kind == "f" and not factors else dtype
+    # Few arrays of whole numbers hold the default fill or an invalid value, so these do not make them floats.
+    if DEFAULT_FILL in attributes and "_FillValue" not in attributes and not unsigned:
+        marks = np.append(marks, np.array(attributes[DEFAULT_FILL], array.dtype))
+    low, high = _valid_range({} if counts_time(column) else attributes, stored, scale, offset)
 
     def read(rows: Any) -> NDArray[Any]:
         raw = np.asarray(array[rows])
         absent = np.isin(raw, marks) if len(marks) else np.False_
         values = raw.astype(stored, copy=False)
+        if low > -np.inf or high < np.inf:
+            absent = absent | (values < low) | (values > high)
         if factors or absent.any():  # Otherwise whole numbers stay whole, and long ones keep their digits.
-            values = values.astype(dtype)
+            values = values.astype(dtype if dtype.kind == "f" else np.result_type(dtype, np.float32))
             values *= scale[0] if len(scale) else 1
             values += offset[0] if len(offset) else 0
             values[absent] = np.nan
@@ -154,6 +178,46 @@ def _decoded(array: Array, attributes: Mapping[str, Any], column: Column) -> Arr
     if filler and np.isfinite(filler) and not factors and filler not in marks:
         column = replace(column, filler=np.asarray(filler).item())
     return LazyArray(array.shape, dtype, read, column, chunks)
+
+
+def _valid_range(
+    attributes: Mapping[str, Any], stored: np.dtype[Any], scale: NDArray[Any], offset: NDArray[Any]
+) -> tuple[Any, Any]:
+    """Return the least and the greatest valid number, as stored. Limits that make no sense count for nothing."""
+    both, least, most = (
+        np.asarray(attributes.get(name, ())).ravel() for name in ("valid_range", "valid_min", "valid_max")
+    )
+    given = [both[:1], both[1:]] if len(both) == 2 else [least, most]
+    limits = [
+        _limit(limit[0], stored) if len(limit) == 1 and limit.dtype.kind in "iuf" else unlimited
+        for limit, unlimited in zip(given, (-np.inf, np.inf), strict=True)
+    ]
+    if not limits[0] <= limits[1]:
+        return -np.inf, np.inf
+    finite = [limit for limit in limits if abs(limit) < np.inf]
+    if (
+        stored.kind != "f"
+        and (len(scale) or len(offset))
+        and all(isinstance(limit, float) for limit in finite)
+    ):
+        # CF wants packed limits, but reanalyses state floats in the units of the unpacked values.
+        with np.errstate(all="ignore"):
+            packed = np.rint((np.array(limits) - offset.sum()) / scale.prod())
+        held = np.iinfo(stored)
+        can_be_packed = all(limit % 1 == 0 and held.min <= limit <= held.max for limit in finite)
+        if not can_be_packed or (np.abs(packed[np.isfinite(packed)]) <= 1.01 * held.max).all():
+            return packed.min(), packed.max()
+    return limits[0], limits[1]
+
+
+def _limit(limit: Any, stored: np.dtype[Any]) -> Any:
+    """Return a limit as the values are compared with it: rounded as they are, or unsigned as they are."""
+    if stored.kind == "f":
+        with np.errstate(over="ignore"):
+            return stored.type(limit)
+    if stored.kind == "u" and limit.dtype.kind == "i" and limit.itemsize == stored.itemsize:
+        return int(limit) % 2 ** (8 * stored.itemsize)
+    return limit.item()
 
 
 def _numbers(attributes: Mapping[str, Any], name: str) -> NDArray[Any]:

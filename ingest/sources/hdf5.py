@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.cf import ATTRIBUTES, NETCDF_FILL, decoded_arrays, text_of
+from shardwin.ingest.sources.cf import ATTRIBUTES, DEFAULT_FILL, DEFAULT_FILLS, decoded_arrays, text_of
 from shardwin.ingest.sources.layouts import array_table, named_attributes
 from shardwin.ingest.sources.pandas_hdf import frames_table
 from shardwin.ingest.sources.table import MAX_NESTING, SourceError, SourceTable, check_width, needing
 
 _NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
+_MOST_UNWRITTEN_BYTES = 2**30  # A tiny file could claim terabytes of missing values.
 _OF_MATLAB = ("#refs#", "#subsystem#")
 
 
@@ -34,7 +35,10 @@ def open_hdf5(path: str, options: Options, stack: ExitStack) -> SourceTable:
     }
     if frames := {key: group for key, group in groups.items() if "pandas_type" in group.attrs}:
         return frames_table(frames, found, options)
-    attributes = {key: _attributes(dataset) for key, dataset in datasets.items()}
+    attributes = {
+        key: _attributes(dataset, "_NCProperties" in file.attrs) for key, dataset in datasets.items()
+    }
+    attributes[""] = {"coordinates": Attributes(file).get("coordinates")}
     arrays = decoded_arrays(
         found, attributes, {key: _dimensions(key, each) for key, each in datasets.items()}
     )
@@ -72,16 +76,28 @@ def _dimensions(key: str, dataset: Any) -> list[str]:
     """NetCDF-4 keeps them as HDF5's dimension scales."""
     if len(dataset.shape) == 1 and text_of(dataset.attrs.get("CLASS")) == "DIMENSION_SCALE":
         return [key]
-    if len(dataset.shape) != 2 or "DIMENSION_LIST" not in dataset.attrs:
+    if len(dataset.shape) not in (1, 2) or "DIMENSION_LIST" not in dataset.attrs:
         return []
     return [(axis[0].name or "").lstrip("/") if len(axis) else "" for axis in dataset.dims]
 
 
-def _attributes(dataset: Any) -> dict[str, Any]:
+def _attributes(dataset: Any, is_netcdf: bool) -> dict[str, Any]:
     attributes = {name: dataset.attrs[name] for name in ATTRIBUTES if name in dataset.attrs}
-    if dataset.dtype.kind == "f" and dataset.fillvalue == NETCDF_FILL:
-        attributes.setdefault("_FillValue", NETCDF_FILL)
+    if _has_default_fill(dataset) or (is_netcdf and dataset.dtype.name in DEFAULT_FILLS):
+        attributes[DEFAULT_FILL] = DEFAULT_FILLS[dataset.dtype.name]
     return attributes
+
+
+def _has_default_fill(dataset: Any) -> bool:
+    fill = DEFAULT_FILLS.get(dataset.dtype.name)
+    return fill is not None and bool(dataset.fillvalue == fill)
+
+
+def _marks_unwritten(dataset: Any) -> bool:
+    """Whether what was never written reads as a value that means none, as it does in NetCDF."""
+    if dataset.dtype.kind not in "iuf" or "_FillValue" not in dataset.attrs:
+        return _has_default_fill(dataset)
+    return bool(np.array_equal(np.ravel(dataset.attrs["_FillValue"]), [dataset.fillvalue], equal_nan=True))
 
 
 def _why_unreadable(dataset: Any) -> str | None:
@@ -100,6 +116,7 @@ def _why_unreadable(dataset: Any) -> str | None:
         written = dataset.id.get_num_chunks() == chunks
     else:
         written = dataset.id.get_storage_size() > 0 or not dataset.size
-    if not written:
+    is_small = dataset.size * dataset.dtype.itemsize < _MOST_UNWRITTEN_BYTES
+    if not written and dataset.shape and not (is_small and _marks_unwritten(dataset)):
         return f"claims shape {dataset.shape}, but not all of it was written. Write it again."
     return None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardwin.ingest.options import Options
-from shardwin.ingest.sources.cf import ATTRIBUTES, NETCDF_FILL, decoded_arrays
+from shardwin.ingest.sources.cf import ATTRIBUTES, DEFAULT_FILL, DEFAULT_FILLS, decoded_arrays
 from shardwin.ingest.sources.layouts import array_table
 from shardwin.ingest.sources.lazy import Array, LazyArray
 from shardwin.ingest.sources.table import SourceError, SourceTable, needing
@@ -23,13 +23,15 @@ def open_netcdf(path: str, options: Options, stack: ExitStack) -> SourceTable:
     names = list(file.variables)
     dimensions = {name: file.variables[name].dimensions for name in names}
     attributes = {name: _attributes(file.variables[name]) for name in names}
+    attributes[""] = {"coordinates": getattr(file, "coordinates", None)}
     return array_table(
         decoded_arrays({name: _array(file, name) for name in names}, attributes, dimensions), options
     )
 
 
 def _attributes(variable: Any) -> dict[str, Any]:
-    default = {"_FillValue": NETCDF_FILL} if variable.data.dtype.kind == "f" else {}
+    fill = DEFAULT_FILLS.get(variable.data.dtype.name)
+    default = {DEFAULT_FILL: fill} if fill else {}
     return default | {name: getattr(variable, name) for name in ATTRIBUTES if hasattr(variable, name)}
 
 

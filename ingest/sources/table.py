@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import datetime, time
 from functools import lru_cache
 from typing import Any
 
@@ -96,6 +97,10 @@ class SourceTable(ABC):
     decimal: str | None = None
     id_column: int | None = None  # It tells apart the series of --series-from.
     rate: float | None = None  # The rows per second that the file states.
+    frame_rate: float | None = (
+        None  # WFDB's annotations count at this rate, which a signal's is a multiple of.
+    )
+    begins: Callable[[], datetime | time] | None = None  # Gives the start that the file's header states.
     advice = ""  # For whoever names a column that is not there.
     threads = ONE_THREAD  # Those that may share the work of reading it.
 

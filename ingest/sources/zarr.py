@@ -28,6 +28,7 @@ def open_zarr(path: str, options: Options, stack: ExitStack) -> SourceTable:
     check_width(len(found))
     notes: list[str] = []
     attributes = {key: _attributes(array) for key, array in found.items()}
+    attributes.setdefault("", {"coordinates": root.attrs.get("coordinates")})
     dimensions = {
         key: [f"{key[: key.rfind('/') + 1]}{name}" for name in _dimensions(found[key])] for key in found
     }

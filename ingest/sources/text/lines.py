@@ -81,8 +81,8 @@ class Lines:
             data = self._text.read(size).encode() if self._text else self._read_bytes(size)
         except UnicodeError as error:
             raise SourceError(
-                f"it is not text, or not {self.encoding} text ({error}). If it is text, pass its --encoding. Otherwise pass "
-                "--reader with a function that reads it."
+                f"it is not text, or not {self.encoding} text ({error}). If it is text, pass its --encoding. "
+                "Otherwise pass --reader with a function that reads it."
             ) from None
         if not self._bytes_out:
             data = data.removeprefix("\ufeff".encode())

@@ -2,11 +2,13 @@
 
 import json
 
+import h5netcdf
 import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import scipy.io
 import xarray as xr
 from pyarrow import parquet
 
@@ -53,6 +55,59 @@ def test_time_as_the_second_dimension(here, name, transpose):
     WRITERS[name](xr.Dataset({"v": (("site", "day"), x.T)}, {"day": times}), name)
     got = ingested(name, "s", transpose=transpose)
     assert (got.x.tolist(), got.time.tolist()) == (x.tolist(), nanoseconds(times))
+
+
+def netcdf(name, values, **attributes):
+    """A variable as it is stored, which xarray must not encode."""
+    if name == "classic.nc":
+        file = scipy.io.netcdf_file(name, "w")
+        file.createDimension("n", len(values))
+        variable = file.createVariable("v", values.dtype, ("n",))
+        variable[:] = values
+        variable._attributes.update(attributes)
+    else:
+        file = h5netcdf.File(name, "w")
+        file.dimensions["n"] = len(values)
+        file.create_variable("v", ("n",), data=values).attrs.update(attributes)
+    file.close()
+    return name
+
+
+@pytest.mark.parametrize("name", ["classic.nc", "four.nc"])
+@pytest.mark.parametrize(
+    ("stored", "dtype", "attributes", "expected"),
+    [
+        ([1, -999, 61], "f4", {"valid_range": np.array([-50, 60], "f4")}, [1, None, None]),
+        ([1, -9, 7], "i4", {"valid_min": np.int32(0)}, [1, None, 7]),
+        ([0.1, 0.2], "f4", {"valid_max": np.float64(0.1)}, [0.1, None]),
+        ([1, 9], "i2", {"valid_range": "0 to 5"}, [1, 9]),
+        ([2, 9], "i2", {"scale_factor": 0.5, "valid_range": np.array([0, 5], "i2")}, [1, None]),
+        ([2, 9], "i2", {"add_offset": 300.0, "valid_range": np.array([150, 305], "f4")}, [302, None]),
+        ([2, 9000], "i2", {"scale_factor": 0.01, "valid_range": np.array([0, 5000], "f4")}, [0.02, None]),
+        ([-56, -2], "i1", {"_Unsigned": "true", "valid_range": np.array([0, -6], "i1")}, [200, None]),
+        ([2, -32767], "i2", {"scale_factor": 0.5}, [1, None]),
+        ([2, -32767], "i2", {}, [2, None]),
+        ([2, -32767], "i2", {"missing_value": np.int16(2)}, [None, None]),
+        ([2, -127], "i1", {}, [2, -127]),
+    ],
+)
+def test_valid_ranges_and_default_fills(here, name, stored, dtype, attributes, expected):
+    got = ingested(netcdf(name, np.array(stored, dtype), **attributes), "s")
+    np.testing.assert_allclose(got.x[:, 0], np.array(expected, float), 1e-6)
+
+
+def test_whole_numbers_without_a_fill_stay_whole(here):
+    assert ingested(netcdf("classic.nc", np.array([1, 2], "i2"), valid_min=0), "s").x.dtype == np.int16
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_auxiliary_coordinates_are_no_features(here, name):
+    times = pd.date_range("2031-05-06", periods=3)
+    coordinates = {"when": ("obs", times), "lat": ("obs", [1.0, 2, 3]), "depth": ("z", [5.0, 6])}
+    WRITERS[name](xr.Dataset({"v": (("z", "obs"), np.arange(6.0).reshape(2, 3))}, coordinates), name)
+    got = ingested(name, "s")
+    assert (got.x.tolist(), got.time.tolist()) == ([[0, 3], [1, 4], [2, 5]], nanoseconds(times))
+    assert ingested(name, "2", features=["v", "lat"]).columns == ["v.0", "v.1", "lat"]
 
 
 def test_the_fill_value_of_hdf5_itself(here):
