@@ -109,9 +109,11 @@ class PartTask:
                         take_turn(partial(writer.append, self._complete(piece), known))
             except SourceError as error:
                 result.failures[source.path] = str(error)
+                progress.file_ended(source.path, str(error))
                 if series or self.planned.replaces or encoder.is_crowded:
                     return []
             else:
+                progress.file_ended(source.path)
                 if writer.in_place:
                     writer.link(*record.pop("link"))
                 records.append(record | {"series": len(series)})
