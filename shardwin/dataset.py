@@ -1,13 +1,13 @@
 """The dataset: its public arguments and methods."""
 
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
+from types import EllipsisType
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
@@ -16,7 +16,7 @@ from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.stats import Stats
 from shardwin.engine import cuda
 from shardwin.engine.counters import Counters
-from shardwin.engine.lookup import look_up
+from shardwin.engine.indexed import IndexedWindows
 from shardwin.engine.outputs import gathered_dtype, torch_dtype
 from shardwin.engine.pipeline import Pipeline
 from shardwin.engine.resume import pipeline_for
@@ -25,15 +25,19 @@ from shardwin.io.client import Cluster
 from shardwin.monitor.description import describe_dataset, describe_pass, in_a_line, in_html
 from shardwin.monitor.report import PassMetrics
 from shardwin.plan.balance import Balance
+from shardwin.plan.listing import WindowList, list_windows
 from shardwin.plan.notices import notice_on_making
 from shardwin.plan.planner import WindowCounts
+from shardwin.plan.samplers.base import WindowSampler
+from shardwin.plan.samplers.given import with_sampler
 from shardwin.plan.settings import BatchOptions, Settings, Shuffle
 from shardwin.plan.window import Window
 from shardwin.training import frameworks
 from shardwin.training.agreement import Agreement, call_site
-from shardwin.training.batches import WorkerBatches, WorkerId, layout_at, windows_left
+from shardwin.training.batches import WorkerBatches, WorkerId
 from shardwin.training.iterable import SelfOrdered
 from shardwin.training.loader import Launches, WindowLoader
+from shardwin.training.logits import corrected_logits, logit_shifts
 from shardwin.training.position import Pass, SharedStart, Tracker
 from shardwin.training.ranks import detect_rank, given_rank
 from shardwin.training.state import Position, State
@@ -53,11 +57,15 @@ class WindowDataset(SelfOrdered):
     Args:
         corpus: The rows, from `shardwin.open` or `shardwin.from_arrays`.
         window: A `Window`, or just its length in rows.
-        batch_size: Windows in a batch. With None it yields single windows, which have no batch axis.
+        batch_size: Windows in a batch. With None it yields single windows, which have no batch axis. A sampler
+            that makes whole batches needs none.
         balance: How many windows of each class or stratum an epoch takes: "equal", a `Balance`, or None for all.
         shuffle: The order. True, or "global", is a true permutation at any size. For a slow disk or a bucket,
             `Shuffle(per_visit=16)` trains much like it for far fewer reads, and "once" reads each row only once
             but can train worse. With False each window comes once, in corpus order, the same in every pass.
+        sampler: What names the windows, in place of `balance` and the shuffle: `CrossSections`, `Streams`, or a torch
+            `Sampler` or another iterable. Each item of that is a row number of `windows()`, a tuple `(series, start)`,
+            or a pair of such arrays, which is one whole batch. Give all ranks the same one. Its `set_epoch` is called.
         seed: Of the order, the thinning and the transform's generator.
         drop_last: Drop fewer than ranks x `batch_size` windows, so that all batches are full.
         memory: The most that one rank holds, its workers included: bytes, or text such as "24GB". More lets
@@ -69,7 +77,7 @@ class WindowDataset(SelfOrdered):
         transform: `transform(batch, generator)` returns what is yielded in the batch's place. Its
             `torch.Generator` is seeded for each batch, so a resumed run draws the same.
         info: Add a named tuple of (B,) tensors: each window's `series`, its `start` in that, its `weight`
-            (1 / expected draws), and where the corpus has them its `time` and its `mask`.
+            (1 / expected draws), where the corpus has them its `time` and its `mask`, and with `Streams` its `reset`.
         client: A `distributed.Client` that runs the read tasks. By default they run in threads here.
         rank: This process's number among `world_size`. By default both come from `torch.distributed`, or else
             from RANK and WORLD_SIZE.
@@ -88,10 +96,11 @@ class WindowDataset(SelfOrdered):
         self,
         corpus: Corpus,
         window: int | Window,
-        batch_size: int | None,
+        batch_size: int | EllipsisType | None = ...,
         *,
         balance: Literal["equal"] | Balance | None = None,
         shuffle: bool | Literal["global", "once"] | Shuffle = True,
+        sampler: Iterable[Any] | WindowSampler | None = None,
         seed: int = 0,
         drop_last: bool = False,
         memory: str | int = "4GB",
@@ -114,10 +123,15 @@ class WindowDataset(SelfOrdered):
         dtype = torch_dtype(dtype)
         device = cuda.parse_device(device, dtype)
         itemsize = gathered_dtype(dtype, [view.snapshot.schema.dtype], normalize).itemsize
-        settings = Settings.checked(window, batch_size, balance, shuffle, seed, drop_last, memory, itemsize)
-        self._options = BatchOptions(
-            device, buffer, dtype, normalize, transform, bool(info), batch_size is None
-        )
+        size = None if batch_size is ... else batch_size
+        settings = Settings.checked(window, size, balance, shuffle, seed, drop_last, memory, itemsize)
+        settings, makes_batches = with_sampler(settings, sampler, size is not None)
+        if batch_size is ... and not makes_batches:
+            raise ShardwinError(
+                "batch_size is missing. Give the windows in a batch, or None for single windows."
+            )
+        single = size is None and not makes_batches
+        self._options = BatchOptions(device, buffer, dtype, normalize, transform, bool(info), single)
         if client is not None and any(each.storage is None for each in view.sources):
             raise ShardwinError(
                 "client= would copy your arrays into every task. Leave it out, or ingest them."
@@ -126,7 +140,7 @@ class WindowDataset(SelfOrdered):
         self._given_rank = given_rank(rank, world_size)
         self._parent_rank: tuple[int, tuple[int, int]] | None = None
         self._opened = self._pipeline = Pipeline(view, settings, self._options, cluster)
-        if self._given_rank:
+        if self._given_rank and not settings.sampler:
             # It raises if the ranks cannot share an epoch.
             self._pipeline.planner.shares(self._given_rank[1])
         notice_on_making(self._pipeline.planner, self._options)
@@ -142,10 +156,9 @@ class WindowDataset(SelfOrdered):
     def __len__(self) -> int:
         """Return the batches that this rank gets in a whole epoch."""
         self._agreement.announce(self._facts)
-        rank, ranks = self._rank()
-        planner = self._pipeline_at(self._tracker.start()).planner
-        length = planner.shares(ranks).batches(rank)
-        frameworks.check_length(self, length, bool(planner.settings.shuffle))
+        start = self._tracker.start()
+        length = self._pipeline_at(start).length(start, *self._rank())
+        frameworks.check_length(self, length, bool(self._pipeline.planner.settings.shuffle))
         frameworks.let_skipping_loaders_set_the_epoch(WindowDataset)
         return length
 
@@ -213,9 +226,7 @@ class WindowDataset(SelfOrdered):
             version=pipeline.planner.view.snapshot.version,
             each_by_last=pipeline.planner.settings.each_by_last and bool(saved.position.segments),
         )
-        # Both raise if the epoch cannot be finished, which is better known now than at the first batch.
-        layout_at(pipeline.planner, position, 1)
-        windows_left(pipeline.planner, position.segments)
+        pipeline.verify(position)
         self._switch(pipeline)
         self._pipeline_at(position)
         self._prepared = None
@@ -234,20 +245,56 @@ class WindowDataset(SelfOrdered):
 
     def counts(self) -> WindowCounts:
         """Windows by class or stratum: available, kept per epoch over all ranks, and lost to edges, gaps and NaNs."""
-        pipeline = self._pipeline
-        with pipeline.cluster.runner(pipeline.planner.view.snapshot.concurrency) as runner:
-            return pipeline.planner.in_epoch(self.epoch, runner).counts(runner)
+        with self._pipeline.runner() as runner:
+            return self._pipeline.planner.in_epoch(self.epoch, runner).counts(runner)
 
-    def lookup(self, series: Any, start: int) -> Any:
-        """Return one window, without a batch axis, on the CPU and without `transform`. It need not be a kept one.
+    def windows(self, series: Any = None) -> WindowList:
+        """List every window before balancing, in corpus order. No feature is read.
+
+        Args:
+            series: Only those of this series or of these, by name or as `info.series` numbers them. The list takes 32
+                bytes for each window, so a large corpus is listed in pieces.
+
+        Returns:
+            A named tuple of NumPy arrays: `series`, `start` and `time` as in `info`, and the class id as `label`. A
+            corpus without labels or times has None for them.
+
+        Examples:
+            >>> data = sw.WindowDataset(sw.from_arrays(np.zeros((6, 1)), labels=[0, 0, 0, 1, 1, 0]), 3, 2)
+            >>> data.windows().start, data.windows().label
+            (array([0, 1, 2, 3]), array([0, 1, 1, 0]))
+        """
+        with self._pipeline.runner() as runner:
+            return list_windows(self._pipeline.planner.in_epoch(self.epoch, runner).census, series, runner)
+
+    def lookup(self, series: Any, start: Any) -> Any:
+        """Return any window, kept or not, on the CPU and without `transform`. One that does not exist is an error.
 
         Args:
             series: Its series, by name or as `info.series` numbers it.
-            start: Its first row in that series, as in `info.start`.
+            start: Its first row in that series, as in `info.start`. With arrays for either or both, the result is a
+                batch of those windows, in that order. Otherwise it has no batch axis.
+
+        Examples:
+            >>> data = sw.WindowDataset(sw.from_arrays(np.arange(100.0)), window=4, batch_size=8)
+            >>> data.lookup(0, [50, 7])[..., 0]
+            tensor([[50., 51., 52., 53.],
+                    [ 7.,  8.,  9., 10.]])
         """
-        return look_up(
-            self._pipeline.planner, self._pipeline.spec, self._pipeline.single_reader, series, start
-        )
+        return self._pipeline.window_reader.look_up(series, start)
+
+    def indexed(self) -> IndexedWindows:
+        """Return a map-style torch `Dataset` whose item i is the window in row i of `windows()`, on the CPU.
+
+        It keeps no list, and reads each batch of a `DataLoader` in one go. `transform` applies to it, but `balance`,
+        `sampler` and the ranks do not: what is drawn is up to the `DataLoader`.
+
+        Examples:
+            >>> windows = sw.WindowDataset(sw.from_arrays(np.zeros((100, 3))), 4, None).indexed()
+            >>> len(windows), next(iter(torch.utils.data.DataLoader(windows, batch_size=8, shuffle=True))).shape
+            (97, torch.Size([8, 4, 3]))
+        """
+        return IndexedWindows(self._pipeline, self._pipeline.planner_in(self.epoch).census)
 
     def correct_logits(self, logits: Any) -> torch.Tensor:
         """Logits of a model trained on this dataset, moved to the class shares that the corpus really has.
@@ -255,22 +302,7 @@ class WindowDataset(SelfOrdered):
         Args:
             logits: (..., classes); or (..., 1), for the log-odds of class 1 against class 0.
         """
-        planner = self._pipeline.planner
-        logits = torch.as_tensor(logits)
-        shifts = planner.prior_shifts()
-        if logits.shape[-1:] == (1,) and len(shifts) == 2:
-            shifts = np.diff(shifts)
-        if planner.strata.names and not planner.strata.predicted:
-            raise ShardwinError(
-                "correct_logits undoes a balance by the Label that is predicted, and this dataset has other strata. "
-                "Weight the loss by info.weight instead."
-            )
-        if not planner.strata.names or logits.shape[-1:] != shifts.shape or not logits.is_floating_point():
-            raise ShardwinError(
-                f"correct_logits needs a Label target, and floats whose last axis has its {len(shifts)} classes "
-                f"(or length 1, of two classes), not {logits.dtype} of the shape {tuple(logits.shape)}."
-            )
-        return torch.add(logits, torch.from_numpy(shifts).to(logits.dtype).to(logits.device))
+        return corrected_logits(logits, logit_shifts(self._pipeline.planner))
 
     def recipe(self) -> "shardwin.Recipe":
         """Return all that turns raw data into this dataset's `x`, so that new data can be prepared in the same way."""
@@ -355,7 +387,7 @@ class WindowDataset(SelfOrdered):
 
     def _batches(self, worker: int, workers: int, position: Position, turn: int) -> WorkerBatches:
         worker_id = WorkerId(*self._rank(), (worker - turn) % workers, workers)
-        return WorkerBatches(self._pipeline_at(position).planner, position, worker_id)
+        return self._pipeline_at(position).batches(position, worker_id)
 
     def _facts(self) -> dict[str, Any]:
         """Return what all ranks must have alike when they make the dataset."""

@@ -175,8 +175,34 @@ def all_windows(data, view, window, by=(), context=None, normalize=None):
             "mask": mask,
             "time": cut.series.time[cut.rows[-1]],
             "class": stratum,
+            "label": listed_label(cut, labels),
         }
     return windows, spoilt
+
+
+def listed_label(cut, labels):
+    """The label that `windows()` gives."""
+    label = cut.stratum(labels[0] if labels else sw.Label())
+    return -100 if label is None else label
+
+
+def cross_sections(windows):
+    """The keys of the windows that end at each time, in turn."""
+    times = sorted({fields["time"] for fields in windows.values()})
+    return [[key for key in sorted(windows) if windows[key]["time"] == time] for time in times]
+
+
+def assert_streams(batches, stride, longest=None):
+    """Each window of one rank's batches follows the one at its index in the batch before, unless it is a reset."""
+    before, lengths = [], {}
+    for batch in batches:
+        keys = keys_of([batch])
+        for index, ((series, start), reset) in enumerate(zip(keys, batch[-1].reset.tolist(), strict=True)):
+            assert reset or before[index] == (series, start - stride)
+            lengths[index] = 1 if reset else lengths[index] + 1
+        assert not before or len(keys) <= len(before)
+        assert max(lengths.values()) <= (longest or np.inf)
+        before = keys
 
 
 def keys_of(batches):

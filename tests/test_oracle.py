@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice, zip_longest
 
 import numpy as np
 import pytest
@@ -15,10 +15,18 @@ from shardwin.util.units import parse_bytes
 from tests.cases import same
 from tests.engine.stream_model import Model
 from tests.engine.test_cuda_model import consume
-from tests.oracle import Series, all_windows, assert_batches, keys_of, target_rows
+from tests.oracle import (
+    Series,
+    all_windows,
+    assert_batches,
+    assert_streams,
+    cross_sections,
+    keys_of,
+    target_rows,
+)
 from tests.stores import positions, write_store
 
-pytestmark = pytest.mark.usefixtures("whole_visits")
+pytestmark = [pytest.mark.usefixtures("whole_visits"), pytest.mark.filterwarnings("ignore:The times overlap")]
 
 ORDERS = [False, "once", True, sw.Shuffle(3)]
 
@@ -169,6 +177,99 @@ def enough_memory(make, memory, workers=1):
     return memory
 
 
+def assert_named_windows(rng, dataset, expected, exact):
+    """`windows`, `lookup` of arrays and `indexed`."""
+    keys = sorted(expected)
+    listed = dataset.windows()
+    assert list(zip(listed.series.tolist(), listed.start.tolist(), strict=True)) == keys
+    assert listed.time.tolist() == [expected[key]["time"] for key in keys]
+    assert listed.label.tolist() == [expected[key]["label"] for key in keys]
+    one = dataset.windows(keys[-1][0])
+    assert one.start.tolist() == [start for series, start in keys if series == keys[-1][0]]
+    rows = rng.integers(len(keys), size=9)
+    batches = [dataset.lookup(listed.series[rows], listed.start[rows])]
+    batches += DataLoader(dataset.indexed(), batch_size=5, sampler=rows.tolist())
+    assert keys_of(batches) == 2 * [keys[row] for row in rows] and len(dataset.indexed()) == len(keys)
+    assert_batches(batches, expected, exact)
+    for series, start in [(keys[row][0], keys[row][1] + int(rng.integers(-30, 30))) for row in rows[:3]]:
+        if (series, start) not in expected:
+            with pytest.raises(sw.ShardwinError, match=f"No window starts at row {start} of"):
+                dataset.lookup([keys[0][0], series], [keys[0][1], start])
+
+
+def draw_sampler(rng, keys, expected, size):
+    """A sampler, and its batches for one rank as lists of keys, unless they are streams."""
+    rows = rng.integers(len(keys), size=rng.integers(6, 90)).tolist()
+    named = [keys[row] for row in rows]
+    cut = [named[first : first + size] for first in range(0, len(named), size)]
+    whole = [named[first : first + 1 + first % 23] for first in range(0, len(named), 2)]
+    return pick(
+        rng,
+        (rows, cut),
+        (named, cut),
+        ([tuple(np.array(batch).T) for batch in whole], whole),
+        (sw.CrossSections(), cross_sections(expected)),
+        (sw.CrossSections(), cross_sections(expected)),
+        (sw.Streams(pick(rng, 1, 4, None)), None),
+        (sw.Streams(pick(rng, 2, 9)), None),
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_sampler_equals_naive_slicing(tmp_path, monkeypatch, seed):
+    if seed % 4 == 0:
+        monkeypatch.setattr("shardwin.native.kernels.engine", None)
+    rng = np.random.default_rng([1, seed])
+    data, corpus, stored = draw_corpus(rng, tmp_path)
+    view, context = draw_view(rng, corpus)
+    window, normalize = draw_window(rng, corpus, stored, ()), draw_stats(rng, corpus)
+    window = replace(window, nan="drop") if window.nan == "error" else window
+    expected, _ = all_windows(data, view, window, (), context, normalize)
+    if len(cross_sections(expected)) < 9:
+        return
+    size, ranks, shuffle = pick(rng, 3, 8, 16), pick(rng, 1, 1, 3), rng.random() < 0.7
+    sampler, planned = draw_sampler(rng, sorted(expected), expected, size)
+
+    def make(**options):
+        fixed = {"sampler": sampler, "shuffle": shuffle, "seed": seed, "normalize": normalize, "info": True}
+        return sw.WindowDataset(view, window, size, **fixed, **options)
+
+    memory = pick(rng, enough_memory(make, 250_000), "50MB")
+    served = []
+    for rank in range(ranks):
+        dataset = make(memory=memory, rank=rank, world_size=ranks)
+        own = list(islice(dataset, min(2, len(dataset) - 1)))
+        state = dataset.state_dict()
+        dataset = make(memory=memory, rank=rank, world_size=ranks)
+        dataset.load_state_dict(state)
+        own += dataset
+        assert len(own) == len(dataset) and dataset.epoch == 1
+        served.append(own)
+    batches = [batch for step in zip_longest(*served) for batch in step if batch]
+    targets = window.target.values() if isinstance(window.target, dict) else [window.target]
+    assert_batches(
+        batches, expected, not normalize and not any(getattr(e, "normalize", None) for e in targets)
+    )
+    assert len(set(map(len, served))) == 1 or not shuffle
+    got = [keys_of([batch]) for batch in batches]
+    if planned is None:
+        assert sorted(keys_of(batches)) == sorted(expected)
+        for own in served:
+            assert_streams(own, window.stride, sampler.windows)
+    elif isinstance(sampler, sw.CrossSections) and shuffle:
+        assert len(got) == len(planned) // ranks * ranks == len({*map(tuple, got)} & {*map(tuple, planned)})
+    elif isinstance(sampler, sw.CrossSections) or np.ndim(sampler[0]) == 2:
+        assert got == planned[: len(planned) // ranks * ranks if shuffle else None]
+    else:
+        assert [*chain(*got)] == [*chain(*planned)] and (ranks > 1 or got == planned)
+
+    if seed % 3 == 1:
+        for buffer in ("host", "device") if not dataset._pipeline.planner.sizes.borrowed else ("host",):
+            model = Model("lazy").install(monkeypatch)
+            on_gpu = make(memory=memory, rank=rank, world_size=ranks, device="cuda", buffer=buffer)
+            assert same(consume(model, on_gpu), own)
+
+
 @pytest.mark.parametrize("seed", range(170))
 def test_an_epoch_equals_naive_slicing(tmp_path, monkeypatch, seed):
     if seed % 4 == 0:
@@ -236,6 +337,7 @@ def test_an_epoch_equals_naive_slicing(tmp_path, monkeypatch, seed):
     assert +Counter(dict(zip(counts.classes, counts.lost_to_nans, strict=True))) == spoilt
     looked_up = [dataset.lookup(*key) for key in (*keys[:1], min(expected))]
     assert_batches(map_tensors(lambda tensor: tensor[None], looked_up), expected, exact)
+    assert_named_windows(rng, dataset, expected, exact)
 
     if seed % 7 == 1 and not workers:
         # A buffer on the device would be a copy of arrays, which `memory` must then hold.

@@ -186,7 +186,7 @@ class Gatherer:
         series = self._series_of(starts)
         done |= {name: table[spec.series_indexes[series]] for name, table in spec.statics.items()}
         if spec.info:
-            done["series"] = series
+            done["series"] = self._planner.view.snapshot.series_numbers[series]
             done["start"] = starts - self._planner.view.snapshot.series_starts[series]
             done["weight"] = self._weights[classes]
             if times := [windows.times for windows in gathered if windows.times is not None]:

@@ -10,7 +10,7 @@ from shardwin.plan.rule import WindowRule
 VALID = ".valid"
 """Added to an output's name, it names the flags of its real and finite values."""
 
-# Four types and not optional fields, because DataLoader cannot collate None.
+# Several types and not optional fields, because DataLoader cannot collate None.
 
 
 class Info(NamedTuple):
@@ -48,11 +48,49 @@ class TimedMaskedInfo(NamedTuple):
     mask: Tensor
 
 
-_INFOS: dict[tuple[bool, bool], Any] = {
-    (False, False): Info,
-    (True, False): TimedInfo,
-    (False, True): MaskedInfo,
-    (True, True): TimedMaskedInfo,
+class StreamInfo(NamedTuple):
+    """An `Info` of `Streams`. `reset` is True where a window does not follow the one at its index in the last batch."""
+
+    series: Tensor
+    start: Tensor
+    weight: Tensor
+    reset: Tensor
+
+
+class TimedStreamInfo(NamedTuple):
+    series: Tensor
+    start: Tensor
+    weight: Tensor
+    time: Tensor
+    reset: Tensor
+
+
+class MaskedStreamInfo(NamedTuple):
+    series: Tensor
+    start: Tensor
+    weight: Tensor
+    mask: Tensor
+    reset: Tensor
+
+
+class TimedMaskedStreamInfo(NamedTuple):
+    series: Tensor
+    start: Tensor
+    weight: Tensor
+    time: Tensor
+    mask: Tensor
+    reset: Tensor
+
+
+_INFOS: dict[tuple[bool, bool, bool], Any] = {
+    (False, False, False): Info,
+    (True, False, False): TimedInfo,
+    (False, True, False): MaskedInfo,
+    (True, True, False): TimedMaskedInfo,
+    (False, False, True): StreamInfo,
+    (True, False, True): TimedStreamInfo,
+    (False, True, True): MaskedStreamInfo,
+    (True, True, True): TimedMaskedStreamInfo,
 }
 
 
@@ -72,6 +110,6 @@ def assemble(rule: WindowRule, tensors: Mapping[str, Tensor]) -> Any:
     if isinstance(rule.window.target, dict):
         items[1:] = [dict(zip(rule.window.target, items[1:], strict=True))]
     if "series" in tensors:
-        kind = _INFOS["time" in tensors, "mask" in tensors]
+        kind = _INFOS["time" in tensors, "mask" in tensors, "reset" in tensors]
         items.append(kind(*(tensors[name] for name in kind._fields)))
     return tuple(items) if len(items) > 1 else items[0]

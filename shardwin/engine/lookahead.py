@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice, pairwise
+from itertools import chain, pairwise, repeat
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -31,7 +31,7 @@ from shardwin.plan.memory import Layout
 from shardwin.plan.orders.base import Order
 from shardwin.plan.planner import Planner
 from shardwin.store.read.copying import Blocks
-from shardwin.store.read.reading import REQUEST_GAP_BYTES
+from shardwin.store.read.reading import REQUEST_GAP_BYTES, ReadOptions
 from shardwin.store.read.snapshot import HOT_SHARE
 from shardwin.store.schema import FEATURES
 from shardwin.training.batches import Bundle, WorkerBatches
@@ -92,7 +92,7 @@ class LookaheadSizes:
         """torch rounds `pinned` memory up to a power of two."""
         sizes = planner.sizes
         window_bytes = sizes.reach * sizes.raw_row_bytes
-        stored = sum(part.arrays[FEATURES].bytes for part in planner.view.snapshot.summaries)
+        stored = _stored_bytes(planner)
         if layout.resident:
             label_bytes, checksum_bytes = 4 * sizes.anchors, 0
             unused = max(planner.settings.memory // workers - layout.total_bytes, 0)
@@ -119,10 +119,30 @@ class LookaheadSizes:
             found = replace(found, bundles=min(bundles, 2 * enough))
         if window_bytes >= _LARGE_WINDOW_BYTES and not in_bucket and outgrows_page_cache(stored // 2):
             found = replace(found, cold_classes=_common_classes(planner))
-        # Page tables take a 500th of what is mapped, which must stay small beside `memory`.
-        fits = stored <= _MOST_MAPPED_MEMORIES * room and not outgrows_page_cache(2 * stored)
-        mapped = fits and window_bytes <= _MOST_MAPPED_WINDOW_BYTES
+        mapped = _is_mapped(stored, window_bytes, room)
         return replace(found, in_bucket=in_bucket, dense_from=stored / shared, mapped=mapped)
+
+
+def lone_read_options(planner: Planner) -> ReadOptions:
+    """Return the options for windows that are read outside a pass, which keep to a small share of `memory`."""
+    memory = planner.settings.memory
+    window_bytes = planner.sizes.reach * planner.sizes.raw_row_bytes
+    stored = _stored_bytes(planner)
+    return ReadOptions(
+        window_bytes=window_bytes,
+        checksum_bytes=min(stored // 128 + 4096, memory // 32),
+        mapped=_is_mapped(stored, window_bytes, memory),
+    )
+
+
+def _stored_bytes(planner: Planner) -> int:
+    return sum(part.arrays[FEATURES].bytes for part in planner.view.snapshot.summaries)
+
+
+def _is_mapped(stored: int, window_bytes: int, memory: int) -> bool:
+    # Page tables take a 500th of what is mapped, which must stay small beside `memory`.
+    fits = stored <= _MOST_MAPPED_MEMORIES * memory and not outgrows_page_cache(2 * stored)
+    return fits and window_bytes <= _MOST_MAPPED_WINDOW_BYTES
 
 
 def _common_classes(planner: Planner) -> tuple[int, ...]:
@@ -226,12 +246,14 @@ class Lookahead:
         planned = self._plan(batches, first)
         upcoming = next(planned, None)
         rounds: deque[_Round] = deque()
+        held = 0
         while upcoming or rounds:
-            held = sum(len(each.bundles) for each in rounds)
-            if upcoming and len(rounds) < 2 and held + len(upcoming) <= self.sizes.bundles:
-                rounds.append(self._start(upcoming, self._is_ahead()))
+            if upcoming and len(rounds) < 2 and (not rounds or held + upcoming[1] <= self.sizes.bundles):
+                rounds.append(self._start(upcoming[0], self._is_ahead()))
+                held += upcoming[1]
                 upcoming = next(planned, None)
                 continue
+            held -= self._room(batches, rounds[0].bundles[0][0])
             jobs = rounds[0].jobs
             while jobs:
                 self.source.wait(jobs.pop(0))
@@ -248,16 +270,26 @@ class Lookahead:
             now - then
         )
 
-    def _plan(self, batches: WorkerBatches, first: int) -> Iterator[list[Bundle]]:
-        """Yield the bundles of each round."""
+    def _plan(self, batches: WorkerBatches, first: int) -> Iterator[tuple[list[Bundle], int]]:
+        """Yield the bundles of each round, and the room that they take."""
         most = self.sizes.bundle_batches
         small = [2**power for power in range((most - 1).bit_length())]
-        bundles = batches.bundles(first, (small[i] if i < len(small) else most for i in range(batches.total)))
-        yield from ([bundle] for bundle in islice(bundles, len(small)))
+        some: list[Bundle] = []
+        room = 0
         count = 1
-        while some := list(islice(bundles, count)):
-            yield some
-            count = min(2 * count, self.sizes.round_bundles)
+        for number, bundle in enumerate(batches.bundles(first, chain(small, repeat(most)))):
+            some.append(bundle)
+            room += self._room(batches, bundle)
+            if room >= count:
+                yield some, room
+                some, room = [], 0
+                count = 1 if number < len(small) else min(2 * count, self.sizes.round_bundles)
+        if some:
+            yield some, room
+
+    def _room(self, batches: WorkerBatches, bundle: Bundle) -> int:
+        """Return how many bundles this one counts as. A sampler's batch can be larger than a whole bundle."""
+        return -(-bundle.cuts[-1] // (self.sizes.bundle_batches * batches.planner.sizes.batch_size))
 
     def _start(self, bundles: list[Bundle], is_ahead: bool) -> _Round:
         draws = np.concatenate(list(self._draws(bundles)))
@@ -273,6 +305,7 @@ class Lookahead:
         return _Round(deque(zip(bundles, memory, own_windows, strict=True)), jobs)
 
     def _draws(self, bundles: list[Bundle]) -> Iterator[Ints]:
+        yield from (bundle.draws for bundle in bundles if bundle.draws is not None)
         spans: list[list[int]] = []
         for start, stop in (span for bundle in bundles for span in bundle.spans):
             if spans and start == spans[-1][1]:

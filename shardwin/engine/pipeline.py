@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, repeat, starmap
@@ -28,6 +28,7 @@ from shardwin.engine.gather import Gatherer, Helpers
 from shardwin.engine.gpu_buffer import DeviceBuffer
 from shardwin.engine.host import as_array, single_threaded
 from shardwin.engine.lookahead import Lookahead, LookaheadSizes, StoredWindows, WindowSource
+from shardwin.engine.lookup import WindowReader
 from shardwin.engine.outputs import OutputSpec
 from shardwin.engine.resident import ResidentFeed, ResidentRows, ResidentWindows
 from shardwin.engine.rolling import RollingFeed
@@ -35,18 +36,20 @@ from shardwin.engine.routes import Route, open_route
 from shardwin.engine.tasks import OutputReader
 from shardwin.errors import ShardwinError
 from shardwin.io.client import Cluster
+from shardwin.io.tasks import Runner
 from shardwin.plan.locate import KnownClasses, Locator
 from shardwin.plan.memory import Layout
 from shardwin.plan.notices import notice_few_lanes
 from shardwin.plan.orders.base import Order, SingleDraws
-from shardwin.plan.orders.choice import make_order
 from shardwin.plan.planner import Planner
 from shardwin.plan.settings import BatchOptions, Settings
 from shardwin.store.read.reading import ReadOptions
 from shardwin.store.schema import TIME
-from shardwin.training.batches import Bundle, WorkerBatches
+from shardwin.training.batches import Bundle, WorkerBatches, WorkerId, layout_at, windows_left
 from shardwin.training.identity import Identity, identity, identity_of_values
 from shardwin.training.position import Pass
+from shardwin.training.sampled import SampledBatches
+from shardwin.training.state import Position
 from shardwin.util.arithmetic import key_of
 from shardwin.util.threads import Background, Closer, ThreadPool, adopt_thread, core_count
 
@@ -190,8 +193,7 @@ class _Stages:
         memory = self._memory
         census = planner.census_with(memory.layout.group_chunks, reader.runner)
         epoch = planner.epoch(batches.position.epoch, census, batches.shuffle)
-        start = batches.span(self._first)[0]
-        order = make_order(epoch, batches.segments, batches.worker.rank, batches.sequence, start)
+        order = batches.order(epoch, self._first)
         if memory.known is None or memory.known.census is not census:
             memory.known = KnownClasses(census, memory.label_bytes)
         return order, Locator(
@@ -208,6 +210,11 @@ class _Stages:
         tensors = gatherer.allocate(bundle.cuts[-1])
         gathered: list[Windows] = []
         filled = 0
+        if bundle.draws is not None:
+            assert isinstance(feed, ResidentFeed)
+            gathered.append(feed.locate(bundle.draws))
+            self._counters.before_kernels()
+            gatherer.gather(gathered[0], tensors, 0)
         for position, stop in bundle.spans:
             while position < stop:
                 windows = feed.wait_for(position, stop)
@@ -222,6 +229,8 @@ class _Stages:
     def _send(self, finished: dict[str, Any], bundle: Bundle) -> Any:
         route = self._memory.route
         began = time.perf_counter()
+        if bundle.resets is not None and self._pipeline.spec.info:
+            finished["reset"] = bundle.resets
         sent = route.send(finished, bundle.cuts)
         self._counters.spent("transfer" if route.name == "batches" else "gather", began)
         return sent
@@ -250,15 +259,12 @@ class Pipeline:
         self._latest: dict[int, tuple[_Memory, _Stages]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: value for name, value in vars(self).items() if name != "single_reader"}
+        kept = {name: value for name, value in vars(self).items() if name != "window_reader"}
         return kept | {"_turns": {}, "_latest": {}}
 
     @cached_property
-    def single_reader(self) -> OutputReader:
-        """The reader of windows that are looked up outside a pass."""
-        return OutputReader(
-            self.planner.reader, self.spec.fetches, self.spec.cuts(), ReadOptions(window_bytes=1)
-        )
+    def window_reader(self) -> WindowReader:
+        return WindowReader(self.planner, self.spec, self.reads_are_cached)
 
     @cached_property
     def identity_of_windows(self) -> Identity:
@@ -285,6 +291,36 @@ class Pipeline:
             return Pipeline(at_version(view, version), settings, self.options, self.cluster)
         except ShardwinError as error:
             raise ShardwinError(f"The state is of version {version} of a store, and here: {error}") from error
+
+    def runner(self) -> AbstractContextManager[Runner]:
+        """Return a runner for work outside a pass."""
+        return self.cluster.runner(self.planner.view.snapshot.concurrency)
+
+    def planner_in(self, epoch: int) -> Planner:
+        if not self.planner.moves_in(epoch):
+            return self.planner
+        with self.runner() as runner:
+            return self.planner.in_epoch(epoch, runner)
+
+    def batches(self, position: Position, worker: WorkerId) -> WorkerBatches:
+        """Return the batches that a worker has left of the position's epoch."""
+        if self.planner.sampling:
+            return SampledBatches(self.planner_in(position.epoch), position, worker)
+        return WorkerBatches(self.planner, position, worker)
+
+    def length(self, position: Position, rank: int, ranks: int) -> int:
+        """Return the batches that a rank gets in the whole of the position's epoch."""
+        if self.planner.sampling:
+            return self.batches(Position(position.epoch, position.version), WorkerId(rank, ranks)).total
+        return self.planner.shares(ranks).batches(rank)
+
+    def verify(self, position: Position) -> None:
+        """Raise if the position's epoch cannot be finished, which is better known now than at the first batch."""
+        layout_at(self.planner, position, 1)
+        if not self.planner.sampling:
+            windows_left(self.planner, position.segments)
+        elif position.segments:
+            SampledBatches(self.planner_in(position.epoch), position, WorkerId(0, 1)).verify()
 
     def run(self, current: Pass, counters: Counters) -> Generator[Any]:
         """Yield the batches of a pass, which is told of each just before it is yielded."""

@@ -249,6 +249,32 @@ static PyObject *permute_indexes(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* find((indexes, rising, values)) notes where each value is among the rising ones, or -1. It looks just after the last
+ * one that it found before it searches, since the times of a series mostly follow the calendar. */
+static PyObject *find_values(PyObject *module, PyObject *tuple) {
+    Arrays arrays = {0};
+    if (!borrow(&arrays, tuple, 3, 1)) return release(&arrays), NULL;
+    const Py_buffer *b = arrays.views;
+    const int64_t *rising = b[1].buf, known = b[1].len / 8, *values = b[2].buf, count = b[2].len / 8;
+    int64_t *indexes = b[0].buf, at = 0;
+    if (require(b[0].len == b[2].len)) {
+        Py_BEGIN_ALLOW_THREADS
+        for (int64_t i = 0; i < count; i++) {
+            for (int64_t end = least(at + 8, known); at < end && rising[at] < values[i];) at++;
+            int is_below = at == known || rising[at] >= values[i], is_above = !at || rising[at - 1] < values[i];
+            if (!(is_below && is_above)) {
+                at = last_at_most(rising, 1, known, values[i]);
+                at += rising[at] < values[i];
+            }
+            indexes[i] = at < known && rising[at] == values[i] ? at++ : -1;
+        }
+        Py_END_ALLOW_THREADS
+    }
+    release(&arrays);
+    if (PyErr_Occurred()) return NULL;
+    Py_RETURN_NONE;
+}
+
 /* running(bytes, checksum, step) -> the checksum after each whole `step` bytes, as uint32. It needs HAS_CRC. */
 static PyObject *running(PyObject *module, PyObject *args) {
     Py_buffer bytes;
@@ -289,6 +315,7 @@ static PyMethodDef methods[] = {
     {"locate", locate_draws, METH_VARARGS, NULL},
     {"pack", pack_groups, METH_O, NULL},
     {"permute", permute_indexes, METH_VARARGS, NULL},
+    {"find", find_values, METH_O, NULL},
     {"running", running, METH_VARARGS, NULL},
     {"pretend", pretend, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

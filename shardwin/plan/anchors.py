@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import chain, groupby, islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwin.corpus.times import gap_rows
 from shardwin.corpus.view import Spans, View
@@ -67,16 +68,17 @@ class Anchors:
         shifts = (hashed(key, self.firsts) >> np.uint64(1)).view(np.int64) % (self.slack + 1)
         return replace(self, firsts=self.firsts + shifts, slack=None)
 
-    def alone(self, row: int) -> "Anchors | None":
-        """Return only the anchor at `row`, or None if there is none there after any shift."""
-        rows = np.array([row])
-        run = self.run_at(rows)
-        steps, rest = divmod(row - int(self.firsts[run[0]]), self.stride)
-        beyond = max(steps - int(self.counts[run[0]]) + 1, 0) * self.stride
-        if steps < 0 or rest + beyond > (0 if self.slack is None else self.slack[run[0]]):
-            return None
+    def has(self, rows: Ints) -> NDArray[np.bool_]:
+        """Return which rows are anchors, after any shift."""
+        runs = self.run_at(rows)
+        inside = rows - self.firsts[runs]
+        shifts = inside - np.minimum(inside // self.stride, self.counts[runs] - 1) * self.stride
+        return (inside >= 0) & (shifts <= (0 if self.slack is None else self.slack[runs]))
+
+    def only(self, rows: Ints) -> "Anchors":
+        """Return the anchors at some rising rows that it `has`, each as a run of its own."""
         return Anchors(
-            rows, np.ones_like(rows), self.stride, None if self.floors is None else self.floors[run]
+            rows, np.ones_like(rows), 1, None if self.floors is None else self.floors[self.run_at(rows)]
         )
 
     def run_at(self, rows: Ints) -> Ints:

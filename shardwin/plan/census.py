@@ -143,10 +143,10 @@ class Census:
         """Return what classifies the windows of some rising groups."""
         return self._scan(groups, self.anchors, self._only, self._suspect)
 
-    def scan_of_one(self, anchor: Anchors) -> Scan:
-        """Return what classifies the window at a single anchor, which need not be one of those that were counted."""
+    def scan_of(self, anchors: Anchors) -> Scan:
+        """Return what classifies the windows at single anchors, which need not be among those that were counted."""
         only = np.broadcast_to(MIXED if self.rule.row_classes else 0, len(self.groups))
-        return self._scan(self.groups.holding(anchor.firsts), anchor, only, self._near)
+        return self._scan(np.unique(self.groups.holding(anchors.firsts)), anchors, only, self._near)
 
     @cached_property
     def most_packed_bytes(self) -> int:

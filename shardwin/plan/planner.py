@@ -20,6 +20,7 @@ from shardwin.plan.memory import Layout, Sizes, group_length, lay_out, list_byte
 from shardwin.plan.orders.epoch import Epoch, Shares
 from shardwin.plan.row_classes import LabelClasses, RowClasses
 from shardwin.plan.rule import WindowRule, make_rule
+from shardwin.plan.samplers.base import Sampling
 from shardwin.plan.settings import Settings, Shuffle, ShuffleChoice, reads_once
 from shardwin.plan.strata import make_strata
 from shardwin.plan.thinning import Thinning
@@ -56,6 +57,8 @@ class Planner:
 
     `chunk_starts` has each part's first chunk, when the chunks of all parts are numbered in a row. `anchors` are
     those of the first epoch. They differ from the `grid`, and from those of other epochs, only with a random offset.
+
+    With a sampler, every usable window is a draw, and `sampling` says which of them the batches have.
     """
 
     def __init__(self, view: View, settings: Settings, runner: Runner) -> None:
@@ -82,9 +85,14 @@ class Planner:
         self.chunk_starts = offsets(-(-np.diff(view.snapshot.part_starts) // rule.schema.chunk_rows))
         self.grid = self._find_anchors(runner)
         self.anchors = self._anchors_in(0)
-        self._later: tuple[int, Planner] | None = None
+        self._number = 0
+        self._later: Planner | None = None
         firsts, stops = self.chunks_in_use()
         self.sizes = self._sizes(len(self.anchors.firsts), self.anchors.total, int((stops - firsts).sum()))
+        if settings.sampler:
+            settings = replace(
+                settings, shuffle="global"
+            )  # Its windows are read as those of a permutation are.
         if self.sizes.list_bytes:
             lay_out(self.sizes, settings, self.anchors.total, 1)  # It raises before the census takes more.
         self.census = self._census(group_length(self.sizes, settings, settings.memory), runner)
@@ -92,6 +100,13 @@ class Planner:
         self.available = self.census.cells.by_class(len(self.strata))
         self.quotas = self._quotas()
         self.windows = int(self.quotas.sum())
+        self.sampling = self._sampling(runner)
+        if self.sampling:
+            self.sizes = replace(
+                self.sizes,
+                batch_size=self.sampling.largest_batch or settings.batch_size,
+                list_bytes=self.sizes.list_bytes + self.sampling.table_bytes,
+            )
         self.layout()  # It raises if `memory` is too little.
 
     @property
@@ -106,23 +121,35 @@ class Planner:
             spans.lengths > 0
         )
 
+    def moves_in(self, epoch: int) -> bool:
+        """Whether that epoch's windows lie elsewhere than the first one's."""
+        sampler = self.settings.sampler
+        follows = not sampler or sampler._follows_offset
+        return bool(
+            self.grid.slack is not None and self.settings.shuffle and follows and epoch != self._number
+        )
+
     def in_epoch(self, number: int, runner: Runner) -> "Planner":
         """Return the planner of a later epoch.
 
         A random offset moves the windows, which are then counted again. Their number and the layout stay.
         """
-        if self.grid.slack is None or not self.settings.shuffle or not number:
+        if not self.moves_in(number):
             return self
-        if self._later is None or self._later[0] != number:
+        if self._later is None or self._later._number != number:
             self._later = None
             later = copy(self)
+            later._number = number
             later.anchors = self._anchors_in(number)
             later.census = later._resumed_census = later._census(self.census.groups.chunks, runner)
             later.available = later.census.cells.by_class(len(self.strata))
             balance = self.settings.balance or Balance()
             later.quotas = later_quotas(balance, self.strata.names, later.available, self.windows)
-            self._later = number, later
-        return self._later[1]
+            if self.sampling:
+                later.quotas = later.available
+                later.sampling = later._sampling(runner)
+            self._later = later
+        return self._later
 
     def chunks_around(self, firsts: Ints, lasts: Ints) -> tuple[Ints, Ints]:
         """Return the ranges of chunks that windows need whose anchors lie in some rising ranges of corpus rows."""
@@ -159,7 +186,7 @@ class Planner:
         are made so short that this comes to a batch's size. If the windows of such a visit are too few to share their
         rows, it saves nothing, and the true permutation takes its place.
         """
-        shuffle = self.settings.shuffle
+        shuffle = "global" if self.settings.sampler else self.settings.shuffle
         if not isinstance(shuffle, Shuffle):
             return shuffle
         try:
@@ -194,7 +221,7 @@ class Planner:
             lay_out(self.sizes, replace(self.settings, shuffle=shuffle), self.windows, 1)
         except ShardwinError:
             return False
-        return self.shares(ranks).even
+        return not self.sampling and self.shares(ranks).even
 
     def with_shuffle(self, shuffle: ShuffleChoice) -> "Planner":
         """Return the same windows in another shuffled order that it `allows`."""
@@ -253,6 +280,10 @@ class Planner:
             raise self._no_anchor(ranges - int(np.count_nonzero(self.view.spans.lengths)))
         columns = {name: np.frombuffer(values, np.int64) for name, values in kept.items()}
         return Anchors(stride=self.rule.geometry.stride, **columns)
+
+    def _sampling(self, runner: Runner) -> Sampling | None:
+        sampler = self.settings.sampler
+        return sampler._apply(self.census, runner, self.settings.memory) if sampler else None
 
     def _anchors_in(self, epoch: int) -> Anchors:
         return self.grid.shifted(key_of("offset", self.settings.seed, epoch))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from shardwin.errors import ShardwinError, one_of, whole_number
 from shardwin.plan.balance import Balance
+from shardwin.plan.samplers.base import WindowSampler
 from shardwin.plan.window import Window
 from shardwin.util.units import parse_bytes
 
@@ -86,6 +87,19 @@ class Settings:
     memory: int
     itemsize: int
     each_by_last: bool = False
+    sampler: WindowSampler | None = None
+
+    def __post_init__(self) -> None:
+        if self.sampler and self.balance:
+            raise ShardwinError(
+                "sampler and balance both choose the windows, so give only one. A sampler can balance by itself, as "
+                "a WeightedRandomSampler does whose weights follow data.windows().label."
+            )
+        if self.sampler and self.shuffle not in (False, "global"):
+            raise ShardwinError(
+                f"shuffle={self.shuffle!r} chooses an order that saves reads, but the sampler has an order of its "
+                "own. Leave shuffle out."
+            )
 
     @property
     def per_visit(self) -> int | None:

@@ -5,13 +5,18 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shardwin.errors import ShardwinError
 from shardwin.plan.memory import Layout
-from shardwin.plan.orders.choice import segment_for
-from shardwin.plan.orders.epoch import EpochSegment
+from shardwin.plan.orders.base import Order
+from shardwin.plan.orders.choice import make_order, segment_for
+from shardwin.plan.orders.epoch import Epoch, EpochSegment
 from shardwin.plan.planner import Planner
 from shardwin.plan.settings import ShuffleChoice, describe_shuffle, shuffle_named
 from shardwin.training.state import Position
+from shardwin.util.arithmetic import Ints
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,15 @@ class WorkerId:
 
 @dataclass(frozen=True)
 class Bundle:
-    """Batches that are gathered in one go: ranges of the order's positions, and where the batches are cut apart."""
+    """Batches that are gathered in one go: ranges of the order's positions, and where the batches are cut apart.
+
+    A sampler gives the `draws` themselves in place of the ranges, and may mark `resets`.
+    """
 
     spans: list[tuple[int, int]]
     cuts: list[int]
+    draws: Ints | None = None
+    resets: NDArray[np.bool_] | None = None
 
 
 class WorkerBatches:
@@ -53,10 +63,7 @@ class WorkerBatches:
             segment_for(planner.settings, self.shuffle, self.layout, worker.ranks, worker.workers)
         )
         *earlier, self.segment = self.segments
-        self._shares = self.segment.shares(windows_left(planner, earlier))
-        if planner.settings.shuffle:
-            self._shares.require_even(f" that are left of epoch {position.epoch}" if earlier else "")
-        self.total = self._shares.batches(worker.rank)
+        self.total = self._count(earlier)
         self.numbers = range(self.segment.done + worker.number, self.total, worker.workers)
         self.sequence = self.numbers.start % self.segment.workers
         """Which of the rank's sequences of windows these batches are cut from."""
@@ -96,6 +103,10 @@ class WorkerBatches:
         rank = self.worker.rank
         return self._shares.batch_start(rank, number + 1) - self._shares.batch_start(rank, number)
 
+    def order(self, epoch: Epoch, first: int) -> Order:
+        """Return the order of its draws from batch number `first` on."""
+        return make_order(epoch, self.segments, self.worker.rank, self.sequence, self.span(first)[0])
+
     def bundles(self, first: int, sizes: Iterable[int]) -> Iterator[Bundle]:
         """Yield its batches from number `first` on, with as many in each bundle as `sizes` say."""
         left = self.numbers[self.numbers.index(first) :]
@@ -109,6 +120,13 @@ class WorkerBatches:
                 yield Bundle([(start, start + cuts[-1])], cuts)
             else:
                 yield Bundle([self.span(number) for number in numbers], cuts)
+
+    def _count(self, earlier: Sequence[EpochSegment]) -> int:
+        """Return the rank's batches in the segment that follows the `earlier` ones."""
+        self._shares = self.segment.shares(windows_left(self.planner, earlier))
+        if self.planner.settings.shuffle:
+            self._shares.require_even(f" that are left of epoch {self.position.epoch}" if earlier else "")
+        return self._shares.batches(self.worker.rank)
 
 
 def shuffle_at(planner: Planner, position: Position, workers: int) -> ShuffleChoice:

@@ -52,6 +52,7 @@ def identity(planner: Planner) -> Identity:
         "read_fraction": float(balance.read_fraction),
         "shuffle": describe_shuffle(settings.shuffle),
         "seed": settings.seed,
+        **({"sampler": repr(settings.sampler)} if settings.sampler else {}),
     }
 
 

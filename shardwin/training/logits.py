@@ -8,20 +8,23 @@ import torch
 
 from shardwin.errors import ShardwinError
 from shardwin.plan.planner import Planner
+from shardwin.plan.samplers.given import GivenSampler
 
 
 def logit_shifts(planner: Planner) -> list[float] | None:
-    """Return what to add to each class's logit. That is nothing without classes, and None for other strata."""
+    """Return what to add to each class's logit. That is nothing without classes, and None if it is unknown."""
     if not planner.strata.names:
         return []
-    return list(planner.prior_shifts().tolist()) if planner.strata.predicted else None
+    is_known = planner.strata.predicted and not isinstance(planner.settings.sampler, GivenSampler)
+    return list(planner.prior_shifts().tolist()) if is_known else None
 
 
 def corrected_logits(logits: Any, shifts: Sequence[float] | None) -> torch.Tensor:
     if shifts is None:
         raise ShardwinError(
             "correct_logits undoes a balance by the Label that is predicted, and this dataset has other strata. "
-            "Weight the loss by info.weight instead."
+            "Weight the loss by info.weight instead. Or it has a sampler of your own: then subtract the log of each "
+            "class's weight from its logit."
         )
     logits = torch.as_tensor(logits)
     terms = np.diff(shifts) if logits.shape[-1:] == (1,) and len(shifts) == 2 else np.array(shifts)

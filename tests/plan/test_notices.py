@@ -57,11 +57,10 @@ def test_select_takes_masks(kind):
             corpus.select(series=kind(mask))
 
 
-def test_lookup_takes_one_window_of_a_batch_and_says_so():
+def test_lookup_takes_a_batch_or_one_of_its_windows():
     data = sw.WindowDataset(sw.from_arrays([positions(i, 30) for i in range(2)]), 4, 8, info=True)
     x, info = next(iter(data))
-    with pytest.raises(sw.ShardwinError, match=r"info.series\[i\] and info.start\[i\]"):
-        data.lookup(info.series, info.start)
+    assert torch.equal(data.lookup(info.series, info.start)[0], x)
     assert torch.equal(data.lookup(info.series[3], info.start[3])[0], x[3])
     with pytest.raises(sw.ShardwinError, match="start must be a whole number"):
         data.lookup(0, torch.tensor(1.5))

@@ -92,3 +92,14 @@ class SingleDraws(Order):
     def windows(self, start: int, count: int) -> tuple[Ints, Ints]:
         visits = np.arange(start, min(start + count, self.length)) - self._position
         return visits, np.zeros_like(visits)
+
+
+class EveryDraw(SingleDraws):
+    """All draws in turn. It stands for the order where a sampler, which may name any of them, makes the batches."""
+
+    def __init__(self, epoch: Epoch) -> None:
+        super().__init__(epoch, 0, int(epoch.first_draws[-1]))
+        self.groups = np.flatnonzero(np.diff(epoch.first_draws))
+
+    def draws(self, start: int, count: int) -> Ints:
+        return np.arange(start, min(start + count, self.length))

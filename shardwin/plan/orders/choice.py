@@ -35,7 +35,8 @@ def segment_for(
     settings: Settings, shuffle: ShuffleChoice, layout: Layout, ranks: int, workers: int
 ) -> EpochSegment:
     name = order_name(shuffle, layout.lanes)
-    if name in ("sequential", "permutation"):  # Each worker takes every n-th batch of one sequence.
+    if name in ("sequential", "permutation") or settings.sampler:
+        # Each worker takes every n-th batch of one sequence.
         workers = 1
     lanes = 1 if name == "sequential" else layout.lanes
     return EpochSegment(name, ranks, workers, settings.batch_size, settings.drop_last, lanes)

@@ -1,0 +1,1 @@
+"""Samplers: epochs whose windows the caller names, or that follow a rule other than a shuffle."""
