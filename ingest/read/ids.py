@@ -83,7 +83,7 @@ class Ids:
     def _could_hold_ids(self, position: int) -> bool:
         """An index without a name mostly numbers the rows, from 0 again wherever frames were joined."""
         column = self._table.columns[position]
-        if self._table.is_text or column.implied or column.dtype == OTHER:
+        if self._table.is_text or column.implied or column.constant or column.dtype == OTHER:
             return False
         levels = sum(each.index for each in self._table.columns)
         return column.dtype == TEXT or levels > 1 or not column.name.startswith("__index_level_")

@@ -18,6 +18,7 @@ from shardwin.ingest.read.in_place import SourceLinker
 from shardwin.ingest.read.roles import find_roles, in_order, name_as_stored
 from shardwin.ingest.report import about
 from shardwin.ingest.sources import open_table
+from shardwin.ingest.sources.steps import stepped
 from shardwin.ingest.sources.table import (
     NOT_NUMBERS,
     Batch,
@@ -170,7 +171,16 @@ class SourceReader:
         with self.at([self.roles.time]):
             times = self.time_parser.on_axis(batch.cells(self.roles.time), axis)
             self.time_parser.check_unit(self._options.count_unit)
-            return times
+            if not self.roles.steps:
+                return times
+            if axis.kind != "datetime":
+                raise SourceError(
+                    "the starts of its series are plain numbers. Pass --time-format to make them dates."
+                )
+            steps, *stated = map(batch.cells, self.roles.steps)
+            return stepped(
+                times, steps, stated[0] if stated else self._options.freq or self.table.freq, axis.zone
+            )
 
     def ids(self, batch: Batch) -> NDArray[Any] | None:
         if not self.roles.series:

@@ -64,7 +64,8 @@ class Roles:
     """Positions in `SourceTable.columns`. `not_dropped` are the names in --drop that the table does not have.
 
     `series` are the columns of a row's id. `indexes` have no role, unless one is the time for lack of another.
-    `by_position` are the features and targets that a number chose, so that their names do not count.
+    `by_position` are the features and targets that a number chose, so that their names do not count. If the time
+    is only each series' start, `steps` are the columns of the row's number in its series and of any frequency.
     """
 
     features: list[int] = field(default_factory=list)
@@ -76,6 +77,7 @@ class Roles:
     indexes: list[int] = field(default_factory=list)
     not_dropped: list[Selector] = field(default_factory=list)
     by_position: set[int] = field(default_factory=set)
+    steps: list[int] = field(default_factory=list)
 
     @property
     def numbers(self) -> list[int]:
@@ -83,7 +85,7 @@ class Roles:
 
     @property
     def cells(self) -> list[int]:
-        return [column for column in (self.label, self.time, *self.series) if column is not None]
+        return [column for column in (self.label, self.time, *self.series, *self.steps) if column is not None]
 
 
 class ColumnFinder:
@@ -196,10 +198,12 @@ def find_roles(table: SourceTable, options: Options) -> Roles:
         roles.time = add_joined_time(table, times)
     else:
         told = [i for i in roles.indexes if _tells_time(table, i)]
+        told = [i for i in told if not table.columns[i].constant or options.freq or table.freq is not None]
         told.sort(key=lambda i: table.columns[i].implied or name_key(table.columns[i].name) != "time")
         roles.time = next(iter(times or told), None)
+    roles.steps = _steps(table, times or [roles.time], options)
     for i in roles.indexes:
-        if i != roles.time and not table.columns[i].implied:
+        if i not in roles.cells and not table.columns[i].implied:
             table.note(
                 f"Column {table.columns[i].name!r} is an index, and is left out. A flag that names it keeps it."
             )
@@ -222,6 +226,23 @@ def _tells_time(table: SourceTable, position: int) -> bool:
     column = table.columns[position]
     is_from_rate = column.implied and table.rate is not None
     return column.dtype in (DATETIME, DURATION) or counts_time(column) or is_from_rate
+
+
+def _steps(table: SourceTable, times: Sequence[int | None], options: Options) -> list[int]:
+    """Return the columns that turn each series' start into its rows' times, or none if the time is no start."""
+    are_starts = all(i is not None and table.columns[i].constant for i in times)
+    if not are_starts or table.step_column is None:
+        if options.freq:
+            raise SourceError(
+                "--freq counts on from one start for each series of --series-from, and it has none. Name that "
+                "column in --time, or leave out --freq."
+            )
+        return []
+    if options.freq is None and table.freq is None:
+        raise SourceError(
+            "its time is only the start of each series. Pass the step between rows, as in --freq 15min."
+        )
+    return [table.step_column, *([table.freq] if isinstance(table.freq, int) and not options.freq else [])]
 
 
 def _check_flags(table: SourceTable, roles: Roles, options: Options) -> None:
@@ -308,10 +329,12 @@ def _check_misfits(table: SourceTable, options: Options) -> None:
 
 
 def _remedy(table: SourceTable, column: Column) -> str:
+    if column.dtype == DATETIME and column.constant:
+        return "If it is each series' start, name it in --time and the step in --freq. Or leave it out with --drop."
     if column.dtype in (DATETIME, DURATION):
         return "Name it in --time, or leave it out with --drop if another column is the time."
     if column.dtype != TEXT:
-        return "Convert it in a --reader, or leave it out with --drop."
+        return f"Convert it in a --reader, or leave it out with --drop.{table.advice}"
     words = " If it has numbers and words for no value, name those in --missing." * table.is_text
     return (
         "Name it in --time (a date and a clock as --time Date,Time), --label or --series; or, if none of it "

@@ -21,6 +21,7 @@ from shardwin.ingest.sources.safetensors import open_safetensors
 from shardwin.ingest.sources.signals import Annotations
 from shardwin.ingest.sources.table import SourceError, SourceTable, blaming_the_file, explaining_the_system
 from shardwin.ingest.sources.text.blocks import open_text
+from shardwin.ingest.sources.text.ts import open_ts, open_tsf
 from shardwin.ingest.sources.urls import ZARR_MARKS, local_copy
 from shardwin.ingest.sources.wav import open_wav
 from shardwin.ingest.sources.wfdb import (
@@ -52,6 +53,8 @@ _FURTHER: dict[str, _Opener] = {
     **dict.fromkeys((".edf", ".bdf"), open_edf),
     **dict.fromkeys((".wav", ".flac"), open_wav),
     **dict.fromkeys((".xlsx", ".xlsm"), open_xlsx),
+    ".ts": open_ts,
+    ".tsf": open_tsf,
 }
 _MAGIC: dict[bytes, _Opener] = {
     b"\x93NUMPY": open_npy,
@@ -102,7 +105,7 @@ def open_annotations(path: str, source: Callable[[], SourceTable], options: Opti
 def may_be_text(path: str) -> bool:
     """Whether a file's name suggests text."""
     opener = (_USUAL | _FURTHER | _OF_WFDB).get(split_suffix(path)[1], open_text)
-    return opener in (open_text, open_xlsx) and not os.path.isdir(path)
+    return opener in (open_text, open_xlsx, open_ts, open_tsf) and not os.path.isdir(path)
 
 
 def is_zarr(path: str) -> bool:
@@ -142,6 +145,8 @@ def _opener(path: str) -> _Opener:
     if suffix == ".hea" or has_wfdb_header(path):
         return open_wfdb
     by_name = (_USUAL | _FURTHER | _OF_WFDB).get(suffix, open_text)
+    if by_name in (open_ts, open_tsf):
+        return by_name
     if suffix in _FURTHER and b"\0" not in start and b"\n" in start[:256]:
         by_name = open_text  # Programs also give these suffixes to their text exports.
     if by_name is not open_text and path.lower().endswith(PACKED):

@@ -4,8 +4,9 @@ import itertools
 import os
 import re
 import zoneinfo
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.arrays import transposed
-from shardwin.ingest.sources.lists import LIST_NUMBER, ReadFields, is_list, lists_as_rows
+from shardwin.ingest.sources.lists import LIST_NUMBER, STEP, ListRows, ReadFields, is_list
 from shardwin.ingest.sources.numbers import parse_numbers
 from shardwin.ingest.sources.table import (
     DATETIME,
@@ -93,6 +94,7 @@ class _ArrowTable(SourceTable):
             raise SourceError("two of its columns have the same name. Rename one.")
         self.rows = rows
         self._read = read
+        self._advice = "" if LIST_NUMBER in schema.names else f" {_LISTS_ADVICE}"
         self.columns = []
         self._places: list[tuple[str, int, int]] = []
         pandas = schema.pandas_metadata or {}
@@ -108,14 +110,23 @@ class _ArrowTable(SourceTable):
             zone = zones.get(field.name) or getattr(field.type, "tz", None)
             unit = (field.metadata or {}).get(b"units", b"").decode(errors="replace") or None
             self.columns += [Column(f"{name}.{i}", dtype, name, unit=unit) for i in range(width)] or [
-                Column(name, dtype, None, field.name in indexes, zone, field.name == LIST_NUMBER, unit)
+                Column(
+                    name, dtype, None, field.name in indexes, zone, field.name in (LIST_NUMBER, STEP), unit
+                )
             ]
             self._places += [(field.name, i, width) for i in range(max(width, 1))]
-            if width:
-                self.note(f"Each list in {name!r} is one row of {width} columns. {_LISTS_ADVICE}")
+            if width and self._advice:
+                self.note(f"Each list in {name!r} is one row of {width} columns.{self._advice}")
+            elif is_list(field.type):
+                self.advice = self._advice
         for index in indexes:
             if isinstance(index, dict) and index.get("name") is not None and LIST_NUMBER not in schema.names:
                 self._add_range(str(index["name"]), index["start"], index["step"])
+
+    @property
+    def fields(self) -> list[str]:
+        """The field that holds each of the file's own columns."""
+        return [name for name, _, _ in self._places]
 
     def _add_range(self, name: str, start: int, step: int) -> None:
         """pandas stores an evenly spaced index as its ends alone."""
@@ -129,12 +140,17 @@ class _ArrowTable(SourceTable):
         for whole in self._read(list(widths), step):
             for start in range(0, whole.num_rows, step):
                 batch = whole.slice(start, step)
-                fields = {name: _split(name, batch.column(name), width) for name, width in widths.items()}
+                fields = {
+                    name: _split(name, batch.column(name), width, self._advice)
+                    for name, width in widths.items()
+                }
                 yield ArrowBatch({c: fields[name][i] for c, (name, i, _) in wanted.items()}, batch.num_rows)
 
     def _list_width(self, field: Any) -> int:
         if not is_list(field.type) or _dtype(field.type.value_type) in NOT_NUMBERS:
             return 0
+        if isinstance(field.type, pa.FixedSizeListType):
+            return int(field.type.list_size)
         first = next((batch for batch in self._read([field.name], 1) if batch.num_rows), None)
         return 0 if first is None else len(first.column(field.name)[0].as_py() or ())
 
@@ -150,9 +166,36 @@ def frame_table(frame: Any, options: Options) -> SourceTable:
 def _table(schema: Any, rows: int, read: ReadFields, with_nulls: set[str], options: Options) -> SourceTable:
     if options.series_from != "lists":
         return transposed(_ArrowTable(schema, rows, read, with_nulls), True, options)
-    table = _ArrowTable(*lists_as_rows(schema, rows, read, options), with_nulls)
-    table.id_column = next(i for i, column in enumerate(table.columns) if column.name == LIST_NUMBER)
-    return transposed(table, True, options)
+    return list_table(schema, rows, read, options, with_nulls)
+
+
+def list_table(
+    schema: Any, rows: int, read: ReadFields, options: Options, with_nulls: Collection[str] = ()
+) -> SourceTable:
+    """Return a table with a series for each row of lists. Its columns `start` and `freq` give the times."""
+    lists = ListRows(schema, rows, read, options)
+    table = _ArrowTable(lists.schema, lists.rows, lists.read, set(with_nulls))
+    fields = table.fields
+    table.id_column = fields.index(LIST_NUMBER)
+    table.step_column = fields.index(STEP)
+    for index, (field, column) in enumerate(zip(fields, table.columns, strict=True)):
+        if not column.implied and field not in lists.series:
+            column = replace(column, constant=True, index=column.index or field in lists.aside)
+            if field == "freq" and column.dtype == TEXT:
+                table.freq = index
+                column = replace(column, index=True)
+            elif field == "start" and column.dtype in (TEXT, DATETIME) and (options.freq or "freq" in fields):
+                column = replace(column, index=True, dtype=DATETIME)
+            table.columns[index] = column
+    if options.transpose and not lists.widths:
+        table.warnings.add("--transpose does nothing to lists that hold no lists.")
+    for name, width in lists.widths.items():
+        if width > lists.length and not options.transpose:
+            doubt = f"{name!r} has more columns than rows. If it has lists of channels, pass --transpose."
+            if "start" in fields:  # GluonTS has the channels first.
+                raise SourceError(doubt)
+            table.warnings.add(doubt)
+    return table
 
 
 def open_parquet(path: str, options: Options, stack: ExitStack) -> SourceTable:
@@ -244,12 +287,14 @@ def _as_text(array: Any) -> Cells:
         )
 
 
-def _split(name: str, array: Any, width: int) -> list[Any]:
+def _split(name: str, array: Any, width: int, advice: str) -> list[Any]:
     if not width:
         return [array]
     values = array.flatten()
     if array.null_count or (array.value_lengths().to_numpy() != width).any():
-        raise SourceError(f"the lists in {name!r} are not all {width} long. {_LISTS_ADVICE}")
+        raise SourceError(
+            f"the lists in {name!r} are not all {width} long.{advice or ' Leave it out with --drop.'}"
+        )
     return [values.take(np.arange(i, len(values), width)) for i in range(width)]
 
 

@@ -209,6 +209,7 @@ def _by_first_axis(found: Found, options: Options) -> SourceTable:
         elif array.shape in ((count,), (count, 1), (length,)):
             is_time = name_key(key) in map(name_key, options.names_in("time"))
             per_row = array.shape == (length,) and (count != length or is_time)
+            column = replace(column, constant=not per_row)
             width = ()
             read = partial(_repeated_rows, np.asarray(array[:]).reshape(-1), length, per_row)
         else:
@@ -220,6 +221,7 @@ def _by_first_axis(found: Found, options: Options) -> SourceTable:
             f"each series has one row. If {shape} is (series, channels, rows), pass --transpose."
         )
     table.id_column = table.add(Column("{item}", "int64"), lambda rows, _: numbered(rows) // length)
+    table.step_column = table.add(Column("{step}", "int64"), lambda rows, _: numbered(rows) % length)
     return table
 
 

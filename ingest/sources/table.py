@@ -46,7 +46,7 @@ class Column:
     An `index` column numbers or names the rows, and is no feature unless it is asked for. An `implied` one is not
     among the file's own columns, as a folder's name is not: it has no position either. `unit` and `calendar` are
     as the file states them, and so is `time_axis`: the axis of its array that time runs along. `filler` stands where
-    nothing was written, but is not declared to mean no value.
+    nothing was written, but is not declared to mean no value. A `constant` column has one value for each series.
     """
 
     name: str
@@ -59,6 +59,7 @@ class Column:
     calendar: str | None = None
     time_axis: int | None = None
     filler: float | None = None
+    constant: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,8 @@ class SourceTable(ABC):
     is_text = False
     decimal: str | None = None
     id_column: int | None = None  # It tells apart the series of --series-from.
+    step_column: int | None = None  # It numbers the rows of each of those series.
+    freq: str | int | None = None  # The step between those rows, or the column that has it.
     rate: float | None = None  # The rows per second that the file states.
     frame_rate: float | None = (
         None  # WFDB's annotations count at this rate, which a signal's is a multiple of.

@@ -21,6 +21,7 @@ from shardwin.ingest.sources.text.encoding import decoded
 from shardwin.ingest.sources.text.footers import total_in, without_footer
 from shardwin.ingest.sources.text.lines import Lines, line_count
 from shardwin.ingest.sources.text.rows import Row, cell_kind, is_empty_row, split_rows
+from shardwin.ingest.sources.text.series_lines import open_series_lines
 
 _SAMPLE_BYTES = 2**16
 _COMMENT = re.compile(rb"(?m)^[ \t]*(?:#|//|%)")
@@ -274,5 +275,7 @@ def _nulls_in(block: bytes) -> list[str]:
 
 
 def open_text(path: str, options: Options, stack: ExitStack) -> SourceTable:
+    if options.series_from == "first-axis":
+        return open_series_lines(path, options)
     table = _TextTable(path, options)
     return transposed(table, table.has_names, options)

@@ -54,7 +54,7 @@ def sniff(lines: Sequence[str], options: Options) -> Dialect:
     delimiter = options.delimiter or (declared[1] if declared else None)
     terminator = _terminator(lines, delimiter)
     lines = [line.rstrip().rstrip(terminator) for line in lines] if terminator else lines
-    delimiter = delimiter or _delimiter(lines)
+    delimiter = delimiter or find_delimiter(lines)
     words = options.missing_words
     rows = [_without(words, row) for row in split_rows(lines, delimiter)]
     above = max([*options.listed("header"), (options.rows_from or 1) - 1])
@@ -177,7 +177,7 @@ def _terminator(lines: Sequence[str], delimiter: str | None) -> str | None:
         if mark == delimiter or 2 * len(bare) <= len(late) or any(mark in line for line in bare):
             continue
         is_one_number = not delimiter and all(map(is_number, bare))
-        cells = [cell for line in bare for cell in line.split(delimiter or _delimiter(bare))]
+        cells = [cell for line in bare for cell in line.split(delimiter or find_delimiter(bare))]
         if not is_one_number and len(cells) > len(bare) and any(map(is_number, cells)):
             return mark
     return None
@@ -198,7 +198,7 @@ def _usual_width(rows: Sequence[Row]) -> int:
     return max(widths, key=lambda width: (widths[width], width))
 
 
-def _delimiter(lines: Sequence[str]) -> str:
+def find_delimiter(lines: Sequence[str]) -> str:
     """The one that cuts the later lines into equally many cells, with most numbers and dates among them."""
     late = _late_lines(lines)
     scores = {}

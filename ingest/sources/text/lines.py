@@ -54,13 +54,13 @@ class Lines:
             if self._bytes_out >= (_ESTIMATE_MIN_BYTES if asked_for_more else _ESTIMATE_MAX_BYTES):
                 return os.path.getsize(self._raw.name) * self._bytes_out / taken
 
-    def blocks(self, size: int) -> Iterator[bytes]:
+    def blocks(self, size: int, has_quotes: bool = True) -> Iterator[bytes]:
         """Yield blocks of about `size` bytes. Each ends with a line end that is not inside quotes."""
         held = b""
         line = 1
         while data := self._read(size):
             held += data
-            cut = _last_line_end(held)
+            cut = _last_line_end(held) if has_quotes else held.rfind(b"\n") + 1
             if len(held) - cut > MAX_LINE_BYTES:
                 raise SourceError(
                     f"a line from line {line} on is longer than the limit of {MAX_LINE_BYTES >> 20} MiB, "
@@ -72,7 +72,7 @@ class Lines:
                 line += line_count(block)
                 yield block
         if held:
-            if _last_line_end(held + b"\n") <= len(held):
+            if has_quotes and _last_line_end(held + b"\n") <= len(held):
                 raise SourceError(f"a quote in line {line} is never closed. Close or remove it.")
             yield held + b"\n"
 
