@@ -1,9 +1,10 @@
 """What a store knows of its sources, and so what is left to do."""
 
 import dataclasses
+import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -12,7 +13,7 @@ from shardwin.ingest.discover import SourceFile, describe
 from shardwin.ingest.labels.labelers import labels_digest
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.moves import Matches
-from shardwin.ingest.plan.records import Contents, Record, is_lost
+from shardwin.ingest.plan.records import Contents, Record, has_grown, is_lost
 from shardwin.ingest.sources.urls import as_path
 from shardwin.io.storage import Storage
 from shardwin.store.index import PartIndex
@@ -70,7 +71,10 @@ class KnownSources:
 
 
 class Catalog:
-    def __init__(self, parts: Iterable[PartIndex]) -> None:
+    """The sources of a store. Those with one of the `relabelled` meanings fit any settings for labels."""
+
+    def __init__(self, parts: Iterable[PartIndex], relabelled: Collection[int] = ()) -> None:
+        self._relabelled = relabelled
         self.parts = list(parts)
         self.records = {record["name"]: record for part in self.parts for record in part.sources}
         self._contents = Contents()
@@ -88,12 +92,18 @@ class Catalog:
         matches = Matches(self.records.values(), found, outside, self._contents, options, replace)
         root = _root_now(root, pairs, matches, len(self.records))
         taken = set(self.records)
+        paths = {record["path"] for record in self.records.values()}
         sources = []
         for file, source in pairs:
             if source.path not in matches.copies:
                 relative = relative_to(file, root)
                 record = matches.records.get(source.path)
-                name = record["name"] if record else _free_name(relative, as_path(file), taken)
+                if record:
+                    name = record["name"]
+                elif source.path in paths:  # The source that had this path has been renamed.
+                    name = _numbered_name(relative, taken)
+                else:
+                    name = _free_name(relative, as_path(file), taken)
                 taken.add(name)
                 sources.append(dataclasses.replace(source, name=name, rank=rank_of(relative)))
         return NamedFiles(sorted(sources, key=lambda source: source.rank), root, matches)
@@ -107,7 +117,7 @@ class Catalog:
             result.stored[source.name] = source
             if is_lost(record):
                 result.unconfirmed.append(source.name)
-            elif record["meaning"] != options.meaning and not replace:
+            elif record["meaning"] not in (options.meaning, *self._relabelled) and not replace:
                 raise ShardwinError(
                     f"{printable(source.path)} is in the store with other settings for its columns or labels. "
                     "Leave those flags out to use the store's, name only new sources, or ingest into a new "
@@ -125,18 +135,25 @@ class Catalog:
     def change_of(self, source: SourceFile, options: Options) -> str | None:
         """Say how a source that the store has would give other rows now, or return None."""
         record = self.records[source.name]
-        if record["meaning"] != options.meaning:
+        if record["meaning"] not in (options.meaning, *self._relabelled):
             return "it was ingested with other settings for its columns or labels."
         if self._contents.same(source, record) is False:
             if source.path == record["path"]:
                 return "it has changed since it was ingested."
-            return (
-                f"it has changed since it was ingested as {record['path']}. If it is another recording, give it "
-                "another name."
-            )
-        if labels_digest(source, options) != record["labels"]:
+            return f"it has changed since it was ingested as {record['path']}."
+        if record["meaning"] == options.meaning and labels_digest(source, options) != record["labels"]:
             return "its labels have changed since it was ingested."
         return None
+
+    def advice_on_change(self, source: SourceFile) -> str:
+        """Say what to do about a source that has changed. --replace drops the stored rows, so it may be wrong."""
+        record = self.records[source.name]
+        if self._contents.same(source, record) is not False or has_grown(source, record):
+            return "Pass --replace to ingest it again."
+        return (
+            "If it holds further rows, as a file does that is written anew each day, give it another name. If it "
+            "corrects the earlier rows, --replace drops those from the store and puts it in their place."
+        )
 
     def among(self, sources: Iterable[SourceFile], records: Iterable[Record]) -> Iterator[SourceFile]:
         """The new ones of `sources` that have the file name and the contents of one of these records."""
@@ -199,6 +216,13 @@ def _root_now(root: str, files: Sequence[tuple[str, SourceFile]], matches: Match
     return os.path.normpath(roots.pop()) if gone or len(named) == known else root
 
 
+def _numbered_name(relative: str, taken: set[str]) -> str:
+    """Return a name for a file at a path that has held other sources: "today.csv", then "today~2.csv"."""
+    stem, suffix = os.path.splitext(relative.replace(os.pardir + os.sep, ""))
+    names = itertools.chain([stem + suffix], (f"{stem}~{number}{suffix}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
+
+
 def _free_name(relative: str, path: str, taken: set[str]) -> str:
     """The path from the store's first sources, or as much more of it as makes it unique."""
     pieces = path.split(os.sep)
@@ -206,7 +230,7 @@ def _free_name(relative: str, path: str, taken: set[str]) -> str:
     for count in range(shortest, len(pieces) + 1):
         if (name := "/".join(pieces[-count:])) not in taken:
             return name
-    raise ShardwinError(f"The store has another source called {printable(path)}. Rename this one.")
+    return _numbered_name(relative, taken)
 
 
 def source_places(storage: Storage, part: PartIndex) -> list[str]:

@@ -1,7 +1,8 @@
 """Which source of the store a file is, also after its folder was moved or copied.
 
 A file is a known source if it has that source's path; or its file name and contents; or its file name, in a folder
-whose other files show that it is the source's folder at a new path. A file name alone shows nothing: each day's
+whose other files show that it is the source's folder at a new path; or its size, modification time and
+contents, while the source's own path no longer has those. A file name alone shows nothing: each day's
 folder may have a data.csv.
 """
 
@@ -13,7 +14,7 @@ from functools import cache
 from itertools import islice
 
 from shardwin.errors import listing
-from shardwin.ingest.discover import SourceFile, describe, exists
+from shardwin.ingest.discover import SourceFile, describe, exists, stamp
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.records import Contents, Record, is_lost
 from shardwin.ingest.sources.paths import path_values
@@ -61,6 +62,7 @@ class Matches:
                 self._claim(source, record)
         self._match_lost(self._unmatched(sources))
         self._match_contents(self._unmatched(sources), outside)
+        self._match_renamed(self._unmatched(sources), not replace or options.join_series)
         self._match_places(self._unmatched(sources), replace)
 
     def place_of(self, record: Record) -> str:
@@ -104,6 +106,27 @@ class Matches:
         elif (outside or named_alike or self.is_gone(record["path"])) and self._fits(source, record):
             self._claim(source, record)
             self._moves[_move(record["path"], source.path)] = None
+
+    def _match_renamed(self, sources: Sequence[SourceFile], may_rotate: bool) -> None:
+        """Match files that were renamed. With `may_rotate`, a file that has taken the old name is a new source."""
+        by_stamp: dict[tuple[int, int], list[Record]] = defaultdict(list)
+        for record in self._by_path.values() if sources else ():
+            by_stamp[record["size"], record["modified"]].append(record)
+        has_left = cache(lambda path, own: stamp(locate(path, self._options.storage_options)) != own)
+        waiting = list(sources)
+        for source in waiting:
+            own = source.size, source.modified
+            for record in by_stamp.get(own, ()):
+                holder = self._claimed.get(record["name"])
+                if holder and (holder.path != record["path"] or not may_rotate):
+                    continue
+                if not has_left(record["path"], own) or not self._fits(source, record):
+                    continue
+                if holder:
+                    del self.records[holder.path]
+                    waiting.append(holder)
+                self._claim(source, record)
+                break
 
     def _match_places(self, sources: Sequence[SourceFile], replace: bool) -> None:
         by_tail: dict[str, list[Record]] = defaultdict(list)

@@ -1,7 +1,7 @@
 """What a command asks of a store, given what the store already holds."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +13,13 @@ from shardwin.ingest.options import Options, flag
 from shardwin.ingest.plan.catalog import Catalog, KnownSources, NamedFiles, PlannedPart, find_again
 from shardwin.ingest.plan.moves import Matches
 from shardwin.ingest.plan.records import Record, is_lost
+from shardwin.ingest.plan.relabelled import gives_no_labels, require_same_way
 from shardwin.ingest.plan.rewrites import Rewrites
 from shardwin.ingest.report import IngestReport, Messages, counted
 from shardwin.io.tasks import Runner
+from shardwin.store.label_sets import label_records
 from shardwin.store.schema import DEFAULT_LABELS, Schema
 from shardwin.store.write.writer import StoreWriter
-
-_OWN_STATE = ("batch", "root", "settings", "settled", "ranked")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class IngestPlan:
 
     `completes`: once `parts` are written, no earlier command has sources left to add. `moved` has, by name,
     the unchanged sources that lie at a new path. `unchanged` is one that needs no work, if there is any.
+    `insisted` are the paths that the command itself names with --replace, which get in despite a doubt.
     """
 
     parts: Sequence[PlannedPart]
@@ -39,9 +40,8 @@ class IngestPlan:
     moved: Mapping[str, SourceFile]
     unchanged: SourceFile | None
     replace: bool
+    insisted: Set[str]
     warnings: Sequence[str]
-    kept: Mapping[str, Any]
-    """What other commands have put in `Manifest.ingest`."""
 
     @property
     def sources(self) -> list[SourceFile]:
@@ -55,9 +55,10 @@ class IngestPlan:
     def appends(self) -> bool:
         return any(planned.replaces is None for planned in self.parts)
 
-    def state(self, complete: bool) -> dict[str, Any]:
-        """Return what `Manifest.ingest` keeps for the next command."""
-        state = {"batch": self.command, "root": self.root, "settings": self.settings, **self.kept}
+    def state(self, complete: bool, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what `Manifest.ingest` keeps for the next command, with what other commands put there `earlier`."""
+        state = {name: value for name, value in earlier.items() if name not in ("settled", "ranked")}
+        state |= {"batch": self.command, "root": self.root, "settings": self.settings}
         unfinished = {"settled": self.numbering.settled, "ranked": self.numbering.was_ranked}
         return state if complete else state | unfinished
 
@@ -104,26 +105,34 @@ def make_plan(
             "--time-reset split cuts series apart, and --join-series joins them. Use one of them."
         )
     files, root = find_files(request.sources, store.storage.url, options, messages)
-    catalog = Catalog(store.parts.values())
+    relabelled = label_records(manifest).get(DEFAULT_LABELS) if manifest else None
+    meanings = relabelled["meanings"] if relabelled else ()
+    catalog = Catalog(store.parts.values(), meanings)
     named = catalog.name_files(files, state.get("root", root), options, request.replace)
     sources = _with_the_others(named, catalog, request, messages)
     if found := find_again(store, catalog, sources.values(), named.root):
         messages.note(f"The store reads {counted(found, 'source')} from a new path from now on.")
-        catalog = Catalog(store.parts.values())
+        catalog = Catalog(store.parts.values(), meanings)
     own = [sources[source.name] for source in named.sources]
-    own = _without_removed(own, state.get("removed", ()), catalog, request, report, messages)
+    insisted = _named_with_replace(request)
+    own = _without_removed(own, state.get("removed", ()), catalog, insisted, report, messages)
     known = catalog.compare(own, options, request.replace)
     rewrites = Rewrites(store, catalog, sources, known, options, request.replace, request.repair)
     parts = rewrites.plan(runner, report, not messages.quiet)
-    _report_known(known, named.matches, {s.name for part in parts for s in part.sources}, report, messages)
+    read = {source.name for part in parts for source in part.sources}
+    _report_known(known, catalog, named.matches, read, report, messages)
     resumes = manifest is not None and not manifest.complete
     command = state.get("batch", 0) + (manifest is not None and not resumes)
     completes = not resumes or catalog.added_by(command) <= set(known.stored)
     if not completes:
         messages.note("An earlier ingest is unfinished. The store stays incomplete until that is run again.")
+    parts += catalog.new_parts(own, command)
+    if relabelled and parts:
+        require_same_way(relabelled, options)
+    classes = () if relabelled and (not parts or gives_no_labels(options)) else options.classes
     return IngestPlan(
-        parts=[*parts, *catalog.new_parts(own, command)],
-        numbering=_numbering(manifest.schema if manifest else None, state).with_given(options.classes),
+        parts=parts,
+        numbering=_numbering(manifest.schema if manifest else None, state).with_given(classes),
         command=command,
         root=named.root,
         settings=_settings(options, stored_settings(store)),
@@ -131,8 +140,8 @@ def make_plan(
         moved=_moved(known, catalog),
         unchanged=next((known.stored[n] for n in known.stored if n not in known.changed), None),
         replace=request.replace,
+        insisted=insisted,
         warnings=[*named.matches.warnings, *known.warnings],
-        kept={name: value for name, value in state.items() if name not in _OWN_STATE},
     )
 
 
@@ -142,18 +151,21 @@ def _settings(options: Options, earlier: Mapping[str, Any]) -> dict[str, Any]:
     return options.remembered() | {name: value for name, value in lasting.items() if value}
 
 
+def _named_with_replace(request: IngestRequest) -> set[str]:
+    named = [request.sources] if isinstance(request.sources, str | os.PathLike) else request.sources
+    return {real_path(os.path.expanduser(each)) for each in named} if request.replace else set()
+
+
 def _without_removed(
     sources: Sequence[SourceFile],
     removed: Sequence[Record],
     catalog: Catalog,
-    request: IngestRequest,
+    insisted: Set[str],
     report: IngestReport,
     messages: Messages,
 ) -> list[SourceFile]:
     """Leave out what `remove` took out of the store, unless it has changed or is itself named with --replace."""
-    named = [request.sources] if isinstance(request.sources, str | os.PathLike) else request.sources
-    wanted = {real_path(os.path.expanduser(each)) for each in named} if request.replace and removed else set()
-    left_out = {source.path for source in catalog.among(sources, removed)} - wanted
+    left_out = {source.path for source in catalog.among(sources, removed)} - insisted
     if left_out:
         report.skipped += sorted(left_out)
         messages.note(
@@ -181,11 +193,16 @@ def _with_the_others(
 
 
 def _report_known(
-    known: KnownSources, matches: Matches, read: set[str], report: IngestReport, messages: Messages
+    known: KnownSources,
+    catalog: Catalog,
+    matches: Matches,
+    read: set[str],
+    report: IngestReport,
+    messages: Messages,
 ) -> None:
     for name, source in known.stored.items():
         if name in known.changed and name not in read:
-            report.failed.setdefault(source.path, f"{known.changed[name]} Pass --replace to ingest it again.")
+            report.failed.setdefault(source.path, f"{known.changed[name]} {catalog.advice_on_change(source)}")
         elif name not in read and source.path not in report.failed:
             report.skipped.append(source.path)
     report.skipped += sorted(matches.copies)

@@ -5,12 +5,13 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from shardwin.errors import ShardwinWarning
 from shardwin.ingest.discover import WHOLE_DIGEST_BYTES, SourceFile, digest_of, real_path, stamp
+from shardwin.store.checksum import crc32c
 from shardwin.store.index import PartIndex
 from shardwin.store.manifest import Manifest
 from shardwin.store.series import natural_rank
@@ -21,8 +22,6 @@ Record = Mapping[str, Any]
 # A file's name, and then what --series or --time-reset added.
 _SERIES = re.compile(r"(.*?\.\w+)(#.*|@\d+)?|([^#]*)(#.*)", re.DOTALL)
 _URL_AS_PATH = re.compile(r"^/(\w+):/")
-
-_SHOWN = 4
 
 
 def lost_record(path: str, name: str, series: int, reordered: bool) -> Record:
@@ -76,6 +75,18 @@ def same_as_original(path: str, record: Record) -> bool | None:
     return None
 
 
+def has_grown(source: SourceFile, record: Record) -> bool:
+    """Whether a file is known to begin with the record's contents."""
+    if (
+        not record["size"] < source.size
+        or record["size"] > WHOLE_DIGEST_BYTES
+        or not os.path.isfile(source.path)
+    ):
+        return False
+    with open(source.path, "rb") as file:
+        return bool(crc32c(file.read(record["size"])) == record["digest"])
+
+
 def same_rows(old: Record, new: Record) -> bool:
     """Whether two records of a source show that it gave the same rows."""
     sampled = ("modified",) if new["size"] > WHOLE_DIGEST_BYTES else ()
@@ -107,23 +118,3 @@ def guess_origin(part: PartIndex, manifests: Sequence[Manifest]) -> PartIndex:
 def _file_of(series: str) -> str:
     match = _SERIES.fullmatch(series)
     return (match[1] or match[3]) if match else series
-
-
-def twin_warnings(parts: Iterable[PartIndex], ingested: Collection[str]) -> list[str]:
-    """Return warnings about just `ingested` sources that have the same contents as another."""
-    records = [record for part in sorted(parts, key=lambda part: part.order) for record in part.sources]
-    firsts: dict[tuple[int, int, int], Record] = {}
-    pairs: list[str] = []
-    for record in sorted(records, key=lambda record: record["path"] in ingested):
-        first = firsts.setdefault((record["size"], record["digest"], record["meaning"]), record)
-        suspect = first is not record and record["path"] in ingested and len(pairs) <= _SHOWN
-        # Among many files of one size, some digests are equal by chance.
-        if suspect and same_as_original(record["path"], first) is not False:
-            pairs.append(f"{record['name']!r} and {first['name']!r}")
-    if not pairs:
-        return []
-    shown = "; ".join(pairs[:_SHOWN]) + "; and more" * (len(pairs) > _SHOWN)
-    return [
-        f"Some sources have the same contents, so their rows are in the store twice: {shown}. "
-        "To train on one of each, leave the other out with `corpus.select(series=...)`."
-    ]

@@ -1,13 +1,16 @@
 """What the commands that work on an existing store share."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from shardwin.errors import ShardwinError, listing
+from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
 from shardwin.ingest.discover import PathLike
+from shardwin.ingest.upkeep.staleness import without_stale_columns
 from shardwin.io.opening import open_storage
 from shardwin.store.index import PartIndex
+from shardwin.store.label_sets import RECORDS, label_records
 from shardwin.store.manifest import Manifest, read_manifest, refuse_unused_settings
 from shardwin.store.schema import DEFAULT_LABELS, Schema
 from shardwin.store.series import names_as_read
@@ -43,18 +46,45 @@ def require_complete(manifest: Manifest) -> None:
         raise ShardwinError("The store is incomplete. Run its ingest again first, to finish it.")
 
 
-def stale_results(schema: Schema, when: str) -> Iterator[str]:
-    """Warnings about what functions have worked out from whole series, which are now others."""
-    results = {
-        "add-columns": [column.name for column in schema.added],
-        "relabel": [labels.name for labels in schema.label_sets if labels.name != DEFAULT_LABELS],
-    }
-    for name, stored in results.items():
-        if stored:
-            yield (
-                f"The values of {listing(stored, 4)} were worked out {when}. If a row's value depends on other rows, "
-                f"run `shardwin {name}` again with --replace."
+def commit_with_changed_series(
+    store: StoreWriter,
+    new: Manifest,
+    added: Sequence[PartIndex],
+    removed: Sequence[str],
+    series: Collection[str],
+    change: str,
+) -> None:
+    """Commit parts with the schema and the state of `new`, where some joined `series` now have other rows.
+
+    What functions worked out from those series is void. `change` says what happened to them, as in "lost rows".
+    """
+    parts = {part.path: part for part in added}
+    changed = {*removed, *parts}
+    stay = [part for path, part in store.parts.items() if path not in changed]
+    stale = without_stale_columns(new, [*parts.values(), *stay], series=series)
+    parts |= {part.path: part for part in stale}
+    what = f"the series {listing(series, 3)} {change}"
+    doubts = [lost_columns(new, what)] if stale else []
+    records = label_records(new)
+    for name in (labels.name for labels in new.schema.label_sets if series):
+        if name in records and records[name]["way"] is None:
+            records[name] = {**records[name], "stale": what}
+        elif name not in records and name != DEFAULT_LABELS:  # An earlier release made it, in an unknown way.
+            doubts.append(
+                f"The labels of {name!r} were worked out before {what}. If a row's label depends on other rows, run "
+                "`shardwin relabel` again with --replace."
             )
+    state = {**new.ingest, **({RECORDS: records} if records else {})}
+    for doubt in doubts:
+        warnings.warn(printable(doubt), ShardwinWarning, stacklevel=3)
+    store.commit(
+        new.schema, list(parts.values()), [*removed, *(part.path for part in stale)], new.complete, state
+    )
+
+
+def lost_columns(manifest: Manifest, what: str) -> str:
+    names = listing((column.name for column in manifest.schema.added), 4)
+    return f"Rows lost their values among {names}, since {what}. Run `shardwin add-columns` again."
 
 
 def sorted_parts(store: StoreWriter) -> list[PartIndex]:

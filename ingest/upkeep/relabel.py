@@ -1,5 +1,6 @@
 """Adding a label set to a store. No feature is written again."""
 
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardwin.errors import ShardwinError, printable
+from shardwin.errors import ShardwinError, ShardwinWarning, printable
 from shardwin.ingest.discover import PathLike, SourceFile, describe, exists
 from shardwin.ingest.labels.classes import LabelEncoder, Labels, Numbering, class_name, labels_in, renumbered
 from shardwin.ingest.labels.labelers import open_labeler
@@ -20,12 +21,13 @@ from shardwin.ingest.options import Options, Selector
 from shardwin.ingest.plan.catalog import source_places
 from shardwin.ingest.plan.plan import stored_settings
 from shardwin.ingest.plan.records import Contents, is_lost
+from shardwin.ingest.plan.relabelled import way_of
 from shardwin.ingest.read.roles import ColumnFinder, check_label_every
 from shardwin.ingest.report import Messages, classes_line
 from shardwin.ingest.sources import open_table
 from shardwin.ingest.sources.table import CellError, SourceError, distinct
 from shardwin.ingest.tasks import Progress, open_runner, results_of
-from shardwin.ingest.upkeep.common import open_existing, require_complete, sorted_parts
+from shardwin.ingest.upkeep.common import lost_columns, open_existing, require_complete, sorted_parts
 from shardwin.ingest.upkeep.functions import (
     SeriesFunction,
     StoredSeries,
@@ -34,14 +36,17 @@ from shardwin.ingest.upkeep.functions import (
     series_in,
 )
 from shardwin.ingest.upkeep.spool import Spooled, spool
+from shardwin.ingest.upkeep.staleness import without_stale_columns
 from shardwin.ingest.upkeep.upgrade import upgrade_first
 from shardwin.io.storage import Storage
 from shardwin.io.tasks import Runner
 from shardwin.store.index import PartIndex
+from shardwin.store.label_sets import RECORDS, label_records, with_lacking
 from shardwin.store.read.parts import StoredPart
 from shardwin.store.read.snapshot import Snapshot, snapshot_of
-from shardwin.store.schema import TIME, ClassName, LabelSet, Schema, TimeAxis, label_field
+from shardwin.store.schema import DEFAULT_LABELS, TIME, ClassName, LabelSet, Schema, TimeAxis, label_field
 from shardwin.store.write.amend import BLOCK_ROWS, with_labels
+from shardwin.store.write.writer import StoreWriter
 
 PartLabeler = Callable[[], Iterable[tuple[str, Iterator[Labels]]]]
 """Gives the labels of each series or source of a part, with its name for error messages."""
@@ -149,9 +154,27 @@ def relabel(
         numbering = numbering.extended(dict.fromkeys(seen, 1))
         final = renumbered(runner, storage, schema, job.version, name, written, numbering)
         schema = replaced(schema, label_sets=tuple((sets | {name: numbering.label_set(name)}).values()))
-        writer.commit(schema, final, [part.path for part in parts], True, manifest.ingest)
+        _commit(writer, schema, final, name, None if function else way_of(options))
     messages.say(classes_line(numbering.classes), f"Added the label set {name!r}: version {job.version}.")
     return list(numbering.classes)
+
+
+def _commit(
+    writer: StoreWriter, schema: Schema, parts: Sequence[PartIndex], name: str, way: Mapping[str, Any] | None
+) -> None:
+    """Commit the parts with their new labels, and without the added columns that were worked out from the old."""
+    manifest = writer.manifest
+    assert manifest is not None
+    final = {part.path: with_lacking(part, name, ()) for part in parts}
+    if stale := without_stale_columns(manifest, final.values(), inputs=[label_field(name)]):
+        final |= {part.path: part for part in stale}
+        doubt = lost_columns(manifest, f"the labels of {name!r} were replaced")
+        warnings.warn(printable(doubt), ShardwinWarning, stacklevel=3)
+    record: dict[str, Any] = {"way": way}
+    if name == DEFAULT_LABELS:
+        record["meanings"] = list({source["meaning"]: None for part in parts for source in part.sources})
+    state = {**manifest.ingest, RECORDS: label_records(manifest) | {name: record}}
+    writer.commit(schema, list(final.values()), list(final), True, state)
 
 
 def _sources(

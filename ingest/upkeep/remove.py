@@ -1,27 +1,25 @@
 """Dropping series from a store in a new version, and freeing what only older versions need."""
 
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable, whole_number
+from shardwin.errors import ShardwinError, listing, whole_number
 from shardwin.ingest.discover import PathLike
 from shardwin.ingest.report import Messages, counted
 from shardwin.ingest.tasks import open_runner, results_of
 from shardwin.ingest.upkeep.common import (
+    commit_with_changed_series,
     named_series,
     open_existing,
     require_complete,
     sorted_parts,
-    stale_results,
 )
 from shardwin.ingest.upkeep.upgrade import upgrade_first
 from shardwin.ingest.write.kept import rewritten
 from shardwin.store.damage import command
 from shardwin.store.index import PartIndex
-from shardwin.store.manifest import Manifest
 from shardwin.store.series import names_as_read
 from shardwin.store.write.garbage import find_garbage, free
 from shardwin.util.units import format_bytes
@@ -77,8 +75,6 @@ def remove(
         shared = [part for part in touched if len(dropped[part.path]) < len(part.series_names)]
         if len(touched) == len(parts) and not shared:
             raise ShardwinError("That would leave the store without a series. Delete its folder instead.")
-        for doubt in _doubts(manifest, parts, dropped):
-            warnings.warn(printable(doubt), ShardwinWarning, stacklevel=2)
         if not dry_run:
             task = partial(rewritten, writer.storage, schema, writer.next_version)
             tasks = [partial(task, part, set(dropped[part.path]), bool(part.links)) for part in shared]
@@ -87,7 +83,9 @@ def remove(
                 runner, "remove", tasks, [part.bytes for part in shared], quiet=quiet, files=files
             )
             removed = [*manifest.ingest.get("removed", ()), *_whole_sources(touched, dropped)]
-            writer.commit(schema, rest, list(dropped), True, {**manifest.ingest, "removed": removed})
+            new = replace(manifest, ingest={**manifest.ingest, "removed": removed})
+            shortened = _shortened(parts, dropped) if schema.joined else []
+            commit_with_changed_series(writer, new, rest, list(dropped), shortened, "lost rows")
     pairs = ((names_as_read(part, schema.joined), dropped[part.path]) for part in touched)
     names = list(dict.fromkeys(own[position] for own, positions in pairs for position in positions))
     rows = sum(int(part.series_rows[dropped[part.path]].sum()) for part in touched)
@@ -111,18 +109,18 @@ def _whole_sources(parts: Sequence[PartIndex], dropped: Places) -> list[dict[str
     ]
 
 
-def _doubts(manifest: Manifest, parts: Sequence[PartIndex], dropped: Places) -> Iterator[str]:
-    """Yield warnings about what the removal does to the series that stay."""
-    schema = manifest.schema
-    pieces = []
+def _shortened(parts: Sequence[PartIndex], dropped: Places) -> list[str]:
+    """Return the joined series that lose some of their rows, but not all."""
+    losing: dict[str, None] = {}
+    staying = set()
     for part in parts:
         own = set(dropped.get(part.path, ()))
-        pieces += [
-            (name, position in own) for position, name in enumerate(names_as_read(part, schema.joined))
-        ]
-    after = dict.fromkeys(name for name, is_dropped in pieces if not is_dropped)
-    if shortened := dict.fromkeys(name for name, is_dropped in pieces if is_dropped and name in after):
-        yield from stale_results(schema, f"before {listing(shortened, 3)} lost rows")
+        for position, name in enumerate(names_as_read(part, joined=True)):
+            if position in own:
+                losing[name] = None
+            else:
+                staying.add(name)
+    return [name for name in losing if name in staying]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,19 +17,25 @@ from shardwin.ingest.labels.classes import Names, labels_in, renumbered
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan import survey
 from shardwin.ingest.plan.catalog import ALONE_FROM_BYTES, PlannedPart
+from shardwin.ingest.plan.copies import Originals, twin_warnings
 from shardwin.ingest.plan.plan import IngestPlan
-from shardwin.ingest.plan.records import twin_warnings
+from shardwin.ingest.plan.relabelled import gives_no_labels
 from shardwin.ingest.processes import TaskProcesses
 from shardwin.ingest.report import IngestReport, Messages, classes_line, counted, in_short, schema_lines
 from shardwin.ingest.tasks import Progress, results_of, run_all
-from shardwin.ingest.write.joining import Ended, Joining, join_stored_series
+from shardwin.ingest.upkeep.common import commit_with_changed_series
+from shardwin.ingest.write.joining import Ended, Joining, join_stored_series, refuse_unknown_order
 from shardwin.ingest.write.kept import carried, fields_but_labels, have_same_rows
+from shardwin.ingest.write.moved import record_moves, reuses_a_path
 from shardwin.ingest.write.part import PartResult, PartTask
 from shardwin.io.access import is_url
 from shardwin.io.local import LocalStorage
 from shardwin.io.tasks import Runner
 from shardwin.store.index import PartIndex
+from shardwin.store.label_sets import with_lacking
+from shardwin.store.manifest import Manifest
 from shardwin.store.schema import DEFAULT_LABELS, MOMENTS, Schema, label_field
+from shardwin.store.series import names_as_read
 from shardwin.store.write.writer import StoreWriter
 from shardwin.util.threads import core_count
 from shardwin.util.units import format_bytes
@@ -92,7 +98,7 @@ class IngestRun:
     def write(self) -> None:
         began = time.perf_counter()
         if self.options.join_series and self.store.parts:
-            join_stored_series(self.store, self.runner, self.messages)
+            join_stored_series(self.store, self.runner, self.plan.insisted, self.messages)
         if self.plan.parts and self._settle_schema(self._survey(everything=False)):
             with closing(self._processes):
                 self._count_labels()
@@ -115,6 +121,9 @@ class IngestRun:
     def _write_parts(self) -> None:
         if not self.store.parts:
             self._commit(False)  # So that a killed first run leaves a store that says it is incomplete.
+        if reuses_a_path(self.store, self.plan):
+            record_moves(self.store, self.plan)
+        originals = Originals(self.store, self.plan, self.options)
         # Each task is made late, so that it knows the classes that earlier ones found.
         tasks = map(self._task, self.plan.parts)
         rounds = run_all(
@@ -128,12 +137,25 @@ class IngestRun:
         )
         with closing(rounds):
             results: Iterable[Ended] = (
-                [(self.plan.parts[i], result) for i, result in ended] for ended in rounds
+                [self._without_copies(self.plan.parts[i], result, originals) for i, result in ended]
+                for ended in rounds
             )
             if self._schema.joined:
-                results = Joining(self.store, self.plan.parts, self._write_now).accepted(results)
+                results = Joining(self.store, self.plan, self._write_now).accepted(results)
             for ended in results:
                 self._add(ended)
+
+    def _without_copies(
+        self, planned: PlannedPart, result: PartResult, originals: Originals
+    ) -> tuple[PlannedPart, PartResult]:
+        """Refuse the new sources that repeat earlier ones. Reading a file shows that at no further cost."""
+        if result.part and not planned.replaces and (copies := dict(originals.copies_in(result.part))):
+            failures = result.failures | copies
+            rest = tuple(source for source in planned.sources if source.path not in failures)
+            if not self._schema.joined:  # Or else `Joining` writes the part again.
+                result = self._write_now(replace(planned, sources=rest)) if rest else PartResult()
+            result.failures |= failures
+        return planned, result
 
     def _write_now(self, planned: PlannedPart) -> PartResult:
         return results_of(self.runner, "ingest", [self._task(planned)])[0]
@@ -200,6 +222,8 @@ class IngestRun:
             in_bucket = not isinstance(self.store.storage, LocalStorage)
             self._schema = survey.choose_schema(list(samples.values()), self.options, in_bucket)
         self.options = survey.with_count_unit(self.options, samples.values(), self.store.parts.values())
+        if self._schema.joined and not self._schema.time:
+            refuse_unknown_order(self.plan, self.options)
         self._label_rows = sum((sample.labels for sample in samples.values()), Counter[Any]())
         self._numbering = self._numbering.extended(self._label_rows)
         self.report.columns = list(self._schema.columns)
@@ -239,6 +263,8 @@ class IngestRun:
     def _add(self, ended: Ended) -> None:
         plans = []
         written: list[tuple[PartIndex, Names]] = []
+        changed: dict[str, None] = {}
+        label_sets = self._other_label_sets(self._schema)
         for planned, result in ended:
             self.report.failed |= result.failures
             self.messages.note(*result.notes)
@@ -253,12 +279,19 @@ class IngestRun:
                 self._numbering = self._numbering.extended(dict.fromkeys(found, 1))
             if planned.replaces:
                 old = self.store.parts[planned.replaces]
-                label_sets = self._other_label_sets(self._schema)
+                if self._schema.joined and not have_same_rows(old, part, fields_but_labels(self._schema)):
+                    changed |= dict.fromkeys(
+                        name for each in (old, part) for name in names_as_read(each, True)
+                    )
                 part = carried(self.store, self._schema, old, part, label_sets, self._warnings)
+            elif label_sets:
+                for name in label_sets:
+                    part = with_lacking(part, name, part.source_series())
+                self.store.describe([part])
             plans.append(planned)
             written.append((part, result.names))
         if parts := self._renumbered(written):
-            self._commit(False, parts, [planned.replaces for planned in plans if planned.replaces])
+            self._commit(False, parts, [planned.replaces for planned in plans if planned.replaces], changed)
             for planned, part in zip(plans, parts, strict=True):
                 self._count(part, {source.name for source in planned.sources})
 
@@ -292,28 +325,18 @@ class IngestRun:
         return None
 
     def _same_labels(self, old: PartIndex, new: PartIndex, names: Names) -> bool:
-        if not self.options.has_labels:
+        if gives_no_labels(self.options):
             return True
         known = all(
             self._numbering.find(name) == i for i, name in labels_in(new, DEFAULT_LABELS, names).items()
         )
         return known and have_same_rows(old, new, [label_field(DEFAULT_LABELS)])
 
-    def _record_moves(self) -> None:
-        """Note where the sources lie now. Only a command that changes the store anyway, or may, does so."""
-        places = {name: {"path": str(s.path), "modified": s.modified} for name, s in self.plan.moved.items()}
-        parts = [
-            replace(part, sources=[{**record, **places.get(record["name"], {})} for record in part.sources])
-            for part in self.store.parts.values()
-            if any(record["name"] in places for record in part.sources)
-        ]
-        manifest = self.store.manifest
-        if manifest and parts and (not manifest.complete or (self.plan.replace and not self.report.failed)):
-            state = {**manifest.ingest, "root": self.plan.root}
-            self.store.commit(manifest.schema, parts, [part.path for part in parts], manifest.complete, state)
-
     def _finish(self) -> None:
-        self._record_moves()
+        # Only a command that changes the store anyway, or may, notes where the sources lie now.
+        is_changing = self.store.manifest and not self.store.manifest.complete
+        if is_changing or (self.plan.replace and not self.report.failed):
+            record_moves(self.store, self.plan)
         manifest = self.store.manifest
         if manifest and not self.store.parts and not manifest.retired:
             self.store.discard()
@@ -352,8 +375,18 @@ class IngestRun:
             self.runner, self.store.storage, schema, version, DEFAULT_LABELS, parts, self._numbering
         )
 
-    def _commit(self, complete: bool, parts: Sequence[PartIndex] = (), replaced: Sequence[str] = ()) -> None:
-        self.store.commit(self._with_classes(), parts, replaced, complete, self.plan.state(complete))
+    def _commit(
+        self,
+        complete: bool,
+        parts: Sequence[PartIndex] = (),
+        replaced: Sequence[str] = (),
+        changed: Collection[str] = (),
+    ) -> None:
+        """`changed` are the joined series in which rows were replaced."""
+        manifest = self.store.manifest
+        state = self.plan.state(complete, manifest.ingest if manifest else {})
+        new = Manifest(self.store.next_version, self._with_classes(), complete=complete, ingest=state)
+        commit_with_changed_series(self.store, new, parts, replaced, changed, "had rows replaced")
 
     def _with_classes(self) -> Schema:
         if not self.options.has_labels:
@@ -364,7 +397,7 @@ class IngestRun:
 
     def _other_label_sets(self, schema: Schema) -> list[str]:
         """Return the label sets that `relabel` added, and to which this command gives no labels."""
-        own = DEFAULT_LABELS if self.options.has_labels else None
+        own = None if gives_no_labels(self.options) else DEFAULT_LABELS
         return [labels.name for labels in schema.label_sets if labels.name != own]
 
     def _each(

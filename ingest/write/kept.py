@@ -8,8 +8,10 @@ from itertools import accumulate
 from shardwin.errors import DamagedStoreError, listing
 from shardwin.ingest.plan.records import Record, same_rows
 from shardwin.ingest.tasks import Progress
+from shardwin.ingest.upkeep.staleness import without_stale_columns
 from shardwin.io.storage import Storage
 from shardwin.store.index import PartIndex
+from shardwin.store.label_sets import lacking_in_store, with_lacking
 from shardwin.store.linked_array import LinkedArray
 from shardwin.store.links import joined_spans
 from shardwin.store.read.parts import StoredPart
@@ -117,15 +119,21 @@ def carried(
     unchanged = {before["name"] for before, after in pairs if is_same or same_rows(before, after)}
     links = zip(old.sources, old.links, new.links, strict=False)
     unchanged -= {record["name"] for record, before, after in links if before.checksum != after.checksum}
+    assert store.manifest is not None
+    parts = [old, *store.parts.values()]
     for name in label_sets:
-        new, whole = carry_labels(store.storage, schema, store.next_version, old, new, name, unchanged)
-        if not whole:
+        new, labelled = carry_labels(store.storage, schema, store.next_version, old, new, name, unchanged)
+        lost = set(new.source_series()) - labelled
+        new = with_lacking(new, name, lost | lacking_in_store(store.manifest, parts, name)[0])
+        if lost:
             doubts.add(f"Rows lost their labels in {name!r}. Run `shardwin relabel --replace` again.")
     if is_same:
+        relabelled = [field for field in schema.fields if not have_same_rows(old, new, [field])]
+        kept = next(iter(without_stale_columns(store.manifest, [old], inputs=relabelled)), old)
         with suppress(DamagedStoreError):
-            return carry_columns(store.storage, schema, store.next_version, old, new, [(0, old.rows)])
-    if old.columns:
-        names = listing(column.name for column in old.columns)
-        others = ", with --replace if other rows depend on these" * schema.joined
-        doubts.add(f"Rows lost their values of {names}. Run `shardwin add-columns` again{others}.")
+            new = carry_columns(store.storage, schema, store.next_version, kept, new, [(0, old.rows)])
+    if len(new.columns) < len(old.columns):
+        carried_over = {column.name for column in new.columns}
+        names = listing(column.name for column in old.columns if column.name not in carried_over)
+        doubts.add(f"Rows lost their values of {names}. Run `shardwin add-columns` again.")
     return new

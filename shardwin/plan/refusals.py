@@ -3,16 +3,18 @@
 import numpy as np
 
 from shardwin.corpus.stats import Stats, note_numbers, require_fitting
-from shardwin.errors import ShardwinError, listing
+from shardwin.corpus.view import View
+from shardwin.errors import ShardwinError, listing, printable
 from shardwin.plan.planner import Planner
 from shardwin.plan.rounding import refuse_flattening
 from shardwin.plan.row_classes import LabelClasses
 from shardwin.plan.rule import value_columns
 from shardwin.plan.settings import BatchOptions
 from shardwin.plan.window import Values
-from shardwin.store.index import PartIndex, written_for
+from shardwin.store.label_sets import label_records, lacking_in_store
+from shardwin.store.read.joined import JoinedPart
 from shardwin.store.read.snapshot import Snapshot
-from shardwin.store.schema import DEFAULT_LABELS, label_field
+from shardwin.util.arithmetic import Ints, offsets
 
 _USUAL_BATCH = 32
 """Stands for the size of the batches that a `DataLoader` makes of single windows."""
@@ -21,8 +23,10 @@ _USUAL_BATCH = 32
 def refuse_unsound(planner: Planner, options: BatchOptions) -> None:
     """Raise if the dataset would give a wrong result. Each error says what to change."""
     for labels in planner.rule.row_classes:
-        if isinstance(labels, LabelClasses) and not labels.keeps_unlabeled:
-            _refuse_rows_added_since(planner, labels.name)
+        if isinstance(labels, LabelClasses):
+            _refuse_stale_labels(planner.view, labels.name)
+            if not labels.keeps_unlabeled:
+                _refuse_rows_added_since(planner.view, labels.name)
     _refuse_a_stray_class(planner, _USUAL_BATCH if options.single else planner.settings.batch_size)
     for name, output in planner.rule.outputs.items():
         stats: Stats | None = options.normalize if name == "x" else None
@@ -35,49 +39,56 @@ def refuse_unsound(planner: Planner, options: BatchOptions) -> None:
     refuse_flattening(planner, str(options.dtype).removeprefix("torch."), options.normalize)
 
 
-def _refuse_rows_added_since(planner: Planner, name: str) -> None:
-    """Raise if the view has rows that came into a store after `relabel` made the label set."""
-    view = planner.view
-    in_view = np.diff(view.spans.rows_before(view.snapshot.part_starts)) > 0
-    first_part = 0
+def _refuse_stale_labels(view: View, name: str) -> None:
+    """Raise if a function worked the labels out from series that have changed since."""
     for source in view.sources:
-        lacking = _parts_without(source, name)
-        if source.manifest and source.manifest.schema.joined:
-            # Any series may have a piece of such a part.
-            lacking = lacking if planner.census.unlabeled else []
-        else:
-            lacking = [number for number in lacking if in_view[first_part + number]]
-        first_part += len(source.parts)
-        if lacking and source.storage:
-            indexes = [source.indexes[number] for number in lacking]
-            series = dict.fromkeys(each for index in indexes for each in index.series_names)
+        if source.manifest and (change := label_records(source.manifest).get(name, {}).get("stale")):
             raise ShardwinError(
-                f"{sum(index.rows for index in indexes):,} rows of {listing(series, 3)} came into the store after the "
-                f"label set {name!r} was made, so they have no label in it and would give no window. Run the "
-                f"`shardwin relabel` that made it again, with --name {name} --replace. To serve those windows "
-                'without a label, pass Label(missing="keep").'
+                printable(f"The labels of {name!r} were worked out before {change}. {_relabel(name)}")
             )
 
 
-def _parts_without(store: Snapshot, name: str) -> list[int]:
-    """Return the numbers of the stored parts that `relabel` has not been through, if it made the label set."""
+def _refuse_rows_added_since(view: View, name: str) -> None:
+    """Raise if the view has rows that came into a store after `relabel` made the label set."""
+    origin = 0
+    for source in view.sources:
+        starts, stops = origin + _rows_without(source, name)
+        origin += int(source.series_starts[-1])
+        rows = view.spans.rows_before(stops) - view.spans.rows_before(starts)
+        if rows.any():
+            series = np.unique(view.snapshot.series_at(starts[rows > 0])).tolist()
+            raise ShardwinError(
+                f"{rows.sum():,} rows of {listing((view.snapshot.series_names[each] for each in series), 3)} came into "
+                f"the store after the label set {name!r} was made, so they have no label in it and would give no "
+                f'window. {_relabel(name)} To serve those windows without a label, pass Label(missing="keep").'
+            )
 
-    def is_relabelled(index: PartIndex) -> bool:
-        return written_for(index.arrays[label_field(name)].path.rpartition("/")[2]) > 0
 
-    if not any(map(is_relabelled, store.indexes)) or (name == DEFAULT_LABELS and _ingest_gives_labels(store)):
-        return []
-    classes = len(store.label_set(name).classes)
-    return [
-        number
-        for number, index in enumerate(store.indexes)
-        if not is_relabelled(index) and index.labels[name].totals(index.rows, classes)[-1] == index.rows > 0
-    ]
+def _relabel(name: str) -> str:
+    return f"Run the `shardwin relabel` that made it again, with --name {name} --replace."
 
 
-def _ingest_gives_labels(store: Snapshot) -> bool:
-    settings = store.manifest.ingest.get("settings", {}) if store.manifest else {}
-    return any(way in settings for way in ("label", "labels_from", "label_ranges"))
+def _rows_without(store: Snapshot, name: str) -> Ints:
+    """Return the starts and the stops of the corpus rows that the label set does not cover, each within a series."""
+    lacking = lacking_in_store(store.manifest, store.indexes, name) if store.manifest else []
+    if not any(lacking):
+        return np.empty((2, 0), np.int64)
+    flags = np.concatenate(
+        [
+            np.repeat(
+                [each["name"] in names for each in index.sources], [each["series"] for each in index.sources]
+            )
+            if names
+            else np.zeros(len(index.series_rows), bool)
+            for index, names in zip(store.indexes, lacking, strict=True)
+        ]
+    )
+    starts = store.series_starts
+    if isinstance(part := store.parts[0], JoinedPart):
+        starts = part.pieces.starts
+        stored_starts = offsets(np.concatenate([index.series_rows for index in store.indexes]))
+        flags = flags[np.searchsorted(stored_starts, part.pieces.rows, "right") - 1]
+    return np.stack([starts[:-1][flags], starts[1:][flags]])
 
 
 def _refuse_a_stray_class(planner: Planner, batch_size: int) -> None:

@@ -20,17 +20,21 @@ from shardwin.io.storage import MISSING, Storage, unreadable
 from shardwin.store.checksum import crc32c, json_checksum
 from shardwin.store.codecs import CODECS
 from shardwin.store.damage import FROM_A_COPY, Damage, DamagedFileError, command, oldest_kept
-from shardwin.store.index import PartIndex
+from shardwin.store.index import PartIndex, written_for
 from shardwin.store.roster import Roster
 from shardwin.store.schema import (
     FEATURES,
     FORMAT_VERSION,
     MAX_CHUNK_ROWS,
+    MOMENTS,
+    NONFINITE,
     TARGETS,
     AddedColumn,
     LabelSet,
     Schema,
     TimeAxis,
+    column_field,
+    moments_field,
 )
 from shardwin.store.segment import decode_segment
 
@@ -137,19 +141,66 @@ def read_copy(storage: Storage, version: int) -> Manifest:
 
 
 def read_version(storage: Storage, version: int | None = None) -> tuple[Manifest, list[PartIndex]]:
-    """The manifest and the parts of the current version, or of an earlier one."""
+    """Return the manifest and the parts of the current version, or of an earlier one."""
     manifest = read_manifest(storage, version)
     try:
         parts = read_parts(storage, manifest)
     except DamagedFileError as error:
         if version is None or any(each.key == error.damage.key for each in read_manifest(storage).segments):
             raise
-        advice = (
-            "Only earlier versions list it, and it cannot be rebuilt. Open a later one, or restore that file."
-        )
-        raise DamagedFileError.of(storage, error.damage, advice) from None
+        parts = parts_from_a_later_version(storage, manifest, error)
     refuse_unused_settings(storage, parts)
     return manifest, parts
+
+
+def parts_from_a_later_version(
+    storage: Storage, manifest: Manifest, error: DamagedFileError
+) -> list[PartIndex]:
+    """Return the parts of a version with a lost segment, as the next version that opens lists them.
+
+    That is usually the one that a repair made. It serves if it has all of them, with the arrays that they had.
+    """
+    sound: dict[str, PartIndex] = {}
+    for segment in manifest.segments:
+        with suppress(DamagedFileError):
+            sound |= {part.path: part for part in read_segment(storage, segment, manifest.schema)}
+    newer: set[str] = set()
+    before = manifest
+    for version in range(manifest.version + 1, read_manifest(storage).version + 1):
+        with suppress(DamagedFileError):
+            later = read_manifest(storage, version)
+            newer.update(
+                later.added if before.schema.has_tables else ()
+            )  # An upgrade lists all parts as added.
+            before = later
+            listed = [part for part in read_parts(storage, later) if part.path not in newer]
+            found = {part.path: own for part in listed if (own := _as_in(storage, manifest, part))} | sound
+            retired = set(later.retired) - set(manifest.retired) - newer
+            if len(found) == sum(each.parts for each in manifest.segments) and retired <= sound.keys():
+                return sorted(found.values(), key=lambda part: part.order)
+            break
+    advice = "Only earlier versions list it, and its parts have changed since. Open a later one, or restore that file."
+    raise DamagedFileError.of(storage, error.damage, advice) from None
+
+
+def _as_in(storage: Storage, manifest: Manifest, part: PartIndex) -> PartIndex | None:
+    """Return a part of a later version as it was in `manifest`, or None if it was otherwise or not there."""
+    schema = manifest.schema
+    fields = {*schema.fields, MOMENTS, NONFINITE}
+    fields |= {field(column.name) for column in schema.added for field in (column_field, moments_field)}
+    arrays = {field: array for field, array in part.arrays.items() if field in fields}
+    paths = {array.path for array in arrays.values()}
+    is_later = any(written_for(path.rpartition("/")[2]) > manifest.version for path in paths)
+    if is_later or part.order[0] > manifest.ingest.get("batch", 0):
+        return None
+    labels = {each.name: part.labels[each.name] for each in schema.label_sets}
+    columns = tuple(column for column in part.columns if column_field(column.name) in arrays)
+    if len(columns) < len(schema.added):
+        # It may have had the values that it lacks now.
+        unlisted = (name for name in storage.list(part.path) if f"{part.path}/{name}" not in paths)
+        if any(name.startswith("column-") and written_for(name) <= manifest.version for name in unlisted):
+            return None
+    return replace(part, arrays=arrays, labels=labels, columns=columns)
 
 
 def refuse_unused_settings(storage: Storage, parts: Iterable[PartIndex]) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from shardwin.io.storage import Storage
 from shardwin.store.audit import chunk_batches, extend_digest, read_json, scan_array, sound_table
 from shardwin.store.index import ArrayRecord, ColumnIndex, LabelCounter, PartIndex, TimeRanges, written_for
+from shardwin.store.label_sets import with_lacking
 from shardwin.store.manifest import Manifest
 from shardwin.store.moments import merged, moments_of, no_moments
 from shardwin.store.schema import MOMENTS, NONFINITE, TIME, Schema, column_field, label_field, moments_field
@@ -74,7 +75,8 @@ def reindex(storage: Storage, manifest: Manifest, path: str, listed: Mapping[str
     folders = {label_field(name): folder for name, folder in labels.items()}
     folders |= _column_folders(storage, manifest, path, names, group)
     arrays = {}
-    for field in dict.fromkeys([*recorded, *schema.fields, MOMENTS, *({NONFINITE} & set(names)), *folders]):
+    in_order = [field for field in recorded if field in folders or not field.startswith(_OF_COLUMNS)]
+    for field in dict.fromkeys([*in_order, *schema.fields, MOMENTS, *({NONFINITE} & set(names)), *folders]):
         place = f"{path}/{folders.get(field, field)}"
         arrays[field] = known.get(place) or _measured(storage, schema, field, place, rows)
 
@@ -94,7 +96,7 @@ def reindex(storage: Storage, manifest: Manifest, path: str, listed: Mapping[str
     for sums in columns:
         scan(column_field(sums.name), sums.add)
     origin = listed or group
-    return PartIndex(
+    part = PartIndex(
         order=tuple(origin.get("order", ())),
         series_names=group["series"],
         series_rows=series_rows,
@@ -107,6 +109,11 @@ def reindex(storage: Storage, manifest: Manifest, path: str, listed: Mapping[str
         columns=tuple(sums.finish() for sums in columns),
         series_times=tables.times.by_series() if schema.joined and schema.time else None,
     )
+    # The records of the sources may be from before a `relabel` that gave all of them their labels.
+    for name in labels:
+        if origin.get("arrays", {}).get(label_field(name), {}).get("path") != arrays[label_field(name)].path:
+            part = with_lacking(part, name, ())
+    return part
 
 
 class _Tables:
@@ -164,14 +171,17 @@ def _label_folders(
 def _column_folders(
     storage: Storage, manifest: Manifest, path: str, names: Sequence[str], group: Mapping[str, Any]
 ) -> dict[str, str]:
-    """Return the folders of the newest arrays of the added columns, by field. The `group` may be out of date."""
+    """Return the folders of the newest arrays of the added columns, by field.
+
+    The `group` may lack those of the last commit. Other folders that it does not name hold values that were dropped.
+    """
     fields = {array["path"]: field for field, array in group.get("arrays", {}).items()}
     folders = {
         field: place.rpartition("/")[2] for place, field in fields.items() if field.startswith(_OF_COLUMNS)
     }
     for folder in sorted(names, key=written_for):
         kind = f"{folder.partition('-')[0]}:"
-        if kind in _OF_COLUMNS and 0 < written_for(folder) <= manifest.version:
+        if kind in _OF_COLUMNS and written_for(folder) == manifest.version:
             name = read_json(storage, f"{path}/{folder}/zarr.json").get("attributes", {}).get("column")
             if name is not None and written_for(folder) > written_for(folders.get(kind + name, "")):
                 folders[kind + name] = folder

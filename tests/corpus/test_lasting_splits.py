@@ -13,7 +13,7 @@ from shardwin.ingest import gc, ingest, remove
 from tests.ingest.conftest import unsynced  # noqa: F401
 from tests.ingest.helpers import write
 
-pytestmark = pytest.mark.usefixtures("unsynced")
+pytestmark = [pytest.mark.usefixtures("unsynced"), pytest.mark.filterwarnings("error:The times overlap")]
 
 IDS = [f"m{number}" for number in range(40)]
 SITES = {"id": IDS, "site": [number % 9 for number in range(len(IDS))]}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import shardwin as sw
-from shardwin.ingest import add_columns, ingest, relabel, remove
-from tests.ingest.helpers import contents, flip_a_bit, ingested, recording, refusal, warned, write
+from shardwin.ingest import add_columns, ingest, remove
+from tests.ingest.helpers import contents, flip_a_bit, ingested, recording, refusal, write
 
 pytestmark = pytest.mark.usefixtures("unsynced")
 
@@ -67,20 +67,6 @@ def test_only_the_series_that_lost_rows_has_a_hole(tmp_path, out):
     ingest(tmp_path / "raw", out, series="id", join_series=True, quiet=True)
     remove(out, "1.csv#b", quiet=True)
     assert [len(each.ranges) for each in sw.open(out).series] == [1, 2, 1]
-
-
-def test_values_from_before_a_join_or_a_removal(raw, out):
-    ingest(raw, out, label=-1, quiet=True)
-    add_columns(out, features={"total": total}, quiet=True)
-    warned("'total' were worked out before the series were joined", raw, out, join_series=True)
-    add_columns(out, features={"total": total}, replace=True, quiet=True)
-    rows = sw.open(out).read(0)
-    np.testing.assert_array_equal(rows[:, 2], np.cumsum(rows[:, 0]))
-    relabel(out, "late", function=lambda series: np.arange(series.rows) > 50, quiet=True)
-    with pytest.warns(sw.ShardwinWarning, match="before 'all' lost rows") as caught:
-        remove(out, "0.npy", quiet=True)
-    assert ["`shardwin add-columns`" in str(each.message) for each in caught] == [True, False]
-    assert "'late'" in str(caught[1].message)
 
 
 def test_replacing_a_column_that_a_later_one_may_read(raw, out):

@@ -304,7 +304,7 @@ class Lifetime(RuleBasedStateMachine):
 
 
 @pytest.mark.filterwarnings("ignore:Rows lost their", "ignore:zarr.json of .* Going on")
-@pytest.mark.filterwarnings("ignore:The metadata has no row", "ignore:The values of")
+@pytest.mark.filterwarnings("ignore:The metadata has no row")
 def test_a_store_holds_what_a_dict_holds(unsynced, monkeypatch):
     monkeypatch.setattr("shardwin.io.lock._SIGNING_SECONDS", 0)
     monkeypatch.setattr("shardwin.io.tasks.Runner.submit", at_once)

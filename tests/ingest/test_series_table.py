@@ -68,7 +68,8 @@ def test_rows_by_some_of_the_id_columns(here, make, join_series):
 
 def test_a_joined_series_has_what_its_files_agree_on(raw):
     table = {"file": ["a", "b"], "site": ["north", "north"], "day": [1, 2]}
-    ingest(raw, "s", join_series=True, metadata=table, quiet=True)
+    for name in ("a", "deep/b"):
+        ingest(raw / f"{name}.npy", "s", join_series=True, metadata=table, quiet=True)
     assert metadata("s") == {"all": {"site": "north"}}
 
 

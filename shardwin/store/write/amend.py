@@ -62,8 +62,8 @@ def carry_labels(
     new: PartIndex,
     name: str,
     sources: Set[str],
-) -> tuple[PartIndex, bool]:
-    """Return `new` with the labels that `old` has for these `sources`, and whether those are all of its sources."""
+) -> tuple[PartIndex, set[str]]:
+    """Return `new` with the labels that `old` has for these `sources`, and the sources that have got them."""
     before = old.source_rows()
     after = new.source_rows()
     carried = {
@@ -79,9 +79,9 @@ def carry_labels(
                     yield np.full(min(BLOCK_ROWS, stop - first), UNLABELED, np.int32)
 
     try:
-        return with_labels(storage, schema, version, new, name, ids()), carried == set(after)
+        return with_labels(storage, schema, version, new, name, ids()), carried
     except DamagedStoreError:
-        return new, False
+        return new, set()
 
 
 def with_column(

@@ -11,7 +11,7 @@ from shardwin.io.cancellable import side_by_side
 from shardwin.io.storage import Storage
 from shardwin.store.damage import COLLECTED, DamagedFileError, oldest_kept
 from shardwin.store.index import written_for
-from shardwin.store.manifest import Manifest, read_copy, read_segment
+from shardwin.store.manifest import Manifest, parts_from_a_later_version, read_copy, read_segment
 from shardwin.store.write.recovery import PART_NAME
 from shardwin.store.zarr_json import group_metadata
 
@@ -77,6 +77,10 @@ def _listed_by(storage: Storage, manifests: list[Manifest]) -> set[str]:
     for manifest in manifests:
         for segment in (segment for segment in manifest.segments if segment.path not in live):
             live.add(segment.path)
-            for part in read_segment(storage, segment, manifest.schema):
+            try:
+                parts = read_segment(storage, segment, manifest.schema)
+            except DamagedFileError as error:
+                parts = parts_from_a_later_version(storage, manifest, error)
+            for part in parts:
                 live |= {part.path, *(array.path for array in part.arrays.values())}
     return live

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from shardwin.errors import DamagedStoreError, ShardwinError, ShardwinWarning, listing, printable
 from shardwin.io.cancellable import side_by_side
 from shardwin.io.local import DRAFT
@@ -54,10 +56,14 @@ class Repair:
 
 @dataclass(frozen=True)
 class Rebuilt:
-    """The rebuilt `parts`, in the order of their segment as far as that is known, and the paths of `dropped` ones."""
+    """The rebuilt `parts`, in the order of their segment as far as that is known, and the paths of `dropped` ones.
+
+    The `remains` of a dropped part have only its order, its sources and the names of its series.
+    """
 
     parts: list[PartIndex]
     dropped: list[str]
+    remains: list[PartIndex]
 
 
 def rebuild(
@@ -101,7 +107,23 @@ def rebuild(
         parts.append(part)
     positions = {path: position for position, path in enumerate(by_segment.get(damaged[0].name, ()))}
     parts.sort(key=lambda part: (positions.get(part.path, 0), part.order))
-    return Rebuilt(parts, [*unsure, *lost])
+    remains = [found for path in lost if (found := _remains(storage, path, records))]
+    if problems or len(remains) < len(lost):
+        repair.warnings.append(
+            "Nothing shows which series a lost part had, so the later series may now have other numbers and other "
+            "sides of a split by series. Do not validate an earlier model on such a split."
+        )
+    return Rebuilt(parts, [*unsure, *lost], remains)
+
+
+def _remains(storage: Storage, path: str, records: Records) -> PartIndex | None:
+    record = records.get(path) or part_record(read_json(storage, f"{path}/zarr.json")) or {}
+    if "order" not in record:
+        return None
+    none = np.empty(0, np.int64)
+    return PartIndex(
+        tuple(record["order"]), record["series"], none, {}, {}, none, none, np.empty(0), record["sources"]
+    )
 
 
 def _surviving_records(

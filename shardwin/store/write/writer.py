@@ -63,6 +63,7 @@ class StoreWriter:
         self.read_only = read_only
         self._segments: list[tuple[SegmentRecord, list[PartIndex]]] = []
         self._dropped: list[str] = []
+        self._lost: list[PartIndex] = []
         damaged = []
         if self.manifest:
             for segment in self.manifest.segments:
@@ -115,6 +116,10 @@ class StoreWriter:
             manifest = replace(manifest, roster=roster or self._next_roster(manifest, parts, added, removed))
         for part in filter(_is_amended, added):
             self._drop_unused_arrays(part)
+        # After a kill, `mend` would not know that these have changed.
+        self.describe(
+            part for part in changed if not _is_amended(part) and _is_amended(self.parts[part.path])
+        )
         commit(self.storage, manifest)
         self.parts = parts
         # Last, because sweeping trusts `parts` whenever `manifest` is the stored one.
@@ -182,6 +187,7 @@ class StoreWriter:
         assert manifest is not None
         rebuilt = rebuild(self.storage, manifest, damaged, self.parts, repair)
         self._dropped = rebuilt.dropped
+        self._lost = rebuilt.remains
         self.parts |= {part.path: part for part in rebuilt.parts}
         keys = ", ".join(segment.key for segment in damaged)
         if len(damaged) == 1 and restore_segment(self.storage, damaged[0], rebuilt.parts):
@@ -192,9 +198,8 @@ class StoreWriter:
         mend_root(self.storage, manifest)
         paths = [*(part.path for part in rebuilt.parts), *rebuilt.dropped]
         self.commit(manifest.schema, rebuilt.parts, paths, manifest.complete, manifest.ingest)
-        repair.mended.append(
-            f"Rebuilt the index as version {manifest.version + 1}. Versions that list {keys} cannot be opened."
-        )
+        self._lost = []
+        repair.mended.append(f"Rebuilt the index as version {manifest.version + 1}.")
 
     def _next_roster(
         self,
@@ -212,9 +217,16 @@ class StoreWriter:
             and not (new.complete or brings_back(old.roster, added, new.schema.joined))
         ):
             return old.roster
-        before, after = (sorted(each.values(), key=lambda part: part.order) for each in (self.parts, parts))
+        before = sorted([*self.parts.values(), *self._lost], key=lambda part: part.order)
+        after = sorted(parts.values(), key=lambda part: part.order)
         self._numbered_to = after[-1].order if after else ()
-        return next_roster(self.storage, old, before, new, after)
+        try:
+            return next_roster(self.storage, old, before, new, after)
+        except DamagedFileError:
+            if not self._lost:
+                raise
+            # A damaged table of metadata must not stop the repair that has to come before it can be replaced.
+            return next_roster(self.storage, replace(old, metadata=None), before, new, after)
 
     def _check_before_commit(self, schema: Schema, added: Sequence[PartIndex]) -> None:
         """Against writers that do not heed the lock, and workers that see another folder at the same path."""

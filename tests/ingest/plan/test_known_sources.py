@@ -65,11 +65,8 @@ def test_a_copy_is_added_where_the_original_is_being_replaced(tmp_path, out):
     assert firsts(out) == [5, 0]
 
 
-@pytest.mark.parametrize("at_once", [False, True])
-def test_the_same_contents_under_a_new_name_get_a_warning(tmp_path, out, at_once):
+def test_the_same_contents_under_two_names_get_a_warning(tmp_path, out):
     raw = fill(tmp_path / "raw", range(2))
-    if not at_once:
-        ingested(raw, out)
     shutil.copy(raw / "1.npy", raw / "again.npy")
     with pytest.warns(sw.ShardwinWarning, match="twice: 'again.npy' and '1.npy'"):
         ingested(raw, out)
@@ -185,8 +182,8 @@ def test_a_repair_does_not_undo_a_relabel_unseen(tmp_path, out):
     (part,) = ingested(raw := fill(tmp_path / "raw", [0]), out, label=-1).parts
     relabel(out, "default", function=lambda series: np.arange(series.rows) % 2, replace=True)
     (out / part / "c/0/0").unlink()
-    assert "other rows or labels than the store had. Pass --replace too" in refusal(raw, out, repair=True)
-    assert ingested(raw, out, repair=True, replace=True).labels[:3] == [0, 0, 1]
+    assert "Pass --map-labels '*='" in refusal(raw, out, repair=True)
+    assert ingested(raw, out, repair=True, map_labels=["*="]).labels[:3] == [0, 1, 0]
 
 
 @pytest.mark.parametrize("columns", [{}, {"label": -1}])

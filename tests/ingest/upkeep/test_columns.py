@@ -205,8 +205,11 @@ def test_functions_read_labels_as_they_were_written(tmp_path, out):
         quiet=True,
     )
     add_columns(out, targets={"twice": lambda series: 2 * series.labels("sign")}, quiet=True)
-    relabel(out, "sign", function=lambda s: s.labels("sign") < s.column("twice"), replace=True, quiet=True)
     np.testing.assert_array_equal(contents(out).fields["targets"][:, 0], [-2, 10, np.nan])
+    with pytest.warns(sw.ShardwinWarning, match="Rows lost their values"):
+        relabel(
+            out, "sign", function=lambda s: s.labels("sign") < s.column("twice"), replace=True, quiet=True
+        )
     assert contents(out).sets["sign"] == [False, True, False]
     with pytest.raises(sw.ShardwinError, match="no label set 'typo'; the store has 'default', 'sign'"):
         relabel(out, "other", function=lambda series: series.labels("typo"), quiet=True)

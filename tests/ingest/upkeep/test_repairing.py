@@ -104,7 +104,7 @@ def test_the_whole_index_is_rebuilt_and_a_killed_writers_part_stays_out(tmp_path
     assert len(ingest(tmp_path / "raw", store, repair=True).skipped) == 4
     assert index_of(store) == index
     assert verify(store).version == before.version + 1
-    assert "Only earlier versions list it" in error_of(sw.open, store, before.version)
+    assert_same(contents(store, before.version), before)
     with sw.WindowDataset(sw.open(store), sw.Window(2, nan="keep"), 8) as data:
         data.load_state_dict(state)
         assert [y.tolist() for _, y in data] == rest != []

@@ -22,7 +22,6 @@ from tests.ingest.helpers import (
     ingested,
     recording,
     refusal,
-    warned,
     windows_of,
     write,
 )
@@ -128,7 +127,9 @@ def test_without_ids_all_files_are_one_series(tmp_path, out, capsys):
         main(["ingest", str(tmp_path / "raw"), "-o", str(out), "--label", "-1", "--join-series", "-q"]) == 0
     )
     write(tmp_path / "raw/3.npy", recording(3))
-    got = warned("3.npy is joined after", tmp_path / "raw", out)
+    assert "If it does come later, rename it" in refusal(tmp_path / "raw", out)
+    (tmp_path / "raw/3.npy").rename(tmp_path / "raw/11.npy")
+    got = ingested(tmp_path / "raw", out)
     assert (got.names, got.x[::40, 0].tolist()) == (["all"], [2000, 10_000, 3000])
     main(["info", str(out), "--json"])
     assert json.loads(capsys.readouterr().out)["series"] == [{"name": "all", "rows": 120}]

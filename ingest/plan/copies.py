@@ -1,0 +1,75 @@
+"""Sources that have the contents of another, so that their rows would be in the store twice."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from shardwin.ingest.options import Options
+from shardwin.ingest.plan.plan import IngestPlan
+from shardwin.ingest.plan.records import Record, same_as_original
+from shardwin.ingest.sources.paths import path_values
+from shardwin.store.index import PartIndex
+from shardwin.store.write.writer import StoreWriter
+
+_SHOWN = 4
+_ANYWAY = "To store it all the same, name the file itself and pass --replace."
+
+
+class Originals:
+    """The sources that earlier commands added or removed, but for those that `plan` replaces."""
+
+    def __init__(self, store: StoreWriter, plan: IngestPlan, options: Options) -> None:
+        read = {source.name for source in plan.sources}
+        self._stored: dict[tuple[int, int], list[Record]] = {}
+        for part in (part for part in store.parts.values() if part.order[0] != plan.command):
+            for record in (record for record in part.sources if record["name"] not in read):
+                self._stored.setdefault((record["size"], record["digest"]), []).append(record)
+        removed = store.manifest.ingest.get("removed", ()) if store.manifest else ()
+        self._removed = {(record["size"], record["digest"]): record for record in removed}
+        self._insisted = plan.insisted
+        self._options = options
+
+    def copies_in(self, part: PartIndex) -> Iterator[tuple[str, str]]:
+        """Yield the path of each of a new part's sources that repeats an original, with the reason to refuse it."""
+        for record in part.sources:
+            path = record["path"]
+            key = record["size"], record["digest"]
+            if path in self._insisted:
+                continue
+            if first := next(
+                (each for each in self._stored.get(key, ()) if self._repeats(record, each)), None
+            ):
+                advice = f"Delete it, or leave it out of the sources. {_ANYWAY}"
+                yield (
+                    path,
+                    f"it has the same contents as {first['path']}, which is in the store already. {advice}",
+                )
+            elif key in self._removed and key not in self._stored and not path_values(path, self._options):
+                name = self._removed[key]["name"]
+                yield path, f"it has the same contents as {name}, which `shardwin remove` took out. {_ANYWAY}"
+
+    def _repeats(self, record: Record, first: Record) -> bool:
+        """Equal files give other rows if their labels differ, or the values that their paths give."""
+        return (
+            all(record[key] == first[key] for key in ("meaning", "labels"))
+            and path_values(record["path"], self._options) == path_values(first["path"], self._options)
+            and same_as_original(record["path"], first) is not False
+        )
+
+
+def twin_warnings(parts: Iterable[PartIndex], ingested: Collection[str]) -> list[str]:
+    """Return warnings about just `ingested` sources that have the same contents as another."""
+    records = [record for part in sorted(parts, key=lambda part: part.order) for record in part.sources]
+    firsts: dict[tuple[int, int, int], Record] = {}
+    pairs: list[str] = []
+    for record in sorted(records, key=lambda record: record["path"] in ingested):
+        first = firsts.setdefault((record["size"], record["digest"], record["meaning"]), record)
+        suspect = first is not record and record["path"] in ingested and len(pairs) <= _SHOWN
+        # Among many files of one size, some digests are equal by chance.
+        if suspect and same_as_original(record["path"], first) is not False:
+            pairs.append(f"{record['name']!r} and {first['name']!r}")
+    if not pairs:
+        return []
+    shown = "; ".join(pairs[:_SHOWN]) + "; and more" * (len(pairs) > _SHOWN)
+    return [
+        f"Some sources have the same contents, so their rows are in the store twice: {shown}. "
+        "Take one of each pair out with `shardwin remove`, or a split may put them on both sides."
+    ]
