@@ -73,7 +73,7 @@ class Anchors:
         runs = self.run_at(rows)
         inside = rows - self.firsts[runs]
         shifts = inside - np.minimum(inside // self.stride, self.counts[runs] - 1) * self.stride
-        return (inside >= 0) & (shifts <= (0 if self.slack is None else self.slack[runs]))
+        return np.asarray((inside >= 0) & (shifts <= (0 if self.slack is None else self.slack[runs])))
 
     def only(self, rows: Ints) -> "Anchors":
         """Return the anchors at some rising rows that it `has`, each as a run of its own."""

@@ -51,12 +51,12 @@ def list_windows(census: Census, series: Any, runner: Runner) -> WindowList:
     labels = _labels(census)
     columns = _allocate(census, int(cells.counts.sum()), labels is not None)
 
-    def scan(groups: Ints) -> list[NDArray[Any] | None]:
+    def scan(groups: Ints) -> list[Any]:
         return _columns(census, census.scan(groups), labels, is_wanted)
 
     filled = 0
     for found in runner.spawn_each(scan, census.slabs(np.unique(cells.groups), _SLAB_BYTES), core_count()):
-        stop = filled + np.size(found[0])
+        stop = filled + len(found[0])
         for column, values in zip(columns, found, strict=True):
             if column is not None:
                 column[filled:stop] = values

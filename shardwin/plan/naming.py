@@ -72,7 +72,7 @@ def anchor_rows(census: Census, grid: Anchors, series: Any, starts: Any) -> Ints
         )
     positions, starts = np.broadcast_arrays(series_positions(snapshot, series), starts.ravel())
     # No series is as long as the limit, which keeps the sums below from overflowing.
-    rows = np.minimum(starts, 2**60, dtype=starts.dtype if starts.itemsize == 8 else np.int64).astype(
+    rows: Ints = np.minimum(starts, 2**60, dtype=starts.dtype if starts.itemsize == 8 else np.int64).astype(
         np.int64
     )
     rows += census.rule.geometry.anchor

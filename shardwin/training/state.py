@@ -39,7 +39,7 @@ class Position:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Position":
         """Undo `dataclasses.asdict`."""
-        return cls(**fields | {"segments": tuple(EpochSegment(**each) for each in fields["segments"])})
+        return replace(cls(**fields), segments=tuple(EpochSegment(**each) for each in fields["segments"]))
 
     def next_epoch(self) -> "Position":
         return Position(self.epoch + 1, self.version)

@@ -93,7 +93,7 @@ class _SectionSampling(Sampling):
         # The shift leaves this time's bit as the highest, above those of the earlier times.
         bitmaps = self._bitmaps[own] << np.uint64(_SPELL - 1 - bit)
         draws: Ints = self._first_draws[own] + np.bitwise_count(bitmaps) - 1
-        return draws[bitmaps.view(np.int64) < 0]
+        return draws.compress(bitmaps.view(np.int64) < 0)
 
     def _sample(self, draws: Ints, key: int) -> Ints:
         if self._size is None or len(draws) <= self._size:
@@ -148,7 +148,7 @@ def _extended(calendar: Ints, new_times: list[Ints], entries: dict[int, Ints]) -
 
 def _distinct(times: Ints) -> Ints:
     times = np.sort(times, kind="stable")  # They come in a few sorted runs, which this sort merges.
-    return times[np.append(True, times[1:] != times[:-1])]
+    return times.compress(np.append(True, times[1:] != times[:-1]))
 
 
 def _require_room(held: int, memory: int, times: int) -> None:

@@ -118,8 +118,10 @@ def test_a_sampler_that_does_not_repeat_is_an_error_at_the_resume_and_in_workers
         dataset(corpus, SizedPairs(seeded=False)).load_state_dict(data.state_dict())
     with pytest.raises(sw.ShardwinError, match="sampler was"):
         dataset(corpus, None).load_state_dict(data.state_dict())
+    batches = iter(DataLoader(dataset(corpus, SizedPairs(seeded=False)), batch_size=None, num_workers=1))
     with pytest.raises(sw.ShardwinError, match="other items each time"):
-        list(DataLoader(dataset(corpus, SizedPairs(seeded=False)), batch_size=None, num_workers=1))
+        next(batches)
+    batches._shutdown_workers()  # The garbage collector would take five seconds over it.
 
 
 def test_ranks_get_equally_many_whole_batches_and_none_is_left_out_for_good(corpus):
