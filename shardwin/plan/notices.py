@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardwin.corpus.stats import series_numbers
 from shardwin.errors import listing
 from shardwin.plan.anchors import earliest_starts
 from shardwin.plan.memory import Layout
@@ -57,20 +56,6 @@ def notice_on_making(planner: Planner, options: BatchOptions) -> None:
     for surprise in surprises(planner):
         log.warning(surprise)
     _notice_poor_variety(planner)
-
-
-def notice_numbers_of_version(planner: Planner, given: Planner) -> None:
-    """Warn if a state has moved a dataset to a version that numbers the series otherwise than the `given` one."""
-    snapshot = given.view.snapshot
-    names = dict(zip(snapshot.series_numbers.tolist(), snapshot.series_names, strict=True))
-    served = series_numbers(planner.view)
-    # Earlier releases numbered the series anew after a removal.
-    if others := listing((name for name, number in served.items() if names.get(number, name) != name), 3):
-        version = planner.view.snapshot.version
-        log.warning(
-            f"The state is of version {version} of the store, where info.series has other numbers for {others} "
-            f"than in the corpus that you opened. Look them up in sw.open(..., version={version})."
-        )
 
 
 def _notice_poor_variety(planner: Planner) -> None:
