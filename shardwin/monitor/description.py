@@ -18,6 +18,7 @@ from shardwin.plan.memory import Layout, lay_out
 from shardwin.plan.orders.epoch import Shares
 from shardwin.plan.orders.variety import variety_of_lanes
 from shardwin.plan.planner import Planner
+from shardwin.plan.samplers.given import GivenSampler
 from shardwin.plan.settings import BatchOptions, Shuffle, ShuffleChoice, describe_shuffle
 from shardwin.store.schema import FEATURES
 from shardwin.training.batches import WorkerBatches
@@ -37,7 +38,8 @@ _READ_AHEAD_BYTES = 2**25
 def describe_dataset(name: object, planner: Planner, options: BatchOptions) -> DatasetInfo:
     origin = partial(_origin, planner.view if name is None else None)
     if name is None:
-        name = f"{_rows_in_words(planner.view)}, {'shuffled' if planner.settings.shuffle else 'in order'}"
+        order = "shuffled" if planner.settings.shuffle else "in order"
+        name = f"{_rows_in_words(planner.view)}, {f'by {_sampler(planner)}' if planner.sampling else order}"
     if not isinstance(name, str) or not name.strip():
         raise ShardwinError(f'name must be text such as "train", not {name!r}.')
     return DatasetInfo(
@@ -82,6 +84,7 @@ def describe_pass(batches: WorkerBatches, cluster: Cluster, in_workers: bool) ->
         object_store=bool(distant),
         disk_cache=any(getattr(storage, "cache", None) is not None for storage in distant),
         can_skip_groups=thins and settings.balance is not None and settings.balance.read_fraction > 0.25,
+        has_sampler=planner.sampling is not None,
     )
 
 
@@ -130,7 +133,7 @@ def _enough_memory(batches: WorkerBatches) -> int:
 
 def _is_roomy(planner: Planner, layout: Layout) -> bool:
     """Whether bundles and reads are large enough, and enough of them can be under way."""
-    windows = layout.bundle_batches * planner.settings.batch_size
+    windows = layout.bundle_batches * planner.sizes.batch_size
     large = windows * planner.sizes.window_bytes >= _BUNDLE_BYTES or layout.bundle_batches >= _BUNDLE_BATCHES
     if layout.resident:
         return large and layout.bundles_ahead > 1
@@ -152,10 +155,11 @@ def _outline(planner: Planner, info: PassInfo) -> PlanOutline:
     del shown[_SHOWN_CLASSES // 2 : -_SHOWN_CLASSES // 2]
     return PlanOutline(
         shuffle=_as_argument(shuffle),
+        sampler=_sampler(planner),
         variety={
             str(count): _variety(planner, info, count, planner.fitted_shuffle(max(info.workers, 1)))
             for count in _VARIETY_BATCHES
-            if shuffle
+            if shuffle and not planner.sampling
         },
         classes=len(kept),
         shown_classes=sorted(shown),
@@ -225,10 +229,14 @@ def in_a_line(planner: Planner, shape: tuple[int, ...], rank: tuple[int, int] = 
     """Return the repr of a dataset. `rank` is this process's rank and the world size."""
     settings = planner.settings
     share = _share_of_rank(planner, *rank)
-    return (
-        f"<WindowDataset: {planner.windows:,} of {planner.available.sum():,} windows {shape} per epoch, "
-        f"{_order(planner)}, in batches of {settings.batch_size}{share and f'; {share}'}>"
-    )
+    if planner.sampling:  # Only a pass tells how many windows a sampler takes.
+        epoch = f"{planner.available.sum():,} windows {shape}, from which {_sampler(planner)} chooses"
+    else:
+        epoch = (
+            f"{planner.windows:,} of {planner.available.sum():,} windows {shape} per epoch, "
+            f"{_order(planner)}, in batches of {settings.batch_size}"
+        )
+    return f"<WindowDataset: {epoch}{share and f'; {share}'}>"
 
 
 def in_html(planner: Planner, shape: tuple[int, ...], rank: tuple[int, int] = (0, 1)) -> str:
@@ -250,25 +258,39 @@ def in_html(planner: Planner, shape: tuple[int, ...], rank: tuple[int, int] = (0
     }
     if share := _share_of_rank(planner, *rank):
         facts["share"] = share
+    if planner.sampling:
+        facts["windows"] = f"{planner.available.sum():,} to choose from, each {shape}"
+        facts["batches"] = f"chosen by {_sampler(planner)}"
     counts = zip(planner.strata.names, planner.available.tolist(), planner.quotas.tolist(), strict=False)
     rows = (
         (repr(label), available, kept, f"{kept / planner.windows:.2%}")
         for label, available, kept in counts
         if available
     )
-    return html_card("WindowDataset", facts, ("class", "available", "kept", "share"), rows)
+    header = ("class", "available") if planner.sampling else ("class", "available", "kept", "share")
+    return html_card("WindowDataset", facts, header, (row[: len(header)] for row in rows))
 
 
 def _share_of_rank(planner: Planner, rank: int, ranks: int) -> str:
     """Say what one of several ranks gets, since a loop under `if rank == 0:` is easily taken for the whole epoch."""
     if ranks == 1:
         return ""
+    if planner.sampling:
+        return f"rank {rank} of {ranks} gets one in {ranks} of its batches (with rank=0, world_size=1 it gets all)"
     # Not `planner.shares`, which raises if the ranks cannot share the epoch evenly. A repr must not.
     shares = Shares(planner.windows, ranks, planner.settings.batch_size, planner.settings.drop_last)
     return (
         f"rank {rank} of {ranks} gets {shares.rank_windows(rank):,} of these windows "
         "(with rank=0, world_size=1 it gets all)"
     )
+
+
+def _sampler(planner: Planner) -> str:
+    """Return the dataset's sampler in words, which are empty if it has none."""
+    sampler = planner.settings.sampler
+    if sampler is None:
+        return ""
+    return "your sampler" if isinstance(sampler, GivenSampler) else repr(sampler)
 
 
 def _order(planner: Planner) -> str:

@@ -34,6 +34,7 @@ class PassInfo:
     object_store: bool = False
     disk_cache: bool = False
     can_skip_groups: bool = False
+    has_sampler: bool = False
 
     @property
     def direct(self) -> bool:
@@ -45,11 +46,13 @@ class PassInfo:
 class PlanOutline:
     """What the dashboard shows of a dataset's plan.
 
-    `variety` is an estimate by the number of batches, and empty for an ordered pass. Of the `classes` that an
-    epoch holds, those with the ids in `shown_classes` get a line each.
+    `sampler` is in words, and empty without one. `variety` is an estimate by the number of batches, and empty for an
+    ordered pass and for a sampler. Of the `classes` that an epoch holds,
+    those with the ids in `shown_classes` get a line each.
     """
 
     shuffle: str
+    sampler: str
     variety: dict[str, float]
     classes: int
     shown_classes: list[int]

@@ -137,6 +137,7 @@ def make_sample(name: str, record: PassRecord, outline: PlanOutline | None) -> S
     counts = class_counts(record)
     return sample | {
         "shuffle": outline.shuffle,
+        "sampler": outline.sampler,
         "variety": outline.variety,
         "classes": outline.classes,
         "class_windows": [

@@ -122,19 +122,23 @@ def _remedies(info: PassInfo, route: str, bytes_per_second: float, safe: SafeDty
         if info.disk_cache
         else "keep the rows on a local disk for later epochs with sw.open(..., cache=, cache_size=)"
     )
+    larger_batches = (
+        "make the batches larger, by batch_size or in the sampler" if info.has_sampler else "raise batch_size"
+    )
     gathering = {
         "host": [halve_batches, 'cut windows on a GPU with device="cuda"'],
         "copies": [halve_batches, "use more cores"],
         "batches": ['cut windows on the GPU with buffer="device"', halve_batches],
-        "rows": ["raise batch_size: the GPU cuts the windows, and the time goes to launching that for each"],
+        "rows": [f"{larger_batches}: the GPU cuts the windows, and the time goes to launching that for each"],
     }
     transfer = ['send each row once with buffer="device"', halve_batches]
     if info.direct:  # No buffer holds the rows, so none can move to a GPU.
         gathering = {route: [halve_batches, "use more cores"]}
         once = 'send each row once with buffer="device" and shuffle="once", which can train worse'
-        transfer = [halve_batches, once]
+        fit = 'send each row once with buffer="device" and a memory that holds the corpus'
+        transfer = [halve_batches, fit if info.has_sampler else once]
     if route == "copies":  # Only CUDA can hold the buffer.
-        transfer = [halve_batches, "raise batch_size, which makes fewer and larger copies"]
+        transfer = [halve_batches, f"{larger_batches}, which makes fewer and larger copies"]
     return {
         "memory": [more_memory],
         "disk": [skip_groups, *smaller_store, "use a faster disk"],
@@ -156,7 +160,7 @@ def _remedies(info: PassInfo, route: str, bytes_per_second: float, safe: SafeDty
             "if all its threads are busy, give it more threads: sw.dashboard(threads=64)",
         ],
         "gather": gathering[route],
-        "overhead": ["raise batch_size"],
+        "overhead": [larger_batches],
         "transfer": transfer,
         "upload": [skip_groups, store_halves, 'send only the windows with buffer="host", if few are kept'],
         "network": ["leave client= out, or pass that of sw.dashboard(), to read in this process"],

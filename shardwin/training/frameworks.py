@@ -80,7 +80,7 @@ def check_length(dataset: Any, length: int, shuffled: bool) -> None:
     Hugging Face's Trainer asks before it evaluates, which is the moment to prepare its loop.
     """
     if loop := _nearest(_TRAINER, function="evaluation_loop"):
-        score_each_window_once(loop, dataset._rank()[1])
+        score_each_window_once(loop, dataset._rank()[1], dataset._pipeline.planner.sampling is not None)
     frame = _nearest(_DATALOADER)
     loader: Any = frame.f_locals.get("self") if frame else None
     if getattr(loader, "dataset", None) is not dataset:

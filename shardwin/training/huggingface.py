@@ -8,13 +8,15 @@ each loop, so ours is put there for one loop.
 
 import sys
 from collections import defaultdict
+from importlib import import_module
+from itertools import chain
 from types import FrameType
 from typing import Any
 
 from shardwin.errors import ShardwinError
 
 
-def score_each_window_once(loop: FrameType, ranks: int) -> None:
+def score_each_window_once(loop: FrameType, ranks: int, in_turns: bool) -> None:
     """Prepare a `Trainer.evaluation_loop` that has just asked for the length of a dataset that `ranks` share."""
     names = loop.f_locals
     trainer = names.get("self")
@@ -28,20 +30,22 @@ def score_each_window_once(loop: FrameType, ranks: int) -> None:
             "never ask for the result. Leave that out, and shrink the logits with preprocess_logits_for_metrics."
         )
     if getattr(trainer.gather_function, "loader", None) is not loader:
-        trainer.gather_function = gather = _GatherAtEnd(trainer.accelerator, loader, ranks)
+        trainer.gather_function = gather = _GatherAtEnd(trainer.accelerator, loader, ranks, in_turns)
         gather.count_steps()
 
 
 class _GatherAtEnd:
     """Keeps this rank's outputs on the CPU, and gives those of all ranks at the last step.
 
-    Ranks have consecutive stretches of an ordered pass, so the outputs then stand in the order of the corpus.
+    They then stand in the order that one process would give: ranks have consecutive stretches of an ordered pass, and
+    take a sampler's batches `in_turns`.
     """
 
-    def __init__(self, accelerator: Any, loader: Any, ranks: int) -> None:
+    def __init__(self, accelerator: Any, loader: Any, ranks: int, in_turns: bool) -> None:
         self.loader = loader
         self._accelerator = accelerator
         self._ranks = ranks
+        self._in_turns = in_turns
         self._steps = 0
         self._outputs: defaultdict[int, list[Any]] = defaultdict(list)
         """The losses, the logits, the labels and the inputs so far, each by the line of the loop that passes them."""
@@ -52,12 +56,11 @@ class _GatherAtEnd:
             self.loader = None  # So that a second try is refused too.
             raise ShardwinError(
                 f"The ranks have {min(steps):,} to {max(steps):,} batches to evaluate, and the Trainer would hang. "
-                "Give the dataset a batch_size of 3 or more, and at least one window for each rank."
+                "Choose another batch_size; or give the dataset rank=0, world_size=1, so that each rank scores all."
             )
 
     def __call__(self, output: Any) -> Any:
-        from accelerate.utils import concatenate, recursively_apply
-
+        utils = import_module("accelerate.utils")
         loop = sys._getframe(1)
         names = loop.f_locals
         if (
@@ -68,13 +71,12 @@ class _GatherAtEnd:
             self._outputs.pop(loop.f_lineno, None)
         if (loss := names.get("losses")) is not None and loss.ndim == 0:
             output = loss.repeat(names["observed_batch_size"] or len(output))
-        output = recursively_apply(lambda tensor: tensor.to("cpu", copy=True), output)
+        output = utils.recursively_apply(lambda tensor: tensor.to("cpu", copy=True), output)
         self._outputs[loop.f_lineno].append(output)
         if names["step"] + 1 < self._steps:
-            return recursively_apply(lambda tensor: tensor[:0], output)
-        return concatenate(self._of_all_ranks([concatenate(self._outputs.pop(loop.f_lineno))]))
+            return utils.recursively_apply(lambda tensor: tensor[:0], output)
+        by_rank = self._of_all_ranks([self._outputs.pop(loop.f_lineno)])
+        return utils.concatenate(list(chain(*(zip(*by_rank, strict=True) if self._in_turns else by_rank))))
 
     def _of_all_ranks(self, items: list[Any]) -> list[Any]:
-        from accelerate.utils import gather_object
-
-        return list(gather_object(items)) if self._ranks > 1 else items
+        return list(import_module("accelerate.utils").gather_object(items)) if self._ranks > 1 else items

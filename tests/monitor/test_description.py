@@ -1,11 +1,15 @@
 """A dataset's default name, and the outline of its plan that the dashboard shows."""
 
+import re
+from collections import Counter
+
 import numpy as np
 import pytest
 
 import shardwin as sw
 from shardwin.cli.preview.first_epoch import FirstEpoch, distinct_shares
 from shardwin.monitor import description
+from shardwin.monitor.dashboard.tables import order_in_words
 from tests.stores import bursts, positions, write_store
 
 
@@ -99,3 +103,30 @@ def test_one_of_several_ranks_is_told_its_share(describe, drop_last):
         text = describe(data._pipeline.planner, (1, 2), (rank, 4))
         assert f"rank {rank} of 4 gets {sum(map(len, data))} of these" in text and "world_size=1" in text
     assert "rank" not in describe(data._pipeline.planner, (1, 2))
+
+
+SAMPLERS = {
+    "your sampler": (8, list(range(0, 400, 10))),
+    "CrossSections(size=None)": (..., sw.CrossSections()),
+    "Streams(windows=5)": (4, sw.Streams(windows=5)),
+}
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("words", SAMPLERS)
+def test_a_sampler_is_named_and_no_count_or_variety_is_claimed_for_it(words, shuffle):
+    rows = [positions(series, 107) for series in range(4)]
+    corpus = sw.from_arrays(rows, labels=[np.arange(107) % 2] * 4, time=[np.arange(107)] * 4)
+    batch_size, sampler = SAMPLERS[words]
+    data = sw.WindowDataset(corpus, 8, batch_size, sampler=sampler, shuffle=shuffle, rank=1, world_size=2)
+    assert repr(data).startswith(
+        f"<WindowDataset: 400 windows (8, 3), from which {words} chooses; rank 1 of 2"
+    )
+    assert words in data._repr_html_() and not re.search("per epoch|kept|shuffled", data._repr_html_())
+    labels = Counter(label for _, y in data for label in y.tolist())
+    report = data.report(quiet=True)
+    assert (report["batches"], report["progress"], report["windows"]) == (len(data), 1, labels.total())
+    sample = data._metrics._sample()
+    assert sample["name"] == f"arrays, by {words}" and sample["state"] == "finished"
+    assert dict(sample["class_windows"]) == {str(label): labels[label] for label in (0, 1)}
+    assert order_in_words(sample).startswith(f"The windows are chosen by {words}. This pass has read")

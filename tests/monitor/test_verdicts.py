@@ -85,6 +85,23 @@ def test_no_advice_names_an_unsafe_dtype_or_a_better_shuffle(route, order):
             assert re.fullmatch(r"[A-Z].{10,}\.", advice)
 
 
+@pytest.mark.parametrize("route", ["host", "copies", "batches"])
+def test_a_sampler_gets_no_advice_that_it_would_refuse(route):
+    info = replace(CRAMPED, order="global", has_sampler=True)
+    for cause in BOUNDS:
+        advice = advise(cause, info, route, 1e6, lambda: SafeDtypes(False, False, False))
+        assert not re.search("shuffle|Balance|per_visit|aise batch_size", advice)
+
+
+@pytest.mark.usefixtures("plain_reader")
+def test_a_slow_disk_under_a_sampler_is_offered_no_other_order(corpus, monkeypatch):
+    data = sw.WindowDataset(corpus, 16, 8, sampler=range(0, 23_000, 250), memory="600kB")
+    slow(monkeypatch, LocalStorage, "read_into", 0.005)
+    list(data)
+    report = data.report(quiet=True)
+    assert report["bound"] == "disk" and not re.search("shuffle|variety", report["verdict"])
+
+
 NOISE = np.random.default_rng(0).standard_normal((2000, 2))
 COLUMNS = {
     "noise": (NOISE.astype("f4"), False, SafeDtypes()),

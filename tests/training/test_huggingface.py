@@ -12,12 +12,14 @@ import shardwin as sw
 from tests.runs import example, loopback_environment
 
 WINDOW = 32
+ALONE = {"rank": 0, "world_size": 1}
 CASES = {
     "last batches of two sizes": {"windows": 1001, "batch_size": 256},
     "one window more than full batches": {"windows": 129, "batch_size": 64},
     "one batch": {"windows": 7, "batch_size": 64},
     "offloaded": {"windows": 1001, "batch_size": 100, "eval_accumulation_steps": 2},
-    "each rank has all": {"windows": 101, "batch_size": 64, "alone": {"rank": 0, "world_size": 1}},
+    "each rank has all": {"windows": 101, "batch_size": 64, "options": ALONE},
+    "a sampler": {"windows": 101, "batch_size": 32, "options": {"sampler": range(101)}},
 }
 
 
@@ -28,14 +30,14 @@ def rows_and_labels(windows):
     return (rng.standard_normal((rows, 2)) * np.arange(rows)[:, None] / 50).astype("f4"), np.arange(rows) % 3
 
 
-def make_trainer(folder, windows, batch_size, alone=None, **arguments):
+def make_trainer(folder, windows, batch_size, options=None, **arguments):
     from transformers import TrainingArguments
 
     job = example("with_huggingface")
     window = sw.Window(WINDOW, target={"labels": sw.Label()})
     corpus = sw.from_arrays(*rows_and_labels(windows))
     data = sw.WindowDataset(
-        corpus, window, batch_size, shuffle=False, transform=job.as_arguments, **alone or {}
+        corpus, window, batch_size, shuffle=False, transform=job.as_arguments, **options or {}
     )
     torch.manual_seed(0)
     return job.WindowTrainer(
@@ -84,9 +86,9 @@ def run_rank(rank, folder):
     uneven = make_trainer(folder, windows=5, batch_size=1)
     assert uneven.args.world_size == 2
     for _ in range(2):
-        with pytest.raises(sw.ShardwinError, match=r"2 to 3 batches.*batch_size of 3"):
+        with pytest.raises(sw.ShardwinError, match=r"2 to 3 batches.*rank=0, world_size=1"):
             uneven.evaluate()
-    found["as advised"] = scored(folder, windows=5, batch_size=3)
+    found["as advised"] = scored(folder, windows=5, batch_size=1, options=ALONE)
     torch.save(found, folder / f"{rank}.pt")
     dist.barrier()
 

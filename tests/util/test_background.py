@@ -1,5 +1,7 @@
+import gc
 import threading
 import time
+import weakref
 
 from shardwin.util.threads import Background
 
@@ -33,3 +35,26 @@ def test_an_item_that_nobody_has_asked_for_is_ahead():
     ahead = Background(items(), 2, "test").start()
     assert made.wait(60) and not ahead.empty()
     ahead.close()
+
+
+def test_an_error_is_freed_without_the_garbage_collector():
+    """Its traceback holds the frames of a pass, and with them CUDA objects that a forked worker must not destroy."""
+
+    class Broken(Exception):
+        pass
+
+    def items():
+        yield 0
+        raise Broken
+
+    ahead = Background(items(), 2, "test").start()
+    gc.disable()
+    try:
+        list(ahead)
+    except Broken as error:
+        raised = weakref.ref(error)
+    finally:
+        ahead.close()
+        alive = raised()
+        gc.enable()
+    assert alive is None

@@ -106,6 +106,8 @@ def order_in_words(sample: Sample) -> str:
     """Say how well the order shuffles, and what it reads. The text is empty before the first batch."""
     if "shuffle" not in sample:
         return ""
+    if sample.get("sampler"):
+        return f"The windows are chosen by {sample['sampler']}. {_reads_in_words(sample)}"
     over = " and ".join(
         f"{variety:.1f} over {int(batches):,} batches" for batches, variety in sample["variety"].items()
     )
