@@ -225,10 +225,10 @@ def _carry_out(run: IngestRun, dry_run: bool) -> None:
     """
     act = IngestRun.preview if dry_run else IngestRun.write
     is_new = run.store.manifest is None or not (run.store.parts or run.store.manifest.retired)
-    may_widen = is_new and not run.options.dtype and not run.options.in_place
+    run = dataclasses.replace(run, options=dataclasses.replace(run.options, is_new_store=is_new))
     before = copy.deepcopy(run.report)
     try:
-        act(dataclasses.replace(run, options=dataclasses.replace(run.options, may_widen=may_widen)))
+        act(run)
     except NeedsFloat64 as need:
         run.messages.note(f"{need} The store is float64.")
         if run.store.manifest and not dry_run:

@@ -41,8 +41,10 @@ _MEANING = (
     "mask",
 )
 # These count only where they are given, so that the checksums in stores that never heard of them still hold.
-_MORE_MEANING = ("missing", "sort", "series_from", "label_every", "reader", "rows_from", "footer")
-_MORE_MEANING += ("map_labels", "annotations", "freq")
+_MORE_MEANING = (
+    *("missing", "sort", "series_from", "label_every", "reader", "rows_from", "footer"),
+    *("map_labels", "annotations", "freq"),
+)
 _PAIRS = ("rename", "map_labels")
 _LISTS = ("features", "drop", "targets", "mask", "classes", "unlabeled", "missing")
 # One value, or a tuple of several.
@@ -73,7 +75,7 @@ class AbsentReader:
 class Options:
     """See `ingest` for the meaning of each. `rename` and `map_labels` hold pairs that are spelled "old=new".
 
-    Two fields are no settings. `may_widen` says that the store is new, so that its dtype can still become float64.
+    Two fields are no settings. `is_new_store` says that no earlier command has settled the store's dtype and series.
     `count_unit` is the unit that the store's plain times seem to have, as counts since 1970.
     """
 
@@ -116,7 +118,7 @@ class Options:
     join_series: bool = False
     metadata: str | None = None
     storage_options: Access = field(default_factory=lambda: Access.of(None), compare=False)
-    may_widen: bool = False
+    is_new_store: bool = False
     count_unit: str | None = None
 
     @classmethod

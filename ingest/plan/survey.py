@@ -160,13 +160,16 @@ def _sample(reader: SourceReader, options: Options, encoder: LabelEncoder) -> So
     table = reader.table
     roles = reader.roles
     batch = next(reader.batches())
+    dtype = options.dtype or reader.natural_dtype(roles.features, batch)
     splits_columns = options.series_from == "columns"
     sample = SourceSample(
         table.rows * (len(roles.features) if splits_columns else 1),
         ONE_COLUMN if splits_columns else tuple(table.columns[i].name for i in roles.features),
-        options.dtype or reader.natural_dtype(roles.features, batch),
+        dtype,
         tuple(table.columns[i].name for i in roles.targets),
-        _target_dtype(reader, batch, options),
+        dtype
+        if table.is_text and roles.targets and dtype == "float64"
+        else _target_dtype(reader, batch, options),
         len(roles.mask),
         roles.not_dropped,
         by_position=roles.by_position.issuperset(roles.features),

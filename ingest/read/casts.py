@@ -28,7 +28,7 @@ class Caster:
         self._table = table
         self._may_round = table.is_text or bool(options.dtype)
         self._is_chosen = bool(options.dtype)
-        self._may_widen = options.may_widen
+        self._may_widen = options.is_new_store and not options.dtype and not options.in_place
         self._missing = options.missing_numbers
         self._fillers = {
             i: each.filler

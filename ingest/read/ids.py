@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwin.ingest.options import Options
 from shardwin.ingest.read.roles import Roles
 from shardwin.ingest.sources.table import (
     OTHER,
     TEXT,
     Batch,
     CellError,
+    SourceError,
     SourceTable,
     distinct,
     first_true,
@@ -26,7 +28,8 @@ _TOTALS = ("total", "totals", "grandtotal", "subtotal", "sum")
 class Ids:
     """The ids of the rows in one pass over a table. `suspects` are the columns without a role that could hold ids."""
 
-    def __init__(self, table: SourceTable, roles: Roles) -> None:
+    def __init__(self, table: SourceTable, roles: Roles, options: Options) -> None:
+        self._options = options
         self._table = table
         self._columns = roles.series
         self._spellings: dict[tuple[int, str], str] = {}
@@ -61,24 +64,35 @@ class Ids:
                     f"Name it in --series to keep them apart, or else in --drop."
                 )
 
-    def look_among(self, features: NDArray[Any], columns: Sequence[int], times: NDArray[Any]) -> None:
-        """Look for ids among a file's first rows.
+    def look_among(
+        self, batch: Batch, features: NDArray[Any], columns: Sequence[int], times: NDArray[Any]
+    ) -> None:
+        """Look for ids in a file's first rows: a feature or an index that goes through the same values at every time.
 
-        A feature holds ids if it goes through the same numbers at every time.
+        Windows over such rows would mix the series.
         """
         count = int(np.argmax(times != times[0]))
         rows = min(len(times) // max(count, 1), 8) * count
         if self._columns or count < 2 or rows < 3 * count:
             return
+        codes = [distinct(batch.cells(column))[1][:rows] for column in self.suspects]
+        features = np.column_stack([features[:rows], *codes])
+        columns = [*columns, *self.suspects]
         rounds = features[:rows].reshape(-1, count, len(columns))
         are_even = (times[:rows].reshape(-1, count) == times[:rows:count, None]).all()
         repeat = ((rounds == rounds[0]) & (rounds == np.rint(rounds))).all((0, 1))
         for position in np.flatnonzero(repeat & are_even).tolist():
-            if len(np.unique(rounds[0, :, position])) > 1:
-                self._table.warnings.add(
-                    f"each time has a row for each value of {self._table.columns[columns[position]].name!r}, and they "
-                    "are read as one series. Name it in --series to keep them apart."
-                )
+            is_index = columns[position] in self.suspects
+            if len(np.unique(rounds[0, :, position])) == 1 or (self._options.features and not is_index):
+                continue
+            doubt = (
+                f"each time has a row for each value of {self._table.columns[columns[position]].name!r}. Name it in "
+                "--series to keep them apart. If they are one series, "
+                + ("name it in --drop." if is_index else "list the features in --features.")
+            )
+            if self._options.is_new_store:
+                raise SourceError(doubt)
+            self._table.warnings.add(doubt)
 
     def _could_hold_ids(self, position: int) -> bool:
         """An index without a name mostly numbers the rows, from 0 again wherever frames were joined."""

@@ -65,7 +65,7 @@ class SourceReader:
         self.table = table
         self.roles = find_roles(table, options)
         self._caster = Caster(table, options)
-        self._ids = Ids(table, self.roles)
+        self._ids = Ids(table, self.roles, options)
         self.first = 0
         self._source = source
         self._options = options
@@ -142,7 +142,7 @@ class SourceReader:
             if times is not None:
                 fields[TIME] = times
                 if not self.first:
-                    self._ids.look_among(fields[FEATURES], self.roles.features, times)
+                    self._ids.look_among(batch, fields[FEATURES], self.roles.features, times)
             if self._options.has_labels:
                 with self.at([self.roles.label]):
                     labels = self.labels(batch, schema.time, times, ids)

@@ -46,7 +46,7 @@ class ListRows:
         self._names = schema.names
         lists = [field.name for field in schema if is_list(field.type) and not field.name.endswith(_SHAPE)]
         wanted = _wanted(lists, options)
-        first = next((batch for batch in read(self._with_shapes(wanted), 64) if batch.num_rows), None)
+        first: Any = next((batch for batch in read(self._with_shapes(wanted), 64) if batch.num_rows), None)
         if wanted and first is None:
             raise SourceError("it has no rows.")
         self.aside = [

@@ -81,8 +81,8 @@ def wfdb_annotations(path: str, source: SourceTable, options: Options) -> Annota
         import wfdb
     record, suffix = os.path.splitext(path)
     marks = wfdb.rdann(record, suffix[1:])
-    counted_at = marks.fs or source.frame_rate or source.rate
-    rows = np.rint(marks.sample * (source.rate / counted_at if source.rate else 1)).astype(np.int64)
+    per_count = source.rate / (marks.fs or source.frame_rate or source.rate) if source.rate else 1
+    rows = np.rint(marks.sample * per_count).astype(np.int64)
     if source.rate and len(rows) and rows.max() > source.rows:
         raise SourceError(
             f"it has an annotation at row {rows.max()} of {source.rows}. Is it of another record?"

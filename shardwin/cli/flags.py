@@ -151,7 +151,7 @@ def add_dashboard_flag(parser: Any, group: Any, help: str) -> None:
     )
     parse = parser.parse_known_args
 
-    def parse_known_args(words: Sequence[str], namespace: Any) -> Any:
+    def parse_known_args(words: Sequence[str], namespace: Any = None) -> Any:
         # argparse would take any next word for the port, also the source in `--dashboard raw/`.
         pairs = pairwise([*words, ""])
         marked = [

@@ -110,3 +110,9 @@ def test_int96_times_alone(real, out):
     assert "no column left to be a feature" in refusal(
         real / "parquet-testing/int96_from_spark.parquet", out, time="a"
     )
+
+
+def test_mitdb_beats_in_classes(real, out):
+    options = {"labels_from": "{stem}.atr", "map_labels": {"N": "normal", ("A", "V"): "ectopic", "*": None}}
+    got = ingested(real / "mitdb", out, classes=["normal", "ectopic"], **options)
+    assert (got.x.shape, sw.open(out).class_counts) == ((650_000, 2), [2239, 34])

@@ -60,7 +60,7 @@ def open_ts(path: str, options: Options, stack: ExitStack) -> SourceTable:
     for index, column in enumerate(table.columns):
         if column.name == "target":  # As a feature, it would give the answer away.
             table.columns[index] = replace(column, dtype="float64", index=True)
-        elif column.name == "time":
+        elif column.name == "time" and column.dtype == TEXT:
             first = _PAIR.search(next(_data(path, options))[0][1])
             table.columns[index] = replace(
                 column, dtype=TEXT if first and is_number(first[1]) else DATETIME, index=True

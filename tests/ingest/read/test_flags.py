@@ -1,5 +1,6 @@
 """A flag works, or is an error, or warns that it does nothing."""
 
+import argparse
 import os
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 
 from shardwin.cli import main
+from shardwin.cli.flags import add_task_flags
 from tests.ingest.helpers import commanded, ingested, nanoseconds, recording, refusal, warned, write
 
 CLOCK = pd.date_range("2031-04-13 23:58", periods=4, freq="min")
@@ -94,7 +96,10 @@ def test_missing_values_in_arrays(here):
 
 def test_ids_in_an_index(here):
     PANEL.set_index(["id", "when"]).to_parquet("a.parquet")
-    warned("Name it in --series", "a.parquet", "1")
+    assert "Name it in --series" in refusal("a.parquet", "1")
+    assert ingested("a.parquet", "1", drop="id").rows == [8]
+    PANEL.set_index("id").drop(columns="when").to_parquet("timeless.parquet")
+    warned("Name it in --series", "timeless.parquet", "0")
     got = ingested("a.parquet", "2", series="id")
     assert (got.x[:, 0].tolist(), got.time.tolist()) == (
         [1, 2, 3, 4, 101, 102, 103, 104],
@@ -106,7 +111,8 @@ def test_ids_in_an_index(here):
 
 def test_ids_among_the_features(here):
     PANEL.assign(id=[7, 9] * 4).to_csv("a.csv", index=False)
-    warned("each value of 'id'", "a.csv", "1", time="when")
+    assert "each value of 'id'" in refusal("a.csv", "1", time="when")
+    assert ingested("a.csv", "1", time="when", features=["id", "v"]).rows == [8]
     assert ingested("a.csv", "2", time="when", series="id").rows == [4, 4]
 
 
@@ -208,3 +214,14 @@ def test_a_name_that_is_not_utf8(here, suffix):
     getattr(pd.DataFrame({"v": [1.0, 2.0]}), f"to_{suffix}")("a")
     os.rename("a", b"B\xe4r." + suffix.encode())
     assert ingested(here, "s").rows == ingested(here, "s").rows == [2]
+
+
+@pytest.mark.parametrize(
+    ("words", "value"), [("raw", False), ("--dashboard raw", True), ("raw --dashboard 8790", 8790)]
+)
+def test_the_dashboard_takes_a_port_but_no_source(words, value):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("source")
+    add_task_flags(parser)
+    arguments = parser.parse_args(words.split())
+    assert (arguments.source, arguments.dashboard) == ("raw", value)

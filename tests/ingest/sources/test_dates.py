@@ -89,3 +89,13 @@ def test_counts_since_1970_in_two_units(here, form):
     assert "--time-format epoch" in refusal("raw", "1", time="t", time_format=form)
     got = commanded("raw --time t --time-format epoch")
     assert got.time.tolist() == nanoseconds(["2024-12-31", "2025-01-01"])
+
+
+def test_plain_counts_in_two_units_are_not_mixed(here):
+    with_times(here, [1735603200000], "raw/a.csv")
+    ingested("raw", "s", time="t")
+    with_times(here, [1735689600000000], "raw/b.csv")
+    assert "b.csv: its times look like counts of us" in refusal("raw", "s")
+    assert "--time-format epoch" in refusal("raw", "2", time="t")
+    with_times(here, [0], "raw/0.csv")  # A counter that began at zero passes through every size.
+    assert ingested("raw", "3", time="t").rows == [1, 1, 1]
