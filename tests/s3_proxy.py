@@ -6,8 +6,8 @@ import re
 import socket
 import threading
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 
 FAULTS = ("drop", "fail", "cut", "lose")
 """Closed unanswered; answered with 503; closed half way through the answer; carried out, but closed unanswered.
@@ -15,12 +15,17 @@ FAULTS = ("drop", "fail", "cut", "lose")
 Two more can be asked for: "stall" never answers, and "flip" changes a bit of the answer.
 """
 
+_conditional_write = threading.Lock()
+"""S3 checks a condition and writes in one step. SeaweedFS 4.09 takes two, so such writes pass one at a time."""
+
 
 @dataclass(frozen=True)
 class Request:
     method: str
     path: str
     head: str
+    body: bytes = field(repr=False)
+    """Its first 64 kB."""
 
     @property
     def range(self):
@@ -78,8 +83,8 @@ class Proxy:
 
     def _exchange(self, client, server):
         head = _head(client)
-        request = Request(*head.decode().split()[:2], head.decode())
         body = _exactly(client, _length(head))
+        request = Request(*head.decode().split()[:2], head.decode(), body[: 2**16])
         self.requests.append(request)
         if fault := self.fault(request):
             self.faults.append(fault)
@@ -93,8 +98,9 @@ class Proxy:
             client.sendall(answer(503, "SlowDown") if fault == "fail" else fault)
             return request.method != "HEAD"
         elif fault != "drop":
-            server.sendall(head + body)
-            return _relay(server, client, request, fault)
+            with _conditional_write if request.method == "PUT" and b"\nif-" in head else nullcontext():
+                server.sendall(head + body)
+                return _relay(server, client, request, fault)
         return False
 
 

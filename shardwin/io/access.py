@@ -108,6 +108,9 @@ class Access:
     def setting(self, name: str) -> float:
         return float(self._options().get(name, _OURS[name]))
 
+    def gives(self, name: str) -> bool:
+        return name in self._options()
+
     def scrub(self, text: str) -> str:
         """Return `text` from a library or a server, without the credentials that it may quote."""
         secrets = {*_secrets(self._options()), *_secrets(cloud_variables())}

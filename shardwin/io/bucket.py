@@ -5,6 +5,7 @@ listing that is cut short nor a conditional write that times out.
 """
 
 import errno
+import math
 import os
 import random
 import re
@@ -26,7 +27,7 @@ T = TypeVar("T")
 PIECE_BYTES = 2**23
 
 _SLOWEST_BYTES_PER_SECOND = 2**16
-_FIRST_CONTACT_SECONDS = 2.0
+_BRIEF_SECONDS = 2.0
 _STATUS = re.compile(r"status code: ((\d{3})[^:]*)")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
 _CAUSE = re.compile(r'message: "([^"]*)"|\b(TimedOut|InvalidCertificate)\b')
@@ -48,6 +49,10 @@ class TransientFailure(OSError):
     """A failure that may pass. The request may or may not have taken effect."""
 
 
+class Overloaded(TransientFailure):
+    """The server has answered, so it is there, but it cannot serve the request now."""
+
+
 class KeysExpired(PermissionError):
     """Temporary keys have run out. A new connection asks for new ones."""
 
@@ -63,7 +68,8 @@ class Bucket:
         self.store = self._connect({"max_retries": 0}, self._timeout)
         self._renewal = threading.Lock()
         self._jitter = random.Random()
-        self._answering = reached_before
+        self._worth_waiting_for = reached_before or access.gives("retry_seconds")
+        self._given_up_until = -math.inf
         self._usual_seconds = 0.25
 
     @property
@@ -72,6 +78,10 @@ class Bucket:
         names = ("endpoint", "endpoint_url", "endpoint_url_s3", "account_name")
         settings = {**self.store.config, **os.environ}
         return repr(sorted(str(value) for name, value in settings.items() if name.lower().endswith(names)))
+
+    @property
+    def renews_keys(self) -> bool:
+        return self._access.gives("profile") or self._access.gives("credential_provider")
 
     @cached_property
     def upload_store(self) -> Any:
@@ -93,11 +103,8 @@ class Bucket:
 
         With `hedge`, a call that takes unusually long is made a second time, and the first answer counts.
         """
-        # A server that has never answered is more likely mistyped than restarting.
-        patience = (
-            self._retry_seconds if self._answering else min(self._retry_seconds, _FIRST_CONTACT_SECONDS)
-        )
-        deadline = None
+        is_given_up = time.monotonic() < self._given_up_until
+        first_failure = None
         attempts = 0
         began = time.monotonic()
         renewed = False
@@ -108,20 +115,27 @@ class Bucket:
             attempts = attempts + 1
             del error  # Its text may hold credentials, and debuggers show the locals of a traceback.
             if isinstance(failure, KeysExpired) and not renewed:
-                self._reconnect(store)
+                self.reconnect(store)
                 renewed = True
                 continue
             if not isinstance(failure, TransientFailure):
                 break
-            deadline = deadline or time.monotonic() + patience
-            if (left := deadline - time.monotonic()) <= 0:
-                self._answering = False
+            self._worth_waiting_for |= isinstance(failure, Overloaded)
+            # A server that has never answered is more likely mistyped than restarting. And once one has been
+            # given up, the requests that tidy up must not each wait as long again.
+            is_patient = self._worth_waiting_for and not is_given_up
+            patience = self._retry_seconds if is_patient else min(self._retry_seconds, _BRIEF_SECONDS)
+            first_failure = first_failure or time.monotonic()
+            if (left := first_failure + patience - time.monotonic()) <= 0:
+                if is_patient:
+                    self._given_up_until = time.monotonic() + self._retry_seconds
                 raise TransientFailure(
                     f"{failure}, {attempts} times in {time.monotonic() - began:.0f} s. Check the server and the "
                     "endpoint, or wait longer with the storage option retry_seconds"
                 )
             cancellable.pause(min(0.01 * 3 ** min(attempts - 1, 6) * self._jitter.uniform(0.5, 1), left))
-        self._answering = True
+        self._worth_waiting_for = True
+        self._given_up_until = -math.inf
         if failure:
             raise failure
         value: T = result
@@ -159,7 +173,7 @@ class Bucket:
         if number in (401, 403) or code in _BAD_KEYS:
             return PermissionError(f"{said}. Check the credentials and their rights")
         if number in (408, 429) or (number >= 500 and number != 501) or code == "RequestTimeout":
-            return TransientFailure(said)
+            return Overloaded(said)
         if number:
             return OSError(f"{said}. Check the region, the endpoint and the other storage_options")
         if isinstance(error, TimeoutError) or "HttpError" in text:
@@ -168,8 +182,8 @@ class Bucket:
             return TransientFailure(f"{who} gives no complete answer{why}")
         return OSError(f"{kind}: {self._access.scrub(text.partition(chr(10))[0])[:300]}")
 
-    def _reconnect(self, expired: Any) -> None:
-        """obstore keeps keys for as long as their provider promised. Of many threads, one does this."""
+    def reconnect(self, expired: Any) -> None:
+        """Replace the `expired` store, which would keep its keys as long as they were promised. One thread does so."""
         with self._renewal:
             if self.store is expired:
                 vars(self).pop("upload_store", None)

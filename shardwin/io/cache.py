@@ -60,7 +60,8 @@ class DiskCache:
                 _write_usage(usage, cache._shrink(limit, spare_open=False))
         except OSError as error:
             raise ShardwinError(
-                f"Cannot keep a cache in {printable(directory)}: {error.strerror}. Give cache= a writable folder."
+                f"Cannot keep a cache in {printable(directory)}: {error.strerror}. Give cache= a writable folder "
+                "on a local disk."
             ) from error
         _process.full_until.pop(cache, None)
         return cache
@@ -92,15 +93,17 @@ class DiskCache:
     def offer(
         self, key: str, entries: int, chunks: range, offset: int, buffers: Sequence[memoryview]
     ) -> None:
-        """Keep the checked `chunks` of a shard, which are `buffers` from `offset` on, if there is room."""
-        if not self.has_room:
+        """Keep the checked `chunks` of a shard, which are `buffers` from `offset` on, if there is room.
+
+        Chunks that it has already cost no lock, which all the processes of the machine would wait for.
+        """
+        if not self.has_room or self._has_all(key, chunks):
             return
-        most = (
-            _rounded(sum(map(len, buffers))) + 4 * _BLOCK
-        )  # The chunks and their flags may straddle blocks.
+        # The chunks and their flags may straddle blocks.
+        most = _rounded(sum(map(len, buffers))) + 4 * _BLOCK
         try:
             with self._usage_file() as usage:
-                if self.held(key, chunks.start, len(chunks)) != b"\1" * len(chunks):
+                if not self._has_all(key, chunks):
                     with self._growing(usage, key, most) as file:
                         _write(file, _rounded(entries) + offset, buffers)
                         os.pwrite(file, b"\1" * len(chunks), chunks.start)
@@ -125,6 +128,9 @@ class DiskCache:
             for name in (key, f"{key}/index"):
                 _write_usage(usage, _read_usage(usage) - _remove(Path(self._path(name))))
         _process.full_until.pop(self, None)
+
+    def _has_all(self, key: str, chunks: range) -> bool:
+        return self.held(key, chunks.start, len(chunks)) == b"\1" * len(chunks)
 
     def _path(self, key: str) -> str:
         return f"{self.folder}/{key.replace('/', '~')}"

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +14,9 @@ _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, err
 
 STEP_BYTES = 2**23
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 @contextmanager
@@ -87,13 +90,24 @@ class EarlyWriteback:
 
 
 def outgrows_page_cache(stored_bytes: int) -> bool:
-    """Whether it is more than half of the machine's or the container's RAM, or than other programs have left."""
-    room = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2]
-    for limit in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # There is none, or it is "max".
-            room.append(int(Path(limit).read_text()) // 2)
+    """Whether it is more than half of the RAM that this process may use, or than other programs have left."""
+    room = [min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_memory_limits()]) // 2]
     with suppress(OSError):
         room += [
             int(kb) * 1024 for kb in re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
         ]
     return stored_bytes > min(room)
+
+
+def _memory_limits() -> Iterator[int]:
+    """Yield the limits of this process's cgroup and of those above it, which the page cache counts against.
+
+    Slurm sets its limit on the job, a few levels above a task's cgroup. A container sees its own as the root.
+    """
+    own = []
+    with suppress(OSError):  # A line names the controller "memory" in version 1, and none in version 2.
+        own = re.findall(r"^\d+:(memory|):/(.*)$", _OWN_CGROUPS.read_text(), re.MULTILINE)
+    for controller, path in own:
+        for group, name in product([Path(path), *Path(path).parents], _LIMIT_FILES):
+            with suppress(OSError, ValueError):  # There is none, or it is "max".
+                yield int((_CGROUP_ROOT / controller / group / name).read_text())

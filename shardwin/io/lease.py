@@ -54,7 +54,7 @@ def parse_holder(content: bytes) -> Holder:
 
 @contextmanager
 def kept_alive(renew: Callable[[], object]) -> Iterator[None]:
-    """A lost lease is reported by the writer's next change, which renews it too."""
+    """A lost lease is reported by the writer's next change, which checks it."""
     ended = threading.Event()
 
     def keep_alive() -> None:

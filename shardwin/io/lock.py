@@ -14,10 +14,11 @@ import random
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from shardwin.errors import ShardwinError, printable
 from shardwin.io import lease
@@ -86,10 +87,13 @@ def _lock_file(root: Path, holder: lease.Holder) -> Iterator[Callable[[], None]]
     _clear_dead_lock(path)
 
     def is_ours() -> bool:
-        return bool(_holder_of(path).get("writer") == holder["writer"])
+        return bool((_holder_of(path) or {}).get("writer") == holder["writer"])
 
     def renew() -> None:
-        if not is_ours():
+        found = _holder_of(path)
+        if found is None:
+            found = _holder_through(descriptor, path)
+        if found.get("writer") != holder["writer"]:
             raise lease.taken_over(str(root))
         with suppress(OSError):
             os.utime(path)
@@ -122,10 +126,11 @@ def _clear_dead_lock(path: Path) -> None:
     url = str(path.parent)
     deadline = time.monotonic() + _SIGNING_SECONDS
     with suppress(FileNotFoundError):
-        while not path.read_bytes() and time.monotonic() < deadline:
+        while (holder := _holder_of(path)) == {} and time.monotonic() < deadline and not path.stat().st_size:
             time.sleep(0.05)
+        if holder is None:
+            raise lease.busy(url)
         with path.open("rb") as file:
-            holder = lease.parse_holder(file.read())
             age = _now(path.parent) - os.fstat(file.fileno()).st_mtime
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -160,11 +165,25 @@ def _flocked(root: Path, descriptor: int) -> Iterator[bool]:
             unlock(descriptor)
 
 
-def _holder_of(path: Path) -> lease.Holder:
-    try:
-        return lease.parse_holder(path.read_bytes())
-    except FileNotFoundError:
-        return {}
+def _holder_of(path: Path) -> lease.Holder | None:
+    """Return who has signed a lock file, or None if its `flock` bars us from reading it.
+
+    On SMB a `flock` is mandatory: only the descriptor that holds it can read the file, even within one process.
+    """
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        try:
+            return lease.parse_holder(file.read())
+        except PermissionError:
+            return None
+    return {}
+
+
+def _holder_through(descriptor: int, path: Path) -> lease.Holder:
+    """Return who has signed the lock file at `path`, if that is still the file that we have open."""
+    with suppress(FileNotFoundError):
+        if os.path.samestat(os.fstat(descriptor), path.stat()):
+            return lease.parse_holder(os.pread(descriptor, 2**12, 0))
+    return {}
 
 
 def _now(folder: Path) -> float:
@@ -198,7 +217,7 @@ def _refuse_links(root: Path) -> None:
 @contextmanager
 def bucket_lock(storage: RemoteStorage, holder: lease.Holder) -> Iterator[None]:
     lock = _LockObject(storage, holder)
-    storage.guard = lock.renew
+    storage.guard = lock.check
     try:
         with lease.kept_alive(lock.renew):
             if lock.taken_over:
@@ -222,48 +241,72 @@ class _LockObject:
             lease.require_dead(storage.url, lease.parse_holder(found[0]), age)
         self.taken_over = found is not None
         try:
-            self._seen = storage.swap(LOCK, self._content(), found[1] if found else None)
+            self._write(found[1] if found else None)
         except Conflict:
             raise lease.busy(storage.url) from None
+
+    def check(self) -> None:
+        """Raise unless the lock is ours. It is only read unless a renewal is overdue: GCS allows one write a second."""
+        if time.monotonic() - self._written_at > lease.LEASE_SECONDS / 3:
+            self.renew()
+            return
+        with self._lock:
+            self._seen = self._fetch_ours()
 
     def renew(self) -> None:
         with self._lock:
             with suppress(Conflict):
-                self._seen = self._storage.swap(LOCK, self._content(), self._seen)
-                return
-            # A renewal that was given up may have arrived all the same.
-            found = self._storage.fetch(LOCK)
-            with suppress(Conflict):
-                if found and lease.parse_holder(found[0]).get("writer") == self._holder["writer"]:
-                    self._seen = self._storage.swap(LOCK, self._content(), found[1])
-                    return
+                return self._write(self._seen)
+            with suppress(Conflict):  # A renewal that was given up may have arrived all the same.
+                return self._write(self._fetch_ours())
         raise lease.taken_over(self._storage.url)
 
     def release(self) -> None:
-        self.renew()
+        self.check()
         self._storage.remove_unchanged(LOCK, self._seen)
 
-    def _content(self) -> bytes:
-        """Return content that is never the same twice, since the tag of an object follows from its content."""
-        return json.dumps({**self._holder, "renewal": uuid.uuid4().hex}).encode()
+    def _fetch_ours(self) -> Mapping[str, Any]:
+        """Return the metadata of the lock's object, or raise if another writer has it."""
+        found = self._storage.fetch(LOCK)
+        if not found or lease.parse_holder(found[0]).get("writer") != self._holder["writer"]:
+            raise lease.taken_over(self._storage.url)
+        return found[1]
+
+    def _write(self, seen: Mapping[str, Any] | None) -> None:
+        """Write content that is never the same twice, since the tag of an object follows from its content."""
+        began = time.monotonic()
+        content = json.dumps({**self._holder, "renewal": uuid.uuid4().hex}).encode()
+        self._seen = self._storage.swap(LOCK, content, seen)
+        self._written_at = began
 
     def _probe(self) -> float:
-        """The server's time, and proof that it honours conditions: some ignore them without a word."""
+        """Return the server's time, after proof that it takes a right condition and refuses wrong ones."""
         storage = self._storage
         key = f"{LOCK}.{self._holder['writer']}"
+
+        def takes(data: bytes, seen: Mapping[str, Any] | None) -> bool:
+            with suppress(Conflict):
+                storage.swap(key, data, seen)
+                return True
+            return False
+
         storage.swap(key, b"first", None)
         try:
             head = storage.head(key)
-            for seen in (None, {"e_tag": '"0"', "version": "1"}):
-                with suppress(Conflict):
-                    storage.swap(key, b"second", seen)
-                    head = None
+            storage.bare_tags = False
+            if not (takes_right := takes(b"right", head)):
+                storage.bare_tags = True
+                takes_right = takes(b"right", head)
+            takes_wrong = takes(b"wrong", None) or takes(b"wrong", {"e_tag": '"0"', "version": "1"})
         finally:
             storage.remove([storage.path(key)])
-        if head is None:
+        if head is None or takes_wrong or not takes_right:
+            fault = (
+                "ignores conditional writes" if takes_right else "refuses conditional writes that are right"
+            )
             raise ShardwinError(
-                f"The server of {printable(storage.url)} ignores conditional writes, so two writers could not be "
-                "kept apart. Upgrade it, or ingest into a local folder and copy that to the bucket."
+                f"The server of {printable(storage.url)} {fault}, so two writers could not be kept apart. "
+                "Upgrade it, or ingest into a local folder and copy that to the bucket."
             )
         return float(head["last_modified"].timestamp())
 

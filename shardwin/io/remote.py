@@ -4,7 +4,7 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from shardwin.errors import ShardwinError, printable
@@ -29,9 +29,11 @@ class RemoteStorage:
     It holds only names and settings, since the connection belongs to the process. Copies of one storage are equal.
 
     `guard` is called before anything is replaced or deleted, and raises if that is no longer allowed.
+    `bare_tags` is for servers, such as Spaces and older Ceph, that take an ETag in a condition only without its quotes.
     """
 
     direct = False
+    bare_tags = False
 
     def __init__(self, url: str, options: Mapping[str, Any] | Access | None = None) -> None:
         self._bucket_url, self._prefix = split_url(url)
@@ -132,13 +134,9 @@ class RemoteStorage:
 
     @contextmanager
     def create(self, key: str) -> Iterator[Sink]:
-        upload = ObjectWriter(self.bucket, self.path(key))
-        try:
+        with closing(ObjectWriter(self.bucket, self.path(key))) as upload:
             yield upload
             upload.finish()
-        except BaseException:
-            upload.abort()
-            raise
 
     def replace(self, key: str, data: bytes) -> None:
         """The object's tag is taken before the guard is asked, so a writer that stalls after that fails."""
@@ -152,6 +150,8 @@ class RemoteStorage:
     def swap(self, key: str, data: bytes, seen: Mapping[str, Any] | None) -> Mapping[str, Any]:
         """Write if the object is still as `seen`, or with None still absent; else raise Conflict."""
         path = self.path(key)
+        if seen and seen["e_tag"] and self.bare_tags:
+            seen = {**seen, "e_tag": seen["e_tag"].strip('"')}
         mode = {name: seen[name] for name in ("e_tag", "version") if seen[name]} if seen else "create"
         try:
             return dict(
@@ -197,10 +197,11 @@ class RemoteStorage:
         return sorted(name for name in names if folder or not name.startswith(LOCK))
 
     def size(self, key: str) -> int:
-        return sum(each["size"] for each in self.walk(key) or filter(None, [self.head(key)]))
+        return sum(each["size"] for each in self._objects_at(key))
 
     def delete(self, key: str) -> None:
-        paths = [each["path"] for each in self.walk(key)] or [self.path(key)]
+        """Only objects are deleted. Azure keeps their folders, and refuses to delete one that has others in it."""
+        paths = [each["path"] for each in self._objects_at(key)]
         for first in range(0, len(paths), 500):
             self.guard()
             self.remove(paths[first : first + 500])
@@ -229,6 +230,10 @@ class RemoteStorage:
 
         with suppress(FileNotFoundError):
             self.bucket.request(remove)
+
+    def _objects_at(self, key: str) -> Sequence[Mapping[str, Any]]:
+        """Return the metadata of the objects in a folder, or of the one object with that key."""
+        return self.walk(key) or tuple(filter(None, [self.head(key)]))
 
     def _holds_objects(self, path: str) -> bool:
         return bool(self.bucket.request(lambda store: next(iter(store.list(path, chunk_size=1)), None)))

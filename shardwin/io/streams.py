@@ -2,13 +2,14 @@
 
 import math
 import queue
+import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 from shardwin.io import cancellable
-from shardwin.io.bucket import PIECE_BYTES, Bucket, PastTheEnd
+from shardwin.io.bucket import PIECE_BYTES, Bucket, KeysExpired, PastTheEnd
 from shardwin.util.threads import raise_if_abandoned
 
 _PIECE_BYTES = 2**18
@@ -17,6 +18,8 @@ _LONGEST_SKIP = 2**22
 _QUICK_BYTES = 2**20
 _PIECES_IN_FLIGHT = 3
 _ABORT_SECONDS = 1.0
+_RENEWALS = 3
+_END = b""
 
 
 class ObjectStream:
@@ -84,23 +87,25 @@ class ObjectStream:
 
 
 class ObjectWriter:
-    """A small object is one request; a larger one is sent in pieces. Neither is seen before `finish`."""
+    """A small object is one request; a larger one is sent in pieces. Neither is seen before `finish`.
+
+    obstore gives a whole upload up when its keys expire. So where keys can be renewed, the pieces are also kept
+    in a temporary file, from which a new upload begins.
+    """
 
     def __init__(self, bucket: Bucket, key: str) -> None:
         self._bucket = bucket
         self._key = key
         self._held: list[bytes] = []
         self._size = self._sent = 0
-        self._pieces: queue.Queue[bytes] = queue.Queue(1)
-        self._inbox = cancellable.Inbox()
-        self._aborted = self._ended = False
+        self._upload: _Upload | None = None
+        self._kept: IO[bytes] | None = None
+        self._renewals_left = _RENEWALS
 
     def write(self, data: bytes | memoryview, /) -> None:
         self._held.append(bytes(data))
         self._size += len(self._held[-1])
         if self._size - self._sent >= PIECE_BYTES:
-            if not self._sent:
-                cancellable.start(self._stream, self._inbox)
             self._send_held()
 
     def finish(self) -> None:
@@ -116,53 +121,112 @@ class ObjectWriter:
 
             bucket.request(put, len(data))
             return
-        if self._held:
+        if self._size > self._sent:
             self._send_held()
-        self._hand_over(b"")
-        if failure := self._outcome():
+        try:
+            self._send(_END)
+        except OSError:
             # If only the last answer was lost, its repeat is refused although the object is there.
             with suppress(OSError):
                 if bucket.request(lambda store: store.head(key))["size"] == self._size:
                     return
-            raise failure
+            raise
 
-    def abort(self) -> None:
-        """Have the server drop the pieces, which it would otherwise keep and charge for."""
-        self._aborted = True
-        if self._sent and not self._ended:
-            with suppress(queue.Empty):
-                self._inbox.get(timeout=_ABORT_SECONDS)
+    def close(self) -> None:
+        """Give up an upload that has not been finished."""
+        self._drop_kept()
+        if self._upload:
+            self._upload.abort()
 
     def _send_held(self) -> None:
         piece = b"".join(self._held)
         self._held = []
+        try:
+            if not self._sent and self._bucket.renews_keys:
+                self._kept = tempfile.TemporaryFile()  # noqa: SIM115
+            if self._kept:
+                self._kept.write(piece)
+                self._kept.flush()
+        except OSError:  # The upload can do without, as long as its keys last.
+            self._drop_kept()
         self._sent = self._size
-        self._hand_over(piece)
+        self._send(piece)
 
-    def _hand_over(self, piece: bytes) -> None:
-        while self._inbox.empty():
+    def _send(self, piece: bytes) -> None:
+        """Hand a piece over. If the keys have expired, begin again with new ones, from the first piece."""
+        self._upload = self._upload or _Upload(self._bucket, self._key)
+        try:
+            self._upload.send(piece)
+        except KeysExpired:
+            if not self._kept or not self._renewals_left:
+                raise
+            self._renewals_left -= 1
+            self._bucket.reconnect(self._upload.store)
+            self._upload = upload = _Upload(self._bucket, self._key)
+            self._kept.seek(0)
+            while earlier := self._kept.read(PIECE_BYTES):
+                upload.send(earlier)
+            if piece == _END:
+                upload.send(_END)
+
+    def _drop_kept(self) -> None:
+        if self._kept:
+            with suppress(OSError):
+                self._kept.close()
+            self._kept = None
+
+
+class _Upload:
+    """One multipart upload, which another thread feeds to obstore."""
+
+    def __init__(self, bucket: Bucket, key: str) -> None:
+        self._bucket = bucket
+        self._key = key
+        self.store = bucket.store
+        self._pieces: queue.Queue[bytes] = queue.Queue(1)
+        self._inbox = cancellable.Inbox()
+        self._ended = False
+        cancellable.start(self._stream, self._inbox)
+
+    def send(self, piece: bytes) -> None:
+        """Hand a piece over, or with `_END` wait until the object is there."""
+        is_taken = False
+        while not is_taken and self._inbox.empty():
             raise_if_abandoned()
             with suppress(queue.Full):
-                return self._pieces.put(piece, timeout=0.1)
-        raise self._outcome() or OSError("the upload has ended early")
-
-    def _outcome(self) -> OSError | None:
-        """obstore's own time-outs and retries bound this wait."""
-        outcome = cancellable.wait(self._inbox, math.inf)
+                self._pieces.put(piece, timeout=0.1)
+                is_taken = True
+        if is_taken and piece != _END:
+            return
+        outcome = cancellable.wait(
+            self._inbox, math.inf
+        )  # obstore's own time-outs and retries bound this wait.
         self._ended = True
-        return self._bucket.explain(outcome[1]) if outcome and outcome[1] else None
+        if outcome and outcome[1]:
+            failure = self._bucket.explain(outcome[1])
+            del outcome  # Its text may hold credentials, and debuggers show the locals of a traceback.
+            raise failure
+        if not is_taken:
+            raise OSError("the upload has ended early")
+
+    def abort(self) -> None:
+        """Have the server drop the pieces, which it would otherwise keep and charge for."""
+        if not self._ended:
+            self._ended = True
+            with suppress(queue.Empty):
+                self._inbox.get(timeout=_ABORT_SECONDS)
 
     def _stream(self) -> None:
         store = self._bucket.upload_store
         store.put(self._key, self._drain(), chunk_size=PIECE_BYTES, max_concurrency=_PIECES_IN_FLIGHT)
 
     def _drain(self) -> Iterator[bytes]:
-        while not self._aborted:
+        while not self._ended:
             try:
                 piece = self._pieces.get(timeout=0.1)
             except queue.Empty:
                 continue
-            if not piece:
+            if piece == _END:
                 return
             yield piece
         raise InterruptedError("the upload is given up")

@@ -67,7 +67,10 @@ class SharedDocument:
 
 
 def _nameless_file() -> int:
-    with tempfile.TemporaryFile() as file:
+    """Return a file in memory, since TMPDIR may lie on a file system without locks, as Lustre can be."""
+    if hasattr(os, "memfd_create"):  # Only on Linux, and not in every build there, such as conda's.
+        return os.memfd_create("shardwin")
+    with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
         return os.dup(file.fileno())
 
 
