@@ -43,9 +43,13 @@ def bucket_at(endpoint, retries=8):
 
 def upload(folder, endpoint, prefix):
     bucket = bucket_at(endpoint)
+    # The server would compress any other type, and unpack megabytes for every small range.
+    attributes = {"Content-Type": "application/zstd"}
     for path in Path(folder).rglob("*"):
         if path.is_file():
-            bucket.put(f"{prefix}/{path.relative_to(folder)}", path)
+            bucket.put(
+                f"{prefix}/{path.relative_to(folder)}", path, attributes=attributes, use_multipart=False
+            )
     return f"s3://{BUCKET}/{prefix}"
 
 
@@ -56,6 +60,9 @@ def seaweedfs(folder):
     key = {"accessKey": KEYS["access_key_id"], "secretKey": KEYS["secret_access_key"]}
     identity = {"name": "tests", "credentials": [key], "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    # A new server makes one volume at once, but waits 15 s before it makes another. Release 4.18 holds up all
+    # writes for that long, whatever it is told.
+    (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
     (folder / "data").mkdir()
     names = [f"{listener}.port{kind}" for listener in _LISTENERS for kind in ("", ".grpc")]
     ports = dict(zip(names, _free_ports(len(names)), strict=True))
@@ -71,7 +78,7 @@ def seaweedfs(folder):
         "filer.localSocket": "filer.sock",
         "master.telemetry": "false",
         "master.peers": "none",
-        "master.volumeSizeLimitMB": 1024,
+        "master.volumeSizeLimitMB": 16384,
         "volume.max": 32,
         "volume.minFreeSpace": 0,
         **ports,

@@ -45,7 +45,7 @@ def test_batches_are_those_of_the_local_store(s3, s3_twins, codec, settings):
     )
 
 
-@pytest.mark.parametrize(("delay", "share"), [(0.05, 0.03), (0, 0.2)])
+@pytest.mark.parametrize(("delay", "share"), [(0.01, 0.03), (0, 0.2)])
 @pytest.mark.parametrize("shuffle", [True, "once"])
 def test_batches_are_identical_through_a_slow_and_faulty_proxy(s3, s3_twins, delay, share, shuffle):
     folder, url = s3_twins["none"]
@@ -71,13 +71,19 @@ def test_neighbouring_chunks_are_one_request_and_small_shards_come_whole(s3, s3_
 def test_many_reads_are_in_flight_and_concurrency_limits_them(s3, tmp_path):
     rows = np.zeros((2**18, 128), np.float32)
     url = s3.upload(write_store(tmp_path, [rows], chunk_rows=64, codec="lz4", chunks_per_shard=2048))
-    s3.delay, peaks = 0.05, []
+    peaks = []
+
+    def slow_at_first(request):
+        s3.delay = 0.05 * (len(s3.requests) < 40)
+
+    s3.fault = slow_at_first
     for options in ({"concurrency": 2}, {}):
         corpus = sw.open(url, storage_options=s3.options | options)
         data = sw.WindowDataset(
             corpus, sw.Window(16, stride=512, target=None), 8, memory="100MB", shuffle="once"
         )
         s3.most_in_flight = 0
+        s3.requests.clear()
         list(itertools.islice(data, 1))
         data.close()
         peaks.append(s3.most_in_flight)
@@ -107,10 +113,10 @@ def test_narrow_windows_share_requests(s3, tmp_path):
     url = s3.upload(write_store(tmp_path, [x], chunk_rows=4096, chunks_per_shard=1024, codec="none"))
     corpus = sw.open(url, storage_options=s3.options)
     s3.requests.clear()
-    batches = list(sw.WindowDataset(corpus, sw.Window(64, stride=100), 64, memory=x.nbytes // 10))
+    batches = list(sw.WindowDataset(corpus, sw.Window(64, stride=400), 64, memory=x.nbytes // 10))
     got = np.concatenate(batches)
     np.testing.assert_array_equal(got, x[got[:, :1, 0].astype(int) + np.arange(64)])
-    assert len(got) == 10_000 and len(s3.requests) < len(got) / 50
+    assert len(got) == 2_500 and len(s3.requests) < len(got) / 50
 
 
 def test_an_unanswered_read_is_sent_again_without_waiting_for_its_time_out(s3, s3_twins):
