@@ -48,7 +48,7 @@ def train(store, checkpoint, device):
 
     if dist.get_rank() == 0:
         # A rank that iterates alone must say so with world_size=1, or it would get only its share of the windows.
-        whole = sw.WindowDataset(corpus, WINDOW, 256, shuffle=False, rank=0, world_size=1, **options)
+        whole = sw.WindowDataset(corpus, WINDOW, 32, shuffle=False, rank=0, world_size=1, **options)
         with torch.no_grad():
             right = torch.cat([model.module(x).argmax(1) == y for x, y in whole])
         print(f"Accuracy {right.float().mean():.3f} on all {len(right):,} training windows")

@@ -53,7 +53,7 @@ def accuracy(outputs):
 
 def make_trainer(store, folder):
     corpus = sw.open(store)
-    train, val = corpus.split(0.8, 0.2, by="within")
+    train, val = corpus.split(0.8, 0.2, by="series")
     window = sw.Window(WINDOW, target={"labels": sw.Label()})
     options = {"normalize": train.stats(), "transform": as_arguments}
     torch.manual_seed(0)

@@ -32,7 +32,7 @@ def make_model(features, classes):
 
 
 def datasets(corpus):
-    train, val = corpus.split(0.8, 0.2, by="within")
+    train, val = corpus.split(0.8, 0.2, by="series")
     stats = train.stats()
     target = {"state": sw.Label(), "next": sw.Values(corpus.columns, ahead=1, normalize=stats)}
     window = sw.Window(WINDOW, target=target)

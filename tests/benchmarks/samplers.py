@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import shardwin as sw
 from shardwin.ingest import ingest
-from tests.benchmarks.corpora import Files
 from tests.benchmarks.work import Work, files_in, rate, set_cache
 
 WORKS = {
