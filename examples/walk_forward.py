@@ -52,7 +52,7 @@ def predictions(prices, folder):
         quiet=True,
     )
     corpus = sw.open(folder / "prices.zarr")
-    symbols = np.array([series.metadata["symbol"] for series in corpus.series])
+    symbols = {series.index: series.metadata["symbol"] for series in corpus.series}
     target = {
         "return": sw.Values("return", ahead=1),
         "weight": sw.Values("weight", ahead=1),
@@ -68,7 +68,7 @@ def predictions(prices, folder):
         for x, y, info in sw.WindowDataset(val, window, 512, shuffle=False, info=True):
             columns = {
                 "fold": fold,
-                "symbol": symbols[info.series.numpy()],
+                "symbol": [symbols[number] for number in info.series.tolist()],
                 # info.time is that of the window's last row, an hour earlier.
                 "time": pandas.to_datetime(y["time"].numpy(), utc=True).tz_convert(corpus.time_zone),
                 "actual": y["return"][:, 0].numpy(),

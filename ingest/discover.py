@@ -21,7 +21,6 @@ from shardwin.ingest.sources.wfdb import has_wfdb_header
 from shardwin.io.access import Access, is_url
 from shardwin.store.checksum import crc32c
 from shardwin.store.schema import ClassName, TimeAxis
-from shardwin.store.series import natural_rank as natural_rank
 
 PathLike = str | os.PathLike[str]
 

@@ -1,11 +1,12 @@
 """Sources that have the contents of another, so that their rows would be in the store twice."""
 
+import os
 from collections.abc import Collection, Iterable, Iterator
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.plan import IngestPlan
 from shardwin.ingest.plan.records import Record, same_as_original
-from shardwin.ingest.sources.paths import path_values
+from shardwin.ingest.sources.paths import PACKED, path_values
 from shardwin.store.index import PartIndex
 from shardwin.store.write.writer import StoreWriter
 
@@ -19,24 +20,32 @@ class Originals:
     def __init__(self, store: StoreWriter, plan: IngestPlan, options: Options) -> None:
         read = {source.name for source in plan.sources}
         self._stored: dict[tuple[int, int], list[Record]] = {}
+        self._unpacked: dict[tuple[str, int], Record] = {}
         for part in (part for part in store.parts.values() if part.order[0] != plan.command):
-            for record in (record for record in part.sources if record["name"] not in read):
-                self._stored.setdefault((record["size"], record["digest"]), []).append(record)
+            for record, rows in _with_rows(part):
+                if record["name"] not in read:
+                    self._stored.setdefault((record["size"], record["digest"]), []).append(record)
+                    self._unpacked[_without_packing(record["path"]), rows] = record
         removed = store.manifest.ingest.get("removed", ()) if store.manifest else ()
         self._removed = {(record["size"], record["digest"]): record for record in removed}
         self._insisted = plan.insisted
         self._options = options
 
     def copies_in(self, part: PartIndex) -> Iterator[tuple[str, str]]:
-        """Yield the path of each of a new part's sources that repeats an original, with the reason to refuse it."""
-        for record in part.sources:
+        """Yield the path of each of a new part's sources that repeats an original, with the reason to refuse it.
+
+        A file that has been compressed since shows that by its path and its number of rows.
+        """
+        if (part.moments[3] == part.moments[4]).all():
+            return  # Only constant values, which a sensor at rest gives again and again.
+        for record, rows in _with_rows(part):
             path = record["path"]
             key = record["size"], record["digest"]
             if path in self._insisted:
                 continue
-            if first := next(
-                (each for each in self._stored.get(key, ()) if self._repeats(record, each)), None
-            ):
+            first = next((each for each in self._stored.get(key, ()) if self._repeats(record, each)), None)
+            packed = self._unpacked.get((_without_packing(path), rows))
+            if first := first or (packed if packed and packed["path"] != path else None):
                 advice = f"Delete it, or leave it out of the sources. {_ANYWAY}"
                 yield (
                     path,
@@ -53,6 +62,15 @@ class Originals:
             and path_values(record["path"], self._options) == path_values(first["path"], self._options)
             and same_as_original(record["path"], first) is not False
         )
+
+
+def _with_rows(part: PartIndex) -> Iterator[tuple[Record, int]]:
+    return zip(part.sources, (stop - start for start, stop in part.source_rows().values()), strict=True)
+
+
+def _without_packing(path: str) -> str:
+    stem, suffix = os.path.splitext(path)
+    return stem if suffix.lower() in PACKED else path
 
 
 def twin_warnings(parts: Iterable[PartIndex], ingested: Collection[str]) -> list[str]:

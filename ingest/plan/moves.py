@@ -112,21 +112,33 @@ class Matches:
         by_stamp: dict[tuple[int, int], list[Record]] = defaultdict(list)
         for record in self._by_path.values() if sources else ():
             by_stamp[record["size"], record["modified"]].append(record)
-        has_left = cache(lambda path, own: stamp(locate(path, self._options.storage_options)) != own)
+        candidates = cache(lambda own: self._that_have_left(by_stamp[own]))
         waiting = list(sources)
         for source in waiting:
-            own = source.size, source.modified
-            for record in by_stamp.get(own, ()):
+            by_digest = candidates((source.size, source.modified))
+            for record in by_digest.get(self._contents.digest(source), ()) if by_digest else ():
                 holder = self._claimed.get(record["name"])
                 if holder and (holder.path != record["path"] or not may_rotate):
                     continue
-                if not has_left(record["path"], own) or not self._fits(source, record):
-                    continue
-                if holder:
-                    del self.records[holder.path]
-                    waiting.append(holder)
-                self._claim(source, record)
-                break
+                if self._fits(source, record):
+                    if holder:
+                        del self.records[holder.path]
+                        waiting.append(holder)
+                    self._claim(source, record)
+                    break
+
+    def _that_have_left(self, records: Sequence[Record]) -> dict[int | None, list[Record]]:
+        """Return, by their digests, those of the sources whose path now has no file or another."""
+        found: dict[int | None, list[Record]] = defaultdict(list)
+        for record in records:
+            holder = self._claimed.get(record["name"])
+            if holder and holder.path == record["path"]:
+                there = holder.size, holder.modified
+            else:
+                there = stamp(locate(record["path"], self._options.storage_options))
+            if there != (record["size"], record["modified"]):
+                found[record["digest"]].append(record)
+        return found
 
     def _match_places(self, sources: Sequence[SourceFile], replace: bool) -> None:
         by_tail: dict[str, list[Record]] = defaultdict(list)

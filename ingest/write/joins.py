@@ -27,7 +27,7 @@ class Clash(NamedTuple):
     reason: str
 
 
-class _Piece(NamedTuple):
+class _PieceEnds(NamedTuple):
     """One file's rows of a series: the `command` that added it, its first and last time, and whether a time repeats."""
 
     path: str
@@ -43,7 +43,7 @@ class SeriesEnds:
 
     def __init__(self, axis: TimeAxis | None) -> None:
         self.order: tuple[int, ...] = ()
-        self.pieces: dict[str, _Piece] = {}
+        self.pieces: dict[str, _PieceEnds] = {}
         self._axis = axis
 
     def follow(self, parts: Iterable[PartIndex], placed: Collection[str] = ()) -> Clash | None:
@@ -51,7 +51,7 @@ class SeriesEnds:
 
         The sources that are `placed` have had their place for some time, so their names no longer matter.
         """
-        pieces: dict[str, _Piece] = {}
+        pieces: dict[str, _PieceEnds] = {}
         order = self.order
         for part in parts:
             order = part.order
@@ -70,7 +70,7 @@ class SeriesEnds:
         return None
 
 
-def _step_back(series: str, before: _Piece, piece: _Piece, axis: TimeAxis) -> str | None:
+def _step_back(series: str, before: _PieceEnds, piece: _PieceEnds, axis: TimeAxis) -> str | None:
     """Time may stand still at a join where it does so within a file."""
     if piece.first > before.last or (piece.first == before.last and (before.repeats or piece.repeats)):
         return None
@@ -87,7 +87,7 @@ def _step_back(series: str, before: _Piece, piece: _Piece, axis: TimeAxis) -> st
     )
 
 
-def _out_of_order(before: _Piece, piece: _Piece) -> str | None:
+def _out_of_order(before: _PieceEnds, piece: _PieceEnds) -> str | None:
     """A later command says that its files come later, unless their names say otherwise."""
     is_ordered = comes_before(before.name, piece.name)
     if is_ordered is None:
@@ -137,7 +137,10 @@ def _key(name: str) -> str:
     )
 
 
-def _pieces_of(part: PartIndex) -> Iterator[tuple[str, _Piece]]:
+def _pieces_of(part: PartIndex) -> Iterator[tuple[str, _PieceEnds]]:
     for position, (source, text) in enumerate(ids_in(part)):
         first, last, repeats = (0, 0, 0) if part.series_times is None else part.series_times[position]
-        yield text or ALL, _Piece(source["path"], source["name"], part.order[0], first, last, bool(repeats))
+        yield (
+            text or ALL,
+            _PieceEnds(source["path"], source["name"], part.order[0], first, last, bool(repeats)),
+        )

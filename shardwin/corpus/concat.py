@@ -26,7 +26,8 @@ def concat(corpora: Mapping[str, Corpus]) -> Corpus:
 
     Returns:
         A corpus whose series are named "name/series". It has the labels, targets, times and mask that all have.
-        As in any view, `info.series` has each series' `index`, which need not be its position in `series`.
+        `info.series` has each series' `index`, which need not be its position in `series`. The series keep those
+        numbers, and their sides of a split, when a store among the corpora grows or loses series.
 
     Examples:
         >>> both = sw.concat({"lab": sw.from_arrays(np.zeros((50, 3))), "field": sw.from_arrays(np.ones((900, 3)))})

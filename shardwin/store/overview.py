@@ -1,6 +1,6 @@
 """The facts of a store as plain data, from its manifest and index alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -8,7 +8,8 @@ import numpy as np
 
 from shardwin.io.storage import Storage
 from shardwin.store.index import PartIndex
-from shardwin.store.manifest import read_version, warn_if_overtaken
+from shardwin.store.manifest import Manifest, read_version, warn_if_overtaken
+from shardwin.store.roster import Roster
 from shardwin.store.schema import AddedColumn, LabelSet, TimeAxis, column_field
 from shardwin.store.series import metadata_of, rows_by_series
 
@@ -21,9 +22,6 @@ def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
     schema = manifest.schema.as_read()
     label_sets = [_labels(labels, parts) for labels in schema.label_sets]
     sources = [source for part in parts for source in part.sources]
-    series = zip(
-        rows_by_series(manifest.schema, parts).items(), metadata_of(storage, manifest, parts), strict=True
-    )
     return {
         "store": storage.url,
         "format": schema.format,
@@ -48,11 +46,17 @@ def overview(storage: Storage, version: int | None = None) -> dict[str, Any]:
         "parts": len(parts),
         "chunk_rows": schema.chunk_rows,
         "codec": schema.codec,
-        "series": [
-            {"name": name, "rows": rows} | ({"metadata": known} if known else {})
-            for (name, rows), known in series
-        ],
+        "series": list(_series(storage, manifest, parts)),
     }
+
+
+def _series(storage: Storage, manifest: Manifest, parts: Sequence[PartIndex]) -> Iterator[dict[str, Any]]:
+    """Yield each series' facts. Its `index` is given where that is not its position."""
+    rows = rows_by_series(manifest.schema, parts)
+    numbers = (manifest.roster or Roster()).numbers(len(rows)).tolist()
+    for position, (name, known) in enumerate(zip(rows, metadata_of(storage, manifest, parts), strict=True)):
+        index = {"index": numbers[position]} if numbers[position] != position else {}
+        yield {"name": name, "rows": rows[name]} | index | ({"metadata": known} if known else {})
 
 
 def _added(column: AddedColumn, parts: Sequence[PartIndex]) -> dict[str, Any]:

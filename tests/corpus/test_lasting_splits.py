@@ -10,6 +10,9 @@ import pytest
 
 import shardwin as sw
 from shardwin.ingest import gc, ingest, remove
+from shardwin.io.opening import open_storage
+from shardwin.store.manifest import read_version
+from shardwin.store.overview import overview
 from tests.ingest.conftest import unsynced  # noqa: F401
 from tests.ingest.helpers import write
 
@@ -39,7 +42,6 @@ class Store:
         self.rng = rng
         self.days = {}
         self.next_day = 0
-        self.joined = False
         self.append(first=True)
 
     def write(self, day, ids):
@@ -59,7 +61,7 @@ class Store:
         self.ingest(metadata=SITES if first else None)
 
     def replace(self):
-        day = self.rng.choice(list(self.days))
+        day = self.stored_day()
         ids = [*self.days[day][2:], *self.rng.sample(IDS, 2)]
         self.write(day, list(dict.fromkeys(self.rng.sample(ids, len(ids)))))
         self.ingest(replace=True)
@@ -68,13 +70,17 @@ class Store:
         remove(self.path, self.rng.choice(sw.open(self.path).series).name, quiet=True)
 
     def remove_a_file(self):
-        day = self.rng.choice(list(self.days))
-        with suppress(sw.ShardwinError):  # It is the only one, or has lost all its series already.
-            remove(self.path, f"{day}.csv", quiet=True)
+        with suppress(sw.ShardwinError):  # It may be the only one.
+            remove(self.path, f"{self.stored_day()}.csv", quiet=True)
+
+    def stored_day(self):
+        parts = read_version(open_storage(self.path))[1]
+        return int(
+            self.rng.choice([each["name"] for part in parts for each in part.sources]).removesuffix(".csv")
+        )
 
     def join(self):
         self.ingest(join_series=True)
-        self.joined = True
 
     def gc(self):
         gc(self.path, 1, quiet=True)
@@ -155,6 +161,12 @@ def test_a_series_that_comes_back_has_its_number(store):
     ingest(store.parent / "raw/0.npy", store, replace=True, quiet=True)
     after = sw.open(store)
     assert [each.index for each in after.series] == [*range(1, 11), 12, 0]
+    assert [each.get("index") for each in overview(open_storage(store))["series"]][-3:] == [10, 12, 0]
+    served = {
+        (int(x[0, 0, 0]), int(info.series))
+        for x, info in sw.WindowDataset(after, 5, 1, shuffle=False, info=True)
+    }
+    assert served == {(number, number) for number in (*range(11), 12)}
     for was, now in zip(*(names(each.split(0.5, 0.5, by="series")) for each in (before, after)), strict=True):
         assert set(was) - {"11.npy"} == set(now) - {"12.npy"}
 

@@ -1,5 +1,6 @@
 """A store that grows gets no rows twice, loses none, and joins none in a guessed order. Each error's advice works."""
 
+import gzip
 import os
 import shutil
 
@@ -84,6 +85,19 @@ def test_the_advice_on_a_file_that_is_written_anew_keeps_the_day_before(tmp_path
             os.rename(tmp_path / "raw/today.npy", tmp_path / f"raw/day{day}.npy")
         ingest(tmp_path / "raw", out, label=-1, quiet=True, **options)
     assert np.abs(contents(out).x[::40, -1]).tolist() == [0, 1000, 2000]
+
+
+def test_a_source_that_has_been_compressed_is_refused(tmp_path, out):
+    ingest(path := write(tmp_path / "raw/log.csv", "v\n1\n2\n"), out, quiet=True)
+    write(tmp_path / "raw/log.csv.gz", gzip.compress(path.read_bytes()))
+    path.unlink()
+    assert "log.csv.gz: it has the same contents as" in refusal(tmp_path / "raw", out)
+    assert contents(out).rows == [2]
+
+
+def test_a_sensor_at_rest_may_repeat_itself(tmp_path, out):
+    ingest(write(tmp_path / "0.npy", np.zeros(9)), out, quiet=True)
+    assert warned("the same contents", write(tmp_path / "1.npy", np.zeros(9)), out).rows == [9, 9]
 
 
 def test_a_file_that_has_grown_is_to_be_replaced(tmp_path, out):

@@ -21,7 +21,7 @@ from shardwin.store.index import PartIndex
 from shardwin.store.links import SourceLink, file_at
 from shardwin.store.manifest import Manifest, read_version, warn_if_overtaken
 from shardwin.store.read.arrays import ArrayPart
-from shardwin.store.read.joined import JoinedSummary, Joins
+from shardwin.store.read.joined_index import JoinedSummary, Joins
 from shardwin.store.read.parts import Part, StoredPart, widened, widened_index
 from shardwin.store.roster import Roster
 from shardwin.store.schema import LabelSet, Schema, column_field

@@ -209,14 +209,14 @@ class StoreWriter:
         removed: Sequence[str],
     ) -> Roster:
         old = self.manifest or replace(new, roster=Roster())
-        # The many commits of a long ingest need not go through all series, since new ones are numbered by position.
-        only_appends = not removed and all(part.order > self._numbered_to for part in added)
-        if (
-            old.roster
-            and only_appends
-            and not (new.complete or brings_back(old.roster, added, new.schema.joined))
-        ):
-            return old.roster
+        if old.roster and old.schema.joined == new.schema.joined:
+            # The many commits of a long command need not go through all series. New ones are numbered by position.
+            only_amends = old.complete and parts.keys() == self.parts.keys() and not self._lost
+            only_appends = (
+                not new.complete and not removed and all(each.order > self._numbered_to for each in added)
+            )
+            if only_amends or (only_appends and not brings_back(old.roster, added, new.schema.joined)):
+                return old.roster
         before = sorted([*self.parts.values(), *self._lost], key=lambda part: part.order)
         after = sorted(parts.values(), key=lambda part: part.order)
         self._numbered_to = after[-1].order if after else ()

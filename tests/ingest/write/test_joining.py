@@ -51,8 +51,8 @@ def test_they_read_as_whole_series_do(seed, in_place, noisy, part_bytes):
     rng = np.random.default_rng(seed)
     series = {}
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardwin.store.read.joined.PART_BYTES", part_bytes)
-        patch.setattr("shardwin.store.read.joined._SLAB_ROWS", 23)
+        patch.setattr("shardwin.store.read.joined_index.PART_BYTES", part_bytes)
+        patch.setattr("shardwin.store.read.joined_index._SLAB_ROWS", 23)
         patch.setattr("shardwin.store.index._FEW_RUNS", 0 if noisy else 4096)
         patch.setattr("shardwin.ingest.plan.survey.default_block_rows", lambda chunk_rows: 2 * chunk_rows)
         store = Path(folder, "store")
