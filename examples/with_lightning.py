@@ -40,7 +40,7 @@ def main(store, folder, **options):
     warnings.filterwarnings("ignore", "The '.*' does not have many workers")
 
     corpus = sw.open(store)
-    train, val = corpus.split(0.8, 0.2, by="within")
+    train, val = corpus.split(0.8, 0.2, by="series")
     stats = train.stats()
     train_data = sw.WindowDataset(train, WINDOW, 32, balance="equal", normalize=stats)
     val_data = sw.WindowDataset(val, WINDOW, 256, shuffle=False, normalize=stats)

@@ -17,7 +17,7 @@ from shardwin.engine.outputs import OutputSpec
 from shardwin.engine.tasks import OutputReader
 from shardwin.errors import ShardwinError, whole_number
 from shardwin.io.storage import ReadCost
-from shardwin.plan.naming import anchor_rows, classes_of
+from shardwin.plan.naming import anchor_rows, as_numbers, classes_of
 from shardwin.plan.planner import Planner
 from shardwin.store.read.copying import Blocks
 from shardwin.store.schema import TIME
@@ -45,7 +45,7 @@ class WindowReader:
         is_single = not (_is_array(series) or _is_array(start))
         if is_single:
             start = min(whole_number("start", start, -geometry.padding), 2**62)
-        rows = anchor_rows(planner.census, planner.grid, series, start)
+        rows = anchor_rows(planner.census, planner.grid, *as_numbers(planner.view.snapshot, series, start))
         if not len(rows):
             raise ShardwinError("lookup needs at least one window, and series and start are empty.")
         classes = classes_of(planner.census, planner.grid, rows)

@@ -1,6 +1,5 @@
 """Windows as the caller names them, by series and start: finding them, and saying why one does not exist."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,59 +22,71 @@ from shardwin.util.units import format_bytes
 
 _BYTES_PER_RUN = 64
 _SCAN_BYTES = 2**23
+_FAR = 2**60
+"""No series is as long. A later start is cut to this, so that sums do not overflow."""
 
 
 def series_positions(snapshot: Snapshot, series: Any) -> Ints:
     """Return the position in the snapshot of one series or of several, each a number, a name or a `Series`."""
-    given = np.asarray(series) if hasattr(series, "dtype") or np.isscalar(series) else None
-    if given is None or given.dtype.kind not in "iu":
-        items = np.asarray(series, object).ravel().tolist()
-        numbers = [each.index if isinstance(each, Series) else _plain(each) for each in items]
-        if names := list({each: None for each in numbers if isinstance(each, str)}):
-            named = snapshot.series_numbers[find_names("series", names, snapshot.series_names)].tolist()
-            by_name = dict(zip(names, named, strict=True))
-            numbers = [by_name[each] if isinstance(each, str) else each for each in numbers]
-        if odd := [each for each in numbers if type(each) is not int or abs(each) >= 2**63]:
-            raise ShardwinError(
-                f"A series is given by its name, or by its number as in info.series, not {odd[0]!r}."
-            )
-        given = np.array(numbers, np.int64)
-    positions = snapshot.series_positions(given.ravel())
+    numbers = _series_numbers(snapshot, series).ravel()
+    positions = snapshot.series_positions(numbers)
     if (positions < 0).any():
         raise ShardwinError(
-            f"There is no series {given.ravel()[positions < 0][0]}. The {len(snapshot.series_names):,} here have the "
+            f"There is no series {numbers[positions < 0][0]}. The {len(snapshot.series_names):,} here have the "
             f"numbers {listing(snapshot.series_numbers.tolist())}."
         )
     return positions
 
 
+def _series_numbers(snapshot: Snapshot, series: Any) -> Ints:
+    given = _as_array(series)
+    if given.dtype.kind in "iu" and not isinstance(series, list | tuple):
+        return given.astype(np.int64)
+    # Not from `given`, which has made text of the numbers if there are names too.
+    items = np.asarray(series if isinstance(series, list | tuple) else given, object).ravel().tolist()
+    numbers = [each.index if isinstance(each, Series) else _plain(each) for each in items]
+    if names := list({each: None for each in numbers if isinstance(each, str)}):
+        named = snapshot.series_numbers[find_names("series", names, snapshot.series_names)].tolist()
+        by_name = dict(zip(names, named, strict=True))
+        numbers = [by_name.get(each, each) for each in numbers]
+    if odd := [each for each in numbers if type(each) is not int or abs(each) >= 2**63]:
+        raise ShardwinError(
+            f"A series is given by its name, or by its number as in info.series, not {odd[0]!r}."
+        )
+    return np.array(numbers, np.int64).reshape(given.shape)
+
+
 def _plain(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
+    return value.item() if hasattr(value, "item") else value
 
 
-def anchor_rows(census: Census, grid: Anchors, series: Any, starts: Any) -> Ints:
-    """Return the corpus row of the anchor of each named window, or raise unless all are on the `grid`.
+def _as_array(values: Any) -> NDArray[Any]:
+    return np.asarray(values.cpu().numpy() if hasattr(values, "cpu") else values)
 
-    Either of `series` and `starts` may be one value for all windows.
-    """
-    snapshot = census.view.snapshot
-    series, starts = (each.cpu().numpy() if hasattr(each, "cpu") else each for each in (series, starts))
-    starts = np.asarray(starts)
+
+def as_numbers(snapshot: Snapshot, series: Any, starts: Any) -> tuple[Ints, Ints]:
+    """Return the caller's series and starts as two new flat arrays. Either may be one value for all windows."""
+    numbers = _series_numbers(snapshot, series)
+    starts = _as_array(starts)
     if starts.size and starts.dtype.kind not in "iu":
+        shown = listing(starts.flat[:4].tolist(), 3)
+        raise ShardwinError(f"Each start must be a whole number, and these are {starts.dtype}: {shown}.")
+    starts = (np.minimum(starts, _FAR) if starts.dtype == np.uint64 else starts).astype(np.int64)
+    if numbers.ndim == 1 and numbers.shape == starts.shape:
+        return numbers, starts
+    if numbers.ndim + starts.ndim > 1:
         raise ShardwinError(
-            f"Each start must be a whole number, and these are {starts.dtype}: {listing(starts.flat[:4].tolist(), 3)}."
+            f"series and start must be flat and equally long, but their shapes are {numbers.shape} and {starts.shape}."
         )
-    shapes = np.shape(series), starts.shape
-    if max(map(len, shapes)) > 1 or (all(shapes) and shapes[0] != shapes[1]):
-        raise ShardwinError(
-            f"series and start must be flat and equally long, but their shapes are {shapes[0]} and {shapes[1]}."
-        )
-    positions, starts = np.broadcast_arrays(series_positions(snapshot, series), starts.ravel())
-    # No series is as long as the limit, which keeps the sums below from overflowing.
-    rows: Ints = np.minimum(starts, 2**60, dtype=starts.dtype if starts.itemsize == 8 else np.int64).astype(
-        np.int64
-    )
-    rows += census.rule.geometry.anchor
+    numbers, starts = np.broadcast_arrays(numbers.ravel(), starts.ravel())
+    return numbers, starts
+
+
+def anchor_rows(census: Census, grid: Anchors, series: Ints, starts: Ints) -> Ints:
+    """Return the corpus row of the anchor of each named window, or raise unless all are on the `grid`."""
+    snapshot = census.view.snapshot
+    positions = series_positions(snapshot, series)
+    rows: Ints = np.minimum(starts, _FAR) + census.rule.geometry.anchor
     is_inside = rows >= 0
     rows += snapshot.series_starts[positions]
     is_inside &= rows < snapshot.series_starts[positions + 1]
@@ -103,7 +114,7 @@ def classes_of(census: Census, grid: Anchors, rows: Ints) -> Ints:
     return classes
 
 
-def draws_of(census: Census, usable: Anchors, series: Any, starts: Any) -> Ints:
+def draws_of(census: Census, usable: Anchors, series: Ints, starts: Ints) -> Ints:
     """Return the number of each named window among the `usable` ones, or raise unless all are among them."""
     rows = anchor_rows(census, census.anchors, series, starts)
     if usable is not census.anchors and not (is_usable := usable.has(rows)).all():

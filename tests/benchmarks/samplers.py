@@ -57,7 +57,6 @@ def beside(rates, peer):
 
 
 def named_windows(folder, name):
-    """Narrow windows are timed in whole epochs, so that the time that RandomSampler takes to start counts fairly."""
     work = WORKS[name]
     files = work.files(folder)
     set_cache([files.store(), files.joined()], warm=True)
@@ -75,15 +74,12 @@ def named_windows(folder, name):
 
     def passes(data):
         def batches():
-            data.set_epoch(0)
+            data.set_epoch(data.epoch + 1)
             yield from data
-            data.close()
 
         return batches
 
-    rates = medians(
-        {key: passes(data) for key, data in datasets.items()}, SECONDS if name == "wide" else None
-    )
+    rates = medians({key: passes(data) for key, data in datasets.items()}, SECONDS)
     yield f"{name}: samplers", beside(rates, "default")
     for data in datasets.values():
         data.close()

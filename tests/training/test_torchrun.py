@@ -98,7 +98,7 @@ def test_a_killed_trainer_ends_with_the_weights_of_an_unbroken_one(folder, two):
 @pytest.mark.parametrize(("name", "epochs"), [("with_accelerate", 2), ("with_lightning", 3)])
 def test_frameworks_cover_each_epoch_once_and_resume_in_the_middle(folder, two, name, epochs):
     corpus = sw.open(folder / "store")
-    corpus = corpus.split(0.8, 0.2, by="within")[0] if name == "with_lightning" else corpus
+    corpus = corpus.split(0.8, 0.2, by="series")[0] if name == "with_lightning" else corpus
     alone = dataset(corpus, 32, 32, normalize=corpus.stats(), memory="4GB")
     steps = len(two[0][name][True]) // epochs
     for epoch in range(epochs):

@@ -15,13 +15,13 @@ from shardwin.errors import ShardwinError
 from shardwin.io.tasks import Runner
 from shardwin.plan.anchors import Anchors
 from shardwin.plan.census import Census
-from shardwin.plan.naming import draws_of, usable_anchors
+from shardwin.plan.naming import as_numbers, draws_of, usable_anchors
 from shardwin.plan.orders.epoch import Shares
 from shardwin.plan.samplers.base import Request, SampledBatch, Sampling, Turns, WindowSampler
 from shardwin.plan.samplers.items import FORMS, Items, ItemSource, is_pair, windows_in
 from shardwin.plan.samplers.streams import Streams
 from shardwin.plan.settings import Settings
-from shardwin.util.arithmetic import Ints, hashed, offsets
+from shardwin.util.arithmetic import Ints, hashed, offsets, ranges
 
 _ITEMS_AT_ONCE = 2**13
 _DIGESTS = 2**48
@@ -48,7 +48,7 @@ class GivenSampler(WindowSampler):
     def __init__(self, sampler: Any, seed: int, memory: int, sizes_batches: bool) -> None:
         self.source = ItemSource(sampler, seed, memory // 4)
         self.first_batch = None
-        if sizes_batches and self.source.kind(0) == "batch":
+        if sizes_batches and self.source.has_batches(0):
             self.first_batch = max(windows_in(self.source.first_item(0)), 1)
 
     def __repr__(self) -> str:
@@ -87,7 +87,7 @@ class _GivenSampling(Sampling):
         self._source.keep(self._resumed(request))
 
     def _has_batches(self, request: Request) -> bool:
-        return self._source.kind(request.epoch) == "batch"
+        return self._source.has_batches(request.epoch)
 
     def _length(self, request: Request) -> int:
         if not (length := self._source.length(request.epoch)):
@@ -118,10 +118,7 @@ class _GivenSampling(Sampling):
             taken = before + shares.taken(done)
         items = self._source.open(request.epoch, taken)
         while items.taken < taken:
-            if self._has_batches(request):
-                self._next_batch(items)
-            else:
-                self._next_windows(items, min(taken - items.taken, _ITEMS_AT_ONCE), request)
+            self._skip(items, taken - items.taken, request)
         if items.digest != request.digest:
             raise ShardwinError(
                 f"The sampler's first {taken:,} items of epoch {request.epoch} differ from those that it gave before "
@@ -136,10 +133,7 @@ class _GivenSampling(Sampling):
         for _ in range(2):
             self._source.forget()
             items = self._source.open(request.epoch, 0)
-            if self._has_batches(request):
-                self._next_batch(items)
-            else:
-                self._next_windows(items, min(items.length, _ITEMS_AT_ONCE), request)
+            self._skip(items, items.length, request)
             digests.add(items.digest)
         if len(digests) > 1:
             raise ShardwinError(
@@ -148,11 +142,27 @@ class _GivenSampling(Sampling):
                 "seeds, or use num_workers=0."
             )
 
+    def _skip(self, items: Items, most: int, request: Request) -> None:
+        """Take some items, at `most` so many, only for their digest."""
+        if self._has_batches(request):
+            self._next_batches(items, most, request)
+        else:
+            self._next_windows(items, min(most, _ITEMS_AT_ONCE), request)
+
     def _whole_batches(self, request: Request, items: Items) -> Iterator[SampledBatch]:
         turns = self._turns(request)
+        first = items.taken
+        taken: list[SampledBatch] = []
         for turn in range(request.segments[-1].done, turns.count(request.rank)):
-            taken = {number: self._next_batch(items) for number in range(items.taken, turns.taken(turn + 1))}
-            yield SampledBatch(taken[turns.batch(request.rank, turn)], digest=items.digest)
+            stop = turns.taken(turn + 1)
+            while items.taken < stop:
+                taken += self._next_batches(items, turns.stop - items.taken, request)
+            draws = taken[turns.batch(request.rank, turn) - first].draws
+            yield SampledBatch(
+                draws.copy(), None, taken[stop - 1 - first].digest
+            )  # A view would hold all ranks'.
+            del taken[: stop - first]
+            first = stop
 
     def _cut_batches(self, request: Request, items: Items) -> Iterator[SampledBatch]:
         """Yield the rank's batches. A *step* is one batch of each rank, and only the last two steps can be short."""
@@ -186,24 +196,40 @@ class _GivenSampling(Sampling):
                 raise ShardwinError(
                     f"The sampler began with tuples (series, start), and later gave {odd[0]!r}."
                 )
-            draws = self._draws_of(*map(list, zip(*names, strict=True)))
+            draws = self._draws_of(*as_numbers(self._census.view.snapshot, *zip(*names, strict=True)))
         return draws, _add_to_digest(items, draws, np.arange(first, first + count))
 
-    def _next_batch(self, items: Items) -> Ints:
-        (item,) = items.take(1)
-        if is_pair(item):
-            draws = self._draws_of(*item)
-        else:
-            draws = np.array(item.tolist() if hasattr(item, "tolist") else item)
-            if draws.ndim != 1 or (draws.size and draws.dtype.kind not in "iu"):
-                raise ShardwinError(
-                    f"The sampler began with whole batches, and later gave {item!r}. {FORMS}."
-                )
-            draws = self._checked(draws.astype(np.int64))
-        if not len(draws):
-            raise ShardwinError(f"Batch {items.taken - 1:,} of the sampler is empty. Leave it out.")
-        _add_to_digest(items, draws, np.arange(len(draws)) + (items.taken << 24))
-        return draws
+    def _next_batches(self, items: Items, most: int, request: Request) -> list[SampledBatch]:
+        """Return at least one of the next items, which are whole batches, and at `most` so many."""
+        first = items.taken
+        has_names = self._source.kind(request.epoch) == "names"
+        columns = []
+        bounds = [0]
+        while len(columns) < most and bounds[-1] < _ITEMS_AT_ONCE:
+            columns.append(self._columns_of(items.take_one(), has_names))
+            if not len(columns[-1][0]):
+                raise ShardwinError(f"Batch {items.taken - 1:,} of the sampler is empty. Leave it out.")
+            bounds.append(bounds[-1] + len(columns[-1][0]))
+        joined = map(np.concatenate, zip(*columns, strict=True))
+        draws = self._draws_of(*joined) if has_names else self._checked(*joined)
+        positions = ranges(np.arange(first, items.taken) << 24, np.diff(bounds))
+        digests = _add_to_digest(items, draws, positions)[np.subtract(bounds[1:], 1)].tolist()
+        return [
+            SampledBatch(draws[begin:end], None, digest)
+            for (begin, end), digest in zip(pairwise(bounds), digests, strict=True)
+        ]
+
+    def _columns_of(self, item: Any, has_names: bool) -> tuple[Ints, ...]:
+        """Return a copy of a batch's series and starts, or of its row numbers. The sampler may reuse its arrays."""
+        if has_names and is_pair(item):
+            return as_numbers(self._census.view.snapshot, *item)
+        if not has_names and not is_pair(item):
+            numbers = np.array(item.tolist() if hasattr(item, "tolist") else item)
+            if numbers.ndim == 1 and (numbers.dtype.kind in "iu" or not numbers.size):
+                return (numbers.astype(np.int64),)
+        raise ShardwinError(
+            f"The sampler's item {item!r} is not a batch of the same form as its first. {FORMS}."
+        )
 
     def _checked(self, numbers: Ints) -> Ints:
         if len(numbers) and numbers.view(np.uint64).max() >= self._windows:
@@ -214,7 +240,7 @@ class _GivenSampling(Sampling):
             )
         return numbers
 
-    def _draws_of(self, series: Any, starts: Any) -> Ints:
+    def _draws_of(self, series: Ints, starts: Ints) -> Ints:
         if self._usable is None:
             with Runner(self._census.view.snapshot.concurrency) as runner:
                 self._usable = usable_anchors(self._census, runner, self._memory)

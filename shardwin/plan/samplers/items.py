@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
@@ -23,8 +24,8 @@ from torch.utils.data import (
 from shardwin.errors import ShardwinError
 from shardwin.util.arithmetic import Ints, key_of
 
-Kind = Literal["number", "name", "batch"]
-"""An item is one window by its row number, one window as (series, start), or a whole batch."""
+Kind = Literal["number", "name", "numbers", "names"]
+"""An item is one window, by its row number or as (series, start); or a whole batch in either of those forms."""
 
 FORMS = (
     "Each item must be a row number of data.windows(), or a pair of arrays (series, start) for a whole batch"
@@ -34,7 +35,7 @@ _KNOWN_KINDS: dict[Any, Kind] = {
     RandomSampler.__iter__: "number",
     SequentialSampler.__iter__: "number",
     WeightedRandomSampler.__iter__: "number",
-    BatchSampler.__iter__: "batch",
+    BatchSampler.__iter__: "numbers",
 }
 _LISTED_BYTES_PER_ITEM = 64
 _END = object()
@@ -48,7 +49,7 @@ class Items:
         self.taken = 0
         self.digest = 0
         self.belongs_to = os.getpid(), epoch
-        self._array = np.asarray(sampler) if isinstance(sampler, np.ndarray | torch.Tensor) else None
+        self._array = _as_array(sampler)
         self._iterator: Iterator[Any] = iter(sampler if self._array is None else self._array)
 
     def peek(self) -> Any:
@@ -63,6 +64,11 @@ class Items:
         items = list(islice(self._iterator, count))
         self._count(len(items), count)
         return items
+
+    def take_one(self) -> Any:
+        item = next(self._iterator, _END)
+        self._count(item is not _END, 1)
+        return item
 
     def take_numbers(self, count: int) -> Ints:
         """Return the next items, which must be whole numbers."""
@@ -124,6 +130,9 @@ class ItemSource:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_spare": None}
 
+    def has_batches(self, epoch: int) -> bool:
+        return self.kind(epoch) in ("numbers", "names")
+
     def kind(self, epoch: int) -> Kind:
         if self._kind is None:
             self._kind = _kind_of(self.first_item(epoch))
@@ -177,6 +186,28 @@ class ItemSource:
         return self._listing[1]
 
 
+def _as_array(sampler: Any) -> NDArray[Any] | None:
+    """Return all items as an array, if that is what the sampler has or makes.
+
+    Two of torch's samplers draw a tensor, and would spend more time on turning it into ints than we do on reading.
+    """
+    method = getattr(type(sampler), "__iter__", None)
+    if method is WeightedRandomSampler.__iter__:
+        sampler = torch.multinomial(
+            sampler.weights, len(sampler), sampler.replacement, generator=sampler.generator
+        )
+    elif (
+        method is RandomSampler.__iter__
+        and not sampler.replacement
+        and len(sampler) <= len(sampler.data_source)
+    ):
+        order = torch.randperm(len(sampler.data_source), generator=sampler.generator, device="cpu")
+        sampler = order[: len(sampler)]
+    if isinstance(sampler, torch.Tensor):
+        return sampler.cpu().numpy()
+    return sampler if isinstance(sampler, np.ndarray) else None
+
+
 def _nested(sampler: Any) -> list[Any]:
     """Return the sampler and those that it wraps, as a BatchSampler does."""
     inner = getattr(sampler, "sampler", None)
@@ -223,7 +254,7 @@ def windows_in(item: Any) -> int:
 
 def _kind_of(item: Any) -> Kind:
     if is_pair(item):
-        return "batch"
+        return "names"
     if isinstance(item, tuple) and len(item) == 2:
         return "name"
     numbers = np.asarray(item if isinstance(item, Sized) or np.isscalar(item) else None)
@@ -235,7 +266,7 @@ def _kind_of(item: Any) -> Kind:
             f"The sampler's first item, {item!r}, may be two row numbers, or a series and a start. Yield a tuple "
             "for one window as (series, start), or a pair of arrays (series, start) for a batch."
         )
-    return "batch" if numbers.ndim else "number"
+    return "numbers" if numbers.ndim else "number"
 
 
 def _seeded(sampler: Any, seed: int, epoch: int) -> Any:

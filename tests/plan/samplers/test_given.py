@@ -97,6 +97,9 @@ def test_the_first_epoch_is_what_the_sampler_itself_gives(corpus):
     assert np.concatenate(rows_of(dataset(corpus, SAMPLERS["weighted"]()))).tolist() == list(
         SAMPLERS["weighted"]()
     )
+    for options in ({}, {"num_samples": 50}, {"num_samples": 300}, {"replacement": True}):
+        sampler = RandomSampler(range(WINDOWS), generator=torch.Generator().manual_seed(2), **options)
+        assert np.concatenate(rows_of(dataset(corpus, sampler))).tolist() == list(sampler)
     data = dataset(corpus, sampler := SizedPairs(), None)
     assert [len(batch) for batch in rows_of(data) + rows_of(data)] == 2 * list(range(3, 14))
     assert sampler.epochs == [0, 1]
