@@ -6,7 +6,9 @@ which torch's default collate function is told to return that.
 """
 
 import operator
+from collections import UserList
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,7 +54,7 @@ class IndexedWindows(Dataset[Any]):
             return _unmarked(self.__getitems__([index])[0])
         return _collate(self.__getitems__(index), collate_fn_map=default_collate_fn_map)
 
-    def __getitems__(self, indexes: Sequence[Any]) -> list[Any]:
+    def __getitems__(self, indexes: Sequence[Any]) -> Sequence[Any]:
         """Return the windows of a batch, which are read together."""
         pipeline = self._pipeline
         tensors = pipeline.window_reader.read(*self._locate(self._checked(indexes)))
@@ -65,7 +67,13 @@ class IndexedWindows(Dataset[Any]):
             if pipeline.options.single:
                 return [transform(sample, generator) for sample in _unbound(batch, len(indexes))]
             batch = transform(batch, generator)
-        return _Samples(batch, len(indexes))
+        if type(batch) is tuple:
+            return _TupleSamples.of(batch, len(indexes))
+        return (
+            _TensorSamples(batch, len(indexes))
+            if type(batch) is torch.Tensor
+            else _unbound(batch, len(indexes))
+        )
 
     def _checked(self, indexes: Sequence[Any]) -> Ints:
         numbers = np.asarray(indexes)
@@ -95,17 +103,47 @@ class _FirstTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
 
-class _Samples(list[Any]):
-    """The `count` samples of a `batch`."""
+class _TensorSamples(list[Any]):
+    """The samples of a batch that is one tensor. It is a real list, since torch.stack takes nothing else."""
 
-    def __init__(self, batch: Any, count: int) -> None:
+    def __init__(self, batch: torch.Tensor, count: int) -> None:
         super().__init__(_unbound(batch, count))
-        if type(self[0]) is tuple:
-            self[0] = _FirstTuple(self[0])
-        elif type(self[0]) is torch.Tensor:
-            self[0] = self[0].as_subclass(_FirstTensor)
-        self.batch = batch
-        self.as_made = tuple(self)
+        self[0] = self[0].as_subclass(_FirstTensor)
+        self._batch = batch
+        self._as_made = tuple(self)
+
+    def unchanged_batch(self) -> Any:
+        is_same = len(self) == len(self._as_made) and all(map(operator.is_, self, self._as_made))
+        return self._batch if is_same else None
+
+
+class _TupleSamples(UserList[Any]):
+    """The samples of a batch that is a tuple. They cost more to cut than to read, so that waits until they are used."""
+
+    _batch: tuple[Any, ...]
+    _count: int
+
+    @classmethod
+    def of(cls, batch: tuple[Any, ...], count: int) -> "_TupleSamples":
+        samples = cls.__new__(cls)
+        samples._batch = batch
+        samples._count = count
+        return samples
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return list(_unbound(self._batch, self._count))
+
+    def __len__(self) -> int:
+        return len(self.data) if "data" in vars(self) else self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        if index == 0 and "data" not in vars(self):
+            return _FirstTuple(_unbound(self._batch, self._count, 1)[0])
+        return self.data[index]
+
+    def unchanged_batch(self) -> Any:
+        return None if "data" in vars(self) else list(self._batch)
 
 
 def _unmarked(sample: Any) -> Any:
@@ -116,23 +154,27 @@ def _unmarked(sample: Any) -> Any:
 
 def _collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     """Return the batch that the samples were cut from, unless a collate function has changed the list since."""
-    is_whole = isinstance(samples, _Samples) and len(samples) == len(samples.as_made)
-    if is_whole and isinstance(samples, _Samples) and all(map(operator.is_, samples, samples.as_made)):
-        return list(samples.batch) if type(samples.batch) is tuple else samples.batch
+    if (
+        isinstance(samples, _TensorSamples | _TupleSamples)
+        and (batch := samples.unchanged_batch()) is not None
+    ):
+        return batch
     return collate(list(map(_unmarked, samples)), collate_fn_map=collate_fn_map)
 
 
 default_collate_fn_map[_FirstTuple] = default_collate_fn_map[_FirstTensor] = _collate
 
 
-def _unbound(batch: Any, count: int) -> Sequence[Any]:
-    """Return the `count` samples of a tensor, or of tuples, lists and dicts of tensors."""
+def _unbound(batch: Any, count: int, stop: int | None = None) -> Sequence[Any]:
+    """Return the `count` samples of a tensor, or of tuples, lists and dicts of tensors, up to `stop`."""
     if isinstance(batch, torch.Tensor) and batch.shape[:1] == (count,):
-        return batch.unbind()
+        return batch[:stop].unbind()
     if isinstance(batch, Mapping):
-        return [dict(zip(batch, values, strict=True)) for values in _unbound(tuple(batch.values()), count)]
+        return [
+            dict(zip(batch, values, strict=True)) for values in _unbound(tuple(batch.values()), count, stop)
+        ]
     if isinstance(batch, tuple | list):
-        samples = zip(*(_unbound(item, count) for item in batch), strict=True)
+        samples = zip(*(_unbound(item, count, stop) for item in batch), strict=True)
         return list(map(getattr(batch, "_make", type(batch)), samples))
     found = (
         f"tensor of the shape {tuple(batch.shape)}"

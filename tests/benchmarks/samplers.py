@@ -21,7 +21,7 @@ from tests.benchmarks.work import Work, files_in, rate, set_cache
 
 WORKS = {
     "wide": Work("wide", 0.8, balance=None),
-    "narrow": Work("narrow", 0.128, columns=8, window=64, balance=None),
+    "narrow": Work("narrow", 0.064, columns=8, window=64, balance=None),
 }
 INSTRUMENTS = 5000
 TIMES = 40_800
@@ -79,7 +79,9 @@ def named_windows(folder, name):
 
         return batches
 
-    rates = medians({key: passes(data) for key, data in datasets.items()}, SECONDS)
+    # Narrow windows are timed in whole epochs, or the time that RandomSampler takes to start would weigh too much.
+    seconds = SECONDS if name == "wide" else None
+    rates = medians({key: passes(data) for key, data in datasets.items()}, seconds)
     yield f"{name}: samplers", beside(rates, "default")
     for data in datasets.values():
         data.close()

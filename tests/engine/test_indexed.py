@@ -51,6 +51,11 @@ def test_any_collate_function_gets_what_single_items_would_give(corpus, target):
 def test_the_default_collate_function_does_not_copy_the_batch(corpus):
     samples = sw.WindowDataset(corpus, 4, 8).indexed().__getitems__([1, 2])
     assert default_collate(samples)[0].data_ptr() == samples[0][0].data_ptr()
+    samples = sw.WindowDataset(corpus, sw.Window(4, target=None), 8).indexed().__getitems__([1, 2])
+    assert default_collate(samples).data_ptr() == samples[0].data_ptr()
+    assert type(stacked := torch.stack(samples)) is torch.Tensor and torch.equal(
+        stacked, default_collate(samples)
+    )
 
 
 @pytest.mark.parametrize(("batch_size", "axes"), [(8, 3), (None, 2)])

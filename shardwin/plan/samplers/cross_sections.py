@@ -21,12 +21,13 @@ from shardwin.plan.census import Census
 from shardwin.plan.naming import end_times, usable_anchors
 from shardwin.plan.orders.permutation import Bijection
 from shardwin.plan.samplers.base import Request, SampledBatch, Sampling, Turns, WindowSampler
+from shardwin.store.read.snapshot import Snapshot
 from shardwin.util.arithmetic import Ints, hashed, key_of, offsets, owners, ranges
 from shardwin.util.threads import core_count
 from shardwin.util.units import format_bytes
 
 _SPELL = 64
-_SLAB_WINDOWS = (2**10, 2**18)
+_SLAB_WINDOWS = (2**10, 2**17)
 _SLAB_BYTES_PER_WINDOW = 192
 _SECTIONS_AT_ONCE = 256
 
@@ -104,8 +105,8 @@ class _SectionSampling(Sampling):
 def _index(census: Census, usable: Anchors, runner: Runner, memory: int) -> tuple[int, Ints]:
     """Return the length of the calendar, and the entries in the order of their draws.
 
-    Slabs of windows are read in random order, so that the calendar is soon complete. Only the slabs that came before
-    it was are read a second time.
+    The windows are read in slabs, and the calendar grows as they come. The slabs that came before it was complete
+    are read a second time.
     """
     at_once = max(min(runner.threads, memory // 2**24), 1)
     if census.view.snapshot.may_be_cached:
@@ -116,7 +117,7 @@ def _index(census: Census, usable: Anchors, runner: Runner, memory: int) -> tupl
     new_times: list[Ints] = []
     entries: dict[int, Ints] = {}
     scan = partial(_scan, census, usable, step)
-    slabs = firsts[hashed(0, firsts).argsort()].tolist()
+    slabs = firsts[_outermost_first(census.view.snapshot, usable.rows(firsts))].tolist()
     while slabs:
         held = sum(each.nbytes for each in entries.values())
         # Each slab gets the calendar as it is when its turn comes.
@@ -134,6 +135,22 @@ def _index(census: Census, usable: Anchors, runner: Runner, memory: int) -> tupl
             calendar = _extended(calendar, new_times, entries)
         slabs = [first for first in slabs if first not in entries]
     return len(calendar), np.hstack([entries.pop(first) for first in firsts.tolist()])
+
+
+def _outermost_first(snapshot: Snapshot, rows: Ints) -> Ints:
+    """Return an order of the slabs that begin at these rows, by the bounds that the index has on their times.
+
+    Few series have the earliest and the latest times, so with those first the calendar is soon complete.
+    """
+    bounds = [summary.times for summary in snapshot.summaries]
+    parts = snapshot.part_at(rows)
+    blocks = offsets(np.array(list(map(len, bounds))))[parts]
+    blocks += (rows - snapshot.part_starts[parts]) // snapshot.schema.block_rows
+    lows, highs, _ = np.concatenate(bounds).T
+    earliest = np.minimum.reduceat(lows, blocks).argsort().argsort()
+    latest = np.maximum.reduceat(highs, blocks).argsort()[::-1].argsort()
+    order: Ints = np.minimum(earliest, latest).argsort()
+    return order
 
 
 def _extended(calendar: Ints, new_times: list[Ints], entries: dict[int, Ints]) -> Ints:
