@@ -6,17 +6,19 @@ They are plain subprocesses. Those of `multiprocessing` either run the caller's 
 
 import os
 import pickle
-import selectors
 import subprocess
 import sys
 import threading
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
-from typing import IO, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from shardwin.ingest.tasks import Progress, Stopped
+from shardwin.monitor.broadcast import TaskNews
 
 T = TypeVar("T")
 
@@ -45,6 +47,7 @@ class TaskProcesses:
                 raise
             except Exception:  # The process has died or cannot start, or the task cannot be pickled.
                 self.close()
+                progress.remote_news = None
             else:
                 for doubt in doubts:
                     warnings.warn(doubt, stacklevel=1)
@@ -88,11 +91,14 @@ def _ask(process: "subprocess.Popen[bytes]", task: object, progress: Progress) -
     assert process.stdin and process.stdout
     process.stdin.write(ForkingPickler.dumps(task))  # Only this pickler passes storage_options on.
     process.stdin.flush()
-    with selectors.DefaultSelector() as selector:
-        selector.register(process.stdout, selectors.EVENT_READ)
-        while not selector.select(_POLL_SECONDS):
+    with Connection(os.dup(process.stdout.fileno())) as answers:
+        while True:
+            if answers.poll(_POLL_SECONDS):
+                answer = answers.recv()
+                if not isinstance(answer, TaskNews):
+                    return answer
+                progress.remote_news = answer
             progress.advance(0)
-    return pickle.load(process.stdout)
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
@@ -102,7 +108,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 def serve() -> None:
     """Tasks run beside the thread that waits for them, so the caller's death ends this process at once."""
-    answers = os.fdopen(os.dup(1), "wb")
+    answers = Connection(os.dup(1))
     os.dup2(2, 1)  # What a library prints must not get among the answers.
     try:
         while True:
@@ -112,11 +118,15 @@ def serve() -> None:
         os._exit(0 if isinstance(error, EOFError) else 1)
 
 
-def _answer(task: Callable[[Progress], object], answers: IO[bytes]) -> None:
+def _answer(task: Callable[[Progress], object], answers: "Connection[Any, Any]") -> None:
+    """Send a task's news while it runs, and then its result with its warnings."""
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            result = task(Progress())
-        pickle.dump((result, [each.message for each in caught]), answers)
-        answers.flush()
+        progress = Progress()
+        with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(1) as pool:
+            future = pool.submit(task, progress)
+            while not wait([future], _POLL_SECONDS).done:
+                answers.send(progress.news())
+        answers.send(progress.news())
+        answers.send((future.result(), [each.message for each in caught]))
     except BaseException:
         os._exit(1)

@@ -1,4 +1,4 @@
-"""A store that reads its sources in place: its size, its ingest beside just reading, and its rate beside a copy's.
+"""A store that reads its sources in place: its size, and its rate beside a copy's.
 
 python -m tests.benchmarks.in_place FOLDER [--gigabytes 1.5] [--repeats 5] [--layouts column tensor]
 """
@@ -8,8 +8,6 @@ import json
 import logging
 import shutil
 import statistics
-import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -40,19 +38,6 @@ def make_sources(folder, gigabytes, layout):
         torch.save(content["x"] if layout == "column" else content, folder / f"{number}.pth")
 
 
-def just_read(raw):
-    """As many files at a time as ingest takes on two cores, into memory that is used again."""
-
-    def read(path):
-        block = bytearray(2**22)
-        with open(path, "rb", buffering=0) as file:
-            while file.readinto(block):
-                pass
-
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(read, files_in(raw)))
-
-
 def in_turns(sides, repeats):
     """The figures of each side, and the median of the first over the median of the second."""
     runs = {name: [] for name in sides}
@@ -69,23 +54,7 @@ def measure(folder, gigabytes, repeats, layout):
     make_sources(raw, gigabytes, layout)
     size = sum(file.stat().st_size for file in files_in(raw))
     ingest(raw, stores["copied"], label=LABELS[layout], quiet=True)
-
-    def index(raw):
-        ingest(raw, stores["in place"], label=LABELS[layout], in_place=True, quiet=True)
-
-    def gigabytes_per_second(job):
-        if job is index:
-            shutil.rmtree(stores["in place"], ignore_errors=True)
-        set_cache([raw], warm=False)
-        began = time.perf_counter()
-        job(raw)
-        return size / 1e9 / (time.perf_counter() - began)
-
-    sides = {
-        "ingest": partial(gigabytes_per_second, index),
-        "just reading": partial(gigabytes_per_second, just_read),
-    }
-    yield "GB/s from the disk", in_turns(sides, repeats)
+    ingest(raw, stores["in place"], label=LABELS[layout], in_place=True, quiet=True)
     yield (
         "index, % of the sources",
         round(100 * sum(f.stat().st_size for f in files_in(stores["in place"])) / size, 3),

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import operator
 import pickle
 import signal
 import threading
@@ -118,6 +119,13 @@ def test_processes_give_the_same_store_and_the_same_failures(tmp_path, monkeypat
 def test_a_task_that_fails_in_a_process_raises_its_error_here():
     with closing(TaskProcesses()) as pool, pytest.raises(TypeError, match="Progress"):
         pool.run(abs, Progress())
+
+
+def test_a_process_tells_what_its_task_has_done():
+    progress = Progress()
+    with closing(TaskProcesses()) as pool:
+        pool.run(operator.methodcaller("file_ended", "a.npy", "it is cut short."), progress)
+    assert progress.remote_news.files == 1 and "a.npy: it is cut short." in str(progress.news())
 
 
 def test_a_stopped_task_ends_its_process(monkeypatch):
