@@ -166,7 +166,8 @@ def join_stored_series(
     tasks = [partial(_indexed_again, store.storage, joined, part) for part in old]
     parts = results_of(runner, "join", tasks, [4 * part.rows for part in old], quiet=messages.quiet)
     if clash := SeriesEnds(manifest.schema.time).follow(parts) or Spellings(()).follow(parts, insisted):
-        raise ShardwinError(printable(f"The store's series cannot be joined: {clash.reason}"))
+        advice = "A file that you correct must be ingested again with --replace before the series are joined."
+        raise ShardwinError(printable(f"The store's series cannot be joined: {clash.reason} {advice}"))
     pieces = Counter(name for part in parts for name in names_as_read(part, joined=True))
     grown = [name for name, count in pieces.items() if count > 1]
     commit_with_changed_series(store, joined, parts, [part.path for part in old], grown, "were joined")

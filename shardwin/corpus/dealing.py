@@ -52,7 +52,7 @@ def deal(view: View, fractions: Sequence[float], seed: int, group: Any) -> dict[
     groups = dict(_by_ids(present + gone, roster) if group is None else _by_group(view, present, gone, group))
     alone = set(numbers_in(roster.inherited).tolist()) if group is None else set()
     entries = sorted((each for each in present + gone if each.number in groups), key=lambda each: each.number)
-    next_side = _dealing(roster, entries, fractions, seed)
+    next_side = _dealing(roster, fractions, seed)
     side_of_key: dict[Hashable, int] = {}
     sides = {}
     for entry in entries:
@@ -63,12 +63,12 @@ def deal(view: View, fractions: Sequence[float], seed: int, group: Any) -> dict[
             sides[entry.number] = next_side(entry, groups[entry.number])
             side_of_key.setdefault(key, sides[entry.number])
     if alone:
-        _refuse_ids_on_two_sides(present, groups, sides, roster)
+        _refuse_ids_on_two_sides(present, sides, roster)
     return sides
 
 
 def _dealing(
-    roster: Roster, entries: Sequence[RosterEntry], fractions: Sequence[float], seed: int
+    roster: Roster, fractions: Sequence[float], seed: int
 ) -> Callable[[RosterEntry, tuple[Any, ...]], int]:
     """Return the function that deals the next series, which is the first of its group.
 
@@ -77,14 +77,13 @@ def _dealing(
     """
     common = _Dealer(fractions)
     by_member: dict[Any, _Dealer] = {}
-    # This differs for a second split of one side, where the first one's draws would no longer be uniform.
-    founders = sum(each.number + 1 for each in entries if each.number < roster.founding)
 
     def next_side(entry: RosterEntry, group: tuple[Any, ...]) -> int:
         if not roster.concatenated or entry.number < roster.founding:
             return common.next_side(f"{seed}/{entry.number}")
         if group:
-            return _draw(fractions, f"{seed}/{founders}/{[spelled(value) for value in group]}")
+            # The count differs in a second split of one side, where the first one's draws would not be uniform.
+            return _draw(fractions, f"{seed}/{common.dealt}/{[spelled(value) for value in group]}")
         member = entry.metadata.get(MEMBER_COLUMN)
         dealer = by_member.setdefault(member, _Dealer(fractions))
         return dealer.next_side(f"{seed}/{member}/{dealer.dealt}")
@@ -138,14 +137,12 @@ def _by_group(
     yield from zip(numbers, of_one_kind(rows), strict=True)
 
 
-def _refuse_ids_on_two_sides(
-    present: Sequence[RosterEntry], ids: dict[int, tuple[Any, ...]], sides: dict[int, int], roster: Roster
-) -> None:
+def _refuse_ids_on_two_sides(present: Sequence[RosterEntry], sides: dict[int, int], roster: Roster) -> None:
     """Raise rather than change the split that an earlier release gave, or let it leak."""
     side_of_id: dict[Hashable, int] = {}
     for number, _, metadata in present:
-        if ids[number] and side_of_id.setdefault(ids[number], sides[number]) != sides[number]:
-            own = {column: metadata[column] for column in roster.ids if column in metadata}
+        own = {column: metadata[column] for column in roster.ids if column in metadata}
+        if own and side_of_id.setdefault(tuple(own.items()), sides[number]) != sides[number]:
             shared = ", ".join(f"{column} {value!r}" for column, value in own.items())
             group = next(iter(own)) if len(own) == 1 else list(own)
             raise ShardwinError(

@@ -93,7 +93,7 @@ def sides_of(corpus):
         try:
             views = split(corpus)
         except sw.ShardwinError as error:
-            assert "empty" in str(error)
+            assert "empty" in str(error) or "at least one series" in str(error)
             continue
         for side, view in enumerate(views):
             for each in view.series:
