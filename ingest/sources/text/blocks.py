@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import chain, groupby, pairwise
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from shardwin.ingest.sources.table import Batch, SourceError, SourceTable
 from shardwin.ingest.sources.text import lines as text_lines
 from shardwin.ingest.sources.text.dialect import SAMPLE_LINES, plain_dialect, sniff
 from shardwin.ingest.sources.text.encoding import decoded
-from shardwin.ingest.sources.text.footers import total_in, without_footer
+from shardwin.ingest.sources.text.footers import refusing_totals, without_footer
 from shardwin.ingest.sources.text.lines import Lines, line_count
 from shardwin.ingest.sources.text.rows import Row, cell_kind, is_empty_row, split_rows
 from shardwin.ingest.sources.text.series_lines import open_series_lines
@@ -74,8 +74,12 @@ class _TextTable(SourceTable):
         types |= {indexes[c]: pa.float64() for c in numbers} | {indexes[c]: pa.string() for c in cells}
         done = 0
         empty: list[int] = []
+        dialect = self._dialect
+        blocks = refusing_totals(
+            self._blocks(), dialect.delimiter, dialect.heading, self._options, self.warnings
+        )
         for line, block, parsed in self.threads.map(
-            lambda each: (*each, self._parse(each[1], types)), self._without_totals(self._blocks())
+            lambda each: (*each, self._parse(each[1], types)), blocks
         ):
             arrays = parsed or self._parse_slowly(block, types, line, done, empty)
             if rows := len(next(iter(arrays.values()))):
@@ -100,28 +104,6 @@ class _TextTable(SourceTable):
                         block = re.sub(rb"[%s]+[ \t]*\n" % terminator.encode(), b"\n", block)
                     yield line + skip, block
                 line += count
-
-    def _without_totals(self, blocks: Iterator[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
-        """Yield the blocks, and raise at a row that seems to sum up others. With --footer 0, all rows are data."""
-        options = self._options
-        before = b""
-        for (line, block), (_, after) in pairwise(chain(blocks, [(0, b"")])):
-            total = total_in(before, block, after, self._dialect.delimiter, self._dialect.heading)
-            if total and options.footer != 0:
-                says = f"line {line + total.line} says {total.text!r}"
-                if total.recurs and options.series is not None:
-                    self.warnings.add(f"{total.text!r} is read as data. If it sums up other rows, remove it.")
-                elif total.lines_to_end:
-                    count = total.lines_to_end + (options.footer or 0)
-                    raise SourceError(
-                        f"{says}. If it sums up other rows, pass --footer {count}. If it is data, pass --footer 0."
-                    )
-                else:
-                    raise SourceError(
-                        f"{says}. Remove the lines that sum up other rows. If they are data, pass --footer 0."
-                    )
-            yield line, block
-            before = block
 
     def _parse(self, block: bytes, types: dict[int, Any]) -> dict[int, Any] | None:
         """Parse a block with Arrow, or return None if it must be read cell by cell."""

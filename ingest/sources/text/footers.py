@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, pairwise
 
+from shardwin.ingest.options import Options
 from shardwin.ingest.sources.table import SourceError
 from shardwin.ingest.sources.text.rows import cell_kind
 
@@ -56,8 +57,34 @@ def _may_be_data(line: bytes) -> bool:
     )
 
 
+def refusing_totals(
+    blocks: Iterable[tuple[int, bytes]],
+    delimiter: str,
+    heading: Collection[tuple[str, ...]],
+    options: Options,
+    warnings: set[str],
+) -> Iterator[tuple[int, bytes]]:
+    """Yield blocks with their first lines' numbers, and raise at a row that seems to sum up others.
+
+    With --footer 0, all rows are data. A recurring id is a series of its own, so it only adds to `warnings`.
+    """
+    before = b""
+    for (line, block), (_, after) in pairwise(chain(blocks, [(0, b"")])):
+        total = None if options.footer == 0 else _total_in(before, block, after, delimiter, heading)
+        if total and total.recurs and options.series is not None:
+            warnings.add(f"{total.text!r} is read as data. If it sums up other rows, remove it.")
+        elif total:
+            remedy = "Remove the lines that sum up other rows. If they are data"
+            if total.lines_to_end:
+                count = total.lines_to_end + (options.footer or 0)
+                remedy = f"If it sums up other rows, pass --footer {count}. If it is data"
+            raise SourceError(f"line {line + total.line} says {total.text!r}. {remedy}, pass --footer 0.")
+        yield line, block
+        before = block
+
+
 @dataclass(frozen=True)
-class Total:
+class _Total:
     """A cell that says "Total" or the like, in the block's `line` from 0.
 
     One that `recurs` is in other rows too. Otherwise `lines_to_end` counts from there, if it is near the file's end.
@@ -69,9 +96,9 @@ class Total:
     recurs: bool
 
 
-def total_in(
+def _total_in(
     before: bytes, block: bytes, after: bytes, delimiter: str, heading: Collection[tuple[str, ...]]
-) -> Total | None:
+) -> _Total | None:
     """Return the first row of a block that seems to sum up others. `before` and `after` are the blocks around it."""
     edge = re.escape(delimiter.encode())
     ending = _start_of_last(block, _LAST_LINES - after.count(b"\n")) if len(after) < 1000 else len(block)
@@ -96,7 +123,7 @@ def total_in(
         )
         if is_total and all(word.decode() not in cells for cells in heading):
             lines_to_end = block.count(b"\n", start) + after.count(b"\n") if is_last else None
-            return Total(block.count(b"\n", 0, start), word.decode(), lines_to_end, recurs)
+            return _Total(block.count(b"\n", 0, start), word.decode(), lines_to_end, recurs)
     return None
 
 

@@ -25,26 +25,30 @@ from shardwin.ingest.sources.table import (
 from shardwin.ingest.sources.text import lines as text_lines
 from shardwin.ingest.sources.text.dialect import MARKED_CELLS, find_delimiter
 from shardwin.ingest.sources.text.encoding import decoded
-from shardwin.ingest.sources.text.footers import without_footer
-from shardwin.ingest.sources.text.lines import Lines
+from shardwin.ingest.sources.text.footers import refusing_totals, without_footer
+from shardwin.ingest.sources.text.lines import Lines, line_count
 from shardwin.ingest.sources.text.rows import Row, cell_kind, cell_kinds, split_rows
 
 VALUE = "value"
 
+_ROLES = ("label", "series", "time", "targets", "mask", "drop")
 _SAMPLE_LINES = 20
 _SAMPLE_CELLS = 100
 _SAMPLE_CHARACTERS = 2000
 
 
-def numbered_lines(path: str, options: Options, has_quotes: bool) -> Iterator[tuple[int, list[str]]]:
-    """Yield a file's lines in blocks, each with the number of its first."""
+def numbered_blocks(path: str, options: Options, has_quotes: bool) -> Iterator[tuple[int, bytes]]:
+    """Yield a file's blocks of lines, each with the number of its first."""
     line = 1
     with ExitStack() as stack:
         blocks = Lines(path, options.encoding, stack).blocks(text_lines.BLOCK_BYTES, has_quotes)
         for block in filter(None, without_footer(blocks, options.footer or 0)):
-            lines = decoded(block)[0].split("\n")[:-1]
-            yield line, lines
-            line += len(lines)
+            yield line, block
+            line += line_count(block)
+
+
+def lines_of(block: bytes) -> list[str]:
+    return decoded(block)[0].split("\n")[:-1]
 
 
 def as_lists(cells: Any, lines: Sequence[int], decimal: str | None, options: Options) -> Any:
@@ -78,12 +82,17 @@ class _Layout:
     def __init__(self, path: str, options: Options) -> None:
         self._path = path
         self._options = options
-        lines = (line for _, some in numbered_lines(path, options, True) for line in some)
+        lines = (line for _, block in numbered_blocks(path, options, True) for line in lines_of(block))
         sample = list(islice(lines, max([*options.listed("header"), options.rows_from or 0]) + _SAMPLE_LINES))
         self._delimiter = options.delimiter or find_delimiter([line[:_SAMPLE_CHARACTERS] for line in sample])
         rows = [row for row in split_rows(sample, self._delimiter) if not row.is_comment]
-        header = _header(rows, options)
-        self._skip = options.rows_from - 1 if options.rows_from else header.end if header else 0
+        above = _above_the_data(rows, options)
+        wanted = {name_key(name) for name in options.names_in(*_ROLES)}
+        named = [row for row in above if not wanted.isdisjoint(map(name_key, row.cells))]
+        header = next(iter(named or above[-1:]), None)
+        self._heading = [tuple(row.cells) for row in above]
+        self._skip = options.rows_from - 1 if options.rows_from else above[-1].end if above else 0
+        self.warnings: set[str] = set()
         self.names = header.cells if header else []
         rows = [row for row in rows if row.line > self._skip]
         if not rows:
@@ -101,8 +110,11 @@ class _Layout:
         return name or str(index % len(self.first))
 
     def batches(self) -> Iterator[Any]:
-        for line, lines in numbered_lines(self._path, self._options, True):
-            rows = split_rows(lines, self._delimiter, line)
+        blocks = numbered_blocks(self._path, self._options, True)
+        for line, block in refusing_totals(
+            blocks, self._delimiter, self._heading, self._options, self.warnings
+        ):
+            rows = split_rows(lines_of(block), self._delimiter, line)
             if data := [row for row in rows if row.line > self._skip and not row.is_comment]:
                 yield self._batch(data)
 
@@ -113,7 +125,9 @@ class _Layout:
             while len(cells) > 1 and cell_kind(cells[-1]) == "missing":
                 cells.pop()
             if not cells or any(index >= len(row.cells) for index in self.indexes):
-                raise SourceError(f"line {row.line} has too few cells. Correct or remove it.")
+                raise SourceError(
+                    f"line {row.line} has too few cells. Correct it, or leave it out with --footer."
+                )
             if self.is_dated and len(cells) > len(self.value_names):
                 raise SourceError(
                     f"line {row.line} has more values than the header has dates. Correct one of them."
@@ -129,11 +143,14 @@ class _Layout:
         return values
 
     def _described(self) -> dict[str, int]:
-        """The cells that a flag names, and the words before the first number, which need a flag."""
+        """Return the cells that a flag names, and those before the values: words, an index, or what has no date."""
         words = takewhile(lambda cell: cell_kind(cell) in ("text", "date"), self.first)
-        described = {str(index): index for index, _ in enumerate(words)}
+        count = max(len(list(words)), self.names[:1] == [""])
+        if self.names and cell_kind(self.names[-1]) == "date":
+            count = max(count, cell_kinds(self.names).index("date"))
+        described = {str(index): index for index in range(count)}
         keys = list(map(name_key, self.names))
-        for selector in self._options.names_in("label", "series", "time", "targets", "mask", "drop"):
+        for selector in self._options.names_in(*_ROLES):
             if name_key(selector) in keys and not selector.lstrip("-").isdecimal():
                 described[selector] = keys.index(name_key(selector))
             elif position_in(selector, len(self.first)) is not None:
@@ -141,13 +158,18 @@ class _Layout:
         return described
 
 
-def _header(rows: Sequence[Row], options: Options) -> Row | None:
+def _above_the_data(rows: Sequence[Row], options: Options) -> list[Row]:
+    """Return the rows of titles, names and units. A series without any value has fewer words than empty cells."""
+
+    def is_words(row: Row) -> bool:
+        kinds = cell_kinds(row.cells)
+        is_title = len(rows) > 1 and row is rows[0] and is_words(rows[1])
+        return "number" not in kinds and (is_title or 2 * kinds.count("missing") < len(kinds))
+
     if options.header is not None:
-        return next((row for row in rows if row.line == max(options.listed("header"))), None)
-    kinds = (cell_kinds(row.cells[:_SAMPLE_CELLS]) for row in rows)
-    count = sum(1 for _ in takewhile(lambda some: "number" not in some, kinds))
-    if count:
-        return rows[count - 1]
+        return [row for row in rows if row.line in options.listed("header")]
+    if above := list(takewhile(is_words, rows)):
+        return above
     numbers = rows[0].cells[1:_SAMPLE_CELLS] if rows else []
     if len(rows) > 1 and len(numbers) > 1 and all(map(str.isdecimal, numbers)):
         counts_up = list(map(int, numbers)) == list(range(int(numbers[0]), int(numbers[0]) + len(numbers)))
@@ -156,7 +178,7 @@ def _header(rows: Sequence[Row], options: Options) -> Row | None:
             raise SourceError(
                 f"line {line} could be names or a series. Pass --header {line}, or else --header 0."
             )
-    return None
+    return []
 
 
 def open_series_lines(path: str, options: Options) -> SourceTable:
@@ -168,13 +190,16 @@ def open_series_lines(path: str, options: Options) -> SourceTable:
     layout = _Layout(path, options)
     table = text_list_table(path, layout.batches, options)
     table.decimal = layout.decimal
+    table.warnings = layout.warnings
     for position, index in enumerate(layout.indexes):
         # The values of a line are one column here, so a position in the file finds its cell as a key.
         key = next(
             (each for each, own in layout.described.items() if own == index and each == str(index)), None
         )
         dtype = {"number": "float64", "date": DATETIME}.get(cell_kind(layout.first[index]), TEXT)
-        table.columns[position] = replace(table.columns[position], key=key, dtype=dtype)
+        table.columns[position] = replace(
+            table.columns[position], key=key, dtype=dtype, index=layout.names[index:][:1] == [""]
+        )
     if layout.is_dated:
         assert table.step_column is not None
         dates = pa.array(layout.value_names)

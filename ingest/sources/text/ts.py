@@ -15,7 +15,13 @@ import pyarrow as pa
 from shardwin.ingest.options import Options
 from shardwin.ingest.sources.numbers import is_number
 from shardwin.ingest.sources.table import DATETIME, TEXT, SourceError, SourceTable
-from shardwin.ingest.sources.text.series_lines import VALUE, as_lists, numbered_lines, text_list_table
+from shardwin.ingest.sources.text.series_lines import (
+    VALUE,
+    as_lists,
+    lines_of,
+    numbered_blocks,
+    text_list_table,
+)
 
 Header = list[tuple[str, list[str]]]
 """Each line's tag in lower case, and the words after it."""
@@ -99,8 +105,8 @@ def _tsf_batches(path: str, attributes: Sequence[str], options: Options) -> Iter
 
 def _lines(path: str, options: Options) -> Iterator[list[Line]]:
     """Yield blocks of the lines that are neither blank nor comments."""
-    for first, lines in numbered_lines(path, options, False):
-        numbered = enumerate(map(str.strip, lines), first)
+    for first, block in numbered_blocks(path, options, False):
+        numbered = enumerate(map(str.strip, lines_of(block)), first)
         yield [(number, text) for number, text in numbered if text and not text.startswith(("#", "%"))]
 
 

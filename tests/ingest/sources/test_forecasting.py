@@ -122,6 +122,15 @@ def test_dates_above_the_lines_are_their_times(here):
     assert "line 2: 'x' is not a number" in refusal(path, "2", series_from="first-axis", header=1)
 
 
+def test_what_surrounds_the_lines_is_no_series(here):
+    path = write(here / "a.csv", "Sales,,,\n,id,a,b\n,,kg,kg\n0,7,1.5,2.5\n1,8,3.5,4.5\nTotal,,5,7\n")
+    assert "--footer 1" in refusal(path, "s", series_from="first-axis", series="id")
+    got = commanded("a.csv --series-from first-axis --series id --footer 1 --header 2 --rows-from 4")
+    assert (got.names, got.x[:, 0].tolist()) == (["a.csv#7,0", "a.csv#8,1"], [1.5, 2.5, 3.5, 4.5])
+    empty_first = write(here / "b.csv", "u,,,\nv,1,2,3\n")
+    assert ingested(empty_first, "2", series_from="first-axis", series=0).rows == [1, 3]
+
+
 def test_ts_files(here):
     head = '# It says "hello\n@problemName a\n@timeStamps false\n@classLabel true up down\n@data\n'
     write(here / "raw/a.ts", head + "1,2,?:4,5,6:up\n7:8:down\n" * 99)
