@@ -49,8 +49,8 @@ def consume(model, loader, streams=1, keep=False, epochs=1):
 
 
 @cache
-def on_the_cpu(case, corpus, memory, epochs=1):
-    cpu = dataset(case, corpus, memory)
+def on_the_cpu(case, corpus, memory, epochs=1, batch_size=16):
+    cpu = dataset(case, corpus, memory, batch_size)
     assert case != "plain" or cpu._pipeline.planner.layout().resident == (memory == RESIDENT)
     return [batch for _ in range(epochs) for batch in cpu]
 
@@ -70,11 +70,11 @@ def route_agrees(monkeypatch, corpora, schedule, buffer, streams=1, case="once")
 )
 @pytest.mark.parametrize("case", CASES)
 def test_both_routes_give_the_batches_of_the_cpu(monkeypatch, corpora, case, source, memory, buffer):
-    epochs = 2 if memory == RESIDENT else 1
-    expected = on_the_cpu(case, corpora[source], memory, epochs)
+    epochs, batch_size = (2, 48) if memory == RESIDENT else (1, 16)
+    expected = on_the_cpu(case, corpora[source], memory, epochs, batch_size)
     for schedule, streams, keep in (("lazy", 1, True), ("side", 3, False), (1, 2, False)):
         model = Model(schedule).install(monkeypatch)
-        data = dataset(case, corpora[source], memory, device="cuda", buffer=buffer)
+        data = dataset(case, corpora[source], memory, batch_size, device="cuda", buffer=buffer)
         assert same(consume(model, data, streams, keep, epochs), expected), schedule
 
 
