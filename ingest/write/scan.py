@@ -103,7 +103,7 @@ class ScannedRegion(Region):
         self._batch_bytes = size
         self._starts = range(start, start + (self._rows - rows) * self._pitch, rows * self._pitch)
         file = self._stack.enter_context(OnePassFile(self._file.fileno()))
-        workers = self._stack.enter_context(closing(TaskThreads(count=max(self._cores - _READERS, 1))))
+        workers = self._stack.enter_context(closing(TaskThreads(count=max(self._cores - 1, 1))))
         readers = self._stack.enter_context(closing(TaskThreads(self._cores + _READERS + 1, _READERS)))
         scan = partial(self._scan, rows, self._first_feature())
 

@@ -77,12 +77,13 @@ def measure(raw, sides, repeats):
     runs = {name: [] for name in sides}
     for _ in range(repeats):
         for name, side in sides.items():
+            shutil.rmtree(out, ignore_errors=True)
             set_cache([raw], warm=False)
             began, cpu_before = time.perf_counter(), sum(os.times()[:4])
             side(raw, out)
             seconds = time.perf_counter() - began
             runs[name].append((seconds, (sum(os.times()[:4]) - cpu_before) / seconds))
-            shutil.rmtree(out, ignore_errors=True)
+    shutil.rmtree(out, ignore_errors=True)
     ours = None
     for name, results in runs.items():
         seconds, cores = map(statistics.median, zip(*results, strict=True))
