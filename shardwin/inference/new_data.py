@@ -228,9 +228,9 @@ def _with_training_classes(preparation: Preparation, view: View, targets: Sequen
     snapshot = view.snapshot
     trained = preparation.schema.as_read()
     used = [_own_labels(preparation, snapshot.schema, each) for each in targets if isinstance(each, Label)]
-    order = [labels.name for labels in trained.label_sets]
-    own = sorted({each for each in used if each}, key=lambda each: each.name not in order[:1])
-    pairs = [_matched_classes(view, labels, trained) for labels in own]
+    default = [labels.name for labels in trained.label_sets[:1]]
+    own = sorted(snapshot.schema.label_sets, key=lambda labels: labels.name not in default)
+    pairs = [_matched_classes(view, labels, trained, labels in used) for labels in own]
     respelled = copy.copy(snapshot)
     respelled.schema = replace(snapshot.schema, label_sets=tuple(spelled for spelled, _ in pairs))
     schema = replace(
@@ -242,24 +242,22 @@ def _with_training_classes(preparation: Preparation, view: View, targets: Sequen
     return replace(view, snapshot=_in_schema(respelled, schema))
 
 
-def _matched_classes(view: View, labels: LabelSet, trained: Schema) -> tuple[LabelSet, LabelSet]:
+def _matched_classes(
+    view: View, labels: LabelSet, trained: Schema, is_target: bool
+) -> tuple[LabelSet, LabelSet]:
     """Return a label set with its classes spelled as in training, and the set whose ids are the training's.
 
-    A class that training lacked is an error if the view has a row of it, and otherwise comes last.
+    A class that training lacked comes last. In a target it is an error, if the view has a row of it.
     """
     known = next((each for each in trained.label_sets if each.name == labels.name), labels)
     numbering = Numbering(known.classes)
     ids = [numbering.find(name) for name in labels.classes]
     unknown = [name for name, number in zip(labels.classes, ids, strict=True) if number is None]
-    rows = (
-        dict(zip(labels.classes, rows_by_class(view.snapshot, view.spans, labels), strict=False))
-        if unknown
-        else {}
-    )
-    if new := [name for name in unknown if rows[name]]:
+    rows = rows_by_class(view.snapshot, view.spans, labels) if unknown and is_target else None
+    if rows is not None and (new := [name for name in unknown if rows[labels.classes.index(name)]]):
         raise ShardwinError(
             f"The data has the labels {listing(new)}, but the training classes are {listing(known.classes)}. To score "
-            f"it without labels, pass target=None. For files, ingest={{'unlabeled': [{listing(new)}]}} leaves out "
+            f"it without a y, pass target=None. For files, ingest={{'unlabeled': [{listing(new)}]}} leaves out "
             "only those."
         )
     spelled = [

@@ -142,7 +142,9 @@ class NewSources:
         chosen = [index for each in options.features for index in finder.find(each)] or _own_columns(table)
         self._check_columns(where, features, [table.columns[index] for index in chosen if index not in known])
         absent = {role for role, found in roles.items() if not all(found)}
-        if not self._with_labels or ("label" in absent and options.background is None):
+        # Labels that no target takes are kept to plot beside, unless only a position says that they are labels.
+        is_doubtful = not self._with_labels and _are_positions(options.listed("label"))
+        if is_doubtful or ("label" in absent and options.background is None):
             self._leave_out(_OF_LABELS)
         if "time" in absent:
             self._leave_out(_OF_TIME)

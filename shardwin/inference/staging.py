@@ -76,7 +76,10 @@ def ready_to_copy(values: Any, gpu: cuda.Gpu | None) -> Any:
         return np.asarray(values)
     if gpu and gpu.holds(values):
         return values.detach()
-    return (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
+    try:
+        return values.numpy()
+    except (TypeError, RuntimeError):  # It has a graph, a dtype that NumPy lacks, or another device.
+        return (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
 
 
 class SlabConsumer(Generic[T]):

@@ -6,9 +6,11 @@ row's values are combined in the order of their windows, so the result does not 
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, printable
@@ -20,6 +22,9 @@ BEYOND = 2**62
 """Stands for a row after all others."""
 
 _TILE_VALUES = 2**18
+_VALUES_PER_CALL = 1000
+"""With fewer, NumPy's cost for each call outweighs that of an index for each value."""
+_UFUNCS: dict[str, np.ufunc] = {"mean": np.add, "max": np.maximum}
 _UNTOUCHED = np.iinfo(np.int32).max
 
 
@@ -56,7 +61,19 @@ class Pending(NamedTuple):
 
 
 def window_starts(planner: Planner, series: Ints, starts: Ints) -> Ints:
-    """Return the corpus row at which each window of an `info` starts, or raise if the dataset has no such window."""
+    """Return the corpus row at which each window of an `info` starts, or raise if the dataset has no such window.
+
+    Of windows that follow one another by one stride, only the first and the last are looked up.
+    """
+    breaks = (series[1:] != series[:-1]) | (starts[1:] - starts[:-1] != planner.grid.stride)
+    bounds = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(starts)]])
+    ends = np.concatenate([bounds[:-1], bounds[1:] - 1])
+    origins = _series_starts(planner, series[ends], starts[ends])[: len(bounds) - 1]
+    return starts + origins.repeat(np.diff(bounds))
+
+
+def _series_starts(planner: Planner, series: Ints, starts: Ints) -> Ints:
+    """Return the first corpus row of each window's series, once it is checked that the window exists."""
     snapshot = planner.view.snapshot
     grid = planner.grid
     positions = snapshot.series_positions(series)
@@ -74,7 +91,7 @@ def window_starts(planner: Planner, series: Ints, starts: Ints) -> Ints:
             f"The dataset has no window at row {starts[absent]:,} of series {series[absent]}. Give Predictions the "
             "dataset that the batches come from, and pass their info unchanged."
         )
-    return origins + starts
+    return origins
 
 
 def given_twice(planner: Planner, start: int) -> ShardwinError:
@@ -131,10 +148,11 @@ class Stitcher:
         values = totals[:count]
         if self._combine == "mean":
             with np.errstate(invalid="ignore"):  # 0 / 0 is the NaN of a row without a value.
-                values = values / marks[:count, None]
+                means = np.empty(values.shape, self._placement.dtype)
+                values = np.divide(values, marks[:count, None], out=means, casting="same_kind")
         elif self._combine == "max":
             values[marks[:count] == 0] = np.nan
-        yield FinalRows(first, values.astype(self._placement.dtype, copy=False))
+        yield FinalRows(first, values)
 
     def _blank(self, first: int, rows: int) -> Pending:
         placement = self._placement
@@ -153,9 +171,45 @@ class Stitcher:
         self.pending.marks[: len(old.marks)] = old.marks
 
     def _accumulate(self, windows: Scored) -> None:
+        real = self._real_rows(windows.starts)
+        if self._combine in _UFUNCS and real is None:
+            stride = self._planner.grid.stride
+            bounds = [
+                0,
+                *(np.flatnonzero(np.diff(windows.starts) != stride) + 1).tolist(),
+                len(windows.starts),
+            ]
+            apart = max(stride // self._placement.rows.step, 1)
+            calls = (len(bounds) - 1) * -(-len(self._offsets) // apart)
+            if calls * _VALUES_PER_CALL <= windows.values.size:
+                for start, stop in pairwise(bounds):
+                    self._accumulate_evenly_spaced(windows.take(slice(start, stop)), stride, apart)
+                return
+        self._accumulate_by_index(windows, real)
+
+    def _accumulate_evenly_spaced(self, windows: Scored, stride: int, apart: int) -> None:
+        """Add windows that lie `stride` apart, `apart` steps of each at a time, since so many never share a row.
+
+        The last steps come first, because those are the ones that a row has from its earliest window.
+        """
+        first, totals, marks = self.pending
+        row = int(windows.starts[0]) + self._placement.rows.first - first
+
+        def by_window(array: NDArray[Any]) -> NDArray[Any]:
+            pitch, *others = array.strides
+            strides = min(stride, len(array)) * pitch, self._placement.rows.step * pitch, *others
+            return as_strided(array[row:], windows.values.shape[: array.ndim + 1], strides)
+
+        totals, marks = by_window(totals), by_window(marks)
+        with np.errstate(invalid="ignore"):
+            for step in reversed(range(0, len(self._offsets), apart)):
+                some = np.s_[:, step : step + apart]
+                _UFUNCS[self._placement.combine](totals[some], windows.values[some], out=totals[some])
+                marks[some] += 1
+
+    def _accumulate_by_index(self, windows: Scored, real: NDArray[np.bool_] | None) -> None:
         first, totals, marks = self.pending
         rows = (windows.starts - first)[:, None] + self._offsets
-        real = self._real_rows(windows.starts)
 
         def each(array: NDArray[Any]) -> NDArray[Any]:
             """Return the items of the real rows, window after window."""
@@ -177,7 +231,7 @@ class Stitcher:
             # `ufunc.at` is quick only with one axis and one dtype.
             width = totals.shape[1]
             cells = rows if width == 1 else (rows[:, None] * width + np.arange(width)).ravel()
-            combine = np.add if self._combine == "mean" else np.maximum
+            combine = _UFUNCS[self._combine]
             with np.errstate(invalid="ignore"):
                 combine.at(totals.reshape(-1), cells, values.astype(totals.dtype, copy=False).ravel())
             np.add.at(marks, rows, np.int32(1))

@@ -1,7 +1,6 @@
 """Arrays and data frames in memory, as the rows that the training store would hold of them."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -30,27 +29,27 @@ class GivenRows:
     """An array of (rows, columns) or a data frame. `names` is None if its columns have none."""
 
     def __init__(self, data: Any, columns: Sequence[Any] | None) -> None:
-        self._frame = self._array = None
+        self._array = self._index = None
         self._columns: list[Any] = []
         names = None
         if hasattr(type(data), "iloc"):
-            self._frame = data.to_frame() if data.ndim == 1 else data
-            names = self._frame.columns.tolist()
-            self.rows, self.width = self._frame.shape
+            frame = data.to_frame() if data.ndim == 1 else data
+            # The public ways of pandas take 2 ms for 200 columns that lie apart, as those of read_csv do.
+            names, self._columns = frame.columns.tolist(), list(frame._iter_column_arrays())
+            self._index = frame.index
+        elif isinstance(data, Mapping):
+            names, self._columns = list(data), [getattr(each, "array", each) for each in data.values()]
         elif is_frame(data):
-            if isinstance(data, Mapping):
-                names, self._columns = list(data), list(data.values())
-            else:
-                table = pa.table(data)
-                names, self._columns = table.column_names, table.columns
-            if len(lengths := {len(each) if hasattr(each, "__len__") else -1 for each in self._columns}) != 1:
-                raise ShardwinError(
-                    "A dict of columns needs at least one, and the same number of rows in each."
-                )
-            self.rows, self.width = lengths.pop(), len(names)
+            table = pa.table(data)
+            names, self._columns = table.column_names, table.columns
         else:
             self._array = _as_matrix(data)
-            self.rows, self.width = self._array.shape
+        lengths = {len(each) if hasattr(each, "__len__") else -1 for each in self._columns}
+        if self._array is None and (len(lengths) != 1 or -1 in lengths):
+            raise ShardwinError("The data needs at least one column, and the same number of rows in each.")
+        self.rows, self.width = (
+            (lengths.pop(), len(self._columns)) if self._array is None else self._array.shape
+        )
         if columns is not None:
             names = [columns] if isinstance(columns, str) else list(columns)
             if len(names) != self.width:
@@ -60,47 +59,37 @@ class GivenRows:
         self.names = None if names is None else tuple(names)
 
     def numbers(self, positions: list[int], start: int, dtype: str) -> NDArray[Any]:
-        """Return some columns from the row `start` on. They have their own dtype, or else the float `dtype`."""
-        is_all = positions == list(range(self.width))
+        """Return some columns from the row `start` on: of an array in its own dtype, and else in the float `dtype`."""
         if self._array is not None:
-            return self._array[start:] if is_all else self._array[start:].take(positions, axis=1)
-        with suppress(ValueError, TypeError), np.errstate(over="ignore"):
-            if self._frame is None:
-                return np.array([self.column(position, start) for position in positions], dtype).T
-            tail = self._frame.iloc[start:] if start else self._frame
-            values: NDArray[Any] = (tail if is_all else tail.take(positions, axis=1)).to_numpy(dtype)
-            return values
-        return np.column_stack([self._floats(position, start, dtype) for position in positions])
+            tail = self._array[start:]
+            return tail if positions == list(range(self.width)) else tail.take(positions, axis=1)
+        values = np.empty((len(positions), self.rows - start), dtype)
+        with np.errstate(over="ignore"):
+            for out, position in zip(values, positions, strict=True):
+                column = self._columns[position][start:]
+                try:
+                    out[:] = column.to_numpy(dtype, na_value=np.nan) if hasattr(column, "isna") else column
+                except (ValueError, TypeError) as error:
+                    name = self.names[position] if self.names else position
+                    raise ShardwinError(
+                        f"The column {name!r} must hold numbers: {error}. Convert it."
+                    ) from None
+        return values.T
 
     def column(self, position: int, start: int) -> NDArray[Any]:
         if self._array is not None:
             return self._array[start:, position]
-        if self._frame is None:
-            return np.asarray(self._columns[position][start:])
-        return _plain(self._frame[self._frame.columns[position]].array[start:])
+        return _plain(self._columns[position][start:])
 
     def index(self, start: int) -> NDArray[Any] | None:
         """Return the index of a data frame, if it is one of dates or has a name."""
-        index = None if self._frame is None else self._frame.index
-        if index is None or not (index.dtype.kind == "M" or index.name):
+        if self._index is None or not (self._index.dtype.kind == "M" or self._index.name):
             return None
-        return _plain(index.array[start:])
-
-    def _floats(self, position: int, start: int, dtype: str) -> NDArray[Any]:
-        """Return a column that pandas may mark missing values in, or raise if it has other things than numbers."""
-        try:
-            if self._frame is None:
-                return self.column(position, start).astype(dtype)
-            return np.asarray(self._frame.iloc[start:, position].to_numpy(dtype, na_value=np.nan))
-        except (ValueError, TypeError) as error:
-            name = self.names[position] if self.names else position
-            raise ShardwinError(
-                f"The column {name!r} must hold numbers: {error}. Convert it first."
-            ) from None
+        return _plain(self._index.array[start:])
 
 
 def _plain(values: Any) -> NDArray[Any]:
-    """Return a column of pandas as an array. Dates with a zone are in UTC."""
+    """Return a column as an array. Dates with a zone are in UTC."""
     return np.asarray(values.tz_convert(None) if getattr(values, "tz", None) else values)
 
 

@@ -1,6 +1,6 @@
 """What writing a score for each row adds to an ordered pass, and how long a recipe takes for one window.
 
-The pass is as quick as one can be: its store is in the page cache, and its model only picks one column.
+The pass is as quick as one can be: its store is in the page cache, and its model only copies one column, or is tiny.
 """
 
 import shutil
@@ -37,14 +37,19 @@ def writing(folder, name):
     store = work.files(folder).store()
     set_cache([store], warm=True)
     whole = sw.open(store)
-    convolution = torch.nn.Conv1d(work.columns, 1, 1).requires_grad_(False)
+    layers = torch.nn.Linear(work.columns, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1)
+    network = torch.nn.Sequential(*layers).requires_grad_(False)
     halves = sw.Window(work.window, stride=work.window // 2, cover=True, target=None)
     # A stride of 1 copies every row once for each row of the window, so fewer series make a long enough pass.
-    some = whole.select(series=slice(1 if work.columns > 8 else None))
+    some = whole.select(series=slice(1 if work.columns > 8 else 4))
     cases = {
-        "stride 1, one score a window": (some, sw.Window(work.window, target=None), lambda x: x[:, -1, 0]),
-        "half overlap, one score a row": (whole, halves, lambda x: x[..., :1]),
-        "half overlap, a linear model": (whole, halves, lambda x: x @ convolution.weight[0]),
+        "stride 1, one score a window": (
+            some,
+            sw.Window(work.window, target=None),
+            lambda x: x[:, -1, 0].clone(),
+        ),
+        "half overlap, one score a row": (whole, halves, lambda x: x[..., :1].clone()),
+        "half overlap, a network of 32 units": (whole, halves, network),
     }
     for case, (corpus, window, model) in cases.items():
         with sw.WindowDataset(

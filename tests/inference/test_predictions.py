@@ -80,6 +80,16 @@ def test_outputs_may_be_of_any_kind_of_numbers(model, batch_size):
     np.testing.assert_array_equal(rows_of(sw.open("scores")), corpus.read(0))
 
 
+@pytest.mark.parametrize(
+    "sampler", [sw.Streams(windows=3), sw.CrossSections()], ids=["streams", "cross-sections"]
+)
+def test_the_windows_of_a_sampler_are_stitched_too(sampler):
+    for rank in range(2):
+        options = {"sampler": sampler, "info": True, "rank": rank, "world_size": 2}
+        score(sw.WindowDataset(corpus_of(48, 32), sw.Window(4, stride=4, target=None), 2, **options))
+    np.testing.assert_array_equal(rows_of(sw.open("scores")), rows_of(corpus_of(48, 32)))
+
+
 def test_the_caller_may_reuse_the_memory_of_an_output():
     memory = torch.empty(5, 8, 2)
     score(ordered(), lambda x: memory[: len(x)].copy_(x))
@@ -232,6 +242,14 @@ def test_only_predictions_are_replaced_and_only_on_request():
         score(ordered())
     score(ordered(corpus_of(40)), lambda x: -x[..., :1], replace=True)
     assert sw.open("scores").read(0, 39).tolist() == [[-39]] and before.read(0, 49)[0, 0] == 49
+
+
+def test_ranks_write_to_a_bucket(s3):
+    for rank in range(2):
+        score(ordered(rank=rank, world_size=2), path=s3.url, storage_options=s3.options)
+    np.testing.assert_array_equal(
+        rows_of(sw.open(s3.url, storage_options=s3.options)), rows_of(corpus_of(50, 31))
+    )
 
 
 def test_a_full_disk_is_an_error_in_the_callers_thread(monkeypatch):

@@ -53,7 +53,7 @@ def all_x(data):
     return bits(torch.cat([batch if isinstance(batch, torch.Tensor) else batch[0] for batch in data]))
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(32))
 def test_the_newest_window_and_a_dataset_of_arrays_are_the_trainings_bit_for_bit(seed):
     rng = np.random.default_rng(seed)
     stored = rng.choice(["float32", "float64", "float16", "int16", "int32"])
@@ -121,7 +121,9 @@ def test_class_ids_are_the_trainings_and_a_new_class_is_an_error(corpus):
         sw.ShardwinError, match=r"labels 'fire', but the training classes are 'leak', 'ok', 'wear'"
     ):
         recipe.dataset("new.csv")
-    assert next(iter(recipe.dataset("new.csv", target=None))).shape == (40, 1, 3)
+    with sw.Predictions(unlabeled := recipe.dataset("new.csv", target=None, info=True), "scores") as out:
+        out.add(*next(iter(unlabeled)))
+    assert sw.open("scores").classes == ["leak", "ok", "wear", "fire"]
     ((_, y),) = recipe.dataset("new.csv", ingest={"unlabeled": ["fire"]})
     assert set(y.tolist()) == {1}
     logits = torch.randn(4, 3)

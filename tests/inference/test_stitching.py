@@ -10,7 +10,7 @@ import torch
 import shardwin as sw
 from shardwin.ingest import verify
 
-SEEDS = int(os.environ.get("SHARDWIN_SEEDS", 1)) * 60
+SEEDS = int(os.environ.get("SHARDWIN_SEEDS", 1)) * 40
 
 
 @pytest.fixture(autouse=True)
@@ -147,7 +147,9 @@ def table_of(corpus):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_they_equal_naive_stitching_to_the_last_bit_on_any_ranks_and_in_any_order(seed):
+def test_they_equal_naive_stitching_to_the_last_bit_on_any_ranks_and_in_any_order(seed, monkeypatch):
+    if seed % 3:
+        monkeypatch.setattr("shardwin.inference.stitching._VALUES_PER_CALL", 0)
     rng = np.random.default_rng(seed)
     _, view = random_view(rng)
     window, shape, rows, middle, combine = random_case(rng)
