@@ -217,6 +217,7 @@ def draw_sampler(rng, keys, expected, size):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_sampler_equals_naive_slicing(tmp_path, monkeypatch, seed):
+    monkeypatch.undo()  # Of `whole_visits`, which knows no sampler.
     if seed % 4 == 0:
         monkeypatch.setattr("shardwin.native.kernels.engine", None)
     rng = np.random.default_rng([1, seed])
@@ -234,7 +235,9 @@ def test_a_sampler_equals_naive_slicing(tmp_path, monkeypatch, seed):
         fixed = {"sampler": sampler, "shuffle": shuffle, "seed": seed, "normalize": normalize, "info": True}
         return sw.WindowDataset(view, window, size, **fixed, **options)
 
-    memory = pick(rng, enough_memory(make, 250_000), "50MB")
+    if isinstance(sampler, list) and np.ndim(sampler[0]) == 2:
+        size = 23  # The least memory must hold the largest batch.
+    memory = pick(rng, enough_memory(make, 1), "50MB")
     served = []
     for rank in range(ranks):
         dataset = make(memory=memory, rank=rank, world_size=ranks)

@@ -1,19 +1,13 @@
-"""The way of every batch, and the only place that wires its stages and threads.
-
-    order -> locate -> read -> (buffer -> gather) -> transfer -> transform
-
-docs/architecture.md has a picture of them.
-"""
+"""A dataset's windows on one version of its store, and the memory that its passes take turns in."""
 
 import logging
 import os
 import threading
 import time
-from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import chain, repeat, starmap
+from collections.abc import Generator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,224 +15,33 @@ import torch
 from shardwin.corpus.replay import at_version
 from shardwin.corpus.view import View
 from shardwin.engine import cuda
-from shardwin.engine.buffer import UnbufferedRows
 from shardwin.engine.counters import Counters
-from shardwin.engine.feed import Feed, Reader, Windows
-from shardwin.engine.gather import Gatherer, Helpers
-from shardwin.engine.gpu_buffer import DeviceBuffer
-from shardwin.engine.host import as_array, single_threaded
-from shardwin.engine.lookahead import Lookahead, LookaheadSizes, StoredWindows, WindowSource
+from shardwin.engine.lookahead import LookaheadSizes
 from shardwin.engine.lookup import WindowReader
 from shardwin.engine.outputs import OutputSpec
-from shardwin.engine.resident import ResidentFeed, ResidentRows, ResidentWindows
-from shardwin.engine.rolling import RollingFeed
-from shardwin.engine.routes import Route, open_route
+from shardwin.engine.resident import ResidentRows
+from shardwin.engine.routes import open_route
+from shardwin.engine.stages import KeptMemory, Stages, gather_threads
 from shardwin.engine.tasks import OutputReader
 from shardwin.errors import ShardwinError
 from shardwin.io.client import Cluster
 from shardwin.io.tasks import Runner
-from shardwin.plan.locate import KnownClasses, Locator
 from shardwin.plan.memory import Layout
 from shardwin.plan.notices import notice_few_lanes
-from shardwin.plan.orders.base import Order, SingleDraws
 from shardwin.plan.planner import Planner
 from shardwin.plan.settings import BatchOptions, Settings
 from shardwin.store.read.reading import ReadOptions
-from shardwin.store.schema import TIME
-from shardwin.training.batches import Bundle, WorkerBatches, WorkerId, layout_at, windows_left
+from shardwin.training.batches import WorkerBatches, WorkerId, layout_at, windows_left
 from shardwin.training.identity import Identity, identity, identity_of_values
 from shardwin.training.position import Pass
 from shardwin.training.sampled import SampledBatches
 from shardwin.training.state import Position
 from shardwin.util.arithmetic import key_of
-from shardwin.util.threads import Background, Closer, ThreadPool, adopt_thread, core_count
 
 log = logging.getLogger("shardwin")
 
 _REFILLS_BEFORE_NOTICE = 3
 _THREADS_FOR_SINGLE_WINDOWS = 16
-
-
-@dataclass
-class _Memory:
-    """What is kept from pass to pass. `ahead` is None where the buffer rolls, or is on a GPU.
-
-    The classes of groups that have been read may take `label_bytes`, and the read tasks share `reader_bytes`.
-    """
-
-    layout: Layout
-    route: Route
-    outputs: OutputReader
-    resident: ResidentRows | None
-    ahead: LookaheadSizes | None
-    label_bytes: int
-    reader_bytes: int
-    known: KnownClasses | None = None
-
-
-class _Stages:
-    """The running stages of one pass, from its batch number `first` on. They own `memory` until `close`."""
-
-    def __init__(
-        self, pipeline: "Pipeline", memory: _Memory, batches: WorkerBatches, first: int, counters: Counters
-    ) -> None:
-        self._pipeline = pipeline
-        self._memory = memory
-        self._batches = batches
-        self._first = first
-        self._counters = counters
-        self._transferred = memory.route.bytes_transferred
-        self.device = memory.route.device
-        self.closed = False
-        with ExitStack() as stack:
-            stack.callback(self._let_go)
-            receive = partial(memory.route.receive, counters=counters)
-            self._ready = chain.from_iterable(map(receive, self._start(stack)))
-            threads = stack.pop_all()
-        threads.callback(setattr, self, "closed", True)
-        self.close = Closer(threads.close)
-
-    def __next__(self) -> Any:
-        route = self._memory.route
-        batch = next(self._ready)
-        self._counters.bytes_transferred += route.bytes_transferred - self._transferred
-        self._transferred = route.bytes_transferred
-        return batch
-
-    def _start(self, stack: ExitStack) -> Iterator[Any]:
-        """Start the threads. `stack` stops them, last first."""
-        pipeline = self._pipeline
-        layout = self._memory.layout
-        route = self._memory.route
-        stack.callback(route.settle)
-        # A cluster's tasks cost milliseconds each, so more of them in flight must not make them small.
-        most = layout.reader_bytes // max(layout.read_bytes, 2**24)
-        threads = pipeline.read_threads(layout, self._batches.worker.workers)
-        runner = stack.enter_context(pipeline.cluster.runner(threads, most))
-        cached = pipeline.reads_are_cached and not runner.remote
-        reader = Reader(runner, self._memory.outputs, self._counters, self._memory.reader_bytes, cached)
-        if not route.in_background:
-            return self._bundles(reader, None, 1)
-        count = _gather_threads(self._batches.worker.workers)
-        pool = stack.enter_context(ThreadPool(count, "shardwin-gather", _set_up_thread))
-        sizes = self._memory.ahead
-        if (
-            sizes
-            and sizes.bundles > 3
-            and route.name in ("host", "copies")
-            and not pipeline.spec.needs_finishing
-        ):
-            # The look-ahead's threads leave nothing to do, and another in between would only pass the GIL around.
-            stack.callback(runner.close)
-            return self._bundles(reader, Helpers(pool, count - 1, bool), 1)
-        bundles = self._bundles(
-            reader, Helpers(pool, count - 1, lambda: ahead.empty()), layout.bundle_batches
-        )
-        ahead: Background[Any] = Background(
-            bundles, 1 if sizes else layout.bundles_ahead, "shardwin-gather", _set_up_thread
-        )
-        stack.callback(ahead.start().close)
-        stack.callback(runner.close)  # First of all, so that the gathering thread stops waiting for reads.
-        return ahead
-
-    def _bundles(self, reader: Reader, helpers: Helpers | None, size: int) -> Iterator[Any]:
-        """Yield the bundles of the pass.
-
-        No name here may hold a bundle, or its memory could not be recycled while this frame waits.
-        """
-        spec = self._pipeline.spec
-        memory = self._memory
-        layout = memory.layout
-        route = memory.route
-        route.prepare()
-        planner = self._pipeline.planner.in_epoch(self._batches.position.epoch, reader.runner)
-        order, locator = self._order(planner, reader)
-        gatherer = Gatherer(
-            planner, spec, None if memory.ahead else route.buffer, route.allocator, self._counters, helpers
-        )
-        if memory.ahead:
-            source: WindowSource = StoredWindows(locator, reader, memory.ahead)
-            if memory.resident:
-                assert helpers and not isinstance(route.buffer, DeviceBuffer)
-                source = ResidentWindows(
-                    ResidentFeed(order, locator, memory.resident, layout.lookahead, reader),
-                    route.buffer or UnbufferedRows(memory.outputs),
-                    helpers.pool,
-                    helpers.count + 1,
-                    planner.sizes.window_bytes,
-                    self._counters,
-                )
-
-            def allocate(windows: int) -> tuple[Any, dict[str, Any]]:
-                tensors = gatherer.allocate(windows)
-                return tensors, {name: as_array(tensors[name]) for name in spec.outputs}
-
-            time_dtype = spec.rule.schema.spec(TIME).dtype if spec.with_times else None
-            least = 1 if isinstance(order, SingleDraws) else layout.lookahead
-            lookahead = Lookahead(order, source, memory.ahead, allocate, time_dtype, self._counters, least)
-            yield from starmap(partial(self._finish, gatherer), lookahead.bundles(self._batches, self._first))
-            return
-        assert route.buffer is not None
-        feed: Feed
-        if memory.resident:
-            feed = ResidentFeed(order, locator, memory.resident, layout.lookahead, reader)
-        else:
-            feed = RollingFeed(order, locator, planner.sizes, layout, route.buffer, reader, spec.with_times)
-        for bundle in self._batches.bundles(self._first, repeat(size)):
-            route.prepare()
-            yield self._make(bundle, feed, gatherer)
-
-    def _order(self, planner: Planner, reader: Reader) -> tuple[Order, Locator]:
-        batches = self._batches
-        memory = self._memory
-        census = planner.census_with(memory.layout.group_chunks, reader.runner)
-        epoch = planner.epoch(batches.position.epoch, census, batches.shuffle)
-        order = batches.order(epoch, self._first)
-        if memory.known is None or memory.known.census is not census:
-            memory.known = KnownClasses(census, memory.label_bytes)
-        return order, Locator(
-            memory.known, epoch.thinning, epoch.first_draws, reader.thread_bytes // 2, reader.classify
-        )
-
-    def _finish(self, gatherer: Gatherer, bundle: Bundle, tensors: dict[str, Any], windows: Windows) -> Any:
-        """Send a bundle whose windows have been read into it."""
-        gatherer.gather(windows, tensors, 0)
-        return self._send(gatherer.finish(tensors, [windows]), bundle)
-
-    def _make(self, bundle: Bundle, feed: Feed, gatherer: Gatherer) -> Any:
-        """Gather a bundle from the buffer, and send it."""
-        tensors = gatherer.allocate(bundle.cuts[-1])
-        gathered: list[Windows] = []
-        filled = 0
-        if bundle.draws is not None:
-            assert isinstance(feed, ResidentFeed)
-            gathered.append(feed.locate(bundle.draws))
-            self._counters.before_kernels()
-            gatherer.gather(gathered[0], tensors, 0)
-        for position, stop in bundle.spans:
-            while position < stop:
-                windows = feed.wait_for(position, stop)
-                self._counters.before_kernels()
-                gatherer.gather(windows, tensors, filled)
-                gathered.append(windows)
-                filled += len(windows)
-                position += len(windows)
-            feed.read_ahead(position)
-        return self._send(gatherer.finish(tensors, gathered), bundle)
-
-    def _send(self, finished: dict[str, Any], bundle: Bundle) -> Any:
-        route = self._memory.route
-        began = time.perf_counter()
-        if bundle.resets is not None and self._pipeline.spec.info:
-            finished["reset"] = bundle.resets
-        sent = route.send(finished, bundle.cuts)
-        self._counters.spent("transfer" if route.name == "batches" else "gather", began)
-        return sent
-
-    def _let_go(self) -> None:
-        """Drop the buffer, which a pass that was left half-way would otherwise keep alive through its stages."""
-        self._ready = chain()
-        del self._memory, self._pipeline
 
 
 class Pipeline:
@@ -256,7 +59,7 @@ class Pipeline:
         self.spec = OutputSpec(view, self.planner.rule, options.dtype, options.normalize, options.info)
         # Both are by process id, since what a fork has copied is not the child's.
         self._turns: dict[int, threading.Lock] = {}
-        self._latest: dict[int, tuple[_Memory, _Stages]] = {}
+        self._latest: dict[int, tuple[KeptMemory, Stages]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: value for name, value in vars(self).items() if name != "window_reader"}
@@ -370,12 +173,12 @@ class Pipeline:
     def read_threads(self, layout: Layout, workers: int) -> int:
         wanted = self.planner.view.snapshot.concurrency
         if layout.direct and self.reads_are_cached and not self.cluster.remote:
-            wanted = _gather_threads(workers)
+            wanted = gather_threads(workers)
         elif layout.direct:
             wanted = max(wanted, _THREADS_FOR_SINGLE_WINDOWS)  # A device needs many small reads in flight.
         return max(min(layout.reader_bytes // layout.read_bytes, wanted), 1)
 
-    def _start(self, batches: WorkerBatches, first: int, counters: Counters) -> _Stages:
+    def _start(self, batches: WorkerBatches, first: int, counters: Counters) -> Stages:
         memory, previous = self._latest.pop(os.getpid(), (None, None))
         if previous:
             previous.close.now()
@@ -383,11 +186,11 @@ class Pipeline:
             memory = None  # The old buffer goes before the new one comes.
             memory = self._allocate(batches.layout, batches.worker.workers)
         counters.restart(memory.route.name, memory.route.clock)
-        stages = _Stages(self, memory, batches, first, counters)
+        stages = Stages(self.cluster, memory, batches, first, counters)
         self._latest[os.getpid()] = memory, stages
         return stages
 
-    def _allocate(self, layout: Layout, workers: int) -> _Memory:
+    def _allocate(self, layout: Layout, workers: int) -> KeptMemory:
         planner = self.planner
         spec = self.spec
         notice_few_lanes(planner, layout)
@@ -421,7 +224,9 @@ class Pipeline:
             options = replace(options, request_gap_bytes=0)
         outputs = OutputReader(planner.reader, spec.fetches, spec.cuts(), options, route.buffer is not None)
         resident = ResidentRows(planner, route.buffer, spec.with_times) if layout.resident else None
-        return _Memory(
+        return KeptMemory(
+            planner,
+            spec,
             layout,
             route,
             outputs,
@@ -429,10 +234,12 @@ class Pipeline:
             ahead if route.in_background else None,
             label_bytes,
             reader_bytes,
+            threads,
+            self.reads_are_cached,
         )
 
 
-def _next_unless_closed(stages: _Stages) -> list[Any]:
+def _next_unless_closed(stages: Stages) -> list[Any]:
     """Return the next batch in a list, which is empty if another thread has closed the dataset meanwhile."""
     try:
         return [next(stages)]
@@ -459,14 +266,3 @@ def _generator(batches: WorkerBatches, number: int, device: torch.device) -> tor
         len(batches.segments) - 1,
     )
     return torch.Generator(device).manual_seed(key_of("transform", *words, number))
-
-
-def _set_up_thread() -> None:
-    adopt_thread()
-    single_threaded()
-
-
-def _gather_threads(workers: int) -> int:
-    """Return how many threads should copy windows. A few already copy as fast as memory can."""
-    cores = core_count()
-    return max(min(cores, max(cores // 2, 2), 8) // workers, 1)

@@ -47,7 +47,7 @@ def _series_numbers(snapshot: Snapshot, series: Any) -> Ints:
     numbers = [each.index if isinstance(each, Series) else _plain(each) for each in items]
     if names := list({each: None for each in numbers if isinstance(each, str)}):
         named = snapshot.series_numbers[find_names("series", names, snapshot.series_names)].tolist()
-        by_name = dict(zip(names, named, strict=True))
+        by_name: dict[Any, Any] = dict(zip(names, named, strict=True))
         numbers = [by_name.get(each, each) for each in numbers]
     if odd := [each for each in numbers if type(each) is not int or abs(each) >= 2**63]:
         raise ShardwinError(

@@ -31,6 +31,9 @@ from shardwin.store.read.reading import RowReader
 from shardwin.util.arithmetic import Ints, joined, key_of, offsets
 
 _LEAST_MIXED_VISITS = 64
+# What is held of a sampler's batches from when they are read ahead until they are handed over.
+_SAMPLED_WINDOW_BYTES = 24
+_SAMPLED_BATCH_BYTES = 640
 
 
 @dataclass(frozen=True)
@@ -100,11 +103,14 @@ class Planner:
         self.available = self.census.cells.by_class(len(self.strata))
         self.quotas = self._quotas()
         self.windows = int(self.quotas.sum())
+        self.window_bytes = self.sizes.window_bytes
         self.sampling = self._sampling(runner)
         if self.sampling:
+            batch_size = self.sampling.largest_batch or settings.batch_size
             self.sizes = replace(
                 self.sizes,
-                batch_size=self.sampling.largest_batch or settings.batch_size,
+                batch_size=batch_size,
+                window_bytes=self.window_bytes + _SAMPLED_WINDOW_BYTES + _SAMPLED_BATCH_BYTES // batch_size,
                 list_bytes=self.sizes.list_bytes + self.sampling.table_bytes,
             )
         self.layout()  # It raises if `memory` is too little.
@@ -283,7 +289,8 @@ class Planner:
 
     def _sampling(self, runner: Runner) -> Sampling | None:
         sampler = self.settings.sampler
-        return sampler._apply(self.census, runner, self.settings.memory) if sampler else None
+        # With too little memory, the layout's error is the better one, since it names the minimum.
+        return sampler._apply(self.census, runner, max(self.settings.memory, 2**21)) if sampler else None
 
     def _anchors_in(self, epoch: int) -> Anchors:
         return self.grid.shifted(key_of("offset", self.settings.seed, epoch))

@@ -1,7 +1,6 @@
 """The rest of an epoch as one worker of one rank sees it, where a sampler names the windows."""
 
 import threading
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -20,12 +19,14 @@ from shardwin.training.state import Position
 from shardwin.util.arithmetic import key_of
 from shardwin.util.units import format_bytes
 
+_DIGESTS_KEPT = 4096
+"""A Prefetcher that stops takes the position back by as many batches as it ran ahead."""
+
 
 class SampledBatches(WorkerBatches):
     """The batches of one worker. The `planner` must be that of the position's epoch.
 
-    The sampler is read as far as the look-ahead asks, in whichever thread does. Of a batch that has been handed over,
-    only the size and the digest are kept.
+    The sampler is read as far as the look-ahead asks, in whichever thread does.
     """
 
     def __init__(self, planner: Planner, position: Position, worker: WorkerId) -> None:
@@ -34,10 +35,9 @@ class SampledBatches(WorkerBatches):
         super().__init__(planner, position, worker)
         self._coming = self._sampling.batches(self._request)
         self._lock = threading.Lock()
-        self._sizes = array("q")
-        self._digests = array("q")
+        self._read = self._handed = self.segment.done
+        self._sizes_and_digests: dict[int, tuple[int, int]] = {}
         self._waiting: dict[int, SampledBatch] = {}
-        self._oldest = self.numbers.start
 
     def verify(self) -> None:
         if self.segment.done >= max(self.total, 1):
@@ -52,7 +52,7 @@ class SampledBatches(WorkerBatches):
             self._read_to(self.segment.done)
             facts |= {
                 "the sampler's count of batches": self.total,
-                "the digest of the sampler": self._digests[0],
+                "the digest of the sampler": self._sizes_and_digests[self.segment.done][1],
             }
         return facts
 
@@ -61,15 +61,16 @@ class SampledBatches(WorkerBatches):
         if not position.segments:
             return position
         self._read_to(number)
-        return replace(position, digest=self._digests[number - self.segment.done])
+        return replace(position, digest=self._sizes_and_digests[number][1])
 
     def size(self, number: int) -> int:
         """Return the windows of a batch that is being handed over, and let go of those before it."""
         self._read_to(number)
-        while self._oldest < number:
-            del self._waiting[self._oldest]
-            self._oldest += self.numbers.step
-        return self._sizes[number - self.segment.done]
+        for earlier in range(self._handed, number):
+            self._waiting.pop(earlier, None)
+            self._sizes_and_digests.pop(earlier - _DIGESTS_KEPT, None)
+        self._handed = number
+        return self._sizes_and_digests[number][0]
 
     def order(self, epoch: Epoch, first: int) -> Order:
         return EveryDraw(epoch)
@@ -111,23 +112,22 @@ class SampledBatches(WorkerBatches):
         return self._sampling.count(self._request)
 
     def _read_to(self, number: int) -> None:
-        done = self.segment.done
-        if number < done + len(self._sizes):
+        if number < self._read:
             return
         with self._lock:
-            while (own := done + len(self._sizes)) <= number:
+            while self._read <= number:
                 batch = next(self._coming, None)
                 if batch is None:
                     raise ShardwinError("The sampler has failed in this pass. Start a new one.")
                 if len(batch.draws) > self.planner.sizes.batch_size:
                     self._require_room(len(batch.draws))
-                if own in self.numbers:
-                    self._waiting[own] = batch
-                self._digests.append(batch.digest)
-                self._sizes.append(len(batch.draws))  # Last, since other threads look at it without the lock.
+                if self._read in self.numbers:
+                    self._waiting[self._read] = batch
+                self._sizes_and_digests[self._read] = len(batch.draws), batch.digest
+                self._read += 1  # Last, since other threads look at it without the lock.
 
     def _require_room(self, windows: int) -> None:
-        size = windows * self.planner.sizes.window_bytes
+        size = windows * self.planner.window_bytes
         memory = self.planner.settings.memory
         if 2 * size * self.worker.workers > memory:
             raise ShardwinError(

@@ -98,6 +98,7 @@ def disagreements(store, rank):
         "shuffle": dataset(store, shuffle=not odd),
         "memory": dataset(store, shuffle="once", memory="50MB" if odd else ROLLING),
         "epoch": late,
+        "sampler": dataset(store, balance=None, sampler=range(odd, odd + 99)),
         "memory that does not matter": dataset(store, memory="50MB" if odd else ROLLING),
         "datasets of their own": dataset(store, seed=rank, rank=0, world_size=1),
     }

@@ -78,7 +78,7 @@ class WindowSampler(ABC):
 
 
 @dataclass(frozen=True)
-class Turns:
+class BatchTurns:
     """The turns that `ranks` take at the batches from `first` to `stop`: each gets every n-th.
 
     A batch that a sampler has made is never split. So where ranks must get equally many, `skipped` batches are left
@@ -92,7 +92,7 @@ class Turns:
     skipped: int
 
     @classmethod
-    def of(cls, batches: int, request: Request) -> "Turns":
+    def of(cls, batches: int, request: Request) -> "BatchTurns":
         """Return the turns in the last segment of an epoch that has so many batches in all."""
         first = 0
         for segment in request.segments:

@@ -20,7 +20,7 @@ from shardwin.plan.anchors import Anchors
 from shardwin.plan.census import Census
 from shardwin.plan.naming import end_times, usable_anchors
 from shardwin.plan.orders.permutation import Bijection
-from shardwin.plan.samplers.base import Request, SampledBatch, Sampling, Turns, WindowSampler
+from shardwin.plan.samplers.base import BatchTurns, Request, SampledBatch, Sampling, WindowSampler
 from shardwin.store.read.snapshot import Snapshot
 from shardwin.util.arithmetic import Ints, hashed, key_of, offsets, owners, ranges
 from shardwin.util.threads import core_count
@@ -76,10 +76,10 @@ class _SectionSampling(Sampling):
         self.table_bytes = self._first_draws.nbytes + self._bitmaps.nbytes + self._spell_bounds.nbytes
 
     def count(self, request: Request) -> int:
-        return Turns.of(self._times, request).count(request.rank)
+        return BatchTurns.of(self._times, request).count(request.rank)
 
     def batches(self, request: Request) -> Iterator[SampledBatch]:
-        turns = Turns.of(self._times, request)
+        turns = BatchTurns.of(self._times, request)
         shuffled = Bijection(key_of("sections", request.key), self._times) if request.shuffled else None
         left = range(request.segments[-1].done, turns.count(request.rank))
         for first in range(0, len(left), _SECTIONS_AT_ONCE):
@@ -172,7 +172,7 @@ def _require_room(held: int, memory: int, times: int) -> None:
     """Joining and sorting the entries takes as much again."""
     if 2 * held > memory:
         raise ShardwinError(
-            f"The windows end at {times:,} distinct times or more, and memory={format_bytes(memory)} is too little to "
+            f"The windows end at {times:,} distinct times or more, and {format_bytes(memory)} is too little to "
             "index them for CrossSections. Raise memory. If the series do not share their times, as with ticks, "
             "resample them to a common clock before ingest."
         )

@@ -17,7 +17,7 @@ from shardwin.plan.anchors import Anchors
 from shardwin.plan.census import Census
 from shardwin.plan.naming import as_numbers, draws_of, usable_anchors
 from shardwin.plan.orders.epoch import Shares
-from shardwin.plan.samplers.base import Request, SampledBatch, Sampling, Turns, WindowSampler
+from shardwin.plan.samplers.base import BatchTurns, Request, SampledBatch, Sampling, WindowSampler
 from shardwin.plan.samplers.items import FORMS, Items, ItemSource, is_pair, windows_in
 from shardwin.plan.samplers.streams import Streams
 from shardwin.plan.settings import Settings
@@ -94,8 +94,8 @@ class _GivenSampling(Sampling):
             raise ShardwinError("The sampler is empty. Give it at least one window.")
         return length
 
-    def _turns(self, request: Request) -> Turns:
-        return Turns.of(self._length(request), request)
+    def _turns(self, request: Request) -> BatchTurns:
+        return BatchTurns.of(self._length(request), request)
 
     def _shares(self, request: Request) -> tuple[int, Shares]:
         """Return the single windows that the earlier segments took, and how the ranks share the rest."""
@@ -203,7 +203,7 @@ class _GivenSampling(Sampling):
         """Return at least one of the next items, which are whole batches, and at `most` so many."""
         first = items.taken
         has_names = self._source.kind(request.epoch) == "names"
-        columns = []
+        columns: list[tuple[Ints, ...]] = []
         bounds = [0]
         while len(columns) < most and bounds[-1] < _ITEMS_AT_ONCE:
             columns.append(self._columns_of(items.take_one(), has_names))

@@ -62,7 +62,7 @@ class Streams(WindowSampler):
         return _StreamSampling(counts, min(self.windows or 2**62, int(counts.max())))
 
 
-class _Line:
+class _StreamLine:
     """An epoch's streams, end to end. Run i has `counts[i]` windows, and a full stream `length`."""
 
     def __init__(self, counts: Ints, length: int, key: int | None) -> None:
@@ -100,7 +100,7 @@ class _Line:
         return draws, inside == 0
 
 
-class _Lanes:
+class _StreamLanes:
     """The lanes into which a segment cuts a line of `windows`. `lengths` and `starts` are (ranks, batch_size).
 
     A rank's first lanes are its longest, so a short batch has the first indexes.
@@ -142,7 +142,7 @@ class _StreamSampling(Sampling):
         return int(self._lanes(request)[-1].lengths[request.rank, 0])
 
     def batches(self, request: Request) -> Iterator[SampledBatch]:
-        line = _Line(self._counts, self._length, request.key if request.shuffled else None)
+        line = _StreamLine(self._counts, self._length, request.key if request.shuffled else None)
         *earlier, lanes = self._lanes(request)
         starts, lengths = lanes.starts[request.rank], lanes.lengths[request.rank]
         at_once = max(_WINDOWS_AT_ONCE // len(starts), 1)
@@ -159,9 +159,9 @@ class _StreamSampling(Sampling):
             for begin, end in pairwise(offsets(is_open.sum(axis=1)).tolist()):
                 yield SampledBatch(draws[begin:end], resets[begin:end])
 
-    def _lanes(self, request: Request) -> list[_Lanes]:
-        found: list[_Lanes] = []
+    def _lanes(self, request: Request) -> list[_StreamLanes]:
+        found: list[_StreamLanes] = []
         for segment in request.segments:
             windows = found[-1].left if found else int(self._counts.sum())
-            found.append(_Lanes(windows, segment, request.shuffled, bool(found)))
+            found.append(_StreamLanes(windows, segment, request.shuffled, bool(found)))
         return found

@@ -9,6 +9,7 @@ import pytest
 
 import shardwin as sw
 from shardwin.plan.samplers.cross_sections import find_sorted
+from tests.cases import same
 from tests.oracle import assert_streams, keys_of
 from tests.stores import positions, write_store
 
@@ -122,3 +123,20 @@ def test_streams_read_each_row_about_once(tmp_path):
     data = sw.WindowDataset(corpus, sw.Window(100, stride=100), 4, sampler=sw.Streams(16), memory="5MB")
     assert not data._pipeline.planner.layout().resident and sum(map(len, data)) == 320
     assert 1 <= data.report(quiet=True)["bytes_read"] / sum(each.nbytes for each in rows) < 1.5
+
+
+def test_a_bucket_gives_what_a_folder_does(s3, tmp_path):
+    rows = [positions(i, 3000, 32) for i in range(3)]
+    time = [np.arange(3000) + 500 * i for i in range(3)]
+    folder = write_store(tmp_path, rows, time=time, chunk_rows=128)
+    s3.upload(folder)
+
+    def batches(corpus):
+        window = sw.Window(100, stride=100)
+        found = []
+        for sampler in (sw.CrossSections(), sw.Streams(4), [([2, 0], [300, 2900])]):
+            found += (data := sw.WindowDataset(corpus, window, 4, sampler=sampler, memory="900kB", info=True))
+        assert not data._pipeline.planner.layout().resident
+        return [*found, data.lookup([1, 0], [100, 0]), data.indexed()[[80, 3]]]
+
+    assert same(batches(sw.open(s3.url, storage_options=s3.options)), batches(sw.open(folder)))
