@@ -165,6 +165,11 @@ def frame_table(frame: Any, options: Options) -> SourceTable:
 
 def _table(schema: Any, rows: int, read: ReadFields, with_nulls: set[str], options: Options) -> SourceTable:
     if options.series_from != "lists":
+        has_starts = "start" in schema.names and "start" not in options.names_in("drop")
+        if has_starts and "target" in schema.names and is_list(schema.field("target").type):
+            raise SourceError(
+                f"each row has a start and a list. {_LISTS_ADVICE} If it is one row, pass --drop start."
+            )
         return transposed(_ArrowTable(schema, rows, read, with_nulls), True, options)
     return list_table(schema, rows, read, options, with_nulls)
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -26,12 +26,13 @@ ORDERS = {"dayfirst": "dmy", "monthfirst": "mdy", "yearfirst": "ymd"}
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _ZONE = r"Z|UTC|GMT|(?:UTC|GMT)?[+-]\d\d?(?::?\d\d)?"
 _PARTS = (
-    r"(?s)^\s*(?P<date>.*?)[T_,\s]*(?:(?P<h>\d\d?):(?P<m>\d\d)(?::(?P<s>\d\d)(?:[.,](?P<f>\d{1,9})\d*)?)?"
+    r"(?s)^\s*(?P<date>.*?)[T_,\s]*(?:(?P<h>\d\d?):(?P<m>\d\d?)(?::(?P<s>\d\d?)(?:[.,](?P<f>\d{1,9})\d*)?)?"
     rf"[\s\x{{202f}}]*(?P<half>[AaPp][Mm])?\s*(?P<zone>{_ZONE})?)?\s*$"
 )
 # After a date, 09.30.00 is a clock. With two parts it could also be a decimal number of hours.
 _ODD_CLOCK = r"(\d,?[T_\s]+\d\d?)[.-](\d\d)[.-](\d\d)\b"
 _NUMERIC = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d?)")
+_DOTTED_CLOCK = re.compile(r"([01]?\d|2[0-3])\.[0-5]\d\.[0-5]\d")
 _PERIOD = re.compile(r"(\d{4})[- ]?(?:q(?P<quarter>[1-4])|m(?P<month>\d\d?))")
 _DAYS = re.compile(r"(-?\d{1,5}) days?(?: \+)?")
 _WEEKDAY = re.compile(r"^[a-z]+,? (?=.*[a-z])")
@@ -119,14 +120,48 @@ class DateParser:
         if words[1].startswith("m"):
             if self._order == "ymd" and not _is_long_year(words[2]):
                 return "ymd"
-            if "/" in text and not _is_long_year(words[2]) and not self._order:
+            if not _is_long_year(words[2]) and not self._order and ("/" in text or self._steps_by_years):
                 raise ValueError(f"could have the day or the year first. {_name_the_order(['dmy', 'ymd'])}")
             return "dmy"
         if not _NUMERIC.fullmatch(text):
             raise ValueError(_UNKNOWN)
         if self._order is None:
+            self._refuse_clocks(text)
             self._order = self._only_order(text)
         return self._order
+
+    @cached_property
+    def _steps_by_years(self) -> bool:
+        """Whether dates such as 24-Mar-05, which nearly always begin with the day, seem to begin with the year.
+
+        They do if they are in turn when read so, and their last number changes more often than their first.
+        """
+        texts = (
+            text
+            for cells in self._scan()
+            for text in _split(cells.fill_null(""))["date"].unique().to_pylist()
+        )
+        split = (
+            [_plain_word(word).lstrip("m") for word in re.split(r"[-/., ]+", text.lower())] for text in texts
+        )
+        dates = list(
+            dict.fromkeys(
+                tuple(map(int, words))
+                for words in split
+                if len(words) == 3 and all(map(str.isdecimal, words))
+            )
+        )
+        is_in_turn = sorted(dates) in (dates, dates[::-1])
+        return is_in_turn and len({date[2] for date in dates}) > len({date[0] for date in dates})
+
+    def _refuse_clocks(self, example: str) -> None:
+        """Raise if every cell could be a clock time with dots, as 09.10.05 could."""
+        texts = (text or "" for cells in self._scan() for text in cells.unique().to_pylist())
+        if _DOTTED_CLOCK.fullmatch(example) and all(_DOTTED_CLOCK.fullmatch(text.strip()) for text in texts):
+            raise SourceError(
+                f"its times, such as {example!r}, could be clock times or dates. Pass --time-format '%H.%M.%S', or "
+                "else --time-format dayfirst."
+            )
 
     def _only_order(self, example: str) -> str:
         """Return the one order that fits the file's dates, or raise.

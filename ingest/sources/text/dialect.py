@@ -21,6 +21,7 @@ _DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ":
 
 _NUMBER = r"-?+[0-9]++(?:\.[0-9]++)?+(?:[eE][+-]?+[0-9]++)?+"
 _TIME = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ][0-9:.+Z-]++)?+"
+_COUNT = re.compile(r"[1-9][0-9]*(\.0*)?")
 _NAME = re.compile(r'[A-Za-z_][^",;|\t]*')
 _LEAST_COLUMNS = 3  # Two could be one number with a decimal comma.
 _MOST_COLUMNS = 500  # Compiling the pattern of a row takes longer than sniffing does.
@@ -136,7 +137,7 @@ def _refuse_settings_as_rows(rows: Sequence[Row], is_bare: bool) -> None:
 
     Only in a file that `is_bare` of any header can smaller numbers than a time since 1970 be such settings.
     """
-    if len(rows) < _LEAST_ROWS or not are_plain_numbers(rows[0].cells[:1]):
+    if len(rows) < 3 or not are_plain_numbers(rows[0].cells[:1]):
         return
     first, second, *later = rows
     cells = [row.cells[0] for row in later]
@@ -144,19 +145,23 @@ def _refuse_settings_as_rows(rows: Sequence[Row], is_bare: bool) -> None:
         return
     largest = max(abs(float(cell)) for cell in cells)
     number = float(first.cells[0])
-    is_time = 1e9 <= number < 2.2e18 and number > 1e4 * largest
-    is_time &= is_bare or len(set(first.cells)) == 1
-    are_counts = all(cell.isdecimal() for cell in first.cells if cell) and not any(map(str.isdecimal, cells))
-    if is_time or (is_bare and are_counts and number > 10 * largest > 0):
-        is_rate = (
-            is_time and len(set(second.cells)) == 1 and re.fullmatch(r"[1-9]\d*(\.0*)?", second.cells[0])
-        )
-        line = (second if is_rate else first).end + 1
-        raise SourceError(
-            f"line {first.line} begins with {first.cells[0]}, far from the rows below it. If it is a start time, a "
-            f"rate or a count, name the first line of data, as in --rows-from {line}. If it has names, pass "
-            f"--header {first.line}. If it is data, pass --rows-from {first.line}."
-        )
+    is_time = 1e9 <= number < 2.2e18 and number > 1e4 * largest and (is_bare or len(set(first.cells)) == 1)
+    are_counts = all(map(_COUNT.fullmatch, filter(None, first.cells))) and not any(
+        map(_COUNT.fullmatch, cells)
+    )
+    if not is_time and not (
+        is_bare and are_counts and len(rows) >= _LEAST_ROWS and number > 10 * largest > 0
+    ):
+        return
+    is_rate = is_time and len(set(second.cells)) == 1 and _COUNT.fullmatch(second.cells[0])
+    remedy = f"name the first line of data, as in --rows-from {(second if is_rate else first).end + 1}"
+    if set(cell_kinds(second.cells)) == {"text"}:
+        remedy = f"pass --header {second.line}"
+    raise SourceError(
+        f"line {first.line} begins with {first.cells[0]}, far from the rows below it. If it is a start time, a rate "
+        f"or a count, {remedy}. If it has names, pass --header {first.line}. If it is data, pass "
+        f"--rows-from {first.line}."
+    )
 
 
 def _without(words: Sequence[str], row: Row) -> Row:

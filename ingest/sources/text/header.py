@@ -126,6 +126,11 @@ def _inferred(
         _is_units(row) or (row.line < misfit.line and not _is_all_names(row, width)) for row in candidates
     ):
         return _with_descriptions([misfit], rows)
+    if not candidates and above and len(above[-1].cells) == 1 and not rows[data - 1].is_comment:
+        # A header that was typed by hand may have another delimiter than the rows.
+        retyped = replace(above[-1], cells=re.split(r"[,;|\s]+", above[-1].cells[0]))
+        if len(retyped.cells) == width and _is_all_names(retyped, width) and not _is_sentence(retyped.cells):
+            return Header([retyped], retyped.end)
     if not candidates:
         return _without_words(rows, data, width, typed)
     wanted = [row for row in candidates if _has_wanted_name(row, options)]
@@ -190,14 +195,16 @@ def _names_of_another_width(
         return None
     stands_apart = rows[index].is_comment or row.end + 1 < rows[index + 1].line
     if delimiter == " ":
-        is_prose = stands_apart or (
-            names[0].istitle() and all(name.islower() and name.isalpha() for name in names[1:])
-        )
+        is_prose = stands_apart or _is_sentence(names)
     else:
         is_prose = stands_apart and any(" " in name for name in names)
     # Lines of "key,value" come in a block.
     is_setting = len(names) < width and index > 0 and len(above[index - 1].cells) == len(row.cells)
     return None if is_prose or is_setting else row
+
+
+def _is_sentence(words: Sequence[str]) -> bool:
+    return words[0].istitle() and all(word.islower() and word.isalpha() for word in words[1:])
 
 
 def _is_states(row: Row) -> bool:

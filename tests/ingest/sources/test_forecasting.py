@@ -48,6 +48,7 @@ def test_a_corpus_of_gluonts(here):
     parquet.write_table(pa.table(columns), "a.parquet")
     assert "--freq" in refusal("a.parquet", "s", series_from="lists", series="item_id")
     assert "--freq" in refusal("a.parquet", "s", series_from="lists", series="item_id", time="start")
+    assert "--series-from lists" in refusal("a.parquet", "s", time="start", features="target")
     assert "no step" in refusal("a.parquet", "s", series_from="lists", series="item_id", freq="5m")
     got = commanded("a.parquet --series-from lists --series item_id --freq M --label feat_static_cat")
     assert (got.columns, got.labels) == (["target"], [7, 7, 7, 8, 8])
