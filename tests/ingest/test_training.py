@@ -114,8 +114,11 @@ def test_a_state_keeps_its_version_while_rows_and_columns_are_added(tmp_path):
     write(tmp_path / "raw/3.npy", table(0, DAYS + 1)[-ROWS:])
     ingest(tmp_path / "raw", store, quiet=True)
     add_columns(store, targets={"sum": first_two}, quiet=True)
-    second = dataset(train(store))
-    second.load_state_dict(first.state_dict())
+    state = first.state_dict()
+    with pytest.raises(sw.ShardwinError, match=f"the split now puts other rows.* version={state['version']}"):
+        dataset(train(store)).load_state_dict(state)
+    second = dataset(train(store, version=state["version"]))
+    second.load_state_dict(state)
     assert begun + plain(second) == expected
 
 
