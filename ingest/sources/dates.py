@@ -136,21 +136,13 @@ class DateParser:
 
         They do if they are in turn when read so, and their last number changes more often than their first.
         """
-        texts = (
-            text
-            for cells in self._scan()
-            for text in _split(cells.fill_null(""))["date"].unique().to_pylist()
-        )
-        split = (
-            [_plain_word(word).lstrip("m") for word in re.split(r"[-/., ]+", text.lower())] for text in texts
-        )
-        dates = list(
-            dict.fromkeys(
-                tuple(map(int, words))
-                for words in split
-                if len(words) == 3 and all(map(str.isdecimal, words))
-            )
-        )
+        seen: dict[tuple[int, ...], None] = {}
+        for cells in self._scan():
+            for text in _split(cells.fill_null(""))["date"].unique().to_pylist():
+                words = [_plain_word(word).lstrip("m") for word in re.split(r"[-/., ]+", text.lower())]
+                if len(words) == 3 and all(map(str.isdecimal, words)):
+                    seen[tuple(map(int, words))] = None
+        dates = list(seen)
         is_in_turn = sorted(dates) in (dates, dates[::-1])
         return is_in_turn and len({date[2] for date in dates}) > len({date[0] for date in dates})
 

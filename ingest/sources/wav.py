@@ -55,7 +55,7 @@ def open_wav(path: str, options: Options, stack: ExitStack) -> SourceTable:
     return table
 
 
-class _Samples(NamedTuple):
+class _DataChunk(NamedTuple):
     """Where the samples lie in a WAV file."""
 
     offset: int
@@ -64,7 +64,7 @@ class _Samples(NamedTuple):
     endian: str
 
 
-def _uncounted_samples(file: IO[bytes]) -> _Samples | None:
+def _uncounted_samples(file: IO[bytes]) -> _DataChunk | None:
     """Return all samples of a WAV file whose header is stale, as it is after a recorder has lost power.
 
     Raise if the file is cut short. libsndfile would read the lesser of what is there and what the header says.
@@ -99,7 +99,7 @@ def _uncounted_samples(file: IO[bytes]) -> _Samples | None:
     tails = [at(offset + size + skip, _PADDING_BYTES) for skip in range(size % 2 + 1)]
     if left < frame_bytes + size % 2 or any(_is_no_sound(tail, left, order) for tail in tails):
         return None
-    return _Samples(offset, there, frame_bytes, "BIG" if order == ">" else "LITTLE")
+    return _DataChunk(offset, there, frame_bytes, "BIG" if order == ">" else "LITTLE")
 
 
 def _is_no_sound(tail: bytes, left: int, order: str) -> bool:

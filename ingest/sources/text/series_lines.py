@@ -76,7 +76,7 @@ def text_list_table(path: str, read: Callable[[], Iterator[Any]], options: Optio
     return table
 
 
-class _Layout:
+class _LineFormat:
     """How the lines of a file are made. `described` has the indexes of the cells that are no values, by selector."""
 
     def __init__(self, path: str, options: Options) -> None:
@@ -187,7 +187,7 @@ def open_series_lines(path: str, options: Options) -> SourceTable:
         raise SourceError(
             "each of its lines is a series. If each column is one, pass --series-from columns alone."
         )
-    layout = _Layout(path, options)
+    layout = _LineFormat(path, options)
     table = text_list_table(path, layout.batches, options)
     table.decimal = layout.decimal
     table.warnings = layout.warnings
