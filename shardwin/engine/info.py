@@ -16,7 +16,8 @@ VALID = ".valid"
 class Info(NamedTuple):
     """Where each window of a batch comes from.
 
-    `series` counts in the whole store and `start` in that series; `weight` is 1 / expected draws.
+    `series` is the lasting number that `Series.index` has, and `start` a row of that series. `weight` is
+    1 / expected draws.
     """
 
     series: Tensor
