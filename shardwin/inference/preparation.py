@@ -15,10 +15,14 @@ from shardwin.ingest.options import Options
 from shardwin.ingest.upkeep.staleness import inputs_of
 from shardwin.plan.planner import Planner
 from shardwin.plan.window import Label, Static, Target, Times, Values, Window
-from shardwin.store.schema import AddedColumn, LabelSet, Schema, TimeAxis, column_field
+from shardwin.store.label_sets import LABEL_WAYS, label_records
+from shardwin.store.manifest import Manifest
+from shardwin.store.schema import DEFAULT_LABELS, AddedColumn, LabelSet, Schema, TimeAxis, column_field
 from shardwin.training.logits import logit_shifts
 
 FORMAT_VERSION = 1
+
+LABEL_SETTINGS = (*LABEL_WAYS, "label_every", "unlabeled", "background", "map_labels", "annotations")
 
 _TARGETS: dict[str, Any] = {kind.__name__: kind for kind in (Label, Values, Times, Static)}
 _OF_SCHEMA = (
@@ -61,7 +65,7 @@ class Preparation:
         stored = (*schema.columns, *schema.targets)
         shown = (*snapshot.schema.columns, *snapshot.schema.targets)
         manifests = [source.manifest for source in view.sources]
-        settings: list[Any] = [each.ingest.get("settings", {}) if each else {} for each in manifests]
+        settings = [_settings_of(each) if each else {} for each in manifests]
         inputs: dict[str, list[str]] = {}
         # The members of a concat may have been made in different ways, and then nothing says how new data is.
         if (manifest := manifests[0]) and _has_same_columns(manifest.schema.as_read(), schema):
@@ -152,6 +156,16 @@ class Preparation:
             normalize=document["normalize"] and from_document(document["normalize"]),
             shifts=None if document["shifts"] is None else list(map(float, document["shifts"])),
         )
+
+
+def _settings_of(manifest: Manifest) -> dict[str, Any]:
+    """Return ingest's settings. Once `relabel` has replaced the default labels, a source's are not the model's."""
+    settings = dict(manifest.ingest.get("settings", {}))
+    if DEFAULT_LABELS in label_records(manifest):
+        if "label" in settings:
+            settings["drop"] = [*settings.get("drop", ()), settings["label"]]
+        settings = {name: value for name, value in settings.items() if name not in LABEL_SETTINGS}
+    return settings
 
 
 def _has_same_columns(one: Schema, other: Schema) -> bool:

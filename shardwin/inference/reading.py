@@ -3,7 +3,7 @@
 import inspect
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
@@ -16,7 +16,7 @@ from shardwin.corpus.corpus import Corpus
 from shardwin.corpus.corpus import open as open_corpus
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
 from shardwin.inference.matching import are_unnamed, missing_columns
-from shardwin.inference.preparation import Preparation
+from shardwin.inference.preparation import LABEL_SETTINGS, Preparation
 from shardwin.ingest import add_columns, ingest
 from shardwin.ingest.discover import exists, find_files, labels_path
 from shardwin.ingest.options import Options, Selector
@@ -27,10 +27,9 @@ from shardwin.ingest.sources.table import Column, SourceError, SourceTable
 from shardwin.ingest.sources.urls import locate
 from shardwin.ingest.upkeep.common import open_existing
 from shardwin.ingest.upkeep.functions import SeriesFunction, StoredSeries
+from shardwin.store.label_sets import LABEL_WAYS
 
 _INGEST_KEYWORDS = set(inspect.signature(ingest).parameters) - {"sources", "out", "quiet"}
-_WAYS_TO_LABEL = ("label", "labels_from", "label_ranges")
-_OF_LABELS = (*_WAYS_TO_LABEL, "label_every", "unlabeled", "background", "map_labels", "annotations")
 _OF_TIME = ("time", "time_format", "time_reset", "sort")
 _ROLES = ("label", "time", "series", "targets", "mask", "drop")
 
@@ -76,8 +75,9 @@ class NewSources:
         paths = [self._folder / str(number) for number in range(len(frames))]
         for path in paths:
             path.write_text(path.name)
-        for name in ("transpose", "series_from", "label_every", "labels_from"):
-            self._settings.pop(name, None)
+        self._leave_out(["transpose", "label_every", "labels_from"])
+        if self._settings.get("series_from") != "columns":
+            self._leave_out(["series_from"])
         self._given["reader"] = lambda path: frames[int(os.path.basename(path))]
         return self.read_files(paths, functions, "The data")
 
@@ -91,13 +91,13 @@ class NewSources:
                 "code. Pass it again as reader=."
             )
         sources = list(sources) if isinstance(sources, Iterator) else sources
-        if any(self._given.get(name) is not None for name in _WAYS_TO_LABEL):
-            self._leave_out(_WAYS_TO_LABEL)
+        if any(self._given.get(name) is not None for name in LABEL_WAYS):
+            self._leave_out(LABEL_WAYS)
         with warnings.catch_warnings(action="ignore", category=ShardwinWarning):  # Ingest repeats them.
             options = self._options()
             paths = find_files(sources, str(self._store), options, Messages([], True))[0]
         if "labels_from" in self._settings and not exists(labels_path(paths[0], options) or ""):
-            self._leave_out(_OF_LABELS)
+            self._leave_out(LABEL_SETTINGS)
         with _opened(paths[0], options, where) as table:
             self._fit_settings(table, where or printable(paths[0]))
             width = len(table.columns)
@@ -131,36 +131,41 @@ class NewSources:
         """Check the first source's columns, name its features, and leave out the roles that it has no column for."""
         finder = ColumnFinder(table)
         options = self._options()
-        features = self._find_features(table, finder, options)
+        # Where each column is a series of its own, any columns will do.
+        are_series = options.series_from == "columns"
+        features = {} if are_series else self._find_features(table, finder, options)
         taken = set(features.values())
         # A role that was given by position may now point at a feature, as "the last column" does without labels.
         roles = {
             role: [set(_each_piece(finder, each)) - taken for each in options.listed(role)] for role in _ROLES
         }
-        targets = {name: set(finder.find(name)) - taken for name in self._preparation.schema.targets}
-        known = taken.union(*targets.values(), *(found for some in roles.values() for found in some))
-        chosen = [index for each in options.features for index in finder.find(each)] or _own_columns(table)
-        self._check_columns(where, features, [table.columns[index] for index in chosen if index not in known])
-        absent = {role for role, found in roles.items() if not all(found)}
-        # Labels that no target takes are kept to plot beside, unless only a position says that they are labels.
-        is_doubtful = not self._with_labels and _are_positions(options.listed("label"))
-        if is_doubtful or ("label" in absent and options.background is None):
-            self._leave_out(_OF_LABELS)
-        if "time" in absent:
-            self._leave_out(_OF_TIME)
-        self._leave_out([*(absent - {"label"}), "drop", "targets"])
-        if self._targets and all(targets[name] for name in self._targets):
-            self._settings["targets"] = self._targets
+        self._leave_out_roles({role for role, found in roles.items() if not all(found)}, options)
         # Other formats keep their own dtype, as in training. Text becomes float32 unless it needs more.
         dtype = self._preparation.schema.dtype
         if "dtype" in self._preparation.settings or (table.is_text and dtype == "float64"):
             self._settings["dtype"] = dtype
+        if are_series:
+            return
+        targets = {name: set(finder.find(name)) - taken for name in self._preparation.schema.targets}
+        known = taken.union(*targets.values(), *(found for some in roles.values() for found in some))
+        chosen = [index for each in options.features for index in finder.find(each)] or _own_columns(table)
+        self._check_columns(where, features, [table.columns[index] for index in chosen if index not in known])
+        self._leave_out(["drop", "targets"])
+        if self._targets and all(targets[name] for name in self._targets):
+            self._settings["targets"] = self._targets
         self._given.pop("features", None)
         indexes = [features[name] for name in self._features]
-        by_position = _are_positions(options.features)
-        self._settings["features"] = (
-            indexes if by_position else [table.columns[index].name for index in indexes]
-        )
+        names = [table.columns[index].name for index in indexes]
+        self._settings["features"] = indexes if _are_positions(options.features) else names
+
+    def _leave_out_roles(self, absent: Set[str], options: Options) -> None:
+        # Labels that no target takes are kept to plot beside, unless only a position says that they are labels.
+        is_doubtful = not self._with_labels and _are_positions(options.listed("label"))
+        if is_doubtful or ("label" in absent and options.background is None):
+            self._leave_out(LABEL_SETTINGS)
+        if "time" in absent:
+            self._leave_out(_OF_TIME)
+        self._leave_out(list(absent - {"label", "drop"}))
 
     def _find_features(self, table: SourceTable, finder: ColumnFinder, options: Options) -> dict[str, int]:
         """Return the column of each training feature that the source has."""
@@ -191,7 +196,9 @@ class NewSources:
     def _name_columns(self) -> None:
         """Give the store the training's very names, which functions ask for."""
         with open_existing(self._store, None) as (writer, manifest):
-            targets = self._targets if "targets" in self._settings else manifest.schema.targets
+            targets = (
+                self._targets if self._settings.get("targets") is self._targets else manifest.schema.targets
+            )
             schema = replace(manifest.schema, columns=tuple(self._features), targets=tuple(targets))
             if not targets:  # An added target gets this dtype.
                 schema = replace(schema, target_dtype=self._preparation.schema.target_dtype)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import shardwin as sw
-from shardwin.ingest import add_columns, ingest
+from shardwin.ingest import add_columns, ingest, relabel
 
 
 def recording(seed, rows=40, states=("leak", "ok", "wear")):
@@ -128,6 +128,37 @@ def test_class_ids_are_the_trainings_and_a_new_class_is_an_error(corpus):
     assert set(y.tolist()) == {1}
     logits = torch.randn(4, 3)
     assert torch.equal(recipe.correct_logits(logits), data.correct_logits(logits))
+
+
+def test_the_labels_of_a_file_are_not_those_that_relabel_made(corpus):
+    relabel("store", "default", function=lambda series: np.roll(series.labels(), 1), replace=True, quiet=True)
+    (x,) = reloaded(sw.WindowDataset(sw.open("store"), 4, 8)).dataset("0.csv")
+    assert x.shape == (37, 4, 3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"series_from": "columns", "time": "time", "drop": "state"},
+        {"series_from": "columns", "time": "time", "features": ["valve", "flow"]},
+        {"features": [2, 1], "label": -1, "time": 0},
+        {
+            "rename": {"flow": "rate"},
+            "label": "state",
+            "map_labels": {("leak", "wear"): "bad"},
+            "time": "time",
+        },
+        {"series": "state", "time": "time", "dtype": "float16"},
+        {"targets": "flow", "drop": ["time", "state"]},
+    ],
+    ids=str,
+)
+def test_a_file_is_read_with_the_settings_of_the_ingest(settings):
+    recording(0).to_csv("0.csv", index=False)
+    ingest("0.csv", "store", quiet=True, **settings)
+    window = sw.Window(4, target=sw.Values(ahead=1)) if "targets" in settings else 4
+    data = sw.WindowDataset(sw.open("store"), window, 16, shuffle=False, normalize=sw.open("store").stats())
+    assert bits(list(reloaded(data).dataset("0.csv", 16))) == bits(list(data))
 
 
 def test_windows_without_a_label_are_no_class():
