@@ -234,6 +234,7 @@ class _LockObject:
         self._storage = storage
         self._holder = holder
         self._lock = threading.Lock()
+        self._written_at = 0.0
         now = self._probe()
         found = storage.fetch(LOCK)
         if found:

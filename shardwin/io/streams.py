@@ -98,7 +98,7 @@ class ObjectWriter:
         self._key = key
         self._held: list[bytes] = []
         self._size = self._sent = 0
-        self._upload: _Upload | None = None
+        self._upload: _MultipartUpload | None = None
         self._kept: IO[bytes] | None = None
         self._renewals_left = _RENEWALS
 
@@ -154,7 +154,7 @@ class ObjectWriter:
 
     def _send(self, piece: bytes) -> None:
         """Hand a piece over. If the keys have expired, begin again with new ones, from the first piece."""
-        self._upload = self._upload or _Upload(self._bucket, self._key)
+        self._upload = self._upload or _MultipartUpload(self._bucket, self._key)
         try:
             self._upload.send(piece)
         except KeysExpired:
@@ -162,7 +162,7 @@ class ObjectWriter:
                 raise
             self._renewals_left -= 1
             self._bucket.reconnect(self._upload.store)
-            self._upload = upload = _Upload(self._bucket, self._key)
+            self._upload = upload = _MultipartUpload(self._bucket, self._key)
             self._kept.seek(0)
             while earlier := self._kept.read(PIECE_BYTES):
                 upload.send(earlier)
@@ -176,7 +176,7 @@ class ObjectWriter:
             self._kept = None
 
 
-class _Upload:
+class _MultipartUpload:
     """One multipart upload, which another thread feeds to obstore."""
 
     def __init__(self, bucket: Bucket, key: str) -> None:
