@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing, printable
+from shardwin.ingest.read.casts import _flattened
 from shardwin.ingest.sources.table import SourceError, changed_by_cast, first_true
 from shardwin.store.read.parts import Part
 from shardwin.store.read.snapshot import Snapshot
@@ -27,6 +28,7 @@ from shardwin.store.write.amend import BLOCK_ROWS
 from shardwin.util.arithmetic import offsets
 
 _SLAB_BYTES = 2**23
+_ROWS_THAT_SHOW_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -185,11 +187,12 @@ SeriesJob = Callable[[StoredSeries], tuple[Iterator[NDArray[Any]], Mapping[int, 
 
 
 def checked_values(
-    function: SeriesFunction, name: str, dtype: str, series: StoredSeries
+    function: SeriesFunction, name: str, dtype: str, series: StoredSeries, may_flatten: bool = False
 ) -> Iterator[NDArray[Any]]:
     """Yield the function's results as the added column `name` stores them.
 
-    Fractions may be rounded, but no value overflows and no whole number changes.
+    Fractions may be rounded, but no value overflows and no whole number changes. Nor may the rounding wipe out their
+    variation, unless `may_flatten`.
     """
     done = 0
     try:
@@ -211,7 +214,20 @@ def checked_values(
                 raise SourceError(
                     f"row {done + row} (from 0): {values[row]} does not fit the store's {dtype}. {remedy}"
                 )
+            # Whoever has chosen 16 bits expects coarse rounding.
+            is_rounded = values.dtype == np.float64 and stored.dtype == np.float32
+            if is_rounded and not may_flatten and _is_flattened(values, stored):
+                raise SourceError(
+                    f"the store's {dtype} would round away the steps between its values, such as {values[0]}. Subtract "
+                    "their offset in the function, or ingest into a new store with --dtype float64."
+                )
             done += len(values)
             yield stored
     except SourceError as error:
         raise ShardwinError(printable(f"The column {name!r} of {series.name}: {error}")) from None
+
+
+def _is_flattened(values: NDArray[Any], stored: NDArray[Any]) -> bool:
+    """Whether ingest would refuse to round a column so."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return len(values) >= _ROWS_THAT_SHOW_STEPS and bool(_flattened(values[:, None], stored[:, None])[0])

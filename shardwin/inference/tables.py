@@ -152,7 +152,9 @@ class ColumnSource:
                 dtype = preparation.schema.spec(column_field(column.name)).dtype
                 columns[column.name] = np.full(rows.rows, np.nan, dtype)
                 if functions and column.name in self.functions:
-                    values = checked_values(functions[column.name], column.name, dtype, series)
+                    values = checked_values(
+                        functions[column.name], column.name, dtype, series, may_flatten=True
+                    )
                     columns[column.name] = np.concatenate(list(values))
         return np.column_stack([columns[name][start:] for name in self.columns])
 

@@ -215,6 +215,12 @@ def test_functions_read_labels_as_they_were_written(tmp_path, out):
         relabel(out, "other", function=lambda series: series.labels("typo"), quiet=True)
 
 
+def test_values_that_would_be_flattened_can_be_added_without_their_offset(raw, out):
+    ingest(raw, out, features=0, quiet=True)
+    add_columns(out, features={"clock": lambda s: (1.7e9 + np.arange(s.rows) / 7) - 1.7e9}, quiet=True)
+    assert len(np.unique(sw.open(out).read(0)[:, 1])) == 900
+
+
 def test_beside_whole_numbers_they_are_floats(tmp_path, out):
     ingest(write(tmp_path / "a.npy", np.arange(6, dtype=np.int16)), out, quiet=True)
     add_columns(out, features={"half": lambda series: series.column(0) / 2}, quiet=True)
@@ -241,6 +247,10 @@ def test_beside_whole_numbers_they_are_floats(tmp_path, out):
         ({"features": {"a": lambda s: ["x"] * s.rows}}, "must return numbers"),
         ({"features": {"a": lambda s: np.full(s.rows, 1e300)}}, "row 0 .* does not fit"),
         ({"features": {"a": lambda s: np.full(s.rows, 2**24 + 1)}}, "does not fit"),
+        (
+            {"features": {"a": lambda s: 1.7e9 + np.arange(s.rows) / 7}},
+            "'a' of 0.npy: .* round away the steps",
+        ),
         ({"features": {"a": lambda s: s.column("typo")}}, "no column 'typo'"),
         ({"features": {"a": lambda s: s.time()}}, "has no time"),
     ],
