@@ -6,6 +6,7 @@ them: the first draw, and a bitmap of their times. If the first draw is 500 and 
 series has no window at the spell's time 2, and draw 502 at time 3. That takes about two bits for each window.
 """
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,7 @@ from shardwin.util.threads import core_count
 from shardwin.util.units import format_bytes
 
 _SPELL = 64
+_DRAW_BITS = 40
 _SLAB_WINDOWS = (2**10, 2**17)
 _SLAB_BYTES_PER_WINDOW = 192
 _SECTIONS_AT_ONCE = 256
@@ -58,19 +60,60 @@ class CrossSections(WindowSampler):
     def _apply(self, census: Census, runner: Runner, memory: int) -> Sampling:
         time_axis(census.view.snapshot, "CrossSections")
         usable = usable_anchors(census, runner, memory // 4)
-        return _SectionSampling(*_index(census, usable, runner, memory), self.size)
+        return _SectionSampling(_index(census, usable, runner, memory), self.size)
+
+
+class _SectionIndex:
+    """The calendar and the entries while they are made. An entry's key has its spell above its first draw.
+
+    `slabs` are those whose entries it has. The entries lie in two blocks, which go back to the system when freed.
+    """
+
+    def __init__(self) -> None:
+        self.calendar = np.empty(0, np.int64)
+        self.new_times: list[Ints] = []
+        self.slabs: set[int] = set()
+        self.keys = array("q")
+        self.bitmaps = array("q")
+
+    def add(self, slab: int, entries: Ints) -> None:
+        self.slabs.add(slab)
+        self.keys.frombytes(entries[0].tobytes())
+        self.bitmaps.frombytes(entries[1].tobytes())
+
+    def extend_calendar(self) -> None:
+        """Take in the `new_times`. If any is really new, the entries so far are out of date."""
+        longer = _distinct(np.concatenate([self.calendar, *self.new_times]))
+        self.new_times.clear()
+        if len(longer) > len(self.calendar):
+            self.calendar = longer
+            self.slabs.clear()
+            del self.keys[:], self.bitmaps[:]
+
+    def require_room(self, memory: int) -> None:
+        """Sorting takes as much again as the entries and the calendar do."""
+        times = len(self.calendar)
+        if 2 * (16 * len(self.keys) + 16 * times) > memory or times // _SPELL >= 2 ** (63 - _DRAW_BITS):
+            raise ShardwinError(
+                f"The windows end at {times:,} distinct times or more, and {format_bytes(memory)} is too little to "
+                "index them for CrossSections. Raise memory. If the series do not share their times, as with ticks, "
+                "resample them to a common clock before ingest."
+            )
 
 
 class _SectionSampling(Sampling):
-    """The sections at so many `times`. `entries` has a column for each: its spell, its first draw and its bitmap."""
+    """The sections of an index, whose entries it sorts in place and takes over."""
 
-    def __init__(self, times: int, entries: Ints, size: int | None) -> None:
-        self._times = times
+    def __init__(self, index: _SectionIndex, size: int | None) -> None:
+        self._times = len(index.calendar)
         self._size = size
-        order = entries[0].argsort(kind="stable")
-        self._first_draws = entries[1, order]
-        self._bitmaps = entries[2, order].view(np.uint64)
-        self._spell_bounds = offsets(np.bincount(entries[0]))
+        keys = np.frombuffer(index.keys, np.int64)
+        self._bitmaps = np.frombuffer(index.bitmaps, np.uint64)
+        self._bitmaps[:] = self._bitmaps[keys.argsort()]
+        keys.sort()
+        self._spell_bounds = np.searchsorted(keys, np.arange(-(-self._times // _SPELL) + 1) << _DRAW_BITS)
+        keys &= 2**_DRAW_BITS - 1
+        self._first_draws = keys
         most = int(np.diff(self._spell_bounds).max())
         self.largest_batch = min(most, size or most)
         self.table_bytes = self._first_draws.nbytes + self._bitmaps.nbytes + self._spell_bounds.nbytes
@@ -102,8 +145,8 @@ class _SectionSampling(Sampling):
         return draws[np.sort(hashed(key, draws).argpartition(self._size)[: self._size])]
 
 
-def _index(census: Census, usable: Anchors, runner: Runner, memory: int) -> tuple[int, Ints]:
-    """Return the length of the calendar, and the entries in the order of their draws.
+def _index(census: Census, usable: Anchors, runner: Runner, memory: int) -> _SectionIndex:
+    """Return the index of the usable windows.
 
     The windows are read in slabs, and the calendar grows as they come. The slabs that came before it was complete
     are read a second time.
@@ -113,28 +156,24 @@ def _index(census: Census, usable: Anchors, runner: Runner, memory: int) -> tupl
         at_once = min(at_once, core_count())
     step = int(np.clip(memory // 2 // at_once // _SLAB_BYTES_PER_WINDOW, *_SLAB_WINDOWS))
     firsts = np.arange(0, usable.total, step)
-    calendar = np.empty(0, np.int64)
-    new_times: list[Ints] = []
-    entries: dict[int, Ints] = {}
+    index = _SectionIndex()
     scan = partial(_scan, census, usable, step)
-    slabs = firsts[_outermost_first(census.view.snapshot, usable.rows(firsts))].tolist()
+    slabs = ordered = firsts[_outermost_first(census.view.snapshot, usable.rows(firsts))].tolist()
     while slabs:
-        held = sum(each.nbytes for each in entries.values())
         # Each slab gets the calendar as it is when its turn comes.
-        jobs = ((first, calendar) for first in slabs)
-        for first, used, found in runner.spawn_each(scan, jobs, at_once):
+        jobs = ((first, index.calendar) for first in slabs)
+        for first, calendar, found in runner.spawn_each(scan, jobs, at_once):
             if found.ndim == 1:
-                new_times.append(found)
-            elif used is calendar:
-                entries[first] = found
-                held += found.nbytes
-            if 8 * sum(map(len, new_times)) > len(calendar):
-                calendar, held = _extended(calendar, new_times, entries), 0
-            _require_room(held + 2 * calendar.nbytes, memory, len(calendar))
-        if new_times:
-            calendar = _extended(calendar, new_times, entries)
-        slabs = [first for first in slabs if first not in entries]
-    return len(calendar), np.hstack([entries.pop(first) for first in firsts.tolist()])
+                index.new_times.append(found)
+            elif calendar is index.calendar:
+                index.add(first, found)
+            if 8 * sum(map(len, index.new_times)) > len(index.calendar):
+                index.extend_calendar()
+            index.require_room(memory)
+        if index.new_times:
+            index.extend_calendar()
+        slabs = [first for first in ordered if first not in index.slabs]
+    return index
 
 
 def _outermost_first(snapshot: Snapshot, rows: Ints) -> Ints:
@@ -153,29 +192,9 @@ def _outermost_first(snapshot: Snapshot, rows: Ints) -> Ints:
     return order
 
 
-def _extended(calendar: Ints, new_times: list[Ints], entries: dict[int, Ints]) -> Ints:
-    """Return the calendar with the `new_times`, which are emptied. So are the `entries`, if it has grown."""
-    longer = _distinct(np.concatenate([calendar, *new_times]))
-    new_times.clear()
-    if len(longer) == len(calendar):
-        return calendar
-    entries.clear()
-    return longer
-
-
 def _distinct(times: Ints) -> Ints:
     times = np.sort(times, kind="stable")  # They come in a few sorted runs, which this sort merges.
     return times.compress(np.append(True, times[1:] != times[:-1]))
-
-
-def _require_room(held: int, memory: int, times: int) -> None:
-    """Joining and sorting the entries takes as much again."""
-    if 2 * held > memory:
-        raise ShardwinError(
-            f"The windows end at {times:,} distinct times or more, and {format_bytes(memory)} is too little to "
-            "index them for CrossSections. Raise memory. If the series do not share their times, as with ticks, "
-            "resample them to a common clock before ingest."
-        )
 
 
 def _scan(census: Census, usable: Anchors, step: int, job: tuple[int, Ints]) -> tuple[int, Ints, Ints]:
@@ -204,7 +223,7 @@ def find_sorted(rising: Ints, values: Ints) -> Ints:
 
 
 def _entries(indexes: Ints, first_draw: int) -> Ints:
-    """Return the entries of consecutive draws, whose times have these indexes in the calendar."""
+    """Return the keys and the bitmaps of consecutive draws, whose times have these indexes in the calendar."""
     heads = np.append(0, np.flatnonzero(np.diff(indexes) != 1) + 1)
     begins = indexes[heads]
     ends = begins + np.diff(heads, append=len(indexes))
@@ -218,4 +237,5 @@ def _entries(indexes: Ints, first_draw: int) -> Ints:
     # Pieces share an entry as long as their times rise within one spell.
     firsts = np.flatnonzero(np.append(True, (spells[1:] != spells[:-1]) | (lows[1:] < highs[:-1])))
     draws = first_draw + heads[runs] + lows - begins[runs]
-    return np.stack([spells[firsts], draws[firsts], np.bitwise_or.reduceat(bitmaps, firsts).view(np.int64)])
+    keys = spells[firsts] << _DRAW_BITS | draws[firsts]
+    return np.stack([keys, np.bitwise_or.reduceat(bitmaps, firsts).view(np.int64)])
