@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,17 @@ def test_the_python_of_a_page_runs(page, tmp_path):
     prepare(page, tmp_path)
     text = page.read_text()
     script = program(text) if page.name in WITH_COMMANDS else "\n".join(blocks(text, "python"))
-    status, _, errors = Program(script, folder=tmp_path).finish()
+    if page.name == "tutorial.md":  # Its last block promises to need neither this process nor the store.
+        last = blocks(text, "python")[-1]
+        run_cleanly(script.removesuffix(last), tmp_path)
+        for store in tmp_path.glob("*.zarr"):
+            shutil.rmtree(store)
+        script = last
+    run_cleanly(script, tmp_path)
+
+
+def run_cleanly(script, folder):
+    status, _, errors = Program(script, folder=folder).finish()
     assert status == 0 and not re.search("ShardwinWarning|shardwin: warning", errors), errors
 
 
