@@ -16,7 +16,7 @@ moments = _load("moments")
 
 
 def described() -> str:
-    """For `shardwin --version`."""
+    """Say which modules are compiled, for `shardwin --version`."""
     modules = {"engine": engine, "moments": moments}
     absent = [name for name, module in modules.items() if module is None]
     if not absent:

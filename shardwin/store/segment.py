@@ -18,7 +18,7 @@ from shardwin.store.schema import FEATURES, MOMENTS, NONFINITE, UNLABELED, Schem
 _PACKED_FROM = 2000
 _ARRAY_PATH = re.compile(r"parts/[\w-]+/[\w-]+", re.ASCII)
 _ZIP_HEADER = struct.Struct("<14xI8xHH")
-"""Of a member: its CRC-32, and the sizes of the two fields between the header and its data."""
+"""A zip member's CRC-32, and the sizes of the two fields between the header and its data."""
 
 
 def encode_segment(parts: Sequence[PartIndex]) -> bytes:

@@ -22,7 +22,7 @@ from shardwin.store.manifest import Manifest, TableRecord
 from shardwin.store.schema import Schema
 
 Metadata = dict[str, str | int | float]
-"""Of one series: its value in each column."""
+"""One series' value in each column of metadata."""
 
 ALL = "all"
 """The name of the joined series of files without ids."""

@@ -31,7 +31,7 @@ REQUEST_GAP_BYTES = 2**20
 """A request to a bucket takes about as long as receiving so many unwanted bytes."""
 
 PAGE_CACHE_GAP_BYTES = 2**12
-"""The same for a file: GAP_BYTES in native/read.h."""
+"""A read of a cached file takes about as long as copying so many bytes. This is GAP_BYTES in native/read.h."""
 
 _FILE_GAP_BYTES = 2**16
 _CACHED_SLAB_BYTES = 2**18

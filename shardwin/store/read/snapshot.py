@@ -44,14 +44,14 @@ class Snapshot:
     """
 
     metadata: Sequence[Metadata] | None = None
-    """Of each series, unless the store has to be asked."""
+    """The metadata of each series, or None if the store has to be asked."""
     manifest: Manifest | None = None
     stored: Sequence[StoredPart] = ()
     """A store's own parts, which `parts` may widen and join."""
     indexes: Sequence[PartIndex] = ()
-    """Those of `stored`."""
+    """The index of each part in `stored`."""
     original: "Snapshot | None" = None
-    """The same rows under the column names that they are stored with, if this snapshot is `renamed`."""
+    """If this snapshot is `renamed`, the one that has the column names of the store."""
     breaks: Ints = np.empty(0, np.int64)
     """The corpus rows, in order, at which a joined series goes on after rows that were removed."""
 

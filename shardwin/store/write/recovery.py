@@ -37,7 +37,7 @@ PART_NAME = re.compile(r"[0-9a-f]{16}")
 _SEGMENT_NAME = re.compile(r"(\d+)-[0-9a-f]+")
 
 Records = dict[str, Mapping[str, Any]]
-"""Those of index segments, by the part's path."""
+"""The records that index segments hold, by the path of their part."""
 
 
 @dataclass
