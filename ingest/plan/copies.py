@@ -2,20 +2,27 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack
+
+import numpy as np
 
 from shardwin.ingest.options import Options
 from shardwin.ingest.plan.plan import IngestPlan
 from shardwin.ingest.plan.records import Record, same_as_original
 from shardwin.ingest.sources.paths import PACKED, path_values
+from shardwin.ingest.sources.text.lines import unpacked
 from shardwin.store.index import PartIndex
+from shardwin.store.read.parts import StoredPart
+from shardwin.store.schema import FEATURES, Schema
 from shardwin.store.write.writer import StoreWriter
 
 _SHOWN = 4
+_LEAVE_OUT = "Delete it, or leave it out of the sources."
 _ANYWAY = "To store it all the same, name the file itself and pass --replace."
 
 
 class Originals:
-    """The sources that earlier commands added or removed, but for those that `plan` replaces."""
+    """The sources that earlier commands added or removed, but for those that `plan` replaces, and `plan`'s own."""
 
     def __init__(self, store: StoreWriter, plan: IngestPlan, options: Options) -> None:
         read = {source.name for source in plan.sources}
@@ -28,32 +35,32 @@ class Originals:
                     self._unpacked[_without_packing(record["path"]), rows] = record
         removed = store.manifest.ingest.get("removed", ()) if store.manifest else ()
         self._removed = {(record["size"], record["digest"]): record for record in removed}
+        self._new = {source.path for source in plan.sources}
+        self._store = store
         self._insisted = plan.insisted
         self._options = options
 
-    def copies_in(self, part: PartIndex) -> Iterator[tuple[str, str]]:
-        """Yield the path of each of a new part's sources that repeats an original, with the reason to refuse it.
+    def copies_in(self, part: PartIndex, schema: Schema) -> Iterator[tuple[str, str]]:
+        """Yield the path of each of a new part's sources that repeats an original, with the reason to refuse it."""
+        rows = StoredPart(self._store.storage, schema, part.arrays, part.rows)
+        for record, (start, stop) in zip(part.sources, part.source_rows().values(), strict=True):
+            reason = record["path"] not in self._insisted and self._why_a_copy(record, stop - start)
+            if reason and not _is_at_rest(rows, start, stop):
+                yield record["path"], f"it has the same contents as {reason} {_ANYWAY}"
 
-        A file that has been compressed since shows that by its path and its number of rows.
-        """
-        if (part.moments[3] == part.moments[4]).all():
-            return  # Only constant values, which a sensor at rest gives again and again.
-        for record, rows in _with_rows(part):
-            path = record["path"]
-            key = record["size"], record["digest"]
-            if path in self._insisted:
-                continue
-            first = next((each for each in self._stored.get(key, ()) if self._repeats(record, each)), None)
-            packed = self._unpacked.get((_without_packing(path), rows))
-            if first := first or (packed if packed and packed["path"] != path else None):
-                advice = f"Delete it, or leave it out of the sources. {_ANYWAY}"
-                yield (
-                    path,
-                    f"it has the same contents as {first['path']}, which is in the store already. {advice}",
-                )
-            elif key in self._removed and key not in self._stored and not path_values(path, self._options):
-                name = self._removed[key]["name"]
-                yield path, f"it has the same contents as {name}, which `shardwin remove` took out. {_ANYWAY}"
+    def _why_a_copy(self, record: Record, rows: int) -> str | None:
+        """Name the source that the file repeats. One that was compressed since shows by its path and its rows."""
+        path = record["path"]
+        key = record["size"], record["digest"]
+        first = next((each for each in self._stored.get(key, ()) if self._repeats(record, each)), None)
+        packed = self._unpacked.get((plain := _without_packing(path), rows))
+        if first := first or (packed if packed and packed["path"] != path else None):
+            return f"{first['path']}, which is in the store already. {_LEAVE_OUT}"
+        if plain != path and plain in self._new and _unpacks_to(path, plain):
+            return f"{plain}, which is among the sources too. {_LEAVE_OUT}"
+        if key in self._removed and key not in self._stored and not path_values(path, self._options):
+            return f"{self._removed[key]['name']}, which `shardwin remove` took out."
+        return None
 
     def _repeats(self, record: Record, first: Record) -> bool:
         """Equal files give other rows if their labels differ, or the values that their paths give."""
@@ -66,6 +73,26 @@ class Originals:
 
 def _with_rows(part: PartIndex) -> Iterator[tuple[Record, int]]:
     return zip(part.sources, (stop - start for start, stop in part.source_rows().values()), strict=True)
+
+
+def _is_at_rest(part: StoredPart, start: int, stop: int) -> bool:
+    """Whether no feature changes in these rows. A sensor at rest, or a dead one, gives such a file again and again."""
+    first = part.read(FEATURES, start, min(start + 1, stop))
+    step = part.schema.chunk_rows
+    chunks = (part.read(FEATURES, row, min(row + step, stop)) for row in range(start, stop, step))
+    return all(np.array_equal(rows, np.broadcast_to(first, rows.shape), equal_nan=True) for rows in chunks)
+
+
+def _unpacks_to(packed: str, plain: str) -> bool:
+    """Whether a compressed file holds the bytes of a plain one. Files that are not local are taken to."""
+    if not os.path.isfile(packed) or not os.path.isfile(plain):
+        return True
+    with ExitStack() as stack:
+        one, other = (unpacked(stack.enter_context(open(path, "rb")), stack) for path in (packed, plain))
+        while block := one.read(2**20):
+            if block != other.read(len(block)):
+                return False
+        return not other.read(1)
 
 
 def _without_packing(path: str) -> str:

@@ -149,7 +149,8 @@ class IngestRun:
         self, planned: PlannedPart, result: PartResult, originals: Originals
     ) -> tuple[PlannedPart, PartResult]:
         """Refuse the new sources that repeat earlier ones. Reading a file shows that at no further cost."""
-        if result.part and not planned.replaces and (copies := dict(originals.copies_in(result.part))):
+        part = None if planned.replaces else result.part
+        if part and (copies := dict(originals.copies_in(part, self._schema))):
             failures = result.failures | copies
             rest = tuple(source for source in planned.sources if source.path not in failures)
             if not self._schema.joined:  # Or else `Joining` writes the part again.

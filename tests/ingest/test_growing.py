@@ -95,9 +95,23 @@ def test_a_source_that_has_been_compressed_is_refused(tmp_path, out):
     assert contents(out).rows == [2]
 
 
-def test_a_sensor_at_rest_may_repeat_itself(tmp_path, out):
-    ingest(write(tmp_path / "0.npy", np.zeros(9)), out, quiet=True)
-    assert warned("the same contents", write(tmp_path / "1.npy", np.zeros(9)), out).rows == [9, 9]
+def test_a_file_beside_its_compressed_copy_is_stored_once(tmp_path, out):
+    for name, text in (("1.csv", b"id,v\na,1\na,2\n"), ("2.csv", b"id,v\nb,3\nb,4\n")):
+        write(tmp_path / "raw" / name, text)
+    write(tmp_path / "raw/1.csv.gz", gzip.compress(b"id,v\nc,5\nc,6\n"))
+    write(tmp_path / "raw/2.csv.gz", gzip.compress(text))
+    error = refusal(tmp_path / "raw", out, series="id")
+    assert "2.csv.gz: it has the same contents as" in error and "1.csv.gz" not in error
+    assert contents(out).x.ravel().tolist() == [1, 2, 5, 6, 3, 4]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("value", [0, np.nan])
+def test_a_sensor_at_rest_may_repeat_itself(tmp_path, out, value, in_place):
+    ingest(write(tmp_path / "raw/0.npy", np.full(9, value, "f4")), out, in_place=in_place, quiet=True)
+    write(tmp_path / "raw/1.npy", np.full(9, value, "f4"))
+    write(tmp_path / "raw/2.npy", np.arange(5, dtype="f4"))
+    assert warned("the same contents", tmp_path / "raw", out).rows == [9, 9, 5]
 
 
 def test_a_file_that_has_grown_is_to_be_replaced(tmp_path, out):
@@ -128,6 +142,18 @@ def test_a_file_that_has_grown_is_to_be_replaced(tmp_path, out):
         ("01022024.csv", "31012024.csv", None),
         ("01-2025.csv", "12-2024.csv", None),
         ("log.1.csv", "log.csv", None),
+        ("15Feb2024.csv", "31Jan2024.csv", None),
+        ("31 January.csv", "1 February.csv", None),
+        ("15Jan2025.csv", "31Jan2024.csv", None),
+        ("Q1 2025.csv", "Q2 2024.csv", None),
+        ("2_dec.csv", "3_jan.csv", True),
+        ("day1_23-59-00.csv", "day2_00-00-00.csv", True),
+        ("t0.5.npy", "t0.25.npy", None),
+        ("t0.25.npy", "t0.50.npy", True),
+        ("2024.9.csv", "2024.10.csv", True),
+        ("2024.1.9.csv", "2024.1.10.csv", True),
+        ("2024_dec.csv", "2025_jan.csv", True),
+        ("202412_dec.csv", "202501_jan.csv", True),
     ],
 )
 def test_which_names_say_their_order(earlier, later, verdict):

@@ -32,7 +32,7 @@ class Lines:
 
     def __init__(self, path: str, encoding: str | None, stack: ExitStack) -> None:
         self._raw = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-        stream = io.BufferedReader(_unpacked(self._raw, stack))
+        stream = io.BufferedReader(unpacked(self._raw, stack))
         start = stream.peek(4096)[:4096]
         self.encoding = encoding or wide_encoding(start)
         if not self.encoding:
@@ -110,7 +110,8 @@ def _last_line_end(data: bytes) -> int:
     return cut
 
 
-def _unpacked(raw: io.BufferedReader, stack: ExitStack) -> Any:
+def unpacked(raw: io.BufferedReader, stack: ExitStack) -> Any:
+    """Return a stream of what a compressed file holds, or else the file itself. `stack` closes it."""
     start = raw.peek(10)
     for magic, module in ((rb"\x1f\x8b", gzip), (rb"BZh\d1AY", bz2), (rb"\xfd7zXZ", lzma)):
         if re.match(magic, start):
