@@ -1,6 +1,6 @@
 """A view's series as users see them, and choosing some of its series, columns and rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -109,18 +109,29 @@ def _with_series(view: View, wanted: Sequence[Any]) -> View:
 def _gone_like(view: View, chosen: set[int]) -> Iterator[int]:
     """Yield the removed series that the selection of the `chosen` positions would have taken, as far as that shows.
 
-    Where it takes just the series with certain values in a metadata column, those are the ones with such a value.
+    Where it takes just the series of some folders or files, or with certain values in a metadata column, those are
+    the ones that are alike in this.
     """
     others = set(view.spans.distinct_series.tolist()) - chosen
     if not others or not view.gone:
         yield from view.gone
         return
-    metadata = series_metadata(view.snapshot)
-    gone = [each for each in view.snapshot.roster.gone if each.number in view.gone]
-    for column in metadata[min(chosen)]:
-        values = {metadata[position].get(column) for position in chosen}
-        if None not in values and values.isdisjoint(metadata[position].get(column) for position in others):
-            yield from (each.number for each in gone if each.metadata.get(column) in values)
+    traits = list(map(_traits, view.snapshot.series_names, series_metadata(view.snapshot)))
+    gone = {
+        each.number: _traits(each.name, each.metadata)
+        for each in view.snapshot.roster.gone
+        if each.number in view.gone
+    }
+    for trait in traits[min(chosen)]:
+        values = {traits[position].get(trait) for position in chosen}
+        if None not in values and values.isdisjoint(traits[position].get(trait) for position in others):
+            yield from (number for number, own in gone.items() if own.get(trait) in values)
+
+
+def _traits(name: str, metadata: Mapping[str, Any]) -> dict[Any, Any]:
+    """Return what a series may be selected by: its metadata, and by their depth its folders and its file."""
+    path = name.partition("#")[0].split("/")
+    return {**{depth: tuple(path[: depth + 1]) for depth in range(len(path))}, **metadata}
 
 
 def _find_series(view: View, wanted: Sequence[Any]) -> list[int]:

@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 from contextlib import suppress
+from itertools import compress
 
 import numpy as np
 import pytest
@@ -241,3 +242,38 @@ def test_a_cut_within_each_series_warns_where_times_overlap_across_it(cut):
 def test_a_gap_that_covers_the_overlap_is_enough():
     corpus = sw.from_arrays([np.zeros(100)] * 2, time=[np.arange(100), 10 + np.arange(100)])
     assert [view.rows for view in corpus.split(0.8, 0.2, by="within", gap=10)] == [160, 20]
+
+
+@pytest.fixture
+def folders(tmp_path):
+    for number in range(24):
+        write(tmp_path / f"raw/{'xy'[number % 2]}/{number}.npy", np.full((5, 1), number, "f4"))
+    ingest(tmp_path / "raw", tmp_path / "store", quiet=True)
+    return tmp_path / "store"
+
+
+def test_a_selection_of_a_folder_keeps_its_split(folders):
+    def splits():
+        corpus = sw.open(folders)
+        chosen = corpus.select([each for each in corpus.series if each.name.startswith("x/")])
+        return [names(chosen.split(0.6, 0.4, by="series", seed=seed)) for seed in range(8)]
+
+    before = splits()
+    remove(folders, ["x/2.npy", "y/3.npy"], quiet=True)
+    assert splits() == [[[name for name in side if name != "x/2.npy"] for side in split] for split in before]
+
+
+@pytest.mark.parametrize("as_mask", [False, True])
+def test_a_state_of_a_selection_that_has_grown_resumes(tmp_path, folders, as_mask):
+    def script():
+        corpus = sw.open(folders)
+        mask = [each.name.startswith("x/") for each in corpus.series]
+        chosen = corpus.select(mask if as_mask else list(compress(corpus.series, mask)))
+        return sw.WindowDataset(chosen.split(0.6, 0.4, by="series")[0], 2, 4)
+
+    next(batches := iter(data := script()))
+    state = data.state_dict()
+    write(tmp_path / "raw/x/24.npy", np.full((5, 1), 24, "f4"))
+    ingest(tmp_path / "raw", folders, quiet=True)
+    (resumed := script()).load_state_dict(state)
+    assert [x.tolist() for x in resumed] == [x.tolist() for x in batches]
