@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.corpus.metadata import series_metadata
+from shardwin.corpus.outdated_labels import saved_label_records
 from shardwin.corpus.view import Spans, View
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
 from shardwin.io.opening import refuse_bucket_settings
 from shardwin.io.storage import Storage
 from shardwin.store.index import PartIndex
+from shardwin.store.label_sets import RECORDS
 from shardwin.store.read.arrays import ArrayPart
 from shardwin.store.read.snapshot import Snapshot
 from shardwin.store.roster import Roster, runs_of
@@ -57,7 +59,8 @@ def save_rows(view: View, storage: Storage) -> None:
         groups = enumerate(saved_parts(view, schema.spec(FEATURES).row_bytes))
         read_bytes = old.spec(FEATURES).row_bytes
         parts = [write_saved_part(read, some, schema, storage, number, read_bytes) for number, some in groups]
-        commit_saved(store, schema, parts, view, {})
+        records = saved_label_records(view, _names_of(snapshot, view.spans))
+        commit_saved(store, schema, parts, view, {RECORDS: records} if records else {})
 
 
 def saved_parts(view: View, row_bytes: int) -> list[list[SavedSeries]]:

@@ -1,6 +1,5 @@
 """Column statistics, scaling by them, and their file."""
 
-import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -14,10 +13,12 @@ from numpy.typing import NDArray
 
 from shardwin.corpus.keys import find_names
 from shardwin.corpus.totals import series_moments, view_moments
-from shardwin.corpus.view import View
+from shardwin.corpus.view import Spans, View
 from shardwin.errors import ShardwinError, listing, one_of
 from shardwin.store.moments import Moments
+from shardwin.store.read.snapshot import Snapshot
 from shardwin.store.schema import FEATURES
+from shardwin.store.series import ids_in, names_as_read
 
 FORMAT_VERSION = 3
 """Format 2 added the series, and format 3 their origins. Statistics of all series are still written in format 1."""
@@ -41,7 +42,7 @@ class Stats:
         min: The least of them.
         max: The greatest.
         series: With `by="series"`, the name of each row's series, and its number as in `info.series`.
-        origins: By the same names, a digest of the store or the array that each series came from.
+        origins: By the same names, a digest of the file or the array that each series came from.
 
     Examples:
         >>> sw.from_arrays(np.array([1.0, np.nan, 3.0])).stats().save("stats.json")
@@ -183,7 +184,7 @@ class Stats:
         own = tuple(map(str, header))
         if (
             not own
-            or _are_positions(own)
+            or (_are_positions(own) and (given or set(own) != set(self.columns)))
             or (_are_positions(self.columns) and not set(own) <= set(self.columns))
         ):
             return given or self.columns
@@ -262,8 +263,9 @@ def note_numbers(stats: Stats, view: View) -> None:
 def require_fitting(stats: Stats, view: View, columns: list[int]) -> None:
     """Raise if the statistics share only names with these value columns of the view, and are of other rows.
 
-    Arrays name their columns and their series by position, so equal names say nothing there. Files of one name in two
-    stores may well be one machine in two periods, and are refused only if their values are nowhere near each other.
+    Arrays name their columns and their series by position, so equal names say nothing there. Two files of one name
+    may well be one machine in two periods, or a file and its correction, and are refused only if their values are
+    nowhere near each other.
     """
     schema = view.snapshot.schema
     if (
@@ -295,13 +297,17 @@ def require_fitting(stats: Stats, view: View, columns: list[int]) -> None:
 
 
 def _far_series(stats: Stats, view: View, columns: list[int]) -> set[str]:
-    """Return the series in view that lie far outside the statistics' range in most of the columns that vary."""
+    """Return the series in view that lie far outside the statistics' range in most of the columns that vary.
+
+    Rows out of view count too, since the later rows of a series with a trend lie far from its earlier ones.
+    """
     schema = view.snapshot.schema
     rows = {name: row for row, name in enumerate(stats.series or ())}
     names = list(series_numbers(view))
     known = (*schema.columns, *schema.targets)
     cells = np.ix_([rows[name] for name in names], [stats.columns.index(known[each]) for each in columns])
-    count, _, _, low, high = series_moments(view.snapshot, view.spans)[..., columns]
+    whole = Spans.whole(view.snapshot).take(view.spans.distinct_series)
+    count, _, _, low, high = series_moments(view.snapshot, whole)[..., columns]
     std = stats.std[cells]
     compared = (count > 0) & (std > 0)
     is_far = compared & (np.maximum(low - stats.max[cells], stats.min[cells] - high) > _UNRELATED_STDS * std)
@@ -309,21 +315,24 @@ def _far_series(stats: Stats, view: View, columns: list[int]) -> set[str]:
 
 
 def _origins(view: View) -> dict[str, str]:
-    """Return a digest of where each series in view comes from: its store's address, or a sample of its array."""
-    origins: list[str] = []
-    for source in view.sources:
-        if source.storage:
-            digest = hashlib.sha256(os.fsencode(source.storage.url)).hexdigest()[:8]
-            origins += [f"store {digest}"] * len(source.series_names)
-        else:
-            origins += (
-                f"array {part.arrays[FEATURES].digest:08x}"
-                for part in source.summaries
-                for _ in part.series_names
-            )
+    """Return a digest of where each series in view comes from: its first file, or a sample of its array."""
+    origins = [origin for source in view.sources for origin in _origins_in(source)]
     return {
         view.snapshot.series_names[index]: origins[index] for index in view.spans.distinct_series.tolist()
     }
+
+
+def _origins_in(source: Snapshot) -> list[str]:
+    """Return the origin of each series of one store, or of some arrays. A saved series is known by its part."""
+    if not source.manifest:
+        parts = source.summaries
+        return [f"array {part.arrays[FEATURES].digest:08x}" for part in parts for _ in part.series_names]
+    origins: dict[str, str] = {}
+    for part in source.indexes:
+        names = names_as_read(part, source.manifest.schema.joined)
+        for name, (file, _) in zip(names, ids_in(part), strict=True):
+            origins.setdefault(name, f"store {file.get('digest') or part.arrays[FEATURES].digest:08x}")
+    return [origins[name] for name in source.series_names]
 
 
 def _are_positions(names: Sequence[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from shardwin.corpus.outdated_labels import rows_without, stale_since
 from shardwin.corpus.stats import Stats, note_numbers, require_fitting
 from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError, listing, printable
@@ -11,13 +12,12 @@ from shardwin.plan.row_classes import LabelClasses
 from shardwin.plan.rule import value_columns
 from shardwin.plan.settings import BatchOptions
 from shardwin.plan.window import Values
-from shardwin.store.label_sets import label_records, lacking_in_store
-from shardwin.store.read.joined import JoinedPart
-from shardwin.store.read.snapshot import Snapshot
-from shardwin.util.arithmetic import Ints, offsets
 
 _USUAL_BATCH = 32
 """Stands for the size of the batches that a `DataLoader` makes of single windows."""
+
+_STRAY_SHARE = 0.05
+"""A class with this share of the windows is no stray. If its epoch is short, that is because the corpus is small."""
 
 
 def refuse_unsound(planner: Planner, options: BatchOptions) -> None:
@@ -41,54 +41,27 @@ def refuse_unsound(planner: Planner, options: BatchOptions) -> None:
 
 def _refuse_stale_labels(view: View, name: str) -> None:
     """Raise if a function worked the labels out from series that have changed since."""
-    for source in view.sources:
-        if source.manifest and (change := label_records(source.manifest).get(name, {}).get("stale")):
-            raise ShardwinError(
-                printable(f"The labels of {name!r} were worked out before {change}. {_relabel(name)}")
-            )
+    if change := stale_since(view, name):
+        raise ShardwinError(
+            printable(f"The labels of {name!r} were worked out before {change}. {_relabel(name)}")
+        )
 
 
 def _refuse_rows_added_since(view: View, name: str) -> None:
     """Raise if the view has rows that came into a store after `relabel` made the label set."""
-    origin = 0
-    for source in view.sources:
-        starts, stops = origin + _rows_without(source, name)
-        origin += int(source.series_starts[-1])
-        rows = view.spans.rows_before(stops) - view.spans.rows_before(starts)
-        if rows.any():
-            series = np.unique(view.snapshot.series_at(starts[rows > 0])).tolist()
-            raise ShardwinError(
-                f"{rows.sum():,} rows of {listing((view.snapshot.series_names[each] for each in series), 3)} came into "
-                f"the store after the label set {name!r} was made, so they have no label in it and would give no "
-                f'window. {_relabel(name)} To serve those windows without a label, pass Label(missing="keep").'
-            )
+    starts, stops = rows_without(view, name)
+    rows = view.spans.rows_before(stops) - view.spans.rows_before(starts)
+    if rows.any():
+        series = np.unique(view.snapshot.series_at(starts[rows > 0])).tolist()
+        raise ShardwinError(
+            f"{rows.sum():,} rows of {listing((view.snapshot.series_names[each] for each in series), 3)} came into "
+            f"the store after the label set {name!r} was made, so they have no label in it and would give no "
+            f'window. {_relabel(name)} To serve those windows without a label, pass Label(missing="keep").'
+        )
 
 
 def _relabel(name: str) -> str:
     return f"Run the `shardwin relabel` that made it again, with --name {name} --replace."
-
-
-def _rows_without(store: Snapshot, name: str) -> Ints:
-    """Return the starts and the stops of the corpus rows that the label set does not cover, each within a series."""
-    lacking = lacking_in_store(store.manifest, store.indexes, name) if store.manifest else []
-    if not any(lacking):
-        return np.empty((2, 0), np.int64)
-    flags = np.concatenate(
-        [
-            np.repeat(
-                [each["name"] in names for each in index.sources], [each["series"] for each in index.sources]
-            )
-            if names
-            else np.zeros(len(index.series_rows), bool)
-            for index, names in zip(store.indexes, lacking, strict=True)
-        ]
-    )
-    starts = store.series_starts
-    if isinstance(part := store.parts[0], JoinedPart):
-        starts = part.pieces.starts
-        stored_starts = offsets(np.concatenate([index.series_rows for index in store.indexes]))
-        flags = flags[np.searchsorted(stored_starts, part.pieces.rows, "right") - 1]
-    return np.stack([starts[:-1][flags], starts[1:][flags]])
 
 
 def _refuse_a_stray_class(planner: Planner, batch_size: int) -> None:
@@ -100,8 +73,10 @@ def _refuse_a_stray_class(planner: Planner, batch_size: int) -> None:
     available = planner.available[drawn]
     if planner.windows >= batch_size or available.sum() < max(batch_size, 4 * planner.windows):
         return
-    names = [planner.strata.names[index] for index in drawn.tolist()]
     stray = int((available / planner.quotas[drawn]).argmin())
+    if available[stray] >= _STRAY_SHARE * available.sum():
+        return
+    names = [planner.strata.names[index] for index in drawn.tolist()]
     shares = dict.fromkeys(names, 1) if balance.ratio == "equal" else dict(balance.ratio)
     ratio = repr(shares | {names[stray]: 0}) if len(shares) <= 12 else f"{{..., {names[stray]!r}: 0}}"
     by = ", by=..." * bool(balance.keys)
@@ -109,5 +84,5 @@ def _refuse_a_stray_class(planner: Planner, batch_size: int) -> None:
         f"The class {names[stray]!r} has only {available[stray]:,} of the {available.sum():,} windows, so this balance "
         f"makes an epoch of {planner.windows:,}, which is less than a batch. If that label is a mistake, mend it, or "
         f"leave the class out with balance=sw.Balance(ratio={ratio}{by}). To repeat its windows instead, give the "
-        "size of an epoch as Balance(..., windows=)."
+        "size of an epoch as Balance(..., windows=). If so short an epoch is meant, pass a smaller batch_size."
     )

@@ -85,10 +85,10 @@ def flattened_columns(
     ends_are_kept = (_rounded(low, dtype) == low) & (_rounded(high, dtype) == high)
     flattened = (high > low) & (2 * std <= step) & (high - low <= _FEW_STEPS * step) & ~ends_are_kept
     may_drift = cautious | (np.abs(mean) > _LARGE_OFFSET_STDS * std)
-    if dtype == "float32":
-        # Whoever chooses 16 bits expects noise, but nobody expects the default to merge whole numbers.
-        may_drift |= _step(np.maximum(-low, high), dtype) > 1
-    if len(doubtful := np.flatnonzero(varies & may_drift & ~flattened)):
+    # Whoever chooses 16 bits expects noise, but nobody expects the default to merge whole numbers. Scaling does not
+    # prevent that where each series has an offset of its own, as meters do.
+    merges_whole_numbers = (dtype == "float32") & (_step(np.maximum(-low, high), dtype) * unit > 1)
+    if len(doubtful := np.flatnonzero(varies & (may_drift | merges_whole_numbers) & ~flattened)):
         rows = max(planner.rule.outputs[output].rows.count, _SAMPLE_ROWS)
         samples = _samples(view, columns[doubtful], rows)
         for number, index in enumerate(doubtful):
@@ -96,7 +96,7 @@ def flattened_columns(
             flat = sum(
                 _is_flattened(each, shift[index], unit[index], noise[index], dtype, cautious) for each in own
             )
-            flattened[index] = 4 * flat >= max(len(own), 1)
+            flattened[index] = flat >= (1 if merges_whole_numbers[index] else max(len(own), 1) / 4)
     return list(names[flattened])
 
 

@@ -15,6 +15,7 @@ RECORDS = "label_sets"
 
 A record's "way" has the settings that gave the labels, and is None for a function. "stale" says what has happened to
 the series since a function worked them out. "meanings" are those of the sources at the time, for the default set.
+A store that `save` wrote has no sources, so there "lacks" lists the rows to be labelled, as series, start and stop.
 """
 
 LACKS = "lacks"

@@ -71,23 +71,27 @@ def test_a_stray_class_is_named_and_can_be_left_out(batch_size):
     assert sw.WindowDataset(corpus, 8, 32, balance=sw.Balance("equal", windows=96)).counts().kept == [32] * 3
     small = sw.from_arrays(np.zeros(40), np.arange(40) < 10)
     assert sw.WindowDataset(small, 1, 32, balance="equal").counts().kept == [10, 10]
+    a_tenth = sw.from_arrays(np.zeros(300), np.arange(300) % 10 == 0)
+    assert sw.WindowDataset(a_tenth, 1, 64, balance="equal").counts().kept == [30, 30]
 
 
 @pytest.mark.parametrize("name", ["high", "default"])
 @pytest.mark.parametrize("join", [False, True])
 def test_rows_that_came_after_relabel_are_an_error_until_it_is_run_again(tmp_path, name, join):
-    def label():
+    def label(store):
         relabel(store, name, function=lambda series: series.read()[:, 0] % 1 > 0.5, replace=True, quiet=True)
 
     raw, store, window = tmp_path / "raw", tmp_path / "store", sw.Window(1, target=sw.Label(name=name))
     save_arrays(raw, range(2))
     ingest(raw, store, join_series=join, quiet=True)
-    label()
+    label(store)
     before = sw.open(store)
     save_arrays(raw, range(2, 5))
     ingest(raw, store, quiet=True)
     corpus = sw.open(store)
-    for each in (corpus, sw.concat({"a": before, "b": corpus})):
+    both = sw.concat({"a": before, "b": corpus})
+    saved = corpus.save(tmp_path / "saved")
+    for each in (corpus, both, saved, both.save(tmp_path / "both"), saved.save(tmp_path / "again")):
         with pytest.raises(sw.ShardwinError, match=f"150 rows .*--name {name} --replace"):
             sw.WindowDataset(each, window, 32)
     with pytest.raises(sw.ShardwinError, match="relabel"):
@@ -101,8 +105,20 @@ def test_rows_that_came_after_relabel_are_an_error_until_it_is_run_again(tmp_pat
             )
         )
     ) in (50, 75)
-    label()
-    assert len(all_of(sw.WindowDataset(sw.open(store), window, 32))) == 250
+    first_rows = saved.select(series=[0]).split(rows=(40, None))[0]
+    assert len(all_of(sw.WindowDataset(first_rows, window, 32))) == 40
+    for each in (store, tmp_path / "saved"):
+        label(each)
+        assert len(all_of(sw.WindowDataset(sw.open(each), window, 32))) == 250
+
+
+def test_void_labels_stay_void_in_a_saved_store(tmp_path):
+    save_arrays(tmp_path / "raw", range(2))
+    ingest(tmp_path / "raw", store := tmp_path / "store", quiet=True)
+    relabel(store, "late", function=lambda series: np.arange(series.rows) > 30, quiet=True)
+    ingest(tmp_path / "raw", store, join_series=True, quiet=True)
+    with pytest.raises(sw.ShardwinError, match=r"worked out before .* were joined"):
+        sw.WindowDataset(sw.open(store).save(tmp_path / "saved"), 1, 32)
 
 
 FLATTENED = {
@@ -125,6 +141,16 @@ def test_a_flattened_column_is_named_and_the_advice_keeps_it(case):
     for remedy in ({"dtype": dtype, "normalize": corpus.stats()}, {"dtype": torch.float64}):
         x = next(iter(sw.WindowDataset(corpus, 64, 1, shuffle=False, **remedy)))
         assert len(x[0, :, 1].unique()) >= min(len(np.unique(values[:64])), 5)
+
+
+@pytest.mark.parametrize("offsets", [1e9 * np.arange(1, 9), [0, 0, 1.7e9, 0, 0, 0]])
+def test_meters_with_offsets_of_their_own_need_statistics_by_series(offsets):
+    corpus = sw.from_arrays([offset + np.arange(500.0) for offset in offsets])
+    for stats, advice in ((None, "normalize="), (corpus.stats(), 'by="series"')):
+        with pytest.raises(sw.ShardwinError, match=f"float32 would flatten.*{advice}"):
+            sw.WindowDataset(corpus, 64, 8, normalize=stats)
+    x = all_of(sw.WindowDataset(corpus, 64, 512, normalize=corpus.stats(by="series")))
+    assert (x.diff(dim=1) > 0).all()
 
 
 KEPT = {
@@ -186,6 +212,32 @@ def test_statistics_by_series_fit_the_same_files_of_another_period(tmp_path):
         stats.invert(x, series=info.series)
     for got in (stats.matched_to(test).invert(x, series=info.series), stats.invert(x, series="1.npy")):
         np.testing.assert_allclose(got[:, 0], test.read(0)[:8], rtol=1e-6)
+
+
+@pytest.mark.parametrize("join", [False, True])
+def test_statistics_by_series_do_not_fit_a_file_that_was_replaced_by_another(tmp_path, join):
+    save_arrays(raw := tmp_path / "raw", [0])
+    ingest(raw, store := tmp_path / "store", join_series=join, quiet=True)
+    stats = sw.open(store).stats(by="series")
+    save_arrays(raw, [0], shift=9000)
+    ingest(raw, store, replace=True, quiet=True)
+    with pytest.raises(sw.ShardwinError, match="other rows"):
+        sw.WindowDataset(sw.open(store), 1, 8, normalize=stats)
+
+
+def test_statistics_by_series_fit_the_later_rows_of_a_trend_in_a_saved_store(tmp_path):
+    corpus = sw.from_arrays(np.arange(1000.0))
+    stats = corpus.split(rows=(20, None))[0].stats(by="series")
+    late = corpus.save(tmp_path / "saved").split(rows=(None, 1))[1]
+    assert all_of(sw.WindowDataset(late, 1, 8, normalize=stats)).item() == pytest.approx(
+        stats.apply([999], series="0").item()
+    )
+
+
+def test_a_frame_with_numbered_columns_goes_by_name_too():
+    x = rng.random((99, 2)) * [1, 1e4]
+    stats = sw.from_arrays(x).select(columns=[1, 0]).stats()
+    np.testing.assert_allclose(stats.apply(pd.DataFrame(x)), (x - x.mean(0)) / x.std(0))
 
 
 def test_statistics_of_wider_unnamed_arrays_are_refused():
