@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import shardwin as sw
 from shardwin.ingest import verify
@@ -52,6 +54,16 @@ def test_a_state_leaves_the_same_windows(corpora, case):
     store, name, shuffle, balance, state, left = case
     arguments = corpora[store], name, recorded.SHUFFLES[shuffle], recorded.BALANCES[balance]
     assert recorded.windows_left(*arguments, state) == left
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("case", RESULTS["resumes"][::16], ids=lambda case: str(case[:4]))
+def test_a_state_in_a_distributed_checkpoint_opens_as_the_changelog_says(corpora, case, tmp_path):
+    store, name, shuffle, balance, state, left = case
+    dcp.save({"data": state}, checkpoint_id=tmp_path / "old")
+    dcp_to_torch_save(tmp_path / "old", tmp_path / "old.pt")
+    arguments = corpora[store], name, recorded.SHUFFLES[shuffle], recorded.BALANCES[balance]
+    assert recorded.windows_left(*arguments, torch.load(tmp_path / "old.pt")["data"]) == left
 
 
 @pytest.mark.parametrize("name", ["stats", "stats-by-series"])
