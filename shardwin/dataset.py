@@ -28,6 +28,7 @@ from shardwin.plan.balance import Balance
 from shardwin.plan.listing import WindowList, list_windows
 from shardwin.plan.notices import notice_on_making
 from shardwin.plan.planner import WindowCounts
+from shardwin.plan.refusals import refuse_unsound
 from shardwin.plan.samplers.base import WindowSampler
 from shardwin.plan.samplers.given import with_sampler
 from shardwin.plan.settings import BatchOptions, Settings, Shuffle
@@ -143,7 +144,8 @@ class WindowDataset(SelfOrdered):
         if self._given_rank and not settings.sampler:
             # It raises if the ranks cannot share an epoch.
             self._pipeline.planner.shares(self._given_rank[1])
-        notice_on_making(self._pipeline.planner, self._options)
+        refuse_unsound(self._pipeline.planner, self._options)
+        notice_on_making(self._pipeline.planner)
         self._rank_tracker = Tracker(SharedStart(Position(0, view.snapshot.version), bool(settings.shuffle)))
         self._worker_tracker: WorkerTracker | None = None
         self._launches = Launches()

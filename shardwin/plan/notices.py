@@ -10,8 +10,6 @@ from shardwin.plan.anchors import earliest_starts
 from shardwin.plan.memory import Layout
 from shardwin.plan.orders.variety import variety_of_lanes
 from shardwin.plan.planner import Planner
-from shardwin.plan.refusals import refuse_unsound
-from shardwin.plan.settings import BatchOptions
 from shardwin.plan.window import Label
 
 log = logging.getLogger("shardwin")
@@ -51,8 +49,7 @@ def surprises(planner: Planner) -> Iterator[str]:
             )
 
 
-def notice_on_making(planner: Planner, options: BatchOptions) -> None:
-    refuse_unsound(planner, options)
+def notice_on_making(planner: Planner) -> None:
     for surprise in surprises(planner):
         log.warning(surprise)
     _notice_poor_variety(planner)
