@@ -61,7 +61,9 @@ class Caster:
         values = self._cast_alike(batch, columns, "float64")
         with np.errstate(over="ignore", invalid="ignore"):
             stored = values.astype(np.float32)
-            return bool(_flattened(values, stored).any() or _changed_whole_numbers(values, stored).any())
+            return bool(
+                flattened_by_cast(values, stored).any() or _changed_whole_numbers(values, stored).any()
+            )
 
     def _cast_alike(self, batch: Batch, columns: Sequence[int], dtype: str) -> NDArray[Any]:
         values = batch.numbers(columns)
@@ -149,7 +151,9 @@ class Caster:
             raise CellError(int(row), f"{values[row, index]} {problem}", int(index))
 
     def _check_rounding(self, values: NDArray[Any], stored: NDArray[Any], columns: Sequence[int]) -> None:
-        flat = _flattened(values, stored) if stored.dtype == np.float32 else np.zeros(len(columns), bool)
+        flat = (
+            flattened_by_cast(values, stored) if stored.dtype == np.float32 else np.zeros(len(columns), bool)
+        )
         lossy = flat | _changed_whole_numbers(values, stored)
         self._widen_for(lossy, columns, f"would lose digits in {stored.dtype}")
         if flat.any() and not self._is_chosen:
@@ -179,7 +183,7 @@ def _changed_whole_numbers(values: NDArray[Any], stored: NDArray[Any]) -> NDArra
     return np.asarray((large & (stored != values) & (is_count | np.isinf(stored))).any(0))
 
 
-def _flattened(values: NDArray[Any], stored: NDArray[Any]) -> NDArray[np.bool_]:
+def flattened_by_cast(values: NDArray[Any], stored: NDArray[Any]) -> NDArray[np.bool_]:
     """Return a flag for each column whose variation the cast has destroyed, as that of a meter's readings.
 
     Either the steps from row to row are hardly larger than the rounding, or many different values have become

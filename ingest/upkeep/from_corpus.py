@@ -35,6 +35,8 @@ class _Stretch(NamedTuple):
 class CorpusColumn:
     """A `SeriesFunction` that gives the one column of a view, and NaN for the rows that the view lacks."""
 
+    takes_whole_series = True
+
     def __init__(self, name: str, view: View, store: Snapshot) -> None:
         """Match the view's series with those of the `store`, which is to get the column `name`."""
         if not view.snapshot.complete:

@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.errors import ShardwinError, listing, printable
-from shardwin.ingest.read.casts import _flattened
+from shardwin.ingest.read.casts import flattened_by_cast
 from shardwin.ingest.sources.table import SourceError, changed_by_cast, first_true
 from shardwin.store.read.parts import Part
 from shardwin.store.read.snapshot import Snapshot
@@ -35,7 +36,8 @@ _ROWS_THAT_SHOW_STEPS = 8
 class StoredSeries:
     """What a function is given. Each method reads rows `start` to `stop`, by default all.
 
-    `inputs` collects the fields of the columns and the label sets that have been read.
+    `inputs` collects the fields of the columns and the label sets that have been read. `_holes` are the rows
+    before which a file was removed.
     """
 
     name: str
@@ -46,6 +48,7 @@ class StoredSeries:
     _schema: Schema = field(repr=False)
     _unfilled: Set[str] = field(repr=False)
     inputs: set[str] = field(default_factory=set, repr=False)
+    _holes: tuple[int, ...] = field(default=(), repr=False)
 
     @property
     def has_time(self) -> bool:
@@ -147,14 +150,34 @@ def series_by_part(snapshot: Snapshot) -> list[list[StoredSeries]]:
         lacking = {column.name for column in schema.added if column_field(column.name) not in index.arrays}
         for name in names_as_read(index, schema.joined) if lacking else ():
             unfilled[name] |= lacking
+    holes: dict[str, tuple[int, ...]] = defaultdict(tuple)
+    for position, row in zip(
+        snapshot.series_at(snapshot.breaks).tolist(), snapshot.breaks.tolist(), strict=True
+    ):
+        holes[snapshot.series_names[position]] += (row - int(snapshot.series_starts[position]),)
     return [
-        series_in(part, snapshot.schema, summary.series_names, summary.series_rows, unfilled)
+        [
+            replace(each, _holes=holes[each.name]) if each.name in holes else each
+            for each in series_in(part, snapshot.schema, summary.series_names, summary.series_rows, unfilled)
+        ]
         for part, summary in zip(snapshot.parts, snapshot.summaries, strict=True)
     ]
 
 
 def results_for(function: SeriesFunction, series: StoredSeries, noun: str) -> Iterator[NDArray[Any]]:
-    """Yield what the function returns or yields, a few rows at a time. Raise unless that is one value for each row."""
+    """Yield the function's value for each row, a few rows at a time.
+
+    It gets each stretch between holes as a series of its own, so that no value is worked out across one. A function
+    that only looks values up by their row says so with the attribute `takes_whole_series`.
+    """
+    holes = () if getattr(function, "takes_whole_series", False) else series._holes
+    for start, stop in pairwise([0, *sorted({*holes} - {0, series.rows}), series.rows]):
+        stretch = replace(series, rows=stop - start, _first=series._first + start, _holes=())
+        yield from _checked_results(function, stretch, noun)
+
+
+def _checked_results(function: SeriesFunction, series: StoredSeries, noun: str) -> Iterator[NDArray[Any]]:
+    """Yield what the function returns or yields. Raise unless that is one value for each row."""
     wanted = f"the function must return {series.rows} {noun}, one a row"
     done = 0
     try:
@@ -219,7 +242,8 @@ def checked_values(
             if is_rounded and not may_flatten and _is_flattened(values, stored):
                 raise SourceError(
                     f"the store's {dtype} would round away the steps between its values, such as {values[0]}. Subtract "
-                    "their offset in the function, or ingest into a new store with --dtype float64."
+                    f"their offset in the function, or ingest into a new store with --dtype float64. If the steps do "
+                    f"not matter, return the values as {dtype}."
                 )
             done += len(values)
             yield stored
@@ -230,4 +254,6 @@ def checked_values(
 def _is_flattened(values: NDArray[Any], stored: NDArray[Any]) -> bool:
     """Whether ingest would refuse to round a column so."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return len(values) >= _ROWS_THAT_SHOW_STEPS and bool(_flattened(values[:, None], stored[:, None])[0])
+        return len(values) >= _ROWS_THAT_SHOW_STEPS and bool(
+            flattened_by_cast(values[:, None], stored[:, None])[0]
+        )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardwin as sw
-from shardwin.ingest import add_columns, ingest, remove
+from shardwin.ingest import add_columns, ingest, relabel, remove
 from tests.ingest.helpers import contents, flip_a_bit, ingested, recording, refusal, write
 
 pytestmark = pytest.mark.usefixtures("unsynced")
@@ -44,6 +44,23 @@ def test_no_window_crosses_a_removed_file(raw, out, tmp_path, join, time):
         assert set(steps) == {1, 961} and len(steps) == 2 * (38 + 78)
     for view in (late, *(side for fold in corpus.kfold(4, context=True) for side in fold)):
         assert set(steps_in_windows(view)) <= {1, 961}
+
+
+def test_no_value_is_worked_out_across_a_removed_file(raw, out):
+    def following(series):
+        return np.append(series.column(0)[1:], np.nan)
+
+    ingest(raw, out, label=-1, join_series=True, quiet=True)
+    remove(out, "1.npy", quiet=True)
+    looked_up = sw.open(out).select(columns=0)
+    add_columns(out, targets={"next": following, "same": looked_up}, quiet=True)
+    relabel(out, "first", function=lambda series: np.arange(series.rows) == 0, quiet=True)
+    corpus = sw.open(out)
+    frame = corpus.to_pandas(0)
+    values = corpus.read(0)[:, 0]
+    np.testing.assert_array_equal(frame["next"], np.r_[values[1:40], np.nan, values[41:], np.nan])
+    np.testing.assert_array_equal(frame["same"], values)
+    assert corpus.runs(True, name="first").start.tolist() == [0, 40]
 
 
 def test_a_hole_stays_in_its_place(raw, out):
