@@ -1,17 +1,15 @@
 """Whether files may be joined: each series must go on in time or by the files' names, and keep its spelling."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from shardwin.ingest.plan.order import comes_before, unknown_order
-from shardwin.ingest.sources.table import name_key
 from shardwin.store.index import PartIndex
 from shardwin.store.overview import plain_time
 from shardwin.store.schema import TimeAxis
-from shardwin.store.series import ALL, ids_in
+from shardwin.store.series import ALL, id_key, ids_in
 
 _TO_INSERT = (
     "To add a file that belongs earlier, first `shardwin remove` those after it, if you still have them. Then name it "
@@ -115,7 +113,7 @@ class Spellings:
                 own = dict.fromkeys(text or ALL for _, text in pairs)
                 new = [name for name in own if name not in self._names]
                 for name in new if path not in insisted else ():
-                    if others := sorted(self._by_key[_key(name)] - own.keys()):
+                    if others := sorted(self._by_key[id_key(name)] - own.keys()):
                         reason = (
                             f"{path} has the id {name!r}, where an earlier file has {others[0]!r}. If they are one "
                             "series, spell them alike. If they are two, name this file itself and pass --replace."
@@ -127,14 +125,7 @@ class Spellings:
     def _add(self, names: Iterable[str]) -> None:
         for name in names:
             self._names.add(name)
-            self._by_key[_key(name)].add(name)
-
-
-def _key(name: str) -> str:
-    """Return what is equal for "North Mill" and "north_mill", and for "007" and "7", but not for "1_12" and "11_2"."""
-    return name_key(
-        re.sub(r"[0-9]+", lambda digits: f"({digits[0].lstrip('0')})", re.sub(r"[-_\s]+", " ", name))
-    )
+            self._by_key[id_key(name)].add(name)
 
 
 def _pieces_of(part: PartIndex) -> Iterator[tuple[str, _PieceEnds]]:

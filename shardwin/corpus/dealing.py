@@ -17,6 +17,7 @@ from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError, printable
 from shardwin.store.read.aligned import MEMBER_COLUMN
 from shardwin.store.roster import Roster, RosterEntry, numbers_in
+from shardwin.store.series import id_key
 
 
 class _Dealer:
@@ -104,10 +105,10 @@ def _entries(view: View, with_metadata: bool) -> tuple[list[RosterEntry], list[R
 
 
 def _by_ids(entries: Sequence[RosterEntry], roster: Roster) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """Yield each number with its series' id, which is empty where it has none. Case does not tell ids apart."""
+    """Yield each number with its series' id, which is empty where it has none. Look-alike ids are one."""
     columns = {column.casefold() for column in roster.ids}
     for number, _, metadata in entries:
-        own = [(name.casefold(), spelled(value).casefold()) for name, value in metadata.items()]
+        own = [(name.casefold(), id_key(spelled(value))) for name, value in metadata.items()]
         yield number, tuple(sorted(pair for pair in own if pair[0] in columns))
 
 
@@ -134,7 +135,15 @@ def _by_group(
         if all(column.casefold() in folded for column in columns):
             rows.append(tuple(metadata.get(column, folded[column.casefold()]) for column in columns))
             numbers.append(number)
-    yield from zip(numbers, of_one_kind(rows), strict=True)
+    roster = view.snapshot.roster
+    # An earlier release told look-alike ids apart, and its stores keep their split.
+    ids = set() if roster.inherited else set(map(str.casefold, roster.ids))
+    for number, row in zip(numbers, of_one_kind(rows), strict=True):
+        pairs = zip(columns, row, strict=True)
+        yield (
+            number,
+            tuple(id_key(spelled(value)) if name.casefold() in ids else value for name, value in pairs),
+        )
 
 
 def _refuse_ids_on_two_sides(present: Sequence[RosterEntry], sides: dict[int, int], roster: Roster) -> None:

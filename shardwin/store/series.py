@@ -9,6 +9,7 @@ import io
 import json
 import posixpath
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -51,6 +52,12 @@ def joined_id(values: Sequence[str]) -> str:
 def split_id(text: str) -> list[str]:
     """The values of an id of several."""
     return next(csv.reader([text]))
+
+
+def id_key(value: str) -> str:
+    """Return what is equal for "North Mill" and "north_mill", and for "007" and "7", but not for "1_12" and "11_2"."""
+    folded = unicodedata.normalize("NFKC", value).casefold()
+    return re.sub(r"[-_\s]+", "", re.sub(r"[0-9]+", lambda digits: f"({digits[0].lstrip('0')})", folded))
 
 
 def natural_rank(name: str) -> tuple[int, ...]:

@@ -277,3 +277,13 @@ def test_a_state_of_a_selection_that_has_grown_resumes(tmp_path, folders, as_mas
     ingest(tmp_path / "raw", folders, quiet=True)
     (resumed := script()).load_state_dict(state)
     assert [x.tolist() for x in resumed] == [x.tolist() for x in batches]
+
+
+@pytest.mark.parametrize("how", [{"by": "series"}, {"group": "id"}])
+def test_an_id_that_files_spell_differently_stays_on_one_side(tmp_path, how):
+    for day, form in enumerate(("North {}", "north_{:03}", "NORTH-{}")):
+        write(tmp_path / f"raw/{day}.csv", "id,v\n" + "".join(f"{form.format(i)},{i}\n" for i in range(10)))
+    ingest(tmp_path / "raw", tmp_path / "store", series="id", quiet=True)
+    sides = sw.open(tmp_path / "store").split(0.5, 0.5, **how)
+    one, other = ({side.read(each).item() for each in side.series} for side in sides)
+    assert one.isdisjoint(other) and len(one) == len(other) == 5
