@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwin.corpus.metadata import series_metadata
-from shardwin.corpus.outdated_labels import saved_label_records
+from shardwin.corpus.outdated import saved_label_records
 from shardwin.corpus.view import Spans, View
 from shardwin.errors import ShardwinError, ShardwinWarning, listing, printable
 from shardwin.io.opening import refuse_bucket_settings

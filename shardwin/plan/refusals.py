@@ -2,16 +2,18 @@
 
 import numpy as np
 
-from shardwin.corpus.outdated_labels import rows_without, stale_since
+from shardwin.corpus.outdated import rows_without, stale_since, unfilled_rows
 from shardwin.corpus.stats import Stats, note_numbers, require_fitting
 from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError, listing, printable
 from shardwin.plan.planner import Planner
 from shardwin.plan.rounding import refuse_flattening
-from shardwin.plan.row_classes import LabelClasses
+from shardwin.plan.row_classes import BinClasses, LabelClasses
 from shardwin.plan.rule import value_columns
 from shardwin.plan.settings import BatchOptions
 from shardwin.plan.window import Values
+from shardwin.store.schema import FEATURES
+from shardwin.util.arithmetic import Ints
 
 _USUAL_BATCH = 32
 """Stands for the size of the batches that a `DataLoader` makes of single windows."""
@@ -27,6 +29,8 @@ def refuse_unsound(planner: Planner, options: BatchOptions) -> None:
             _refuse_stale_labels(planner.view, labels.name)
             if not labels.keeps_unlabeled:
                 _refuse_rows_added_since(planner.view, labels.name)
+        elif isinstance(labels, BinClasses):
+            _refuse_unfilled_bins(planner.view, labels)
     _refuse_a_stray_class(planner, _USUAL_BATCH if options.single else planner.settings.batch_size)
     for name, output in planner.rule.outputs.items():
         stats: Stats | None = options.normalize if name == "x" else None
@@ -49,15 +53,31 @@ def _refuse_stale_labels(view: View, name: str) -> None:
 
 def _refuse_rows_added_since(view: View, name: str) -> None:
     """Raise if the view has rows that came into a store after `relabel` made the label set."""
-    starts, stops = rows_without(view, name)
-    rows = view.spans.rows_before(stops) - view.spans.rows_before(starts)
-    if rows.any():
-        series = np.unique(view.snapshot.series_at(starts[rows > 0])).tolist()
+    if rows := _in_words(view, rows_without(view, name)):
         raise ShardwinError(
-            f"{rows.sum():,} rows of {listing((view.snapshot.series_names[each] for each in series), 3)} came into "
-            f"the store after the label set {name!r} was made, so they have no label in it and would give no "
-            f'window. {_relabel(name)} To serve those windows without a label, pass Label(missing="keep").'
+            f"{rows} came into the store after the label set {name!r} was made, so they have no label in it and would "
+            f'give no window. {_relabel(name)} To serve those windows without a label, pass Label(missing="keep").'
         )
+
+
+def _refuse_unfilled_bins(view: View, bins: BinClasses) -> None:
+    """Raise if the view has rows for which the added column of a `Bins` has yet to be worked out."""
+    schema = view.snapshot.schema
+    name = (schema.columns if bins.field == FEATURES else schema.targets)[bins.column]
+    if rows := _in_words(view, unfilled_rows(view, name)):
+        raise ShardwinError(
+            f"{rows} have no {name!r} yet, so they are in none of its Bins and would give no window. Run the "
+            "`shardwin add-columns` that added it again."
+        )
+
+
+def _in_words(view: View, ranges: Ints) -> str:
+    """Say how many rows of these ranges are in view, and in which series. The result is empty if none is."""
+    starts, stops = ranges
+    rows = view.spans.rows_before(stops) - view.spans.rows_before(starts)
+    series = np.unique(view.snapshot.series_at(starts[rows > 0])).tolist()
+    names = listing((view.snapshot.series_names[each] for each in series), 3)
+    return f"{rows.sum():,} rows of {names}" if series else ""
 
 
 def _relabel(name: str) -> str:

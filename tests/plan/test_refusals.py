@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shardwin as sw
-from shardwin.ingest import ingest, relabel
+from shardwin.ingest import add_columns, ingest, relabel
 
 rng = np.random.default_rng(0)
 
@@ -110,6 +110,31 @@ def test_rows_that_came_after_relabel_are_an_error_until_it_is_run_again(tmp_pat
     for each in (store, tmp_path / "saved"):
         label(each)
         assert len(all_of(sw.WindowDataset(sw.open(each), window, 32))) == 250
+
+
+@pytest.mark.parametrize("join", [False, True])
+def test_bins_of_a_column_that_appended_rows_lack_are_an_error_until_it_is_filled_in(tmp_path, join):
+    def fill():
+        add_columns(store, targets={"level": lambda series: series.column(0) % 1}, quiet=True)
+
+    def windows(corpus, column="level"):
+        balance = sw.Balance("equal", by=sw.Bins(column, [0.5]))
+        return sum(sw.WindowDataset(corpus, sw.Window(1, target=None), 8, balance=balance).counts().available)
+
+    save_arrays(raw := tmp_path / "raw", range(2))
+    ingest(raw, store := tmp_path / "store", join_series=join, quiet=True)
+    fill()
+    before = sw.open(store)
+    save_arrays(raw, [2])
+    ingest(raw, store, quiet=True)
+    corpus = sw.open(store)
+    both = sw.concat({"a": before.rename({"level": "b"}), "b": corpus.rename({"level": "b"})})
+    for each, column in ((corpus, "level"), (both, "b"), (both.rename({"b": "c"}), "c")):
+        with pytest.raises(sw.ShardwinError, match=r"50 rows .* add-columns"):
+            windows(each, column)
+    assert windows(corpus.select(series=0).split(rows=(40, None))[0]) == 40
+    fill()
+    assert windows(sw.open(store)) == 150
 
 
 def test_void_labels_stay_void_in_a_saved_store(tmp_path):
