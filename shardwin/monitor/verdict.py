@@ -37,7 +37,9 @@ NOTICEABLE = 0.05
 
 STILL_FILLING = "The buffer is still filling."
 
-_BATCHES_AHEAD = 4
+BATCHES_AHEAD = 4
+"""A pass under way gets a verdict only after more batches than these, which a loader may take without any step."""
+
 _ENOUGH_SECONDS = 1.0
 _STARVED = 0.2
 _BUSY = 0.7
@@ -229,7 +231,7 @@ def _has_timed_training(figures: Figures, progress: float) -> bool:
     """
     if figures.ended and (progress >= 1 or figures.batches > 1):
         return True
-    return figures.batches > _BATCHES_AHEAD or figures.seconds - figures.wait_seconds >= _ENOUGH_SECONDS
+    return figures.batches > BATCHES_AHEAD or figures.seconds - figures.wait_seconds >= _ENOUGH_SECONDS
 
 
 def _wait_share(timed: Sequence[Figures], weight: float) -> float:

@@ -13,10 +13,9 @@ import pytest
 
 import shardwin as sw
 from shardwin.plan import anchors
-from shardwin.plan import anchors as unbroken
 from shardwin.plan.memory import lay_out
 from shardwin.store.read.reading import FieldReader
-from shardwin.training import state
+from shardwin.training import identity
 from shardwin.util.units import parse_bytes
 from tests.stores import positions, write_store
 
@@ -101,7 +100,7 @@ def test_the_slabs_in_which_gaps_and_series_are_taken_change_nothing(tmp_path, m
         )
 
     expected = served()
-    for module, name in ((anchors, "RUNS_AT_ONCE"), (unbroken, "RUNS_AT_ONCE"), (state, "_SLAB_VALUES")):
+    for module, name in ((anchors, "RUNS_AT_ONCE"), (identity, "_SLAB_VALUES")):
         monkeypatch.setattr(module, name, 3)
     assert served() == expected
 

@@ -91,7 +91,7 @@ def test_weighted_means_are_unbiased(corpus, labels, balance):
         return 5.0 * (y == 0) + start / 1000
 
     truth = np.concatenate([figure(y[LENGTH - 1 :], np.arange(len(y[LENGTH - 1 :]))) for y in labels])
-    data, weighted, plain = dataset(corpus, balance, batch_size=1024), [], []
+    data, weighted, plain = dataset(corpus, balance, batch_size=512), [], []
     for _ in range(60):
         _, y, info = one_pass(data)
         assert info.weight.sum().item() == pytest.approx(len(truth), rel=1e-5)
@@ -165,7 +165,7 @@ def test_with_read_fraction_every_window_of_a_class_is_equally_likely(tmp_path):
     labels = np.zeros(2000, np.int32)
     labels[[*range(300, 330), *range(1500, 1530)]] = 1
     corpus = sw.open(write_store(tmp_path, [positions(0, 2000)], [labels]))
-    data, epochs = dataset(corpus, sw.Balance({0: 2, 1: 1}, read_fraction=0.1), batch_size=256), 400
+    data, epochs = dataset(corpus, sw.Balance({0: 2, 1: 1}, read_fraction=0.1), batch_size=180), 400
     draws, touched = np.zeros(2000), []
     for _ in range(epochs):
         _, y, info = one_pass(data)

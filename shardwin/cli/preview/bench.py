@@ -19,7 +19,7 @@ from shardwin.engine.lookahead import LookaheadSizes
 from shardwin.errors import ShardwinError, printable
 from shardwin.io.local import LocalStorage
 from shardwin.io.storage import Storage
-from shardwin.monitor.verdict import STILL_FILLING
+from shardwin.monitor.verdict import BATCHES_AHEAD, STILL_FILLING
 from shardwin.plan.notices import log
 from shardwin.plan.settings import ShuffleChoice, describe_shuffle
 from shardwin.store.read.snapshot import Snapshot
@@ -224,7 +224,7 @@ def _run(data: WindowDataset, seconds: float) -> dict[str, Any]:
             if is_filling or (count < warm_up and perf_counter() - began < 5 * seconds):
                 first = data.report(quiet=True)
                 started = _synchronized(device)
-            elif perf_counter() - started > seconds:
+            elif perf_counter() - started > seconds and count >= BATCHES_AHEAD:
                 break
         ended = _synchronized(device)
         report = data.report(quiet=True)

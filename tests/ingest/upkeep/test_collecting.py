@@ -146,6 +146,7 @@ def test_in_a_bucket(raw, s3):
     add_columns(s3.url, features={"row": lambda series: np.arange(series.rows)}, **options)
     with pytest.warns(sw.ShardwinWarning, match="lost rows"):
         remove(s3.url, "2.npy", **options)
+    add_columns(s3.url, features={"row": lambda series: np.arange(series.rows)}, **options)
     assert gc(s3.url, 1, **options).bytes > 0 and verify(s3.url, **options).parts == 1
     corpus = sw.open(s3.url, storage_options=s3.options)
     assert corpus.read(0)[:, -1].tolist() == list(range(80)) and corpus.series[0].metadata == {"n": 1}
