@@ -15,6 +15,24 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+SLOW_FILES = (
+    "sanitized",
+    "oracle",
+    "browser",
+    "torchrun",
+    "install",
+    "examples",
+    "pipeline",
+    "remote",
+    "resume",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Start the slow files first, so that no process is left with one at the end."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
+
+
 @pytest.fixture(scope="session")
 def real():
     """The folder of public recordings, which is not part of the project."""

@@ -116,5 +116,5 @@ def twin_warnings(parts: Iterable[PartIndex], ingested: Collection[str]) -> list
     shown = "; ".join(pairs[:_SHOWN]) + "; and more" * (len(pairs) > _SHOWN)
     return [
         f"Some sources have the same contents, so their rows are in the store twice: {shown}. "
-        "Take one of each pair out with `shardwin remove`, or a split may put them on both sides."
+        "Take one of each pair out with `shardwin remove`, since a split by series that parts them is an error."
     ]

@@ -13,6 +13,7 @@ import numpy as np
 
 from shardwin.corpus.keys import metadata_values, of_one_kind, spelled
 from shardwin.corpus.metadata import series_metadata
+from shardwin.corpus.twins import refuse_twins_on_two_sides
 from shardwin.corpus.view import View
 from shardwin.errors import ShardwinError, printable
 from shardwin.store.read.aligned import MEMBER_COLUMN
@@ -65,6 +66,8 @@ def deal(view: View, fractions: Sequence[float], seed: int, group: Any) -> dict[
             side_of_key.setdefault(key, sides[entry.number])
     if alone:
         _refuse_ids_on_two_sides(present, sides, roster)
+    if group is not False:
+        refuse_twins_on_two_sides(view, sides, group is not None)
     return sides
 
 
