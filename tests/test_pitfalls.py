@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -14,8 +15,14 @@ from tests.runs import small_store
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 
 
-def test_a_killed_trainer_leaves_no_file_no_shared_memory_and_no_process(tmp_path):
-    (temporary := tmp_path / "tmp").mkdir()
+@pytest.fixture
+def temporary():
+    """A folder with a short path. That of a socket in `tmp_path` can pass the limit of 107 bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def test_a_killed_trainer_leaves_no_file_no_shared_memory_and_no_process(tmp_path, temporary):
     store = small_store(tmp_path / "store")
     code = f"""if True:
         import sys, shardwin as sw

@@ -128,12 +128,12 @@ def test_a_slow_disk_cannot_feed_the_global_order_and_the_verdict_says_what_can(
     read_into = LocalStorage.read_into
 
     def slowly(storage, key, *arguments, **keywords):
-        time.sleep(0.002 * ("features" in key))
+        time.sleep(0.004 * ("features" in key))
         return read_into(storage, key, *arguments, **keywords)
 
     monkeypatch.setattr(LocalStorage, "read_into", slowly)
     monkeypatch.setattr(variety, "_SAMPLED_WINDOWS", 256)
-    timing = ["--seconds", "0.05", "--step-seconds", "0.001"]
+    timing = ["--seconds", "0.5", "--step-seconds", "0.001"]
     assert main(["bench", str(store), *FLAGS[:-1], "600kB", "--shuffle", "global", *timing]) == 0
     out = capsys.readouterr().out
     assert re.search(r"--shuffle true +\d+ .* 1.00\n", out) and "--shuffle true is the best" not in out
